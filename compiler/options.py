@@ -1,0 +1,28 @@
+"""Settings of one compile, beyond its target, precision and shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from compiler.errors import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    cache: bool = True
+    """Whether built kernels are read from and written to the disk cache. Off: a cold compile."""
+
+    threads: int | None = None
+    """Cores for building kernels and for the CPU target. None: all that the process may use."""
+
+    verify: bool = False
+    """Check the graph's invariants after each pass."""
+
+    skip_passes: frozenset[str] = frozenset()
+    """Names, from `compiler.PASSES`, of passes to leave out."""
+
+    dump: Path | None = None
+    """A folder that receives each stage's graph, the kernel source and the code objects."""
+
+    on_stage: Callable[[Stage], None] | None = None
+    """Called as each stage begins, so that a supervisor knows where a crash happened."""
