@@ -1,0 +1,1 @@
+"""Result rows in; regressions, failure groups and pages out. Knows no database and no compiler."""
