@@ -1,0 +1,1 @@
+"""The command line, the scheduling of jobs, their verdicts and the SQL store."""

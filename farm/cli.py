@@ -1,0 +1,87 @@
+"""The `farm` command. Only the module of the command that is called gets imported."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from farm.errors import FarmError, UsageError
+from farm.text import one_line
+
+# Name: where it is under farm.commands (a function, or a Typer for a group), and its summary.
+COMMANDS = {
+    "sweep": ("sweep:sweep", "Compile, check and time models, and store the results."),
+    "rerun": ("rerun:rerun", "Run the regressed jobs again, to confirm them."),
+    "status": ("runs:status", "Show how far the live runs, or the latest one, have come."),
+    "runs": ("runs:runs", "List live, finished and interrupted runs."),
+    "results": ("results:results", "Print the rows of a run."),
+    "import": ("results:import_", "Load rows from JSON or CSV."),
+    "node": ("node:app", "Make this machine a node of a cluster."),
+}
+
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        command = typer.main.get_command(_application(called=arguments[0]))
+        code = command.main(arguments, prog_name="farm", standalone_mode=False)
+        sys.stdout.flush()
+    except FarmError as error:
+        return _fail(str(error), error.exit_code)
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has seen enough. Without this, Python complains again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        # Click's exceptions have no name that is public in every supported Typer.
+        if describe := getattr(error, "format_message", None):
+            return _fail(describe(), UsageError.exit_code)
+        traceback.print_exc()
+        return FarmError.exit_code
+    return code if isinstance(code, int) else 0
+
+
+def _fail(message: str, code: int) -> int:
+    print(f"farm: {one_line(message)}", file=sys.stderr)
+    return code
+
+
+def _application(called: str) -> typer.Typer:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
+    for name, (place, summary) in COMMANDS.items():
+        if name != called:
+            app.command(name, short_help=summary)(lambda: None)
+            continue
+        module, attribute = place.split(":")
+        command = getattr(importlib.import_module(f"farm.commands.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=command.info.help or summary)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from farm.provenance import package_version
+
+        print(package_version())
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print it and end."),
+    ] = False,
+) -> None:
+    """A benchmark and regression farm for ONNX compilers."""

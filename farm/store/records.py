@@ -1,0 +1,42 @@
+"""What the store holds beside results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+
+class RunState(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    IMPORTED = "imported"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    started: datetime
+    state: RunState
+    commit: str | None = None
+    dirty: bool | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    jobs: int = 0
+    """How many were planned."""
+    rerun_of: str | None = None
+    """Set on a run that repeats only some jobs of the run so named."""
+    finished: datetime | None = None
+    heartbeat: datetime | None = None
+    host: str | None = None
+    pid: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFailure:
+    signature: str
+    added: datetime
+    url: str | None = None
+    note: str | None = None
+    expires: datetime | None = None

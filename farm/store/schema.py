@@ -1,0 +1,135 @@
+"""The tables of today. A change here needs a migration; a test holds the two together."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+REVISION = "0001"
+"""The newest migration."""
+
+
+class Instant(sa.TypeDecorator[datetime]):
+    """A time with its zone, kept as UTC. SQLite would drop the zone."""
+
+    impl = sa.DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+Json = sa.JSON(none_as_null=True)
+# SQLite numbers rows by itself only where the key's type is spelled INTEGER.
+Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+metadata = sa.MetaData()
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("started", Instant, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("commit", sa.Text),
+    sa.Column("dirty", sa.Boolean),
+    sa.Column("versions", Json, nullable=False),
+    sa.Column("options", Json, nullable=False),
+    sa.Column("jobs", sa.Integer, nullable=False),
+    sa.Column("rerun_of", sa.Text),
+    sa.Column("finished", Instant),
+    sa.Column("heartbeat", Instant),
+    sa.Column("host", sa.Text),
+    sa.Column("pid", sa.Integer),
+    sa.UniqueConstraint("name", name="runs_name"),
+)
+
+# A job leaves this table in the transaction that stores its result. So it has exactly one, and
+# what is here is what `--resume` runs.
+pending_jobs = sa.Table(
+    "pending_jobs",
+    metadata,
+    sa.Column("run_id", Id, sa.ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("job", Json, nullable=False),
+)
+
+# What reports scan by the hundred thousand. Anything bulky belongs in `details`.
+results = sa.Table(
+    "results",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("run_id", Id, sa.ForeignKey("runs.id", ondelete="CASCADE"), nullable=False),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("target", sa.Text, nullable=False),
+    sa.Column("precision", sa.Text, nullable=False),
+    sa.Column("engine", sa.Text, nullable=False),
+    sa.Column("hardware", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("stage", sa.Text),
+    sa.Column("category", sa.Text),
+    sa.Column("compile_s", sa.Double),
+    sa.Column("latency_ms", sa.Double),
+    sa.Column("rel_error", sa.Double),
+    sa.Column("cores", sa.Integer),
+    sa.Column("peak_memory_bytes", sa.BigInteger),
+    sa.Column("peak_device_bytes", sa.BigInteger),
+    sa.Column("program_size", sa.BigInteger),
+    sa.Column("recompiles", sa.Integer),
+    sa.Column("spills", sa.Integer),
+    sa.Column("reference", sa.Text),
+    sa.Column("weak_reference", sa.Boolean),
+    sa.Column("rule", sa.Text),
+    sa.Column("tolerance", sa.Double),
+    sa.Column("shapes", Json),
+    sa.Column("model_sha256", sa.Text),
+    sa.Column("code_hash", sa.Text),
+    sa.Column("source", sa.Text),
+    sa.Column("host", sa.Text),
+    sa.Column("toolchain", sa.Text),
+    sa.Column("driver", sa.Text),
+    sa.Column("attempts", sa.Integer),
+    sa.Column("duration_s", sa.Double),
+    sa.Column("signal", sa.Text),
+    sa.Column("operator", sa.Text),
+    sa.Column("node", sa.Text),
+    sa.Column("pass_name", sa.Text),
+    sa.Column("message", sa.Text),
+    sa.Column("blockers", Json),
+    sa.UniqueConstraint(
+        "run_id", "model", "target", "precision", "engine", "hardware", name="results_series"
+    ),
+    sa.Index("results_model", "model", "run_id"),
+)
+
+# Spelled without parameters, or the planner could not tell that the partial index applies.
+FAILED = sa.text("status NOT IN ('pass', 'compiled')")
+sa.Index("results_failed", results.c.run_id, sqlite_where=FAILED, postgresql_where=FAILED)
+
+details = sa.Table(
+    "details",
+    metadata,
+    sa.Column("result_id", Id, sa.ForeignKey("results.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("latency_samples_ms", Json),
+    sa.Column("stage_seconds", Json),
+    sa.Column("host_operators", Json),
+    sa.Column("checked_shapes", Json),
+    sa.Column("outputs", Json),
+    sa.Column("kernels", Json),
+    sa.Column("log", sa.Text),
+)
+
+DETAIL_FIELDS = tuple(column.name for column in details.c if not column.primary_key)
+
+known_failures = sa.Table(
+    "known_failures",
+    metadata,
+    sa.Column("signature", sa.Text, primary_key=True),
+    sa.Column("added", Instant, nullable=False),
+    sa.Column("url", sa.Text),
+    sa.Column("note", sa.Text),
+    sa.Column("expires", Instant),
+)

@@ -1,0 +1,244 @@
+"""Everything that the farm reads from and writes to its database."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Self
+
+import sqlalchemy as sa
+
+from farm.errors import UsageError
+from farm.results import Result, Status
+from farm.store import schema
+from farm.store.database import Database
+from farm.store.queries import BRIEF_COLUMNS, Selection, read_frame, read_rows
+from farm.store.records import KnownFailure, Run, RunState
+from farm.store.schema import details, known_failures, pending_jobs, results, runs
+from farm.text import storable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SERIES = ("model", "target", "precision", "engine", "hardware")
+_RUN_FIELDS = [runs.c[field.name] for field in dataclasses.fields(Run)]
+
+
+class NameTaken(UsageError):
+    """Another run has this name."""
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.name = database.name
+        """The file, or the URL without its password."""
+
+    @classmethod
+    def open(cls, location: str, *, create: bool = True) -> Self:
+        """Open a SQLite file or a URL, and migrate it if it is older than this release."""
+        return cls(Database(location, create=create))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._database.close()
+
+    def runs(self) -> list[Run]:
+        """Every run, the oldest first."""
+        with self._database.reading() as connection:
+            rows = connection.execute(sa.select(*_RUN_FIELDS).order_by(runs.c.started, runs.c.id))
+            return [_run(row) for row in rows.mappings()]
+
+    def run(self, name: str | None = None) -> Run:
+        """The run of that name, or the latest."""
+        query = sa.select(*_RUN_FIELDS).order_by(runs.c.started.desc(), runs.c.id.desc()).limit(1)
+        if name is not None:
+            query = query.where(runs.c.name == storable(name))
+        with self._database.reading() as connection:
+            row = connection.execute(query).mappings().first()
+        if row is None:
+            wanted = "runs yet" if name is None else f"run {name!r}; `farm runs` lists them"
+            raise UsageError(f"{self.name} has no {wanted}")
+        return _run(row)
+
+    def frame(
+        self,
+        columns: Sequence[str] = BRIEF_COLUMNS,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        runs: Collection[str] | None = None,
+        models: Collection[str] | None = None,
+        failed: bool = False,
+    ) -> "pd.DataFrame":
+        """Result rows, in the order of their runs' starts. `since` and `until` are inclusive.
+
+        `columns` are fields of `Result`, and `run`, `started`, `commit`, `dirty` and `rerun_of`;
+        time goes with their number. Numbers are float64. Lists and mappings are as in JSON, or
+        None if empty; equal ones are shared between rows, so leave them unchanged. `failed` keeps
+        the rows that are neither `pass` nor `compiled`.
+        """
+        selection = Selection(since=since, until=until, runs=runs, models=models, failed=failed)
+        with self._database.reading() as connection:
+            return read_frame(connection, columns, selection)
+
+    def rows(self, runs: Collection[str] | None = None) -> list[dict[str, Any]]:
+        """Every field of every result of those runs."""
+        with self._database.reading() as connection:
+            return read_rows(connection, Selection(runs=runs))
+
+    def status_counts(self, run_names: Collection[str]) -> dict[str, Counter[Status]]:
+        query = (
+            sa.select(runs.c.name, results.c.status, sa.func.count())
+            .select_from(results.join(runs))
+            .where(runs.c.name.in_(run_names))
+            .group_by(runs.c.name, results.c.status)
+        )
+        counts: dict[str, Counter[Status]] = {name: Counter() for name in run_names}
+        with self._database.reading() as connection:
+            for name, status, count in connection.execute(query):
+                counts[name][Status(status)] = count
+        return counts
+
+    def start_run(self, run: Run, jobs: Iterable[Mapping[str, Any]]) -> None:
+        """Record a run with its jobs, which are numbered from 0."""
+        try:
+            with self._database.writing() as connection:
+                run_id = _insert_run(connection, run)
+                pending = [{"run_id": run_id, "number": n, "job": j} for n, j in enumerate(jobs)]
+                if pending:
+                    connection.execute(pending_jobs.insert(), pending)
+        except sa.exc.IntegrityError:
+            raise NameTaken(f"{self.name} already has a run named {run.name!r}") from None
+
+    def pending_jobs(self, run: str) -> dict[int, dict[str, Any]]:
+        query = (
+            sa.select(pending_jobs.c.number, pending_jobs.c.job)
+            .where(pending_jobs.c.run_id == _id_of(run))
+            .order_by(pending_jobs.c.number)
+        )
+        with self._database.reading() as connection:
+            return {number: job for number, job in connection.execute(query)}
+
+    def finish_job(self, run: str, number: int, result: Result) -> None:
+        """Store a job's result, unless it has one. Safe to repeat when the outcome is unknown."""
+        claim = (
+            pending_jobs.delete()
+            .where(pending_jobs.c.run_id == _id_of(run), pending_jobs.c.number == number)
+            .returning(pending_jobs.c.run_id)
+        )
+        with self._database.writing() as connection:
+            if (run_id := connection.scalar(claim)) is not None:
+                _insert_results(connection, run_id, [result])
+
+    def take_over(self, run: Run, host: str, pid: int) -> bool:
+        """Become the driver of a run, unless another has been since `run` was read."""
+        update = (
+            runs.update()
+            .where(runs.c.name == run.name, runs.c.heartbeat == run.heartbeat)
+            .values(state=RunState.RUNNING.value, heartbeat=datetime.now(UTC), host=host, pid=pid)
+        )
+        with self._database.writing() as connection:
+            return connection.execute(update).rowcount == 1
+
+    def mark(self, run: str, state: RunState) -> None:
+        """Record the state of a run, and that its driver is alive now."""
+        now = datetime.now(UTC)
+        finished = now if state is RunState.FINISHED else None
+        with self._database.writing() as connection:
+            connection.execute(
+                runs.update()
+                .where(runs.c.name == run)
+                .values(state=state.value, heartbeat=now, finished=finished)
+            )
+
+    def import_runs(self, imported: Iterable[tuple[Run, Sequence[Result]]]) -> int:
+        """Add, in one transaction, the rows that are not there yet. Returns how many."""
+        with self._database.writing() as connection:
+            return sum(_import_run(connection, run, rows) for run, rows in imported)
+
+    def known_failures(self) -> list[KnownFailure]:
+        with self._database.reading() as connection:
+            rows = connection.execute(known_failures.select().order_by(known_failures.c.added))
+            return [KnownFailure(**row) for row in rows.mappings()]
+
+    def add_known_failure(self, known: KnownFailure) -> None:
+        """Replaces an entry of the same signature."""
+        row = _plain(known)
+        with self._database.writing() as connection:
+            same = known_failures.c.signature == row["signature"]
+            connection.execute(known_failures.delete().where(same))
+            connection.execute(known_failures.insert(), row)
+
+    def remove_known_failure(self, signature: str) -> bool:
+        with self._database.writing() as connection:
+            same = known_failures.c.signature == storable(signature)
+            return connection.execute(known_failures.delete().where(same)).rowcount > 0
+
+
+def _id_of(run: str) -> sa.ScalarSelect[int]:
+    return sa.select(runs.c.id).where(runs.c.name == run).scalar_subquery()
+
+
+def _run(row: sa.RowMapping) -> Run:
+    return Run(**{**row, "state": RunState(row["state"])})
+
+
+def _insert_run(connection: sa.Connection, run: Run) -> int:
+    run_id: int = connection.execute(runs.insert().returning(runs.c.id), _plain(run)).scalar_one()
+    return run_id
+
+
+def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> int:
+    stored = connection.execute(runs.select().where(runs.c.name == storable(run.name))).first()
+    if stored is not None and stored.commit != run.commit:
+        raise UsageError(
+            f"the run {run.name!r} is already stored with the commit {stored.commit}, "
+            f"not {run.commit}: rename the one to be imported"
+        )
+    run_id = _insert_run(connection, run) if stored is None else stored.id
+    series = sa.select(*(results.c[name] for name in _SERIES)).where(results.c.run_id == run_id)
+    present = set(map(tuple, connection.execute(series)))
+    new = [
+        row for row in rows if tuple(storable(getattr(row, key)) for key in _SERIES) not in present
+    ]
+    if new:
+        _insert_results(connection, run_id, new)
+        jobs = max(len(present) + len(new), stored.jobs if stored else 0)
+        connection.execute(runs.update().where(runs.c.id == run_id).values(jobs=jobs))
+    return len(new)
+
+
+def _insert_results(connection: sa.Connection, run_id: int, new: Sequence[Result]) -> None:
+    brief, bulky = [], []
+    for result in new:
+        row = {key: None if value in ([], {}) else value for key, value in _plain(result).items()}
+        bulky.append({name: row.pop(name) for name in schema.DETAIL_FIELDS})
+        brief.append(row | {"run_id": run_id})
+    insert = results.insert().returning(results.c.id, sort_by_parameter_order=True)
+    ids = connection.scalars(insert, brief).all()
+    filled = [
+        row | {"result_id": id_} for id_, row in zip(ids, bulky, strict=True) if any(row.values())
+    ]
+    if filled:
+        connection.execute(details.insert(), filled)
+
+
+def _plain(value: Any) -> Any:
+    """The same, of the types and values that both databases and JSON take."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return storable(str(value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(item) for name, item in vars(value).items()}
+    return value
