@@ -1,0 +1,78 @@
+"""What the compiler must know of each processor that it writes code for."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class Vendor(StrEnum):
+    CPU = auto()
+    NVIDIA = auto()
+    AMD = auto()
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    vendor: Vendor
+    header: str
+    """The file in `kernels/` that every kernel includes first."""
+    wave: int = 1
+    """Threads that execute together."""
+    shared_bytes: int = 0
+    """The most shared memory that one block may have."""
+    units: int = 1
+    """Multiprocessors of a typical card, which tile choices try to fill."""
+    matrix_cores: bool = False
+    """Whether the header has `MatrixCore<half>`."""
+    fp32_matrix_cores: bool = False
+    """Whether the header has `MatrixCore<float>`, with IEEE products."""
+    vector_bytes: int = 16
+    """The widest load; on a CPU, the width of a register."""
+    vector_registers: int = 16
+    """On a CPU, how many of those registers there are."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.vendor is not Vendor.CPU
+
+
+def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
+    return Architecture(
+        name,
+        Vendor.CPU,
+        "cpu/cpu.h",
+        vector_bytes=vector_bytes,
+        vector_registers=vector_registers,
+    )
+
+
+def _nvidia(name: str, shared_kib: int, units: int) -> Architecture:
+    return Architecture(name, Vendor.NVIDIA, "arch/nvidia.h", 32, shared_kib << 10, units, True)
+
+
+def _cdna(name: str, shared_kib: int, units: int) -> Architecture:
+    return Architecture(name, Vendor.AMD, "arch/cdna.h", 64, shared_kib << 10, units, True, True)
+
+
+def _rdna(name: str, generation: int, units: int) -> Architecture:
+    header = f"arch/rdna{generation}.h"
+    return Architecture(name, Vendor.AMD, header, 32, 64 << 10, units, generation >= 3)
+
+
+GPUS = {
+    each.name: each
+    for each in (
+        _nvidia("sm_80", 163, 108),
+        _nvidia("sm_86", 99, 84),
+        _nvidia("sm_89", 99, 128),
+        _nvidia("sm_90", 227, 132),
+        _nvidia("sm_100", 227, 148),
+        _nvidia("sm_120", 99, 170),
+        _cdna("gfx90a", 64, 110),
+        _cdna("gfx942", 64, 304),
+        _cdna("gfx950", 160, 256),
+        _rdna("gfx1030", 2, 80),
+        _rdna("gfx1100", 3, 96),
+        _rdna("gfx1201", 4, 64),
+    )
+}

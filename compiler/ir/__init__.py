@@ -1,0 +1,1 @@
+"""The typed graph: dimensions, types, primitives, and the builder that makes graphs of them."""

@@ -1,0 +1,69 @@
+"""Symbolic integers: tensor dimensions, and the index arithmetic inside kernels.
+
+A `Dim` is an `int` or an `Expr`. `+ - * // %` work on both and give the canonical form, so `==`
+is structural: True proves equality, and False proves nothing. The `is_*` functions answer True,
+False, or None for unknown.
+"""
+
+from compiler.ir.dims.algebra import (
+    absolute,
+    broadcast,
+    ceil_div,
+    clamp,
+    exact_div,
+    if_equal,
+    if_less,
+    maximum,
+    minimum,
+    product,
+    select,
+    substitute,
+    truncated_div,
+)
+from compiler.ir.dims.bindings import Bindings
+from compiler.ir.dims.expr import (
+    MAX_SIZE,
+    Atom,
+    Compound,
+    Dim,
+    Expr,
+    Function,
+    Symbol,
+    bounds,
+    split_linear,
+    symbols_of,
+    terms_of,
+)
+from compiler.ir.dims.proofs import is_at_most, is_equal, is_less, is_multiple
+
+__all__ = [
+    "MAX_SIZE",
+    "Atom",
+    "Bindings",
+    "Compound",
+    "Dim",
+    "Expr",
+    "Function",
+    "Symbol",
+    "absolute",
+    "bounds",
+    "broadcast",
+    "ceil_div",
+    "clamp",
+    "exact_div",
+    "if_equal",
+    "if_less",
+    "is_at_most",
+    "is_equal",
+    "is_less",
+    "is_multiple",
+    "maximum",
+    "minimum",
+    "product",
+    "select",
+    "split_linear",
+    "substitute",
+    "symbols_of",
+    "terms_of",
+    "truncated_div",
+]

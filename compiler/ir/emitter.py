@@ -1,0 +1,112 @@
+"""Appending nodes to a graph: types are inferred, constants folded and duplicates merged."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from compiler.ir import primitives as p
+from compiler.ir.dims import Symbol, symbols_of
+from compiler.ir.folding import fold
+from compiler.ir.graph import Graph, Node, Origin, Primitive, Value
+
+_REMEMBERED_BYTES = 4096
+
+
+class Emitter:
+    """Collects the nodes of one graph or region.
+
+    A region's emitter uses values from outside as if they were its own. `close` makes them
+    explicit captures.
+    """
+
+    def __init__(self, parent: Self | None = None) -> None:
+        self.parent = parent
+        self.origin: Origin | None = parent.origin if parent else None
+        """What the nodes emitted from now on are attributed to."""
+        self._nodes: list[Node] = []
+        self._known: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
+
+    def region(self) -> Self:
+        """An emitter for a branch or a loop's body."""
+        return type(self)(self)
+
+    def emit(self, op: Primitive, *inputs: Value) -> Value:
+        (value,) = self.emit_all(op, *inputs)
+        return value
+
+    def emit_all(self, op: Primitive, *inputs: Value) -> tuple[Value, ...]:
+        scope: Self | None = self
+        while scope is not None:
+            if node := scope._known.get((op, inputs)):
+                return node.outputs
+            scope = scope.parent
+        types = op.infer([value.type for value in inputs])
+        if sources := fold(op, inputs, types):
+            return tuple(self.emit(source) for source in sources)
+        node = Node.of(op, inputs, types, self.origin)
+        # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
+        if not isinstance(op, p.Constant) or op.array.nbytes <= _REMEMBERED_BYTES:
+            self._known[op, inputs] = node
+        if not _is_source(node):
+            self._nodes.append(node)
+        return node.outputs
+
+    def finish(self, params: Sequence[Value], results: Sequence[Value]) -> Graph:
+        """The graph, without its dead nodes. It may still use values from outside."""
+        needed = set(results)
+        symbols = set(symbols_of(*(dim for value in results for dim in value.shape)))
+        symbols.update(_symbols_of_sizes(results))
+        live = []
+        for node in reversed(self._nodes):
+            defines_needed = not symbols.isdisjoint(node.op.defines)
+            if defines_needed or not needed.isdisjoint(node.outputs) or _has_effect(node):
+                live.append(node)
+                needed.update(node.inputs)
+                symbols.update(node.symbols())
+                symbols.update(_symbols_of_sizes(node.inputs))
+        return Graph(tuple(params), _with_sources(live[::-1], results), tuple(results))
+
+
+def _is_source(node: Node) -> bool:
+    return isinstance(node.op, p.Constant | p.Sizes)
+
+
+def _has_effect(node: Node) -> bool:
+    return isinstance(node.op, p.Require | p.Fail)
+
+
+def _symbols_of_sizes(values: Iterable[Value]) -> frozenset[Symbol]:
+    sizes = (value.op for value in values if isinstance(value.op, p.Sizes))
+    return symbols_of(*(dim for op in sizes for dim in op.values))
+
+
+def _with_sources(nodes: Sequence[Node], results: Sequence[Value]) -> tuple[Node, ...]:
+    """`nodes`, with each source just before its first use."""
+    ordered: dict[Node, None] = {}
+    for user in (*nodes, None):
+        for value in user.inputs if user else results:
+            if value.node and _is_source(value.node):
+                ordered.setdefault(value.node)
+        if user:
+            ordered[user] = None
+    return tuple(ordered)
+
+
+def close(*regions: Graph) -> tuple[list[Graph], list[Value]]:
+    """Regions that take, after their own parameters, the values that any of them uses from
+    outside; and those values."""
+    captures: dict[Value, None] = {}
+    for region in regions:
+        own = {*region.params, *(value for node in region.nodes for value in node.outputs)}
+        used = (*(value for node in region.nodes for value in node.inputs), *region.results)
+        captures.update((value, None) for value in used if value not in own)
+    return [_copy(region, list(captures)) for region in regions], list(captures)
+
+
+def _copy(region: Graph, captures: list[Value]) -> Graph:
+    copies = {value: Value(value.type) for value in (*region.params, *captures)}
+    params, nodes = tuple(copies.values()), []
+    for node in region.nodes:
+        inputs, types = [copies[v] for v in node.inputs], [v.type for v in node.outputs]
+        nodes.append(Node.of(node.op, inputs, types, node.origin))
+        copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    return Graph(params, tuple(nodes), tuple(copies[value] for value in region.results))

@@ -1,0 +1,55 @@
+"""The operations that all of ONNX is decomposed into, each with its type rule and its meaning."""
+
+from compiler.ir.primitives.contractions import Conv, MatMul
+from compiler.ir.primitives.control import Fail, If, Loop, Read, Relation, Require
+from compiler.ir.primitives.elementwise import Bitcast, Cast, Elementwise, Op
+from compiler.ir.primitives.index_maps import (
+    Broadcast,
+    Concat,
+    Pad,
+    Reshape,
+    Slice,
+    Take,
+    Transpose,
+)
+from compiler.ir.primitives.reductions import Cumulative, Reduce, Window, WindowReduce, identity
+from compiler.ir.primitives.selection import NonMaxSuppression, NonZero, Scatter, TopK
+from compiler.ir.primitives.sources import Constant, Iota, Sizes
+
+VIEWS = (Reshape, Transpose, Broadcast, Slice)
+"""The primitives whose every element is an element of their one input, at a computed index."""
+
+__all__ = [
+    "VIEWS",
+    "Bitcast",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Cumulative",
+    "Elementwise",
+    "Fail",
+    "If",
+    "Iota",
+    "Loop",
+    "MatMul",
+    "NonMaxSuppression",
+    "NonZero",
+    "Op",
+    "Pad",
+    "Read",
+    "Reduce",
+    "Relation",
+    "Require",
+    "Reshape",
+    "Scatter",
+    "Sizes",
+    "Slice",
+    "Take",
+    "TopK",
+    "Transpose",
+    "Window",
+    "WindowReduce",
+    "identity",
+]

@@ -1,0 +1,74 @@
+"""Sums of products. Both operands have one type; integers wrap, and floats add in fp32 or wider."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler.errors import Category
+from compiler.ir.dims import Bindings
+from compiler.ir.graph import Arrays, Primitive, Types, expect
+from compiler.ir.primitives.elementwise import widened
+from compiler.ir.primitives.reductions import Window
+from compiler.ir.types import F64, I64, Array, is_float, is_integer
+
+
+def _check_types(inputs: Types) -> None:
+    a, b = inputs
+    fits = a.dtype == b.dtype and (is_float(a.dtype) or is_integer(a.dtype))
+    expect(fits, f"cannot multiply {a.dtype.name} by {b.dtype.name}", Category.INVALID_MODEL)
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    if is_integer(a.dtype) and a.size and b.size:
+        # NumPy has no fast integer product, and doubles are exact while the sums stay under 2**53.
+        wide_a, wide_b = a.astype(F64), b.astype(F64)
+        if np.abs(wide_a).max() * np.abs(wide_b).max() * a.shape[-1] < 2**53:
+            return np.asarray(wide_a @ wide_b).astype(I64).astype(a.dtype)
+    return np.asarray(a @ b)
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """[..., M, K] by [..., K, N] with the same leading axes, or by one [K, N] for all of them."""
+
+    contracts = True
+
+    def infer(self, inputs: Types) -> Types:
+        _check_types(inputs)
+        a, b = inputs
+        fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
+        expect(fits and b.shape[:-2] in ((), a.shape[:-2]), f"cannot multiply {a} by {b}")
+        return [a.with_shape((*a.shape[:-1], b.shape[-1]))]
+
+    def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
+        return [_matmul(*map(widened, inputs))]
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """[batch, channels, ...] with [filters, channels / groups, ...]; the padding is zeros."""
+
+    contracts = True
+
+    window: Window
+    groups: int
+
+    def infer(self, inputs: Types) -> Types:
+        _check_types(inputs)
+        x, w = inputs
+        fits = x.rank == w.rank >= 3 and w.shape[2:] == self.window.size
+        fits = fits and x.shape[1] == w.shape[1] * self.groups and w.shape[0] % self.groups == 0
+        expect(fits, f"cannot convolve {x} with {w} in {self.groups} groups")
+        return [x.with_shape((x.shape[0], w.shape[0], *self.window.positions(x.shape[2:])))]
+
+    def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
+        x, w = map(widened, inputs)
+        spatial = sizes.each(self.window.positions(x.shape[2:]))
+        batch, pixels = len(x), int(np.prod(spatial))
+        filters, channels = len(w) // self.groups, w.shape[1]
+        result = np.zeros((batch, self.groups, filters, pixels), x.dtype)
+        for tap, elements in self.window.taps(x, 0, sizes):
+            weights = np.ascontiguousarray(w[..., *tap]).reshape(self.groups, filters, channels)
+            columns = elements.reshape(batch, self.groups, channels, pixels)
+            result += weights * columns if channels == 1 else _matmul(weights, columns)
+        return [result.reshape(batch, len(w), *spatial)]
