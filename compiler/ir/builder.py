@@ -28,7 +28,7 @@ from compiler.ir.types import (
     value_range,
 )
 
-Operand: TypeAlias = "Value | float | Dim"
+Operand: TypeAlias = Value | float | Dim
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -47,7 +47,7 @@ class Builder(Emitter):
         with np.errstate(over="ignore"):
             return self.emit(p.Constant(np.asarray(contents, dtype)))
 
-    def scalar(self, number: "float | Dim", dtype: DType) -> Value:
+    def scalar(self, number: float | Dim, dtype: DType) -> Value:
         if isinstance(number, Expr):
             return self.cast(self.emit(p.Sizes((number,), (), I64)), dtype)
         return self.constant(number, dtype)
@@ -56,7 +56,7 @@ class Builder(Emitter):
         """An int64 vector of dimensions."""
         return self.emit(source_of(values, (len(values),), I64))
 
-    def full(self, shape: Iterable[Dim], number: "float | Dim", dtype: DType) -> Value:
+    def full(self, shape: Iterable[Dim], number: float | Dim, dtype: DType) -> Value:
         return self.broadcast(self.scalar(number, dtype), shape)
 
     def iota(self, length: Dim, axis: int = 0, rank: int = 1) -> Value:
@@ -178,7 +178,8 @@ class Builder(Emitter):
         shape, starts, steps = replaced(x.shape, axis, length), (0,) * x.rank, (1,) * x.rank
         outer = p.Slice(starts, steps, shape)
         if isinstance(x.op, p.Slice):
-            x, outer = x.inputs[0], x.op
+            outer = x.op
+            x = x.inputs[0]
         start, step = outer.starts[axis] + start * outer.steps[axis], step * outer.steps[axis]
         op = p.Slice(replaced(outer.starts, axis, start), replaced(outer.steps, axis, step), shape)
         return self.emit(op, x)

@@ -34,7 +34,7 @@ class Emitter:
         return value
 
     def emit_all(self, op: Primitive, *inputs: Value) -> tuple[Value, ...]:
-        scope: Self | None = self
+        scope: Emitter | None = self
         while scope is not None:
             if node := scope._known.get((op, inputs)):
                 return node.outputs

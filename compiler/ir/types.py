@@ -58,7 +58,7 @@ def value_range(dtype: DType) -> tuple[float, float]:
         return False, True
     if is_float(dtype):
         return -np.inf, np.inf
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return int(limits.min), int(limits.max)
 
 

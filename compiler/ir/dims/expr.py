@@ -15,7 +15,6 @@ from typing import NoReturn, TypeAlias
 MAX_SIZE = 2**31 - 1
 """The longest axis that a tensor may have."""
 
-Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "Mapping[Monomial, int]"
 
@@ -94,6 +93,9 @@ class Expr:
                 factors.insert(0, str(abs(coefficient)))
             text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+Dim: TypeAlias = int | Expr
 
 
 class Atom(Expr):

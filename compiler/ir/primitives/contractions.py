@@ -67,8 +67,9 @@ class Conv(Primitive):
         batch, pixels = len(x), int(np.prod(spatial))
         filters, channels = len(w) // self.groups, w.shape[1]
         result = np.zeros((batch, self.groups, filters, pixels), x.dtype)
+        by_tap = np.moveaxis(w, (0, 1), (-2, -1))
         for tap, elements in self.window.taps(x, 0, sizes):
-            weights = np.ascontiguousarray(w[..., *tap]).reshape(self.groups, filters, channels)
+            weights = np.ascontiguousarray(by_tap[tap]).reshape(self.groups, filters, channels)
             columns = elements.reshape(batch, self.groups, channels, pixels)
             result += weights * columns if channels == 1 else _matmul(weights, columns)
         return [result.reshape(batch, len(w), *spatial)]

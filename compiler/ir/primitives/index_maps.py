@@ -1,6 +1,7 @@
 """Primitives that move elements and compute nothing. Kernels compose them into their loads."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -131,7 +132,8 @@ class Take(Primitive):
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         x, indices = inputs
         check_indices(indices, x.shape[self.axis])
-        return [x[(*[slice(None)] * self.axis, indices.astype(np.int64), ...)]]
+        where: Any = (*[slice(None)] * self.axis, indices.astype(np.int64), ...)
+        return [x[where]]
 
 
 def check_indices(indices: Array, length: int) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,8 @@ class Window:
         padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=np.array(fill, x.dtype))
         for tap in itertools.product(*map(range, sizes.each(self.size))):
             steps = zip(tap, self.dilations, self.strides, counts, strict=True)
-            yield tap, padded[..., *(slice(t * d, t * d + n * s, s) for t, d, s, n in steps)]
+            ranges: list[Any] = [slice(t * d, t * d + n * s, s) for t, d, s, n in steps]
+            yield tap, padded[(..., *ranges)]
 
 
 @dataclass(frozen=True)
