@@ -1,0 +1,53 @@
+"""Sequences and optionals. Only the frontend knows them: the graph holds their tensors."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Value
+from compiler.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A sequence whose length is known while importing."""
+
+    dtype: DType
+    elements: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A sequence of any length: all of its elements in one vector, and a table of their shapes.
+
+    A row of the table is a rank, then the sizes, filled up with ones to `signature.MAX_RANK`.
+    """
+
+    data: Value
+    table: Value
+    rank: int | None
+    """The rank of every element, where that is known."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """An optional. Where `present` is 0, `content` only lends its type."""
+
+    present: Dim
+    content: Value | Listed | Packed
+
+
+Item: TypeAlias = Value | Listed | Packed | Maybe
+"""What a name in an ONNX graph stands for."""
+
+
+def describe(item: Item) -> str:
+    if isinstance(item, Value):
+        return str(item.type)
+    if isinstance(item, Maybe):
+        return f"an optional of {describe(item.content)}"
+    return f"a sequence of {item.dtype.name}"

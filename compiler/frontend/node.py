@@ -1,0 +1,142 @@
+"""An ONNX node as its importer sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from onnx import AttributeProto, TypeProto
+
+from compiler.errors import Category, Error
+from compiler.frontend import tensors
+from compiler.frontend.containers import Item, describe
+from compiler.frontend.external import ExternalData
+from compiler.ir.graph import Value
+from compiler.ir.types import Array, DType
+
+_T = TypeVar("_T")
+
+
+def invalid(message: str) -> Error:
+    """The node breaks a rule of ONNX. The importer's caller adds which node it is."""
+    return Error(Category.INVALID_MODEL, message)
+
+
+def unsupported(message: str) -> Error:
+    """The node is valid, but asks for something that the compiler does not do."""
+    return Error(Category.UNSUPPORTED_ATTRIBUTE, message)
+
+
+@dataclass(frozen=True)
+class Node:
+    """Where ONNX has a schema for the operator, the number and the types of the inputs and the
+    attributes have been checked against it, and `attributes` includes its defaults.
+
+    Each attribute getter takes a default for what the schema leaves open. Without one, a missing
+    attribute is the model's error.
+    """
+
+    operator: str
+    name: str
+    opset: int
+    """The model's version of this operator's domain."""
+    items: Sequence[Item | None]
+    """The inputs, None where one is left out."""
+    outputs: Sequence[str]
+    attributes: Mapping[str, AttributeProto]
+    external: ExternalData
+
+    # Inputs and outputs.
+
+    def item(self, index: int) -> Item:
+        item = self.items[index] if index < len(self.items) else None
+        if item is None:
+            raise invalid(f"input {index} is required")
+        return item
+
+    def input(self, index: int) -> Value:
+        item = self.item(index)
+        if not isinstance(item, Value):
+            raise invalid(f"input {index} must be a tensor, not {describe(item)}")
+        return item
+
+    def optional(self, index: int) -> Value | None:
+        given = index < len(self.items) and self.items[index] is not None
+        return self.input(index) if given else None
+
+    def inputs(self, count: int | None = None) -> list[Value]:
+        """The first `count` inputs, or all; each is required."""
+        return [self.input(index) for index in range(len(self.items) if count is None else count)]
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+    # Attributes.
+
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        found = self._find(name, AttributeProto.INT)
+        return found.i if found else _given(name, default)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        found = self._find(name, AttributeProto.FLOAT)
+        return found.f if found else _given(name, default)
+
+    def text(self, name: str, default: str | None = None) -> str:
+        found = self._find(name, AttributeProto.STRING)
+        return found.s.decode(errors="replace") if found else _given(name, default)
+
+    def choice(self, name: str, choices: Mapping[str, _T], default: str | None = None) -> _T:
+        """What `choices` has for a string attribute."""
+        return choices[self.one_of(name, *choices, default=default)]
+
+    def one_of(self, name: str, *choices: str, default: str | None = None) -> str:
+        text = self.text(name, default)
+        if text not in choices:
+            raise unsupported(f"{name} is {text!r}, not one of {', '.join(choices)}")
+        return text
+
+    def integers(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
+        found = self._find(name, AttributeProto.INTS)
+        return tuple(found.ints if found else _given(name, default))
+
+    def numbers(self, name: str, default: Sequence[float] | None = None) -> tuple[float, ...]:
+        found = self._find(name, AttributeProto.FLOATS)
+        return tuple(found.floats if found else _given(name, default))
+
+    def texts(self, name: str, default: Sequence[str] | None = None) -> tuple[str, ...]:
+        if found := self._find(name, AttributeProto.STRINGS):
+            return tuple(text.decode(errors="replace") for text in found.strings)
+        return tuple(_given(name, default))
+
+    def dtype(self, name: str, default: DType | None = None) -> DType:
+        """An integer attribute that numbers an element type. 0 counts as left out."""
+        code = self.integer(name, 0)
+        return tensors.dtype_of(code) if code else _given(name, default)
+
+    def array(self, name: str) -> Array:
+        """A tensor attribute, dense or sparse."""
+        found = _given(name, self._find(name, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR))
+        if found.type == AttributeProto.TENSOR:
+            return tensors.decode(found.t, self.external)
+        return tensors.decode_sparse(found.sparse_tensor, self.external)
+
+    def type_proto(self, name: str) -> TypeProto:
+        return _given(name, self._find(name, AttributeProto.TYPE_PROTO)).tp
+
+    def _find(self, name: str, *kinds: Any) -> AttributeProto | None:
+        found = self.attributes.get(name)
+        if found is not None and found.type not in kinds:
+            wanted, given = map(AttributeProto.AttributeType.Name, (kinds[0], found.type))
+            raise invalid(f"attribute {name!r} must be {wanted}, not {given}")
+        return found
+
+
+def _given(name: str, value: _T | None) -> _T:
+    if value is None:
+        raise invalid(f"attribute {name!r} is required")
+    return value

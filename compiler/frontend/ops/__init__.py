@@ -1,0 +1,1 @@
+"""The importers, one file a family. The registry loads every module here."""

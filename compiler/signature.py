@@ -1,0 +1,187 @@
+"""A model's inputs and outputs, and how they map to the tensors of its graph.
+
+A tensor is one array. A sequence is two: all of its elements in one vector, and an int64 table
+with a row for each, holding its rank and then its sizes, filled up with ones to `MAX_RANK`. An
+optional is a boolean scalar, then its content, or a stand-in where it has none.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import Category, Error, Stage
+from compiler.ir.types import I64, STRING, Array, DType
+
+MAX_RANK = 8
+"""The most axes that an element of a packed sequence has."""
+
+_DLPACK_CPU = 1
+
+
+class Kind(StrEnum):
+    TENSOR = "tensor"
+    SEQUENCE = "sequence"
+    OPTIONAL = "optional"
+    OPTIONAL_SEQUENCE = "optional sequence"
+
+    @property
+    def is_optional(self) -> bool:
+        return self in (Kind.OPTIONAL, Kind.OPTIONAL_SEQUENCE)
+
+    @property
+    def is_sequence(self) -> bool:
+        return self in (Kind.SEQUENCE, Kind.OPTIONAL_SEQUENCE)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. For a sequence, `dtype` and `shape` describe its elements."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...] | None
+    """A string names a size that is not fixed. None: the rank is not known either."""
+    kind: Kind = Kind.TENSOR
+    required: bool = True
+    """False for an input that has an initializer as its default."""
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    defaults: dict[str, Array] = field(default_factory=dict)
+    frozen: tuple[str, ...] = ()
+    """Weights that the file lists among its inputs, and that were compiled in."""
+
+    def arguments(self, feed: Mapping[str, Any]) -> list[Any]:
+        """One array for each parameter of the graph.
+
+        A tensor that is on a device passes through; the caller checks its element type.
+        """
+        self._check_names(feed)
+        arrays: list[Any] = []
+        for port in self.inputs:
+            given = feed[port.name] if port.name in feed else self.defaults.get(port.name)
+            if port.kind.is_optional:
+                arrays.append(np.array(given is not None))
+                given = _stand_in(port) if given is None else given
+            arrays += _pack(port, given) if port.kind.is_sequence else [_tensor(port, given)]
+        return arrays
+
+    def results(self, arrays: Sequence[Any]) -> list[Any]:
+        """The model's outputs, from the graph's. Only plain tensors may still be on a device."""
+        rest = iter(arrays)
+        return [_result(port, rest) for port in self.outputs]
+
+    def _check_names(self, feed: Mapping[str, Any]) -> None:
+        if not isinstance(feed, Mapping):
+            raise _refusal(f"inputs are given as a dict by name, not as a {type(feed).__name__}")
+        names = [port.name for port in self.inputs]
+        for name in feed:
+            if name in names:
+                continue
+            if name in self.frozen:
+                raise _refusal(
+                    f"{name!r} was compiled in as a weight; name it in `shapes` to feed it"
+                )
+            raise _refusal(f"the model has no input {name!r}; its inputs are {names}")
+        for port in self.inputs:
+            if port.required and not port.kind.is_optional and port.name not in feed:
+                raise _refusal(f"input {port.name!r} is missing")
+
+
+def _refusal(message: str, category: Category = Category.SHAPE) -> Error:
+    return Error(category, message, stage=Stage.RUN)
+
+
+def _tensor(port: Port, given: Any) -> Any:
+    if type(given) is not np.ndarray and _is_on_device(given):
+        if hasattr(given, "shape"):
+            _check_shape(port, tuple(given.shape))
+        return given
+    array = _host_array(port, given)
+    _check_shape(port, array.shape)
+    return array
+
+
+def _is_on_device(given: Any) -> bool:
+    return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != _DLPACK_CPU
+
+
+def _host_array(port: Port, given: Any) -> Array:
+    try:
+        foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+        array = np.from_dlpack(given) if foreign else np.asarray(given)
+        if port.dtype == STRING and array.dtype.kind in "OSUT":
+            texts = [t.decode() if isinstance(t, bytes) else t for t in array.ravel().tolist()]
+            if not all(isinstance(text, str) for text in texts):
+                raise ValueError("not every element is a string")
+            return np.array(texts, STRING).reshape(array.shape)
+        # Python's own numbers have no width, so they take the port's.
+        if not hasattr(given, "dtype") and _is_kindred(array, port.dtype):
+            return np.asarray(given, port.dtype)
+    except (ValueError, TypeError, OverflowError, BufferError) as error:
+        raise _refusal(
+            f"input {port.name!r} is not an array of {port.dtype.name}: {error}"
+        ) from None
+    if array.dtype.newbyteorder("=") != port.dtype and array.dtype != port.dtype:
+        message = f"input {port.name!r} must be {port.dtype.name}, not {array.dtype.name}"
+        raise _refusal(message, Category.UNSUPPORTED_TYPE)
+    return array.astype(port.dtype, copy=False)
+
+
+def _is_kindred(array: Array, dtype: DType) -> bool:
+    kinds = "b" if dtype.kind == "b" else "iuf" if "float" in dtype.name else "iu"
+    return array.size == 0 or (dtype != STRING and array.dtype.kind in kinds)
+
+
+def _check_shape(port: Port, shape: tuple[int, ...]) -> None:
+    if port.shape is None or shape == port.shape:
+        return
+    if len(shape) != len(port.shape):
+        wanted = f"{len(port.shape)} axes, as in {list(port.shape)}"
+        raise _refusal(f"input {port.name!r} must have {wanted}, but its shape is {list(shape)}")
+    for axis, (size, declared) in enumerate(zip(shape, port.shape, strict=True)):
+        if isinstance(declared, int) and size != declared:
+            raise _refusal(f"axis {axis} of input {port.name!r} must be {declared}, not {size}")
+
+
+def _stand_in(port: Port) -> Any:
+    if port.kind.is_sequence:
+        return []
+    shape = [size if isinstance(size, int) else 0 for size in port.shape or ()]
+    return np.full(shape, "", STRING) if port.dtype == STRING else np.zeros(shape, port.dtype)
+
+
+def _pack(port: Port, given: Any) -> list[Array]:
+    if not isinstance(given, list | tuple):
+        raise _refusal(f"input {port.name!r} must be a list of arrays")
+    elements = [_host_array(port, element) for element in given]
+    table = np.ones((len(elements), 1 + MAX_RANK), I64)
+    for row, element in zip(table, elements, strict=True):
+        _check_shape(port, element.shape)
+        if element.ndim > MAX_RANK:
+            message = f"an element of input {port.name!r} has over {MAX_RANK} axes"
+            raise _refusal(message, Category.LIMIT)
+        row[: 1 + element.ndim] = (element.ndim, *element.shape)
+    return [np.concatenate([np.empty(0, port.dtype), *(e.ravel() for e in elements)]), table]
+
+
+def _result(port: Port, arrays: Iterator[Any]) -> Any:
+    present = bool(next(arrays)) if port.kind.is_optional else True
+    content = _unpack(next(arrays), next(arrays)) if port.kind.is_sequence else next(arrays)
+    return content if present else None
+
+
+def _unpack(data: Array, table: Array) -> list[Array]:
+    elements, start = [], 0
+    for rank, *sizes in table.tolist():
+        count = math.prod(sizes)
+        elements.append(data[start : start + count].reshape(sizes[:rank]))
+        start += count
+    return elements
