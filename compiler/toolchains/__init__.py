@@ -1,0 +1,1 @@
+"""Kernel source to machine code: one toolchain for each kind of target, and the cache."""
