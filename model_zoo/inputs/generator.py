@@ -1,0 +1,199 @@
+"""Whole feeds for one model."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from model_zoo.errors import FetchError
+from model_zoo.inputs.hints import InputHints
+from model_zoo.inputs.patterns import Style, draw
+from model_zoo.inputs.shapes import PROPOSALS, ShapePlanner
+from model_zoo.inputs.uses import Uses
+from model_zoo.model import Array, Feed, Model, declared_dtype, declared_shape, fits
+from model_zoo.refs import Shape
+from model_zoo.stored import data_sets
+
+Shapes = Mapping[str, Shape]
+
+MAX_ELEMENTS = 1 << 29
+
+# A graph does not say that a tensor is a mask or a length. By convention, its name does.
+_MASK = re.compile(r"mask")
+_LENGTHS = re.compile(r"len(gth)?s?(\b|_)")
+_POSITIONS = re.compile(r"position")
+_SAMPLE_RATE = re.compile(r"^sr$|sampl\w*rate")
+_IMAGE_SIZE = re.compile(r"(im|img|image|orig\w*|target)_(shape|size)")
+_WORDS = ("the", "Farm", "runs", "every", "model", "at", "night", "42", "naïve", ".")
+
+
+class InputGenerator:
+    def __init__(self, model: Model, hints: InputHints | None = None) -> None:
+        self._hints = hints or InputHints()
+        self._hints.check(model)
+        self._ports = {port.name: port for port in model.required_inputs}
+        self._uses = Uses(model.skeleton)
+        self._planner = ShapePlanner(model, self._uses)
+        self._bounds: dict[str, dict[str, int]] = {}
+        self._known = {
+            name: shape
+            for name, shape in model.shapes.items()
+            if name in self._ports and fits(shape, declared_shape(self._ports[name].type))
+        }
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether any input is left to generate."""
+        return not self._ports.keys() <= self._hints.values.keys()
+
+    def requested_shapes(self) -> list[dict[str, Shape]]:
+        """The shapes that the hints ask for, completed."""
+        return [self._propose(0, shapes) for shapes in self._hints.shapes if shapes]
+
+    def proposed_shapes(self) -> list[dict[str, Shape]]:
+        """Different shapes to try, the likeliest first. A static model has one."""
+        first = self._propose(0, self._known)
+        # An input of unknown rank is compiled for one shape.
+        pinned = {n: first[n] for n, p in self._ports.items() if declared_shape(p.type) is None}
+        proposals = [first, *(self._propose(i, pinned) for i in range(len(PROPOSALS)))]
+        return list({repr(shapes): shapes for shapes in proposals}.values())
+
+    def feed(self, shapes: Shapes, style: Style, seed: int = 0) -> Feed:
+        feed: Feed = {}
+        for name, port in self._ports.items():
+            dtype = declared_dtype(port.type)
+            if dtype is None:
+                raise FetchError(f"cannot generate input {name!r}: it has no known tensor type")
+            if np.prod(shapes[name], dtype=float) > MAX_ELEMENTS:
+                message = f"cannot generate input {name!r} of shape {shapes[name]}: too large"
+                raise FetchError(message, "limit")
+            rng = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())])
+            several = port.type.HasField("sequence_type")
+            tensors = [self._tensor(name, dtype, shapes, style, rng) for _ in range(1 + several)]
+            feed[name] = [*tensors] if several else tensors[0]
+        return feed
+
+    def resized(self, feed: Feed) -> list[Feed]:
+        """A known good feed at other shapes, its own values repeated so that they stay valid."""
+        tensors = {
+            name: value
+            for name, value in feed.items()
+            if isinstance(value, np.ndarray) and value.size and name in self._ports
+            if declared_shape(self._ports[name].type) is not None
+        }
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        return [
+            feed | {name: _repeated(tensors[name], shape) for name, shape in varied.items()}
+            for varied in {repr(v): v for v in self._planner.varied(shapes)}.values()
+            if any(shape != shapes[name] for name, shape in varied.items())
+        ]
+
+    def _propose(self, index: int, given: Shapes) -> dict[str, Shape]:
+        whole = {name: np.shape(v) for name, v in self._given_values().items() if np.ndim(v)}
+        return self._planner.propose(PROPOSALS[index], whole | dict(given))
+
+    def _given_values(self) -> dict[str, Array]:
+        values = {}
+        for name, value in self._hints.values.items():
+            declared = self._ports[name].type
+            try:
+                values[name] = array = np.asarray(value, declared_dtype(declared))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise FetchError(f"the value of input {name!r} is unusable: {error}") from None
+            if array.ndim and not fits(array.shape, declared_shape(declared)):
+                message = f"input {name!r} is {declared_shape(declared)}, not {array.shape}"
+                raise FetchError(message)
+        return values
+
+    def _tensor(
+        self, name: str, dtype: np.dtype[Any], shapes: Shapes, style: Style, rng: Generator
+    ) -> Array:
+        shape = shapes[name]
+        if name in self._hints.values:
+            try:
+                values: Array | None = np.broadcast_to(self._given_values()[name], shape)
+            except ValueError:
+                raise FetchError(f"the value of input {name!r} is not of shape {shape}") from None
+        elif dtype.kind == "O":
+            words = np.array(self._uses.vocabulary(name) or _WORDS, object)
+            values = words[rng.integers(len(words), size=shape)]
+        elif name in self._hints.ranges:
+            low, high = self._hints.ranges[name]
+            if dtype.kind in "iub":
+                values = rng.integers(int(low), int(high), shape, endpoint=True)
+            else:
+                values = low + (high - low) * draw(style.pattern, shape, rng)
+        else:
+            values = _by_convention(name.lower(), dtype, shape, shapes)
+        if values is None:
+            values = self._by_use(name, dtype, shapes, style, rng)
+        return np.array(values, dtype, order="C")
+
+    def _by_use(
+        self, name: str, dtype: np.dtype[Any], shapes: Shapes, style: Style, rng: Generator
+    ) -> Array:
+        shape = shapes[name]
+        if repr(shapes) not in self._bounds:
+            self._bounds[repr(shapes)] = self._uses.index_bounds(shapes)
+        bound = self._bounds[repr(shapes)].get(name)
+        if bound is not None and dtype.kind != "b":
+            most = np.iinfo(dtype).max if dtype.kind in "iu" else bound
+            return rng.integers(min(bound, most), size=shape)
+        if dtype.kind == "b":
+            return rng.random(shape) < 0.5
+        if self._uses.is_target_shape(name) and len(shape) == 1:
+            return np.where(np.arange(shape[0]) == 0, -1, 1)
+        unit = draw(style.pattern, shape, rng)
+        if self._uses.is_size(name) and unit.size <= 8:
+            return np.asarray(1 + np.floor(3 * unit))
+        if dtype.kind in "iu" and dtype.itemsize == 1:
+            return np.asarray(np.iinfo(dtype).min + np.floor(255.9 * unit))
+        if dtype.kind in "iu":
+            # Its use is unknown, so it is never 0, and the style decides how large it gets.
+            return rng.integers(1, max(1, int(style.high - style.low)), shape, endpoint=True)
+        return style.low + (style.high - style.low) * unit
+
+
+def _by_convention(name: str, dtype: np.dtype[Any], shape: Shape, shapes: Shapes) -> Array | None:
+    largest = max(shapes.values(), key=lambda other: np.prod(other, dtype=float))
+    if _MASK.search(name) and len(shape) == 2:
+        # Each row is padded a little more than the one before, and none entirely.
+        rows, length = shape
+        kept = np.maximum(length - (1 + np.arange(rows)) * (length // 8), 1)
+        return np.arange(length) < kept[:, None]
+    if _IMAGE_SIZE.search(name) and shape[-1:] == (2,) and len(largest) >= 3:
+        size = largest[-3:-1] if largest[-1] <= 4 else largest[-2:]
+        return np.broadcast_to(size, shape)
+    if dtype.kind not in "iu":
+        return None
+    if _SAMPLE_RATE.search(name):
+        return np.full(shape, 16_000)
+    if _POSITIONS.search(name) and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape)
+    if _LENGTHS.search(name) and len(shape) == 1 and len(largest) >= 2:
+        return np.full(shape, largest[1] if largest[0] == shape[0] else largest[0])
+    return None
+
+
+def _repeated(tensor: Array, shape: Shape) -> Array:
+    places = (np.arange(new) % old for new, old in zip(shape, tensor.shape, strict=True))
+    return tensor[np.ix_(*places)]
+
+
+def pinned_shapes(model: Model, hints: InputHints | None = None) -> dict[str, Shape] | None:
+    """Shapes for the inputs of unknown rank, without which a model cannot be compiled."""
+    unknown = [
+        port.name
+        for port in model.required_inputs
+        if port.type.HasField("tensor_type") and declared_shape(port.type) is None
+    ]
+    if not unknown:
+        return None
+    if not hints and (stored := data_sets(model)):
+        return {name: np.shape(np.asarray(stored[0].feed[name])) for name in unknown}
+    generator = InputGenerator(model, hints)
+    shapes = (generator.requested_shapes() or generator.proposed_shapes())[0]
+    return {name: shapes[name] for name in unknown}

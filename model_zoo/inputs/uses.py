@@ -1,0 +1,135 @@
+"""What a graph does with its inputs, which says what values and sizes they may have."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import onnx
+
+from model_zoo.model import declared_shape
+from model_zoo.refs import Shape
+from model_zoo.skeleton import all_graphs, all_nodes
+
+# Operators whose result holds the values of these operands (None: of all), perhaps rearranged.
+_CARRIERS: dict[str, tuple[int, ...] | None] = {
+    **dict.fromkeys(
+        (
+            *("Cast", "Compress", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
+            *("Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
+            "Unsqueeze",
+        ),
+        (0,),
+    ),
+    "Concat": None,
+    "Where": (1, 2),
+}
+_INDEXED_ALONG_AXIS = {"Gather", "GatherElements", "Scatter", "ScatterElements"}
+_SIZE_OPERANDS = {("ConstantOfShape", 0), ("Expand", 1), ("Tile", 1), ("TopK", 1), ("Loop", 0)}
+
+
+class Uses:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._consumers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
+        for node in all_nodes(model):
+            for slot, name in enumerate(node.input):
+                self._consumers[name].append((node, slot))
+        self._constants = {t.name: t for graph in all_graphs(model) for t in graph.initializer}
+        for node in all_nodes(model):
+            if node.op_type == "Constant" and node.output and node.attribute:
+                self._constants[node.output[0]] = node.attribute[0].t
+
+    def of(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
+        """Each node and operand that the values of `name` reach unchanged."""
+        pending, seen = [name], {name}
+        while pending:
+            for node, slot in self._consumers[pending.pop()]:
+                yield node, slot
+                carried = _CARRIERS.get(node.op_type, ())
+                if carried is None or slot in carried:
+                    pending += (output for output in node.output if output not in seen)
+                    seen.update(node.output)
+
+    def is_size(self, name: str) -> bool:
+        """Whether the values are counts or sizes, which must be small and positive."""
+        return any(
+            (node.op_type, slot) in _SIZE_OPERANDS or node.op_type == "Range"
+            for node, slot in self.of(name)
+        )
+
+    def is_target_shape(self, name: str) -> bool:
+        return any(node.op_type == "Reshape" and slot == 1 for node, slot in self._consumers[name])
+
+    def weight_sizes(self, name: str) -> tuple[int | None, dict[int, int]]:
+        """The rank and the sizes by axis that weights applied directly to `name` demand."""
+        for node, slot in self._consumers[name]:
+            weight = self._constants.get(node.input[1]) if len(node.input) > 1 else None
+            if slot != 0 or weight is None or len(weight.dims) < 2:
+                continue
+            if node.op_type == "Conv":
+                return len(weight.dims), {1: weight.dims[1] * _integer(node, "group", 1)}
+            if node.op_type == "MatMul":
+                return None, {-1: weight.dims[-2]}
+            if node.op_type == "Gemm" and not _integer(node, "transA", 0):
+                return 2, {1: weight.dims[bool(_integer(node, "transB", 0))]}
+        return None, {}
+
+    def index_bounds(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """For each input that is used as an index, the least size of what it indexes."""
+        sites = {name: [(n, s) for n, s in self.of(name) if _is_index(n, s)] for name in shapes}
+        known = self._infer(shapes) if any(sites.values()) else {}
+        bounds = {}
+        for name, uses in sites.items():
+            if sizes := [size for node, _ in uses for size in self._extents(node, known)]:
+                bounds[name] = min(sizes)
+        return bounds
+
+    def vocabulary(self, name: str) -> list[str]:
+        """The strings that the model knows, where it looks `name` up."""
+        return [
+            word.decode("utf-8", "replace")
+            for node, _ in self.of(name)
+            for attribute in node.attribute
+            if attribute.name in {"cats_strings", "keys_strings", "pool_strings"}
+            for word in attribute.strings
+        ]
+
+    def _extents(
+        self, node: onnx.NodeProto, known: Mapping[str, tuple[int | str, ...]]
+    ) -> list[int]:
+        if node.op_type == "OneHot":
+            with suppress(KeyError, IndexError, TypeError, ValueError):
+                return [int(onnx.numpy_helper.to_array(self._constants[node.input[1]]).item())]
+            return []
+        shape = known.get(node.input[0], ())
+        if node.op_type in _INDEXED_ALONG_AXIS:
+            axis = _integer(node, "axis", 0)
+            shape = shape[axis:][:1]
+        return [size for size in shape if isinstance(size, int) and size > 0]
+
+    def _infer(self, shapes: Mapping[str, Shape]) -> dict[str, tuple[int | str, ...]]:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        del model.graph.value_info[:]  # Often stale.
+        for port in model.graph.input:
+            if port.name in shapes and port.type.HasField("tensor_type"):
+                element = port.type.tensor_type.elem_type
+                port.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, shapes[port.name]))
+        with suppress(onnx.shape_inference.InferenceError, ValueError, RuntimeError):
+            model = onnx.shape_inference.infer_shapes(model)
+        known = {
+            value.name: declared_shape(value.type) or ()
+            for graph in all_graphs(model)
+            for value in (*graph.input, *graph.value_info, *graph.output)
+        }
+        return known | {name: tuple(tensor.dims) for name, tensor in self._constants.items()}
+
+
+def _is_index(node: onnx.NodeProto, slot: int) -> bool:
+    if node.op_type == "OneHot":
+        return slot == 0
+    return slot == 1 and node.op_type in {*_INDEXED_ALONG_AXIS, "GatherND", "ScatterND"}
+
+
+def _integer(node: onnx.NodeProto, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)

@@ -1,0 +1,71 @@
+"""Models in files and folders."""
+
+import os
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from model_zoo import archives
+from model_zoo.errors import FetchError, SourceError
+from model_zoo.refs import ModelRef, Origin
+from model_zoo.skeleton import default_opset, read_skeleton
+
+_SUFFIXES = (".onnx", *archives.SUFFIXES)
+
+
+def is_model_file(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def stem(path: PurePath) -> str:
+    suffix = next((s for s in _SUFFIXES if path.name.lower().endswith(s)), path.suffix)
+    return path.name[: len(path.name) - len(suffix)] or path.name
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Every file that is not hidden, sorted. Links are followed, each folder once."""
+    found: list[Path] = []
+    seen: set[str] = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "__MACOSX")
+        found += (Path(parent, name) for name in names if not name.startswith("."))
+    return sorted(found)
+
+
+def local_refs(source: str) -> list[ModelRef]:
+    # Not `resolve`: a link keeps its own name, and its own neighbours as external data.
+    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        return [_ref(path)]
+    refs = [_ref(file) for file in files_under(path) if is_model_file(file.name)]
+    if not refs:
+        raise SourceError(f"{source} holds no .onnx file and no zoo tarball")
+    return refs
+
+
+def _ref(path: Path) -> ModelRef:
+    size, opset = 0, None
+    # What is wrong with the file becomes its job's result, when a worker fetches it.
+    with suppress(OSError, FetchError):
+        size = path.stat().st_size
+        if not archives.is_archive(path.name):
+            opset = default_opset(read_skeleton(path))
+    name = path.parent.name if path.name.lower() == "model.onnx" else stem(path)
+    return ModelRef(
+        name=printable(name or "model"),
+        source=str(path),
+        origin=Origin.LOCAL,
+        path=str(path),
+        size=size,
+        opset=opset,
+        tags=("local",),
+    )
+
+
+def printable(name: str) -> str:
+    """A file's name as text: bytes that are not UTF-8 become escapes."""
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
