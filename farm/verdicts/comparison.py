@@ -1,0 +1,130 @@
+"""The rule for one output: a tensor, a sequence, a map or an absent optional."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from model_zoo import Array
+
+PEAK_FACTOR = 10
+"""No single element may be further off than this many tolerances of the largest value."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    rel_error: float | None = None
+    max_error: float | None = None
+    problem: str | None = None
+    """None on a pass. It continues the sentence "output 'y' ...", in one wording for each kind."""
+
+    non_finite: bool = False
+
+
+def compare(actual: object, expected: object, tolerance: float) -> Difference:
+    if _kind(actual) != _kind(expected):
+        return Difference(problem=f"is {_kind(actual)}, but the reference is {_kind(expected)}")
+    if isinstance(actual, Mapping) and isinstance(expected, Mapping):
+        if actual.keys() != expected.keys():
+            return Difference(problem="has other keys than the reference")
+        actual, expected = (np.array([m[key] for key in expected]) for m in (actual, expected))
+    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+        return _compare_sequences(actual, expected, tolerance)
+    if expected is None:
+        return Difference()
+    return _compare_tensors(np.asarray(actual), np.asarray(expected), tolerance)
+
+
+def is_exact(array: Array) -> bool:
+    """Integers, booleans and strings. The name also covers the sub-byte types of ml_dtypes."""
+    return array.dtype.kind in "biuOSU" or "int" in array.dtype.name
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def rms(array: Array) -> float:
+    """Root mean square, without overflow or underflow in the squares."""
+    peak = float(np.abs(array).max(initial=0))
+    return peak * float(np.sqrt(np.mean(np.abs(array / peak) ** 2))) if peak else 0.0
+
+
+def _kind(value: object) -> str:
+    if value is None:
+        return "absent"
+    if isinstance(value, Mapping):
+        return "a map"
+    return "a sequence" if isinstance(value, list | tuple) else "a tensor"
+
+
+def _compare_sequences(
+    actual: Sequence[object], expected: Sequence[object], tolerance: float
+) -> Difference:
+    if len(actual) != len(expected):
+        return Difference(problem=f"has {len(actual)} items, but the reference {len(expected)}")
+    items = [compare(a, e, tolerance) for a, e in zip(actual, expected, strict=True)]
+    return replace(
+        next((item for item in items if item.problem), Difference()),
+        rel_error=max((i.rel_error for i in items if i.rel_error is not None), default=None),
+        max_error=max((i.max_error for i in items if i.max_error is not None), default=None),
+    )
+
+
+def _compare_tensors(actual: Array, expected: Array, tolerance: float) -> Difference:
+    if actual.shape != expected.shape:
+        return Difference(problem=f"has shape {actual.shape}, but the reference {expected.shape}")
+    if _type_name(actual) != _type_name(expected):
+        types = f"{_type_name(actual)}, but the reference {_type_name(expected)}"
+        return Difference(problem=f"has type {types}")
+    if _type_name(expected) == "string":
+        return _exactly(np.array(_texts(actual) != _texts(expected)), Difference(0.0, 0.0))
+    out, ref = widened(actual), widened(expected)
+    if is_exact(expected):
+        return _exactly(actual != expected, _errors(out, ref))
+    finite = np.isfinite(ref) & np.isfinite(out)
+    if not finite.all():
+        unlike = ~finite & (out != ref) & ~(np.isnan(out) & np.isnan(ref))
+        if unlike.any():
+            count = f"{np.count_nonzero(unlike)} of {unlike.size} values"
+            problem = f"and the reference differ in NaNs or infinities: {count}"
+            return Difference(problem=problem, non_finite=True)
+        out, ref = out[finite], ref[finite]
+    errors = _errors(out, ref)
+    assert errors.rel_error is not None and errors.max_error is not None
+    off_zero = errors.max_error > 0 and not ref.any()
+    peak_limit = PEAK_FACTOR * tolerance
+    if errors.rel_error <= tolerance and errors.max_error <= peak_limit and not off_zero:
+        return errors
+    return replace(
+        errors,
+        problem=f"differs from the reference: relative RMS error {errors.rel_error:.3g} "
+        f"(limit {tolerance:.3g}), largest error {errors.max_error:.3g} (limit {peak_limit:.3g})",
+    )
+
+
+def _errors(out: Array, ref: Array) -> Difference:
+    """Errors relative to the reference or, where that is all zeros, to the output."""
+    scale = ref if ref.any() else out
+    peak = float(np.abs(scale).max(initial=0))
+    if not peak:
+        return Difference(0.0, 0.0)
+    with np.errstate(over="ignore"):
+        error = np.minimum(np.abs(out - ref) / peak, 1e30)  # JSON has no infinity.
+    return Difference(rms(error) / rms(scale / peak), float(error.max()))
+
+
+def _exactly(unequal: Array, errors: Difference) -> Difference:
+    if not (count := np.count_nonzero(unequal)):
+        return errors
+    problem = f"differs from the reference in {count} of {np.size(unequal)} exact values"
+    return replace(errors, problem=problem) if errors.max_error else Difference(problem=problem)
+
+
+def _type_name(array: Array) -> str:
+    return "string" if array.dtype.kind in "OSU" else array.dtype.name
+
+
+def _texts(array: Array) -> Array:
+    texts = [x.decode("utf-8", "replace") if isinstance(x, bytes) else x for x in array.flat]
+    return np.array(texts, object)

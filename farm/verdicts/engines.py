@@ -1,0 +1,113 @@
+"""The implementations that compute references."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+
+from farm.verdicts.records import Outputs, Reference
+from model_zoo import Feed, Model, pinned_shapes
+from model_zoo.skeleton import all_nodes
+
+Run = Callable[[Feed], Outputs]
+
+OUTSIDE = (Reference.ONNXRUNTIME, Reference.ONNX_REFERENCE)
+
+
+class Refused(Exception):
+    """An engine cannot load this model, or cannot run it on this input."""
+
+
+def open_engine(reference: Reference, model: Model, threads: int | None = None) -> Run:
+    with _refusals():
+        if reference is Reference.ONNXRUNTIME:
+            call = _onnxruntime(model, threads)
+        elif reference is Reference.ONNX_REFERENCE:
+            call = _onnx_reference(model)
+        else:
+            import compiler
+
+            call = compiler.compile(model.path, "ref", shapes=pinned_shapes(model)).run
+
+    def run(feed: Feed) -> Outputs:
+        with _refusals(), np.errstate(all="ignore"):
+            return dict(zip(model.output_names, map(_as_value, call(feed)), strict=True))
+
+    return run
+
+
+def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int | None) -> Outputs:
+    """Values from inside the graph, by ONNX Runtime."""
+    with _refusals():
+        proto = onnx.load(model.path, format="protobuf", load_external_data=False)
+        known = model.output_names
+        proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in known)
+        session = _session(proto.SerializeToString(), model, threads)
+        return dict(zip(names, session.run(list(names), feed), strict=True))
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    # These libraries raise every kind of exception, and each means the same here.
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Refused(" ".join(str(error).split())[:300] or type(error).__name__) from error
+
+
+def _as_value(output: Any) -> Any:
+    if isinstance(output, list):
+        return [_as_value(item) for item in output]
+    return output if output is None or isinstance(output, dict) else np.asarray(output)
+
+
+def _onnxruntime(model: Model, threads: int | None) -> Callable[[Feed], Sequence[Any]]:
+    session = _session(str(model.path), model, threads)
+    return lambda feed: list(session.run(model.output_names, feed))
+
+
+def _session(source: str | bytes, model: Model, threads: int | None) -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A few runs don't repay a second, packed copy of the weights.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    # Without this, 8-bit products saturate on x86 processors that lack VNNI, and only on those.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if isinstance(source, bytes):
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(model.path.parent))
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _onnx_reference(model: Model) -> Callable[[Feed], Sequence[Any]]:
+    from onnx.reference import ReferenceEvaluator
+
+    for node in all_nodes(model.skeleton):
+        if flaw := _known_flaw(node, model.opset or 0):
+            raise ValueError(f"it is known to be wrong on {flaw}")
+    evaluator = ReferenceEvaluator(onnx.load(model.path, format="protobuf"))
+    return lambda feed: list(evaluator.run(None, feed))
+
+
+def _known_flaw(node: onnx.NodeProto, opset: int) -> str | None:
+    """Where `onnx.reference` returns a wrong answer in place of an error."""
+    numbers = {attribute.name: attribute.i for attribute in node.attribute}
+    if numbers.get("ceil_mode"):
+        return "pooling with ceil_mode"
+    if numbers.get("broadcast") and "axis" in numbers:
+        return "broadcasting along an axis, before opset 7"
+    if node.op_type in {"Softmax", "LogSoftmax", "Hardmax"} and opset < 13:
+        return None if numbers.get("axis") == -1 else f"{node.op_type} before opset 13"
+    if node.op_type == "BatchNormalization" and 7 <= opset < 14:
+        return "BatchNormalization in opsets 7 to 13"
+    return None
