@@ -6,8 +6,8 @@ import numpy as np
 
 from compiler.errors import Error
 from compiler.ir.dims import Bindings, Symbol
-from compiler.ir.graph import Arrays, Graph, Primitive, Types, Value
-from compiler.ir.types import F16, Array, Shape
+from compiler.ir.graph import Arrays, Graph, Primitive, Types
+from compiler.ir.types import Array, Shape
 
 
 def evaluate(graph: Graph, arguments: Arrays, sizes: Bindings) -> list[Array]:
@@ -16,7 +16,7 @@ def evaluate(graph: Graph, arguments: Arrays, sizes: Bindings) -> list[Array]:
     kept = set(graph.results)
     arrays = dict(zip(graph.params, arguments, strict=True))
     for node in graph.nodes:
-        inputs = [_stored(value, arrays[value], node.op) for value in node.inputs]
+        inputs = [arrays[value] for value in node.inputs]
         try:
             results = run(node.op, inputs, [value.type for value in node.outputs], sizes)
         except Error as error:
@@ -28,14 +28,6 @@ def evaluate(graph: Graph, arguments: Arrays, sizes: Bindings) -> list[Array]:
             if last_user[value] is node and value not in kept:
                 arrays.pop(value, None)
     return [arrays[value] for value in graph.results]
-
-
-def _stored(value: Value, array: Array, user: Primitive) -> Array:
-    """Every target stores the operands of a contraction, so at fp16 these are what is rounded."""
-    if value.narrow and user.contracts:
-        with np.errstate(over="ignore"):
-            return array.astype(F16).astype(array.dtype)
-    return array
 
 
 def run(op: Primitive, inputs: Arrays, types: Types, sizes: Bindings) -> list[Array]:

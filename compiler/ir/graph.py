@@ -22,9 +22,6 @@ class Primitive:
     host_only: ClassVar[bool] = False
     """Whether `evaluate` is how it runs on every target. A program reports such operators."""
 
-    contracts: ClassVar[bool] = False
-    """Whether it is a sum of products, which is where fp16 and the matrix cores pay."""
-
     def infer(self, inputs: Types) -> Types:
         """The types of the results. Raises `Error` where the inputs do not fit."""
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """The operations that all of ONNX is decomposed into, each with its type rule and its meaning."""
 
-from compiler.ir.primitives.contractions import Conv, MatMul
+from compiler.ir.primitives.contractions import Contraction, Conv, MatMul
 from compiler.ir.primitives.control import Fail, If, Loop, Read, Relation, Require
 from compiler.ir.primitives.elementwise import Bitcast, Cast, Elementwise, Op
 from compiler.ir.primitives.index_maps import (
@@ -26,6 +26,7 @@ __all__ = [
     "Cast",
     "Concat",
     "Constant",
+    "Contraction",
     "Conv",
     "Cumulative",
     "Elementwise",

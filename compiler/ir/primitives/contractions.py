@@ -9,7 +9,7 @@ from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.primitives.elementwise import widened
 from compiler.ir.primitives.reductions import Window
-from compiler.ir.types import F64, I64, Array, is_float, is_integer
+from compiler.ir.types import F16, F64, I64, Array, is_float, is_integer
 
 
 def _check_types(inputs: Types) -> None:
@@ -27,11 +27,18 @@ def _matmul(a: Array, b: Array) -> Array:
     return np.asarray(a @ b)
 
 
-@dataclass(frozen=True)
-class MatMul(Primitive):
-    """[..., M, K] by [..., K, N] with the same leading axes, or by one [K, N] for all of them."""
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Primitive):
+    half: bool = False
+    """Whether fp32 operands may be rounded to fp16, which is what the matrix cores take."""
 
-    contracts = True
+    def operands(self, inputs: Arrays) -> list[Array]:
+        return [widened(x.astype(F16) if self.half else x) for x in inputs]
+
+
+@dataclass(frozen=True)
+class MatMul(Contraction):
+    """[..., M, K] by [..., K, N] with the same leading axes, or by one [K, N] for all of them."""
 
     def infer(self, inputs: Types) -> Types:
         _check_types(inputs)
@@ -41,14 +48,12 @@ class MatMul(Primitive):
         return [a.with_shape((*a.shape[:-1], b.shape[-1]))]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
-        return [_matmul(*map(widened, inputs))]
+        return [_matmul(*self.operands(inputs))]
 
 
 @dataclass(frozen=True)
-class Conv(Primitive):
+class Conv(Contraction):
     """[batch, channels, ...] with [filters, channels / groups, ...]; the padding is zeros."""
-
-    contracts = True
 
     window: Window
     groups: int
@@ -62,7 +67,7 @@ class Conv(Primitive):
         return [x.with_shape((x.shape[0], w.shape[0], *self.window.positions(x.shape[2:])))]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
-        x, w = map(widened, inputs)
+        x, w = self.operands(inputs)
         spatial = sizes.each(self.window.positions(x.shape[2:]))
         batch, pixels = len(x), int(np.prod(spatial))
         filters, channels = len(w) // self.groups, w.shape[1]

@@ -1,0 +1,62 @@
+"""The passes, in the order in which they run. A new one is a file here and a line in the list."""
+
+from collections.abc import Callable
+
+from compiler.architectures import Architecture
+from compiler.errors import Category, Error
+from compiler.ir.graph import Graph
+from compiler.ir.text import format_graph
+from compiler.ir.verify import verify
+from compiler.options import Options
+from compiler.passes.algebra import simplify_algebra
+from compiler.passes.alignment import align_contractions
+from compiler.passes.expansion import expand_primitives
+from compiler.passes.precision import choose_precision
+from compiler.passes.rewriting import Goal
+from compiler.passes.siblings import merge_sibling_matmuls
+from compiler.passes.weights import fold_into_weights
+
+Pass = Callable[[Graph, Goal], Graph]
+
+_OPTIONAL: tuple[Pass, ...] = (
+    simplify_algebra,
+    fold_into_weights,
+    merge_sibling_matmuls,
+)
+_REQUIRED: tuple[Pass, ...] = (
+    expand_primitives,
+    align_contractions,
+    choose_precision,
+)
+
+PASSES = tuple(each.__name__ for each in _OPTIONAL)
+"""The passes that `Options.skip_passes` may name."""
+
+
+def optimize(
+    graph: Graph, precision: str, architecture: Architecture | None, options: Options
+) -> Graph:
+    """`architecture` is None for the `ref` target."""
+    if unknown := sorted(options.skip_passes - set(PASSES)):
+        raise ValueError(f"no optional pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
+    goal = Goal(precision == "fp16", architecture)
+    for number, run in enumerate((*_OPTIONAL, *_REQUIRED), 1):
+        name = run.__name__
+        if name in options.skip_passes:
+            continue
+        try:
+            graph = run(graph, goal)
+            if options.verify:
+                verify(graph)
+        except Error as error:
+            error.pass_name = name
+            raise
+        except MemoryError:
+            raise
+        except Exception as error:
+            message = f"{type(error).__name__}: {error}"
+            raise Error(Category.INTERNAL, message, pass_name=name) from error
+        if options.dump:
+            options.dump.mkdir(parents=True, exist_ok=True)
+            (options.dump / f"{number:02}-{name}.txt").write_text(format_graph(graph), "utf-8")
+    return graph

@@ -1,0 +1,144 @@
+"""Local identities. Each makes the graph cheaper, or spells a thing in one way for later passes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler.ir import primitives as p
+from compiler.ir.folding import array_of, scalar_of
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import BOOL, STRING, is_float
+from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite, with_constant
+
+
+def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
+    return rewrite(
+        graph,
+        _small_power,
+        _exact_reciprocal,
+        _decided_select,
+        _lossless_cast,
+        _broadcast_last,
+        _merge_views,
+        _shared_matrix,
+        _scale_after_matmul,
+    )
+
+
+def _small_power(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    if not is_op(op, Op.POW) or inputs[0].shape != b.node.outputs[0].shape:
+        return None
+    x = inputs[0]
+    match scalar_of(inputs[1]):
+        case 1:
+            return x
+        case 2:
+            return b.mul(x, x)
+        case 3:
+            return b.mul(b.mul(x, x), x)
+        case 0.5:
+            return b.apply(Op.SQRT, x)
+        case -0.5:
+            return b.div(1, b.apply(Op.SQRT, x))
+        case 0.75:
+            root = b.apply(Op.SQRT, x)
+            return b.mul(root, b.apply(Op.SQRT, root))
+        case -1 if is_float(x.dtype):
+            return b.div(1, x)
+    return None
+
+
+def _exact_reciprocal(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Only powers of two: a quantiser's ties depend on the last bit of its division."""
+    if not is_op(op, Op.DIV) or not is_float(inputs[0].dtype) or inputs[1].size != 1:
+        return None
+    divisor = scalar_of(inputs[1])
+    if divisor is None or math.frexp(divisor)[0] != 0.5 or not 2**-14 <= divisor <= 2**14:
+        return None
+    return b.mul(inputs[0], b.div(1, inputs[1]))
+
+
+def _decided_select(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    if not is_op(op, Op.SELECT) or (condition := array_of(inputs[0])) is None:
+        return None
+    if condition.all() or not condition.any():
+        return b.broadcast(inputs[1 if condition.all() else 2], b.node.outputs[0].shape)
+    return None
+
+
+def _lossless_cast(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    if not isinstance(op, p.Cast) or not isinstance(inputs[0].op, p.Cast):
+        return None
+    (between,), (first,) = inputs, inputs[0].inputs
+    if STRING in (first.dtype, between.dtype, op.dtype):
+        return None
+    same_kind = first.dtype == BOOL or is_float(first.dtype) == is_float(between.dtype)
+    standard = first.dtype.kind in "biuf" and between.dtype.kind in "iuf"
+    if same_kind and standard and np.can_cast(first.dtype, between.dtype):
+        return b.cast(first, op.dtype)
+    return None
+
+
+def _broadcast_last(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Compute on the small tensor, and stretch the result."""
+    if not isinstance(op, p.Elementwise | p.Cast):
+        return None
+    small = [_unstretched(x) for x in inputs]
+    if small == list(inputs):
+        return None
+    return b.broadcast(b.emit(op, *small), b.node.outputs[0].shape)
+
+
+def _unstretched(x: Value) -> Value:
+    if isinstance(x.op, p.Broadcast):
+        (source,) = x.inputs
+        if all(a in (1, b) for a, b in zip(source.shape, x.shape, strict=True)):
+            return source
+    return x
+
+
+def _merge_views(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    x = inputs[0]
+    if isinstance(op, p.Transpose):
+        moved = [axis for axis in op.order if x.shape[axis] != 1]
+        if moved != sorted(moved):
+            return b.transpose(x, op.order)
+    elif not isinstance(op, p.Reshape):
+        return None
+    source, shape = x.inputs[0] if isinstance(x.op, p.Reshape) else x, b.node.outputs[0].shape
+    return source if source.shape == shape else b.emit(p.Reshape(shape), source)
+
+
+def _shared_matrix(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """A right operand that was only stretched over the batch makes one product of all rows."""
+    if not isinstance(op, p.MatMul) or not isinstance(inputs[1].op, p.Broadcast):
+        return None
+    (matrix,) = inputs[1].inputs
+    if any(n != 1 for n in matrix.shape[:-2]) or matrix.shape[-2:] != inputs[1].shape[-2:]:
+        return None
+    return b.emit(op, inputs[0], b.reshape(matrix, matrix.shape[-2:]))
+
+
+def _scale_after_matmul(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Scaling an operand takes a kernel; scaling the product is part of its epilogue."""
+    if not isinstance(op, p.MatMul) or not is_float(inputs[0].dtype):
+        return None
+    (x, x_scale), (y, y_scale) = (_unscaled(b, operand) for operand in inputs)
+    if x_scale == y_scale == 1:
+        return None
+    return b.mul(b.emit(op, x, y), x_scale * y_scale)
+
+
+def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:
+    if isinstance(x.op, p.Transpose | p.Reshape) and b.used_once(x):
+        inner, scale = _unscaled(b, x.inputs[0])
+        return (x, 1) if scale == 1 else (b.emit(x.op, inner), scale)
+    if is_op(x.op, Op.MUL) and b.used_once(x) and (pair := with_constant(x.inputs)):
+        factor = scalar_of(pair[1])
+        # Only a view is free to read, and a far smaller scale may be what keeps fp16 in range.
+        is_view = isinstance(pair[0].op, p.VIEWS) and pair[0].shape == x.shape
+        if is_view and factor is not None and 1 / 64 <= factor <= 64:
+            return pair[0], factor
+    return x, 1

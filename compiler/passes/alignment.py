@@ -1,0 +1,76 @@
+"""Gives contractions the shapes that a GPU's tiles need.
+
+Tiles are copied 16 bytes at a time along the summed axis, so that axis is padded with zeros. For
+weights this happens now; for activations it becomes part of the kernel that writes them.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
+from compiler.ir.folding import array_of
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.types import F16, F32, replaced
+from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.schedule.contractions import CHUNK_BYTES, is_tiled
+
+_NARROWEST_GROUP = 16
+
+
+def align_contractions(graph: Graph, goal: Goal) -> Graph:
+    def align(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+        if not isinstance(op, p.Conv | p.MatMul):
+            return None
+        x, w = inputs
+        if isinstance(op, p.Conv):
+            op, w = _widen_groups(b, op, w)
+        if goal.gpu and is_tiled(op, x, w):
+            dtype = F16 if goal.half and x.dtype == F32 else x.dtype
+            chunk = CHUNK_BYTES // dtype.itemsize
+            if isinstance(op, p.MatMul):
+                x, w = _pad(b, x, x.rank - 1, chunk), _pad(b, w, w.rank - 2, chunk)
+            else:
+                x, w = _pad_groups(b, x, op.groups, chunk), _pad(b, w, 1, chunk)
+        return b.emit(op, x, w)
+
+    return graph if goal.architecture is None else rewrite(graph, align)
+
+
+def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:
+    """Join narrow groups, with zeros off the diagonal: a tile would waste more than they do.
+
+    An infinity or a NaN in one group then reaches the groups that were joined to it.
+    """
+    weights = array_of(w)
+    if weights is None or op.groups == 1 or not 1 < weights.shape[1] < _NARROWEST_GROUP:
+        return op, w
+    channels, filters, taps = weights.shape[1], len(weights) // op.groups, weights.shape[2:]
+    joined = max(n for n in range(1, _NARROWEST_GROUP // channels + 1) if op.groups % n == 0)
+    groups = op.groups // joined
+    wide = np.zeros((groups, joined, filters, joined, channels, *taps), weights.dtype)
+    for i in range(joined):
+        wide[:, i, :, i] = weights.reshape(groups, joined, filters, channels, *taps)[:, i]
+    wide = wide.reshape(len(weights), joined * channels, *taps)
+    return dataclasses.replace(op, groups=groups), b.constant(wide)
+
+
+def _pad(b: Rewriter, x: Value, axis: int, chunk: int) -> Value:
+    size, none = x.shape[axis], (0,) * x.rank
+    extra = dims.ceil_div(size, chunk) * chunk - size
+    return x if extra == 0 else b.emit(p.Pad(none, replaced(none, axis, extra)), x, _zero(b, x))
+
+
+def _zero(b: Rewriter, like: Value) -> Value:
+    return b.scalar(0, like.dtype)
+
+
+def _pad_groups(b: Rewriter, x: Value, groups: int, chunk: int) -> Value:
+    channels: Dim = x.shape[1] // groups
+    if groups == 1 or dims.is_multiple(channels, chunk):
+        return _pad(b, x, 1, chunk)
+    apart = _pad(b, b.reshape(x, replaced(x.shape, 1, groups, channels)), 2, chunk)
+    return b.reshape(apart, replaced(x.shape, 1, groups * apart.shape[2]))

@@ -1,0 +1,130 @@
+"""Decides what is fp16 in an fp16 program.
+
+No type changes. Contractions are allowed to round their operands, and values are marked as fp16
+*if they are stored*; whatever a kernel keeps in registers is fp32 either way.
+
+Only activations between contractions are marked. What comes before the first or after the last is
+pre- and post-processing, such as box decoding, of a range that nothing here knows.
+"""
+
+import dataclasses
+from enum import Enum, auto
+
+import numpy as np
+
+from compiler.ir import primitives as p
+from compiler.ir.folding import array_of
+from compiler.ir.graph import Graph, Node, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import F32, is_float
+from compiler.passes.rewriting import Goal, is_op
+
+_LARGEST = 3e4
+"""Half of fp16's range, so that there is room to add."""
+_SMALLEST_SCALE = 1e-4
+"""A tensor that is all smaller than this would lose digits in fp16's subnormals."""
+_SMALLEST_TABLE = 4096
+
+_GROWING = (Op.EXP, Op.EXPM1, Op.POW, Op.SINH, Op.COSH, Op.TAN)
+_TAMING = (Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.ATAN, Op.LOG, Op.LOG1P)
+_DISCRETE = (Op.FLOOR, Op.CEIL, Op.ROUND)
+
+
+class _Kind(Enum):
+    OTHER = auto()
+    ACTIVATION = auto()
+    STATISTIC = auto()
+    """A sum, or what was computed from sums alone. It may be large, and has few elements."""
+    LARGE = auto()
+
+
+def choose_precision(graph: Graph, goal: Goal) -> Graph:
+    if goal.half:
+        _mark(graph)
+    return graph
+
+
+def _mark(graph: Graph) -> None:
+    roundable = _roundable(graph)
+    kinds: dict[Value, _Kind] = {}
+    for node in graph.nodes:
+        for region in node.op.regions:
+            _mark(region)
+        if isinstance(node.op, p.Contraction) and node.inputs[0].dtype == F32:
+            half = all(_suits_half(value) for value in node.inputs)
+            node.op = dataclasses.replace(node.op, half=half)
+        if len(node.outputs) == 1 and node.outputs[0].dtype == F32:
+            (value,) = node.outputs
+            if value in roundable and _is_embedding(node):
+                kinds[value] = _Kind.ACTIVATION
+                node.inputs[0].narrow = node.inputs[0] in roundable
+            else:
+                kinds[value] = _kind(node, [kinds.get(x, _Kind.OTHER) for x in node.inputs])
+            value.narrow = kinds[value] is _Kind.ACTIVATION and value in roundable
+
+
+def _roundable(graph: Graph) -> set[Value]:
+    """The values that lead to a contraction, and on the way neither to an integer nor out."""
+    leads: set[Value] = set()
+    exact: set[Value] = set()
+    for node in reversed(graph.nodes):
+        floats = [value for value in node.inputs if is_float(value.dtype)]
+        if isinstance(node.op, p.Contraction):
+            leads.update(floats)
+            continue
+        if not leads.isdisjoint(node.outputs):
+            leads.update(floats)
+        if isinstance(node.op, p.NonMaxSuppression):
+            exact.add(node.inputs[0])
+        elif _discretises(node) or not exact.isdisjoint(node.outputs):
+            exact.update(floats)
+    return leads - exact - set(graph.results)
+
+
+def _discretises(node: Node) -> bool:
+    to_integer = isinstance(node.op, p.Cast) and not is_float(node.op.dtype)
+    return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_DISCRETE)
+
+
+def _kind(node: Node, operands: list[_Kind]) -> _Kind:
+    op = node.op
+    if isinstance(op, p.Contraction):
+        return _Kind.ACTIVATION if op.half else _Kind.OTHER
+    if isinstance(op, p.Constant):
+        small = op.array.size < _SMALLEST_TABLE or op.array.ndim > 2
+        return _Kind.LARGE if small and _magnitude(node.outputs[0]) > _LARGEST else _Kind.OTHER
+    if op.regions:
+        return _Kind.OTHER
+    if isinstance(op, p.Reduce):
+        return _Kind.STATISTIC
+    if is_op(op, *_TAMING) or (is_op(op, Op.DIV) and operands[1] is _Kind.STATISTIC):
+        return _Kind.ACTIVATION if operands[0] is _Kind.LARGE else operands[0]
+    if _Kind.LARGE in operands:
+        return _Kind.LARGE
+    if _Kind.ACTIVATION not in operands:
+        return _Kind.STATISTIC if _Kind.STATISTIC in operands else _Kind.OTHER
+    squares = is_op(op, Op.MUL) and node.inputs[0] is node.inputs[1]
+    if squares or is_op(op, *_GROWING) or isinstance(op, p.Cumulative):
+        return _Kind.LARGE
+    return _Kind.ACTIVATION
+
+
+def _is_embedding(node: Node) -> bool:
+    table = array_of(node.inputs[0]) if isinstance(node.op, p.Take) else None
+    return table is not None and table.size >= _SMALLEST_TABLE and _suits_half(node.inputs[0])
+
+
+def _suits_half(value: Value) -> bool:
+    magnitude = _magnitude(value)
+    return magnitude == 0 or _SMALLEST_SCALE <= magnitude <= _LARGEST
+
+
+def _magnitude(value: Value) -> float:
+    """The largest finite element of a constant, without its sign; 0 for any other value."""
+    array = array_of(value)
+    if array is None or not array.size:
+        return 0
+    largest = max(-array.min(), array.max())
+    if not np.isfinite(largest):
+        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+    return float(largest)

@@ -1,0 +1,113 @@
+"""A matmul or a convolution, seen as a batch of matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Node, Primitive, Value
+from compiler.ir.types import F16, F32, F64, I32, DType, Shape
+from compiler.schedule.indexing import Index, unflatten
+
+CHUNK_BYTES = 16
+"""What a GPU thread copies into a tile at once."""
+
+
+def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
+    """Whether the matrix template computes it. Otherwise it is a loop in an ordinary kernel."""
+    if x.dtype not in (F16, F32, F64, I32):
+        return False
+    if isinstance(op, p.Conv):
+        return op.groups == 1 or w.shape[1] != 1
+    return isinstance(op, p.MatMul)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batches` products of [rows, depth] by [depth, columns].
+
+    A convolution has a product for each group, a row for each pixel, and a depth of taps by
+    channels.
+    """
+
+    node: Node
+
+    @property
+    def _conv(self) -> p.Conv | None:
+        return self.node.op if isinstance(self.node.op, p.Conv) else None
+
+    @property
+    def dtype(self) -> DType:
+        """In which the operands are multiplied."""
+        assert isinstance(self.node.op, p.Contraction)
+        return F16 if self.node.op.half else self.node.inputs[0].dtype
+
+    @property
+    def batch_shape(self) -> Shape:
+        return (self._conv.groups,) if self._conv else self.node.inputs[1].shape[:-2]
+
+    @property
+    def row_shape(self) -> Shape:
+        shape = self.node.outputs[0].shape
+        return (shape[0], *shape[2:]) if self._conv else shape[len(self.batch_shape) : -1]
+
+    @property
+    def depth_shape(self) -> Shape:
+        w = self.node.inputs[1]
+        return (*w.shape[2:], w.shape[1]) if self._conv else (w.shape[-2],)
+
+    @property
+    def batches(self) -> Dim:
+        return dims.product(self.batch_shape)
+
+    @property
+    def rows(self) -> Dim:
+        return dims.product(self.row_shape)
+
+    @property
+    def depth(self) -> Dim:
+        return dims.product(self.depth_shape)
+
+    @property
+    def columns(self) -> Dim:
+        w = self.node.inputs[1]
+        return w.shape[0] // self._conv.groups if self._conv else w.shape[-1]
+
+    def depth_axis(self, operand: int) -> int:
+        """The operand's axis along which the depth runs fastest."""
+        return 1 if self._conv else self.node.inputs[operand].rank - 1 - operand
+
+    def left(self, batch: Dim, row: Dim, k: Dim) -> Index:
+        """For a convolution it may lie in the padding."""
+        rows, depths = unflatten(row, self.row_shape), unflatten(k, self.depth_shape)
+        if not self._conv:
+            return (*unflatten(batch, self.batch_shape), *rows, k)
+        channel = batch * self.depth_shape[-1] + depths[-1]
+        return (rows[0], channel, *under_window(self._conv.window, rows[1:], depths[:-1]))
+
+    def right(self, batch: Dim, column: Dim, k: Dim) -> Index:
+        if not self._conv:
+            return (*unflatten(batch, self.batch_shape), k, column)
+        *taps, channel = unflatten(k, self.depth_shape)
+        return (batch * self.columns + column, channel, *taps)
+
+    def result(self, batch: Dim, row: Dim, column: Dim) -> Index:
+        rows = unflatten(row, self.row_shape)
+        if not self._conv:
+            return (*unflatten(batch, self.batch_shape), *rows, column)
+        return (rows[0], batch * self.columns + column, *rows[1:])
+
+    @property
+    def padded_axes(self) -> list[int]:
+        """The left operand's axes on which `left` may be out of range."""
+        if not self._conv:
+            return []
+        amounts = zip(self._conv.window.before, self._conv.window.after, strict=True)
+        return [axis for axis, pair in enumerate(amounts, 2) if pair != (0, 0)]
+
+
+def under_window(window: p.Window, position: Sequence[Dim], tap: Sequence[Dim]) -> Index:
+    """Where in the input one tap of the window at `position` is."""
+    steps = zip(position, window.strides, tap, window.dilations, window.before, strict=True)
+    return tuple(at * stride + t * dilation - before for at, stride, t, dilation, before in steps)

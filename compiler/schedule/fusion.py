@@ -1,0 +1,242 @@
+"""Groups nodes into kernels.
+
+A kernel stores one value, its root. It computes whatever the root needs and is not stored, element
+by element, as it goes. So fusing is only deciding which values to store.
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.graph import Node, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import Shape
+from compiler.schedule.layouts import Copy, Layouts
+
+_MOST_NODES = 160
+"""In one kernel. It bounds the recursion, the arguments and the time to compile."""
+_MOST_REPEATS = 16
+_DEEPEST_REPEAT = 12
+
+_POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
+_SOURCES = (p.Constant, p.Sizes, p.Iota)
+_GATHERS = (p.Pad, p.Concat, p.Take)
+_READ_ONCE = (p.Reshape, p.Transpose, p.Slice, p.Pad, p.Concat, p.Scatter, p.Cumulative)
+_ANCHORS = (p.Contraction, p.WindowReduce)
+_CHEAP = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR}
+_CHEAP |= {Op.EQ, Op.LT, Op.LE, Op.SELECT, Op.FLOOR, Op.CEIL}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The reductions of one kernel all run over these axes of a tensor of this shape."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Group:
+    root: Value
+    nodes: list[Node] = field(default_factory=list)
+    """What it computes, last first."""
+    reads: dict[Value, None] = field(default_factory=dict)
+    """The stored values that it needs."""
+    anchor: Node | None = None
+    """The node that has a loop or a template of its own. The rest is its epilogue."""
+    path: tuple[Value, ...] = ()
+    """The reshapes and transposes from the anchor to the root."""
+    rows: Rows | None = None
+    row_source: Value | None = None
+    """One of the values that are reduced; the kernel walks in its order."""
+
+
+@dataclass(frozen=True)
+class _Access:
+    """One way in which a kernel reaches a value."""
+
+    group: Group
+    route: tuple[Node, ...] = ()
+    """The nodes on the way that change the index."""
+    repeats: bool = False
+    """Whether an element is wanted many times."""
+
+
+def fuse(layouts: Layouts, steps: set[Node]) -> dict[Node, Group]:
+    """The kernels, by the node of their root. Their roots are added to `layouts.stored`.
+
+    `steps` are the nodes that run outside kernels.
+    """
+    return _Fuser(layouts, steps).run()
+
+
+class _Fuser:
+    def __init__(self, layouts: Layouts, steps: set[Node]) -> None:
+        self.stored = layouts.stored
+        self.nodes = [node for node in layouts.nodes if node not in steps]
+        self.position = {node: i for i, node in enumerate(self.nodes)}
+        self.users: dict[Value, list[Node]] = {}
+        self.synthetic: set[Value] = set()
+        """Computed from indices, sizes and scalars, without memory."""
+        self.summary: dict[Value, Node] = {}
+        """For a value that is a reduction or pointwise in one, that reduction."""
+        self.groups: dict[Node, Group] = {}
+        self.epilogues: dict[Node, Group] = {}
+        self.accesses: dict[Value, dict[_Access, None]] = {}
+        self.repeat_depth: dict[Value, int] = {}
+
+    def run(self) -> dict[Node, Group]:
+        for node in self.nodes:
+            self._survey(node)
+        for node in reversed(self.nodes):
+            if isinstance(node.op, _ANCHORS):
+                self._grow_epilogue(node)
+        for node in reversed(self.nodes):
+            self._place(node)
+        return self.groups
+
+    def _survey(self, node: Node) -> None:
+        (value,), op = node.outputs, node.op
+        for x in node.inputs:
+            self.users.setdefault(x, []).append(node)
+        if isinstance(op, p.Constant):
+            if value.size == 1:
+                self.synthetic.add(value)
+        elif isinstance(op, (*_SOURCES, *_POINTWISE, *p.VIEWS)):
+            if self.synthetic.issuperset(node.inputs):
+                self.synthetic.add(value)
+        if isinstance(op, p.Reduce):
+            self.summary[value] = node
+        elif isinstance(op, _POINTWISE):
+            for x in node.inputs:
+                if x in self.summary and x.shape == value.shape:
+                    self.summary[value] = self.summary[x]
+
+    def _grow_epilogue(self, anchor: Node) -> None:
+        """Follow the anchor's result, to the last value through which all of its uses pass."""
+        newest = anchor.outputs[0]
+        paths: dict[Value, tuple[Value, ...]] = {newest: ()}
+        members, best = [anchor], 1
+        waiting: list[int] = []
+        while newest not in self.stored and len(members) < _MOST_NODES // 2:
+            for user in self.users.get(newest, ()):
+                if self.position[user] not in waiting:
+                    heapq.heappush(waiting, self.position[user])
+            node = self.nodes[heapq.heappop(waiting)] if waiting else None
+            if node is None or node in self.epilogues or (path := _extend(node, paths)) is None:
+                break
+            newest = node.outputs[0]
+            paths[newest] = path
+            members.append(node)
+            if not waiting and (newest in self.stored or not isinstance(node.op, p.VIEWS)):
+                best = len(members)
+        root = members[best - 1].outputs[0]
+        group = Group(root, anchor=anchor, path=paths[root])
+        self.stored.add(root)
+        self.epilogues.update(dict.fromkeys(members[:best], group))
+
+    def _place(self, node: Node) -> None:
+        (value,) = node.outputs
+        accesses = list(self.accesses.pop(value, ()))
+        if is_weight(value):
+            for access in accesses:
+                access.group.reads[value] = None
+            return
+        if value not in self.stored and node not in self.epilogues:
+            if not self._can_inline(node, accesses):
+                self.stored.add(value)
+        if value in self.stored:
+            for access in accesses:
+                access.group.reads[value] = None
+            group = self.groups[node] = self.epilogues.get(node) or Group(value)
+            accesses = [_Access(group)]
+            self.repeat_depth.pop(value, None)
+            if isinstance(node.op, p.Reduce):
+                self._adopt(group, node)
+            elif not isinstance(node.op, (*_POINTWISE, *_SOURCES, *p.VIEWS, *_GATHERS)):
+                group.anchor = group.anchor or node
+        for group in dict.fromkeys(access.group for access in accesses):
+            group.nodes.append(node)
+        repeated = len(accesses) > 1 or any(access.repeats for access in accesses)
+        depth = self.repeat_depth.get(value, 0) + (repeated and not isinstance(node.op, p.VIEWS))
+        for operand, x in enumerate(node.inputs):
+            self.repeat_depth[x] = max(self.repeat_depth.get(x, 0), depth)
+            for access in accesses:
+                if x.node in self.position:
+                    self.accesses.setdefault(x, {})[_follow(access, node, operand)] = None
+                else:
+                    access.group.reads[x] = None
+
+    def _can_inline(self, node: Node, accesses: list[_Access]) -> bool:
+        (value,), op = node.outputs, node.op
+        if isinstance(op, _SOURCES):
+            return True
+        load = _MOST_NODES - len(node.inputs) * 2
+        if isinstance(op, p.VIEWS):
+            return all(len(access.route) < _MOST_NODES for access in accesses)
+        if any(len(each.group.nodes) + len(each.group.reads) > load for each in accesses):
+            return False
+        if value in self.summary and len(accesses) == 1 and not accesses[0].route:
+            if self._adopt(accesses[0].group, self.summary[value]):
+                return True
+        if not isinstance(op, (*_POINTWISE, *_GATHERS)):
+            return False
+        if len(accesses) == 1 and not accesses[0].repeats:
+            return True
+        return len(accesses) <= _MOST_REPEATS and self._is_cheap(node, accesses)
+
+    def _is_cheap(self, node: Node, accesses: list[_Access]) -> bool:
+        """Whether computing it again costs less than storing it."""
+        (value,), op = node.outputs, node.op
+        if value in self.synthetic:
+            return self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT * 4
+        simple = isinstance(op, p.Cast) or (isinstance(op, p.Elementwise) and op.op in _CHEAP)
+        loaded = {x for x in node.inputs if x not in self.synthetic}
+        in_loop = any(isinstance(n.op, _ANCHORS) for each in accesses for n in each.route)
+        shallow = self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT
+        return simple and len(loaded) == 1 and shallow and not in_loop and value not in self.summary
+
+    def _adopt(self, group: Group, reduction: Node) -> bool:
+        """Make `group` a kernel over the rows of `reduction`, if it is or can be one."""
+        assert isinstance(reduction.op, p.Reduce)
+        rows = Rows(reduction.inputs[0].shape, reduction.op.axes)
+        fits = group.root.shape in (rows.shape, reduction.outputs[0].shape)
+        if group.anchor or not fits or group.rows not in (None, rows):
+            return False
+        group.rows, group.row_source = rows, reduction.inputs[0]
+        return True
+
+
+def is_weight(value: Value) -> bool:
+    source = value.inputs[0] if isinstance(value.op, Copy) else value
+    return isinstance(source.op, p.Constant)
+
+
+def _extend(node: Node, paths: dict[Value, tuple[Value, ...]]) -> tuple[Value, ...] | None:
+    """The path to the node's result, if each of its elements follows from one of the anchor's."""
+    (value,), inside = node.outputs, [x for x in node.inputs if x in paths]
+    path = paths[inside[0]]
+    if isinstance(node.op, p.Reshape | p.Transpose):
+        return (*path, value)
+    one_to_one = all(x.shape == value.shape and paths[x] == path for x in inside)
+    return path if isinstance(node.op, _POINTWISE) and one_to_one else None
+
+
+def _follow(access: _Access, node: Node, operand: int) -> _Access:
+    """How the kernel reaches an operand of a node that it reaches by `access`."""
+    (value,), x, op = node.outputs, node.inputs[operand], node.op
+    if isinstance(op, _POINTWISE):
+        return _Access(access.group, access.route, access.repeats or x.shape != value.shape)
+    if isinstance(op, p.Reduce):
+        return _Access(access.group)
+    if isinstance(op, p.WindowReduce):
+        spans = zip(op.window.size, op.window.strides, strict=True)
+        repeats = not all(dims.is_at_most(size, stride) for size, stride in spans)
+    elif isinstance(op, p.Take):
+        repeats = x.size != value.size if operand else not dims.is_at_most(value.size, x.size)
+    else:
+        repeats = not isinstance(op, _READ_ONCE)
+    return _Access(access.group, (*access.route, node), access.repeats or repeats)

@@ -1,0 +1,187 @@
+"""Chooses how values lie in memory. Types say nothing of it, so any choice is correct.
+
+An order of axes follows the data forwards: convolutions write channels last, and the rest keep
+what they are given. Where a user needs another order or type than its input has, a `Copy` goes
+between them, and fusion usually makes it part of the kernel that computes the input.
+"""
+
+from dataclasses import dataclass, field
+
+from compiler.architectures import Architecture
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim, Symbol
+from compiler.ir.graph import Graph, Node, Primitive, Types, Value
+from compiler.ir.types import F16, DType
+from compiler.schedule.contractions import CHUNK_BYTES, Product, is_tiled
+from compiler.schedule.hosting import Placement
+from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view
+
+
+@dataclass(frozen=True)
+class Copy(Primitive):
+    """Its input, stored. Of a constant, it is the same weight laid out for one user."""
+
+    def infer(self, inputs: Types) -> Types:
+        return inputs
+
+
+@dataclass
+class Layouts:
+    """A graph's device nodes, with copies added, and what is known of their values' storage."""
+
+    nodes: list[Node] = field(default_factory=list)
+    orders: dict[Value, Order] = field(default_factory=dict)
+    """How each value lies if it is stored."""
+    stored: set[Value] = field(default_factory=set)
+    """The values that must be stored. Fusion adds those that had better be."""
+    edges: dict[Value, Value] = field(default_factory=dict)
+    """For a value that leaves the kernels, the stored one with the same bytes."""
+
+    def address(self, value: Value, index: Index) -> tuple[Value, Dim]:
+        """The value that is behind any views, and the element's offset in it."""
+        while isinstance(value.op, p.VIEWS) and value not in self.stored:
+            value, index = value.inputs[0], through_view(value, index)
+        return value, offset(index, value.shape, self.orders[value])
+
+
+def storage_type(value: Value) -> DType:
+    return F16 if value.narrow else value.dtype
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def with_innermost(rank: int, axis: int) -> Order:
+    return (*(other for other in range(rank) if other != axis), axis)
+
+
+def assign_layouts(graph: Graph, placement: Placement, architecture: Architecture) -> Layouts:
+    assigner = _Assigner(architecture)
+    layouts = assigner.layouts
+    for value in graph.params:
+        layouts.orders[value] = row_major(value.rank)
+        layouts.stored.add(value)
+    for node in placement.nodes:
+        if node in placement.hosted:
+            assigner.add_step(node, placement.hosted[node].params)
+        elif node.op.regions:
+            assigner.add_step(node, node.inputs)
+        else:
+            assigner.add_device_node(node)
+    for value in graph.results:
+        assigner.expose(value)
+    return layouts
+
+
+class _Assigner:
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
+        self.layouts = Layouts()
+        self._copies: dict[tuple[Value, Order, bool], Value] = {}
+        self._exposed: set[Value] = set()
+
+    def add_step(self, node: Node, inputs: tuple[Value, ...]) -> None:
+        for value in inputs:
+            self.expose(value)
+        self.layouts.nodes.append(node)
+        for value in node.outputs:
+            value.narrow = False
+            self.layouts.orders[value] = row_major(value.rank)
+            self.layouts.stored.add(value)
+
+    def add_device_node(self, node: Node) -> None:
+        if isinstance(node.op, p.Conv | p.MatMul):
+            self._lay_out_operands(node)
+        self.layouts.nodes.append(node)
+        self.layouts.orders[node.outputs[0]] = self._inherited(node)
+
+    def expose(self, value: Value) -> None:
+        """Store `value` row-major and in its own type."""
+        layouts, source = self.layouts, value
+        if value in layouts.edges:
+            return
+        while isinstance(source.op, p.Reshape) and source not in layouts.stored:
+            source = source.inputs[0]
+        real = [axis for axis in layouts.orders[source] if source.shape[axis] != 1]
+        # A buffer has one shape, so only a value that has none yet can take another's.
+        free = source is value or (source not in layouts.stored and bool(source.inputs))
+        if source.narrow or real != sorted(real) or not free or source in self._exposed:
+            source = self._copy(value, row_major(value.rank), narrow=False)
+        self._exposed.add(source)
+        layouts.stored.add(source)
+        layouts.edges[value] = source
+
+    def _copy(self, value: Value, order: Order, narrow: bool) -> Value:
+        if (value, order, narrow) not in self._copies:
+            node = Node.of(Copy(), [value], [value.type], value.node and value.node.origin)
+            copy = self._copies[value, order, narrow] = node.outputs[0]
+            copy.narrow = narrow
+            self.layouts.nodes.append(node)
+            self.layouts.orders[copy] = order
+            self.layouts.stored.add(copy)
+        return self._copies[value, order, narrow]
+
+    def _lay_out_operands(self, node: Node) -> None:
+        product, (x, w) = Product(node), node.inputs
+        narrow = product.dtype != x.dtype
+        if not is_tiled(node.op, x, w):
+            if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
+                node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), narrow))
+        elif self.architecture.is_gpu:
+            node.inputs = tuple(self._tileable(product, operand, narrow) for operand in (0, 1))
+
+    def _tileable(self, product: Product, operand: int, narrow: bool) -> Value:
+        """The operand as a view of memory in which each chunk of its depth is contiguous."""
+        value = product.node.inputs[operand]
+        chunk = CHUNK_BYTES // product.dtype.itemsize
+        batch = Symbol.below("batch", product.batches)
+        outer = Symbol.below("outer", product.columns if operand else product.rows)
+        step, lane = Symbol.below("step", product.depth // chunk), Symbol.below("lane", chunk)
+        index = (product.right if operand else product.left)(batch, outer, step * chunk + lane)
+        source, at = self.layouts.address(value, index)
+        start = at - lane
+        fits = lane not in dims.symbols_of(start) and dims.is_multiple(start, chunk)
+        mixed = any(
+            step in (used := dims.symbols_of(*monomial)) and not used.isdisjoint((batch, outer))
+            for monomial, _ in dims.terms_of(start)
+        )
+        is_weight = isinstance(source.op, p.Constant)
+        if fits and not mixed and storage_type(source) == product.dtype and not is_weight:
+            self.layouts.stored.add(source)
+            return value
+        return self._copy(value, with_innermost(value.rank, product.depth_axis(operand)), narrow)
+
+    def _inherited(self, node: Node) -> Order:
+        (value,), op, orders = node.outputs, node.op, self.layouts.orders
+        match op:
+            case p.Conv():
+                return with_innermost(value.rank, 1)
+            case p.Transpose():
+                return tuple(op.order.index(axis) for axis in orders[node.inputs[0]])
+            case p.Reshape():
+                return _after_reshape(value, orders[node.inputs[0]])
+            case p.Elementwise() | p.Concat():
+                # The operand with the most axes says most; of those, one with an order of its own.
+                leader = max(
+                    (x for x in node.inputs if x.rank == value.rank),
+                    key=lambda x: (sum(n != 1 for n in x.shape), orders[x] != row_major(x.rank)),
+                )
+                return orders[leader]
+            case p.Take() if node.inputs[1].rank == 1:
+                return orders[node.inputs[0]]
+            case p.Cast() | p.Bitcast() | p.Slice() | p.Pad() | p.Broadcast() | p.Reduce():
+                return orders[node.inputs[0]]
+            case p.WindowReduce():
+                return orders[node.inputs[0]]
+        return row_major(value.rank)
+
+
+def _after_reshape(value: Value, order: Order) -> Order:
+    """Each run of new axes lies where the innermost of its old axes did."""
+    place = dict.fromkeys(range(value.rank), -1)
+    for old, new in reshape_groups(value.inputs[0].shape, value.shape):
+        place.update(dict.fromkeys(new, max(map(order.index, old), default=-1)))
+    real = sorted((axis for axis in place if value.shape[axis] != 1), key=place.__getitem__)
+    return tuple(axis if value.shape[axis] == 1 else real.pop(0) for axis in place)
