@@ -1,0 +1,33 @@
+// What all AMD architectures share. Each defines WAVE before it includes this.
+#pragma once
+
+#ifdef FARM_SIMULATOR
+#include "sim/amdgcn.h"
+#else
+#include "arch/amdgcn.h"
+#endif
+
+namespace isa {
+
+DEVICE u32 shuffle_word(u32 word, int lane) {
+  return ds_bpermute_b32((lane & (WAVE - 1)) * 4, word);
+}
+DEVICE u32 shuffle_xor_word(u32 word, int mask) {
+  return shuffle_word(word, thread_index() ^ mask);
+}
+
+template <class R> DEVICE R load(const void* address) { return *static_cast<const R*>(address); }
+
+static FARM_DEVICE_DATA Words<4> zeros = {};
+
+} // namespace isa
+
+#include "arch/wave.h"
+
+// The copy goes through registers. Choosing an address, where a branch would skip the load, lets
+// the compiler issue all the loads of a tile before it waits for the first.
+DEVICE void copy16(void* shared, const void* global, bool valid) {
+  *static_cast<isa::Words<4>*>(shared) = isa::load<isa::Words<4>>(valid ? global : &isa::zeros);
+}
+DEVICE void copy_commit() {}
+template <int Pending> DEVICE void copy_wait() {}

@@ -1,0 +1,113 @@
+// All that only hipRTC can compile. The simulator has sim/amdgcn.h in its place.
+#pragma once
+
+#include "arch/math_names.h"
+#include "arch/types.h"
+
+// Functions without a qualifier are device functions too, as they are for NVRTC.
+#pragma clang force_cuda_host_device begin
+
+#define KERNEL(threads)                                                                            \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
+#define DEVICE __attribute__((always_inline)) inline
+#define DEVICE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define FARM_DEVICE_DATA __attribute__((device))
+
+// These come from ROCm's device libraries, which hipRTC links.
+extern "C" __attribute__((const)) unsigned long __ockl_get_num_groups(u32 axis);
+
+#define FARM_UNARY(name)                                                                           \
+  extern "C" __attribute__((const)) float __ocml_##name##_f32(float);                              \
+  extern "C" __attribute__((const)) double __ocml_##name##_f64(double);                            \
+  static DEVICE float name##f(float x) { return __ocml_##name##_f32(x); }                          \
+  static DEVICE double name(double x) { return __ocml_##name##_f64(x); }
+#define FARM_BINARY(name)                                                                          \
+  extern "C" __attribute__((const)) float __ocml_##name##_f32(float, float);                       \
+  extern "C" __attribute__((const)) double __ocml_##name##_f64(double, double);                    \
+  static DEVICE float name##f(float x, float y) { return __ocml_##name##_f32(x, y); }              \
+  static DEVICE double name(double x, double y) { return __ocml_##name##_f64(x, y); }
+FARM_UNARY_MATH(FARM_UNARY)
+FARM_BINARY_MATH(FARM_BINARY)
+#undef FARM_UNARY
+#undef FARM_BINARY
+
+static DEVICE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+static DEVICE double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+DEVICE float half_to_float(half x) { return __builtin_bit_cast(_Float16, x); }
+DEVICE half float_to_half(float x) { return __builtin_bit_cast(half, static_cast<_Float16>(x)); }
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE int block_count() { return __ockl_get_num_groups(0); }
+
+// s_barrier alone orders no memory access.
+DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+extern __attribute__((shared, aligned(128))) char dynamic_shared[];
+DEVICE char* shared_memory() { return dynamic_shared; }
+
+DEVICE u64 ballot(bool vote) {
+#ifdef __GFX9__
+  return __builtin_amdgcn_ballot_w64(vote);
+#else
+  return __builtin_amdgcn_ballot_w32(vote);
+#endif
+}
+DEVICE int popcount(u64 bits) { return __builtin_popcountll(bits); }
+
+template <class T> DEVICE T atomic_add(T* address, T value) {
+  return __hip_atomic_fetch_add(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+template <class T> DEVICE T atomic_cas(T* address, T expected, T desired) {
+  __hip_atomic_compare_exchange_strong(address, &expected, desired, __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  return expected;
+}
+
+namespace isa {
+
+DEVICE u32 ds_bpermute_b32(int address, u32 word) {
+  return __builtin_amdgcn_ds_bpermute(address, word);
+}
+
+template <class T, int N> using Native = T __attribute__((ext_vector_type(N)));
+
+template <int N> DEVICE Native<_Float16, 2 * N> native(Words<N> halves) {
+  return __builtin_bit_cast(Native<_Float16, 2 * N>, halves);
+}
+template <int N> DEVICE Native<float, N> native(Floats<N> floats) {
+  return __builtin_bit_cast(Native<float, N>, floats);
+}
+
+#if defined(__GFX9__)
+DEVICE Floats<4> mfma_f32_16x16x16_f16(Words<2> a, Words<2> b, Floats<4> c) {
+  auto d = __builtin_amdgcn_mfma_f32_16x16x16f16(native(a), native(b), native(c), 0, 0, 0);
+  return __builtin_bit_cast(Floats<4>, d);
+}
+
+DEVICE Floats<4> mfma_f32_16x16x4_f32(float a, float b, Floats<4> c) {
+  auto d = __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, native(c), 0, 0, 0);
+  return __builtin_bit_cast(Floats<4>, d);
+}
+#elif defined(__GFX11__)
+DEVICE Floats<8> wmma_f32_16x16x16_f16_gfx11(Words<8> a, Words<8> b, Floats<8> c) {
+  auto d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(native(a), native(b), native(c));
+  return __builtin_bit_cast(Floats<8>, d);
+}
+#elif defined(__GFX12__)
+DEVICE Floats<8> wmma_f32_16x16x16_f16_gfx12(Words<4> a, Words<4> b, Floats<8> c) {
+  auto d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(native(a), native(b), native(c));
+  return __builtin_bit_cast(Floats<8>, d);
+}
+#endif
+
+} // namespace isa

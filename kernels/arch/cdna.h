@@ -1,0 +1,40 @@
+// AMD CDNA 2 to 4: waves of 64, and MFMA.
+#pragma once
+
+constexpr int WAVE = 64;
+
+#include "arch/amd.h"
+
+namespace isa {
+
+// Each quarter of the wave holds four consecutive k of an operand, and four rows of the result.
+template <class Operand> struct Mfma {
+  static constexpr int K = 16;
+  static constexpr int COUNT = 4;
+  using A = Operand;
+  using B = Operand;
+  using C = Floats<COUNT>;
+
+  template <class At> static DEVICE A load_a(At at, int lane) {
+    return load<A>(at(lane & 15, (lane >> 4) * 4));
+  }
+  template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }
+
+  static DEVICE int row(int lane, int i) { return (lane >> 4) * 4 + i; }
+  static DEVICE int column(int lane, int) { return lane & 15; }
+};
+
+} // namespace isa
+
+template <> struct MatrixCore<half> : isa::Mfma<isa::Words<2>> {
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+    c = isa::mfma_f32_16x16x16_f16(a, b, c);
+  }
+};
+
+// The instruction takes one k from each quarter, so step i sums over k = i, i + 4, i + 8, i + 12.
+template <> struct MatrixCore<float> : isa::Mfma<isa::Floats<4>> {
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+    UNROLL for (int i = 0; i < 4; i++) c = isa::mfma_f32_16x16x4_f32(a.v[i], b.v[i], c);
+  }
+};

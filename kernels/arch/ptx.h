@@ -1,0 +1,88 @@
+// All that only NVRTC can compile. The simulator has sim/ptx.h in its place.
+#pragma once
+
+#include "arch/types.h"
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define DEVICE __device__ __forceinline__
+#define DEVICE_LAMBDA
+#define UNROLL _Pragma("unroll")
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE int block_count() { return gridDim.x; }
+DEVICE void barrier() { __syncthreads(); }
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+DEVICE u64 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE int popcount(u64 bits) { return __popcll(bits); }
+
+template <class T> DEVICE T atomic_add(T* address, T value) { return atomicAdd(address, value); }
+template <class T> DEVICE T atomic_cas(T* address, T expected, T desired) {
+  return atomicCAS(address, expected, desired);
+}
+
+DEVICE float half_to_float(half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+DEVICE half float_to_half(float x) {
+  half y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+namespace isa {
+
+DEVICE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
+DEVICE u32 shuffle_xor_word(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE void cp_async_16(void* shared, const void* global, int source_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(source_bytes)
+               : "memory");
+}
+
+DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending> DEVICE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+DEVICE Words<4> ldmatrix_x4(const void* row) {
+  Words<4> d;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d.v[0]), "=r"(d.v[1]), "=r"(d.v[2]), "=r"(d.v[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return d;
+}
+
+DEVICE Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<4> c) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(c.v[0]), "+f"(c.v[1]), "+f"(c.v[2]), "+f"(c.v[3])
+               : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "r"(b.v[0]), "r"(b.v[1]));
+  return c;
+}
+
+} // namespace isa

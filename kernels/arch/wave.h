@@ -1,0 +1,29 @@
+// Shuffles of any scalar, from the 32-bit ones of an architecture. The whole wave takes part.
+#pragma once
+
+namespace isa {
+
+template <class T, class Move> DEVICE T move_words(T value, Move move) {
+  static_assert(sizeof(T) <= 8, "a shuffle moves at most 8 bytes");
+  union {
+    u32 words[2];
+    T value;
+  } bits = {};
+  bits.value = value;
+  bits.words[0] = move(bits.words[0]);
+  if constexpr (sizeof(T) > 4) bits.words[1] = move(bits.words[1]);
+  return bits.value;
+}
+
+} // namespace isa
+
+template <class T> DEVICE T shuffle(T value, int lane) {
+  return isa::move_words(value, [=](u32 word) { return isa::shuffle_word(word, lane); });
+}
+
+template <class T> DEVICE T shuffle_xor(T value, int mask) {
+  return isa::move_words(value, [=](u32 word) { return isa::shuffle_xor_word(word, mask); });
+}
+
+// One wave's 16 x 16 x K product. An architecture defines it for the types that it can multiply.
+template <class T> struct MatrixCore;

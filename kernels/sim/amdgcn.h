@@ -1,0 +1,29 @@
+// Takes the place of arch/amdgcn.h. A card has only the matrix instructions of its generation.
+#pragma once
+
+#include "sim/device.h"
+
+#define FARM_DEVICE_DATA
+
+namespace isa {
+
+// The address counts bytes, in a row that has one word for each lane.
+inline u32 ds_bpermute_b32(int address, u32 word) {
+  return sim::read_lane(word, static_cast<u32>(address) / 4 % WAVE);
+}
+
+#if defined(__gfx90a__)
+inline Floats<4> mfma_f32_16x16x16_f16(Words<2> a, Words<2> b, Floats<4> c) {
+  return sim::mfma_f32_16x16x16_f16_cdna2(a, b, c);
+}
+using sim::mfma_f32_16x16x4_f32;
+#elif defined(__GFX9__)
+using sim::mfma_f32_16x16x16_f16;
+using sim::mfma_f32_16x16x4_f32;
+#elif defined(__GFX11__)
+using sim::wmma_f32_16x16x16_f16_gfx11;
+#elif defined(__GFX12__)
+using sim::wmma_f32_16x16x16_f16_gfx12;
+#endif
+
+} // namespace isa

@@ -1,0 +1,52 @@
+// What a simulated kernel and the simulator's runtime (sim/runtime/) know of each other.
+#pragma once
+
+#include "arch/types.h"
+
+namespace sim {
+
+// A library of kernels exports one of these, as NAME_entry, for each kernel.
+struct Entry {
+  void (*run)(void (*kernel)(), const u64* arguments);
+  void (*kernel)();
+  int arguments;
+  int wave;
+};
+
+enum class Access { read, write, atomic };
+
+#pragma GCC visibility push(default)
+
+// Constant for as long as a thread lives.
+__attribute__((const)) int thread_index();
+__attribute__((const)) int block_index();
+__attribute__((const)) int block_count();
+__attribute__((const)) char* shared_memory();
+
+void barrier(const char* file, int line);
+
+// Comes before each access to memory. The second form is for one that need not be aligned.
+template <int Bytes, Access> void check(const void* address);
+void check_range(const void* address, u64 bytes, Access);
+
+__attribute__((const)) float half_to_float(u16 bits);
+__attribute__((const)) u16 float_to_half(float value);
+
+// Instructions that the whole wave executes together.
+u64 ballot(bool vote);
+u32 read_lane(u32 word, int lane);
+isa::Words<4> ldmatrix_x4(const void* row);
+isa::Floats<4> mma_m16n8k16(isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mfma_f32_16x16x16_f16(isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mfma_f32_16x16x16_f16_cdna2(isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mfma_f32_16x16x4_f32(float a, float b, isa::Floats<4> c);
+isa::Floats<8> wmma_f32_16x16x16_f16_gfx11(isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c);
+isa::Floats<8> wmma_f32_16x16x16_f16_gfx12(isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c);
+
+void cp_async_16(void* shared, const void* global, int source_bytes);
+void cp_async_commit_group();
+void cp_async_wait_group(int pending);
+
+#pragma GCC visibility pop
+
+} // namespace sim

@@ -1,0 +1,21 @@
+// Takes the place of arch/ptx.h.
+#pragma once
+
+#include "sim/device.h"
+
+namespace isa {
+
+using sim::cp_async_16;
+using sim::cp_async_commit_group;
+using sim::ldmatrix_x4;
+using sim::mma_m16n8k16;
+
+template <int Pending> void cp_async_wait_group() { sim::cp_async_wait_group(Pending); }
+
+// shfl.sync looks at five bits of its lane operand.
+inline u32 shuffle_word(u32 word, int lane) { return sim::read_lane(word, lane & 31); }
+inline u32 shuffle_xor_word(u32 word, int mask) {
+  return sim::read_lane(word, (thread_index() ^ mask) & 31);
+}
+
+} // namespace isa

@@ -1,0 +1,48 @@
+// cp.async. A copy spoils its destination at once and lands as late as it may: at the wait.
+#pragma once
+
+#include "sim/runtime/memory.h"
+
+namespace sim {
+
+struct Copy {
+  void* destination;
+  const void* source;
+  int source_bytes;
+  int group;
+};
+
+struct CopyQueue {
+  std::vector<Copy> pending;
+  int groups;
+};
+
+static CopyQueue copy_queues[MAX_THREADS];
+
+static void forget_copies() {
+  for (int i = 0; i < launch.threads; i++) copy_queues[i].pending.clear(), copy_queues[i].groups = 0;
+}
+
+void cp_async_16(void* destination, const void* source, int source_bytes) {
+  check<16, Access::write>(destination);
+  if (!is_shared(destination, 16)) trap("gives cp.async a destination outside shared memory");
+  if (source_bytes) check<16, Access::read>(source);
+  memset(destination, POISON, 16);
+  CopyQueue& queue = copy_queues[current->index];
+  queue.pending.push_back({destination, source, source_bytes, queue.groups});
+}
+
+void cp_async_commit_group() { copy_queues[current->index].groups++; }
+
+void cp_async_wait_group(int pending) {
+  CopyQueue& queue = copy_queues[current->index];
+  auto copy = queue.pending.begin();
+  for (; copy != queue.pending.end() && copy->group < queue.groups - pending; ++copy) {
+    check<16, Access::write>(copy->destination);
+    memset(copy->destination, 0, 16);
+    if (copy->source_bytes) memcpy(copy->destination, copy->source, copy->source_bytes);
+  }
+  queue.pending.erase(queue.pending.begin(), copy);
+}
+
+} // namespace sim

@@ -1,0 +1,192 @@
+// Device memory, and the checks on each access: bounds, alignment, and races in shared memory.
+#pragma once
+
+#include <cstdlib>
+#include <link.h>
+#include <map>
+#include <vector>
+
+#include "sim/runtime/block.h"
+
+namespace sim {
+
+// All ones is a NaN in every floating-point type.
+constexpr int POISON = 0xff;
+constexpr u64 ALIGNMENT = 256;
+constexpr int MAX_SHARED_BYTES = 256 << 10;
+
+// Memory that a kernel may touch. It may read an allocation up to the next multiple of ALIGNMENT.
+struct Region {
+  u64 start;
+  u64 readable;
+  u64 writable;
+  int argument;
+
+  bool allows(u64 address, u64 bytes, Access access) const {
+    u64 size = access == Access::read ? readable : writable;
+    return address - start < size && bytes <= size - (address - start);
+  }
+};
+
+static std::map<u64, u64> allocations; // start to size
+static std::vector<Region> regions;    // of the launch
+
+static u64 padded(u64 bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+static void* allocate(u64 bytes) {
+  void* memory = padded(bytes) < bytes ? nullptr : aligned_alloc(ALIGNMENT, padded(bytes));
+  if (!memory) return nullptr;
+  allocations[reinterpret_cast<u64>(memory)] = bytes;
+  return memset(memory, POISON, padded(bytes));
+}
+
+static bool release(void* memory) {
+  if (!allocations.erase(reinterpret_cast<u64>(memory))) return false;
+  free(memory);
+  return true;
+}
+
+// The allocation that holds an address. Its region is empty if there is none.
+static Region region_at(u64 address, int argument = -1) {
+  auto next = allocations.upper_bound(address);
+  if (next == allocations.begin()) return {};
+  auto [start, size] = *--next;
+  return address - start < padded(size) ? Region{start, padded(size), size, argument} : Region{};
+}
+
+// A kernel gets the allocations that its arguments point into, and its own library's constants.
+static void grant_regions() {
+  regions.clear();
+  for (int i = 0; i < launch.entry->arguments; i++)
+    if (Region region = region_at(launch.arguments[i], i); region.readable)
+      regions.push_back(region);
+}
+
+static bool grant_constants(u64 address) {
+  auto visit = [](dl_phdr_info* library, std::size_t, void* wanted) {
+    Region found = {};
+    bool holds_kernel = false;
+    for (int i = 0; i < library->dlpi_phnum; i++) {
+      const auto& segment = library->dlpi_phdr[i];
+      if (segment.p_type != PT_LOAD) continue;
+      Region region = {library->dlpi_addr + segment.p_vaddr, segment.p_memsz, 0, -1};
+      holds_kernel |= region.allows(reinterpret_cast<u64>(launch.entry), 1, Access::read);
+      if (region.allows(*static_cast<u64*>(wanted), 1, Access::read)) found = region;
+    }
+    if (!holds_kernel || !found.readable) return 0;
+    regions.push_back(found);
+    return 1;
+  };
+  return dl_iterate_phdr(visit, &address);
+}
+
+// For each byte of shared memory, who has read it and who has written it since the last barrier.
+enum Mark : u16 { NOBODY = 0, SEVERAL = 0x7fff, ATOMICALLY = 0x8000 }; // else the thread, plus 1
+
+alignas(128) static char shared[MAX_SHARED_BYTES];
+static u16 readers[MAX_SHARED_BYTES];
+static u16 writers[MAX_SHARED_BYTES];
+static u64 shared_bytes;
+
+char* shared_memory() { return shared; }
+
+static void forget_shared_accesses() {
+  memset(readers, 0, shared_bytes * sizeof *readers);
+  memset(writers, 0, shared_bytes * sizeof *writers);
+}
+
+static const char* verb(Access access) {
+  return access == Access::read ? "reads" : access == Access::write ? "writes" : "updates";
+}
+
+static bool is_another(u16 mark, u16 self) { return (mark != NOBODY) & (mark != self); }
+
+static bool races(u16 reader, u16 writer, u16 self, Access access) {
+  bool both_atomic = (access == Access::atomic) & (writer >= ATOMICALLY);
+  return (is_another(writer & ~ATOMICALLY, self) & !both_atomic) |
+         ((access != Access::read) & is_another(reader, self));
+}
+
+[[noreturn]] __attribute__((cold)) static void trap_race(u64 offset, Access access) {
+  u16 self = current->index + 1;
+  while (!races(readers[offset], writers[offset], self, access)) offset++;
+  bool written = races(NOBODY, writers[offset], self, access);
+  int other = written ? writers[offset] & ~ATOMICALLY : readers[offset];
+  char who[32] = "another thread";
+  if (other != SEVERAL) snprintf(who, sizeof who, "thread %d", other - 1);
+  trap("races: it %s byte %llu of shared memory, which %s has %s since the last barrier",
+       verb(access), offset, who, written ? "written" : "read");
+}
+
+// Without branches, so that the loops are vectorised.
+__attribute__((always_inline)) inline void mark_shared(u64 offset, u64 bytes, Access access) {
+  u16 self = current->index + 1;
+  u16 raced = 0;
+  for (u64 i = 0; i < bytes; i++)
+    raced |= races(readers[offset + i], writers[offset + i], self, access);
+  if (raced) trap_race(offset, access);
+  u16* marks = (access == Access::read ? readers : writers) + offset;
+  u16 how = access == Access::atomic ? ATOMICALLY : 0;
+  for (u64 i = 0; i < bytes; i++)
+    marks[i] = how | (is_another(marks[i] & ~ATOMICALLY, self) ? u16{SEVERAL} : self);
+}
+
+[[noreturn]] __attribute__((cold)) static void trap_bounds(u64 address, u64 bytes, Access access) {
+  auto distance = [&](const Region& region) {
+    return address < region.start ? region.start - address
+                                  : address - std::min(address, region.start + region.writable);
+  };
+  Region nearest = {reinterpret_cast<u64>(shared), shared_bytes, shared_bytes, -1};
+  for (const Region& region : regions)
+    if (region.argument >= 0 && distance(region) < distance(nearest)) nearest = region;
+  char what[48] = "shared memory";
+  if (nearest.argument >= 0)
+    snprintf(what, sizeof what, "the allocation of argument %d", nearest.argument);
+  trap("is out of bounds: it %s %llu bytes at offset %lld of %s, which has %llu", verb(access),
+       bytes, static_cast<i64>(address - nearest.start), what, nearest.writable);
+}
+
+static void check_global(u64 address, u64 bytes, Access access) {
+  for (const Region& region : regions)
+    if (region.allows(address, bytes, access)) return;
+  if (access != Access::read || !grant_constants(address)) trap_bounds(address, bytes, access);
+}
+
+static bool is_shared(const void* pointer, u64 bytes) {
+  Region region = {reinterpret_cast<u64>(shared), shared_bytes, shared_bytes, -1};
+  return region.allows(reinterpret_cast<u64>(pointer), bytes, Access::read);
+}
+
+__attribute__((always_inline)) inline void check_access(const void* pointer, u64 bytes,
+                                                        u64 alignment, Access access) {
+  u64 address = reinterpret_cast<u64>(pointer);
+  if (address - reinterpret_cast<u64>(stack_of(*current)) < STACK_BYTES) return;
+  if (address % alignment)
+    trap("is misaligned: it %s %llu bytes at %llu past a multiple of that", verb(access), bytes,
+         address % alignment);
+  if (is_shared(pointer, bytes))
+    mark_shared(static_cast<const char*>(pointer) - shared, bytes, access);
+  else
+    check_global(address, bytes, access);
+}
+
+template <int Bytes, Access How> void check(const void* address) {
+  check_access(address, Bytes, Bytes, How);
+}
+
+void check_range(const void* address, u64 bytes, Access access) {
+  check_access(address, bytes, 1, access);
+}
+
+#define FARM_CHECKS(bytes)                                                                         \
+  template void check<bytes, Access::read>(const void*);                                           \
+  template void check<bytes, Access::write>(const void*);                                          \
+  template void check<bytes, Access::atomic>(const void*);
+FARM_CHECKS(1)
+FARM_CHECKS(2)
+FARM_CHECKS(4)
+FARM_CHECKS(8)
+FARM_CHECKS(16)
+#undef FARM_CHECKS
+
+} // namespace sim
