@@ -15,12 +15,24 @@ from farm.text import one_line
 # Name: where it is under farm.commands (a function, or a Typer for a group), and its summary.
 COMMANDS = {
     "sweep": ("sweep:sweep", "Compile, check and time models, and store the results."),
+    "report": ("report:report", "Tell what got worse, and what got better."),
+    "triage": ("triage:triage", "Group failures by cause, the most rewarding fix first."),
+    "show": ("show:show", "Print one model's history."),
+    "compare": ("compare:compare", "Set two runs or engines side by side."),
+    "known": ("known:app", "Quiet failures that are tracked elsewhere."),
     "rerun": ("rerun:rerun", "Run the regressed jobs again, to confirm them."),
     "status": ("runs:status", "Show how far the live runs, or the latest one, have come."),
     "runs": ("runs:runs", "List live, finished and interrupted runs."),
     "results": ("results:results", "Print the rows of a run."),
     "import": ("results:import_", "Load rows from JSON or CSV."),
     "node": ("node:app", "Make this machine a node of a cluster."),
+    "zoo": ("zoo:app", "List and download models, and prune the cache."),
+    "read": ("model:read", "Import one model and describe it."),
+    "compile": ("model:compile_", "Compile one model, and save the program."),
+    "run": ("model:run", "Run one model or saved program."),
+    "verify": ("model:verify", "Check one model or saved program against its reference."),
+    "perf": ("model:perf", "Time one model or saved program, kernel by kernel."),
+    "ops": ("ops:ops", "List the supported operators."),
 }
 
 INTERRUPTED = 130

@@ -1,10 +1,284 @@
-from dataclasses import dataclass
+"""farm.toml. Its top-level keys are the flags of `farm sweep`, and a flag overrides its key."""
+
+import dataclasses
+import difflib
+import math
+import os
+import re
+import reprlib
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+from farm.errors import UsageError
+from farm.files import read_text
+from farm.results import OWN_ENGINE, Status
+
+FILE_NAME = "farm.toml"
+VERSION = 1
+PRECISIONS = ("fp32", "fp16")
 
 
-@dataclass(frozen=True)
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("give text in quotes")
+    return value.strip()
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(map(_text, value if isinstance(value, list) else [value]))
+
+
+def _words(value: object) -> tuple[str, ...]:
+    parts = (part.strip() for text in _texts(value) for part in text.split(","))
+    return tuple(dict.fromkeys(filter(None, parts)))
+
+
+def _some_of(choices: Collection[str]) -> Callable[[object], tuple[str, ...]]:
+    def read(value: object) -> tuple[str, ...]:
+        words = tuple(dict.fromkeys(word.lower() for word in _words(value)))
+        if not words or not set(words) <= set(choices):
+            raise ValueError(f"choose from {', '.join(choices)}")
+        return words
+
+    return read
+
+
+def _path(value: object) -> Path:
+    return Path(_text(value)).expanduser()
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("give true or false")
+    return value
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", str(value)):
+        raise ValueError("give a whole number from 1 up")
+    return int(str(value))
+
+
+def _positive(value: object) -> float:
+    try:
+        if 0 < (number := float(str(value))) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise ValueError("give a number above 0")
+
+
+def _seconds(value: object) -> float:
+    match = re.fullmatch(r"(.*?) ?(s|sec|m|min|h)?", str(value).strip().lower(), re.DOTALL)
+    assert match
+    try:
+        return _positive(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+    except ValueError:
+        raise ValueError("give a time such as 90, 90s, 15m or 2h") from None
+
+
+def _size(value: object) -> int:
+    from model_zoo import parse_size
+
+    try:
+        return parse_size(str(value))
+    except ValueError:
+        raise ValueError("give a size such as 500M or 8G") from None
+
+
+def _memory(value: object) -> int:
+    if (size := _size(value)) < 1_000_000:
+        raise ValueError("give a size with its unit, such as 500M or 8G")
+    return size
+
+
+def _table(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("give a table, such as { input = ... }")
+    return value
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    sizes = value if isinstance(value, list) else re.split(r" ?[x,] ?", str(value))
+    if not all(re.fullmatch(r"[0-9]+", str(size)) for size in sizes):
+        raise ValueError('write a shape as [1, 3, 224, 224] or "1x3x224x224"')
+    return tuple(map(int, sizes))
+
+
+def _shapes(value: object) -> tuple[dict[str, tuple[int, ...]], ...]:
+    tables = map(_table, value if isinstance(value, list) else [value])
+    return tuple({name: _shape(shape) for name, shape in table.items()} for table in tables)
+
+
+def _values(value: object) -> dict[str, object]:
+    def plain(item: object) -> bool:
+        if isinstance(item, list):
+            return all(map(plain, item))
+        return isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item))
+
+    if not all(map(plain, _table(value).values())):
+        raise ValueError("give each input a finite number, a string or nested lists of them")
+    return _table(value)
+
+
+def _ranges(value: object) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for name, pair in _table(value).items():
+        match pair:
+            case [int() | float() as low, int() | float() as high] if 0 <= high - low < math.inf:
+                ranges[name] = (low, high)
+            case _:
+                raise ValueError("write a range as [least, greatest]")
+    return ranges
+
+
+def _tolerances(value: object) -> dict[str, float]:
+    by_precision = value if isinstance(value, dict) else dict.fromkeys(PRECISIONS, value)
+    if not by_precision.keys() <= set(PRECISIONS):
+        raise ValueError("give one number, or { fp32 = ..., fp16 = ... }")
+    return {precision: _positive(number) for precision, number in by_precision.items()}
+
+
+def _key(read: Callable[[object], Any], default: object) -> Any:
+    return field(default_factory=lambda: default, metadata={"read": read})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    shapes: tuple[Mapping[str, tuple[int, ...]], ...] = _key(_shapes, ())
+    values: Mapping[str, object] = _key(_values, {})
+    ranges: Mapping[str, tuple[float, float]] = _key(_ranges, {})
+    tolerance: Mapping[str, float] = _key(_tolerances, {})
+    """By precision."""
+    timeout: float | None = _key(_seconds, None)
+    memory: int | None = _key(_memory, None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    db: str = "farm.db"
+    db: str = _key(_text, "farm.db")
+    sources: tuple[str, ...] = _key(_texts, ("starter",))
+    target: str = _key(_text, "auto")
+    precision: tuple[str, ...] = _key(_some_of(PRECISIONS), PRECISIONS)
+    engine: str = _key(_text, OWN_ENGINE)
+    tolerance: Mapping[str, float] = _key(_tolerances, {})
+    timeout: float = _key(_seconds, 900.0)
+    memory: int | None = _key(_memory, None)
+
+    address: str | None = _key(_text, None)
+    hardware: str | None = _key(_text, None)
+    workers: int | None = _key(_count, None)
+    cores: int | None = _key(_count, None)
+    node_timeout: float = _key(_seconds, 60.0)
+
+    name: tuple[str, ...] = _key(_words, ())
+    exclude: tuple[str, ...] = _key(_words, ())
+    tag: tuple[str, ...] = _key(_words, ())
+    min_opset: int | None = _key(_count, None)
+    max_opset: int | None = _key(_count, None)
+    min_size: int | None = _key(_size, None)
+    max_size: int | None = _key(_size, None)
+    last_status: tuple[str, ...] = _key(_some_of([*Status, "failed", "new"]), ())
+
+    cache: Path | None = _key(_path, None)
+    cache_limit: int | None = _key(_size, None)
+    mirror: Path | None = _key(_path, None)
+    offline: bool = _key(_switch, False)
+
+    models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By name or glob, the fields of `ModelSettings` that are set."""
+
+    def with_flags(self, flags: Mapping[str, object]) -> Self:
+        """Those that are None were not given."""
+        given = {key: value for key, value in flags.items() if value is not None}
+        return dataclasses.replace(self, **_read(Config, given, "--"))
+
+    def model(self, name: str) -> ModelSettings:
+        """Later globs override earlier ones, and the model's own name overrides them all."""
+        settings = ModelSettings(timeout=self.timeout, memory=self.memory, tolerance=self.tolerance)
+        patterns = [pattern for pattern in self.models if covers(pattern, name)]
+        for pattern in sorted(patterns, key=lambda pattern: pattern.lower() == name.lower()):
+            given = self.models[pattern]
+            tolerance = {**settings.tolerance, **given.get("tolerance", {})}
+            settings = dataclasses.replace(settings, **{**given, "tolerance": tolerance})
+        return settings
 
 
-def load_config() -> Config:
-    return Config()
+def covers(pattern: str, name: str) -> bool:
+    return pattern.lower() == name.lower() or fnmatchcase(name.lower(), pattern.lower())
+
+
+def load_config(path: Path | None = None) -> Config:
+    """That file, else the one that FARM_CONFIG names, else farm.toml here if there is one."""
+    if path is None and os.environ.get("FARM_CONFIG"):
+        path = Path(os.environ["FARM_CONFIG"])
+    if path is None and not Path(FILE_NAME).exists():
+        return Config()
+    path = path or Path(FILE_NAME)
+    try:
+        return _anchored(parse_config(tomllib.loads(read_text(path))), path.parent)
+    except (tomllib.TOMLDecodeError, _Invalid) as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+class _Invalid(UsageError):
+    pass
+
+
+def parse_config(document: Mapping[str, Any]) -> Config:
+    document = dict(document)
+    if (version := document.pop("version", VERSION)) != VERSION:
+        raise _Invalid(f"version is {version!r}, and this release reads version {VERSION}")
+    tables = document.pop("models", {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise _Invalid('write each model\'s settings under [models."NAME"]')
+    models = {
+        pattern: _read(ModelSettings, table, f'models."{pattern}".')
+        for pattern, table in tables.items()
+    }
+    return Config(**_read(Config, document, ""), models=models)
+
+
+def _read(kind: type[Any], table: Mapping[str, object], prefix: str) -> dict[str, Any]:
+    readers = {
+        each.name: each.metadata["read"] for each in dataclasses.fields(kind) if each.metadata
+    }
+    read = {}
+    for spelled, value in table.items():
+        key = spelled.replace("-", "_")
+        label = prefix + (key.replace("_", "-") if prefix == "--" else spelled)
+        if key not in readers:
+            known = [*readers, "models"] if kind is Config else list(readers)
+            close = difflib.get_close_matches(key.lower(), known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+            raise _Invalid(f"unknown key {label}; {hint}")
+        try:
+            read[key] = readers[key](value)
+        except ValueError as error:
+            shown = "that" if key == "db" else reprlib.repr(value)  # A URL may hold a password.
+            raise _Invalid(f"{label} cannot be {shown}: {error}") from None
+    return read
+
+
+def _anchored(config: Config, folder: Path) -> Config:
+    """Paths in the file are relative to it, wherever the command runs."""
+
+    def anchor(text: str) -> str:
+        if text == "starter" or re.match(r"[A-Za-z][\w+]+:", text):
+            return text
+        mark = "@" if text.startswith("@") else ""
+        return mark + str(folder / Path(text.removeprefix(mark)).expanduser())
+
+    return dataclasses.replace(
+        config,
+        db=anchor(config.db),
+        sources=tuple(map(anchor, config.sources)),
+        engine=anchor(config.engine) if config.engine.endswith(".py") else config.engine,
+        cache=config.cache and folder / config.cache,
+        mirror=config.mirror and folder / config.mirror,
+    )

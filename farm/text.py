@@ -1,8 +1,8 @@
 """Text from models, engines and users, made safe to store and to show."""
 
-import re
+from reports.formats.document import one_line, printable
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+__all__ = ["one_line", "printable", "storable"]
 
 
 def storable(text: str, limit: int = 8000) -> str:
@@ -14,13 +14,3 @@ def storable(text: str, limit: int = 8000) -> str:
         half = limit // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
     return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
-
-
-def printable(text: str) -> str:
-    """With whatever would steer a terminal spelled out."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], storable(text, len(text)))
-
-
-def one_line(text: str, width: int | None = None) -> str:
-    line = printable(" ".join(text.split()))
-    return line if width is None or len(line) <= width else line[: width - 3] + "..."

@@ -1,6 +1,6 @@
 """Runs and their results, in SQLite or PostgreSQL."""
 
-from farm.store.records import KnownFailure, Run, RunState
+from farm.store.records import Run, RunState
 from farm.store.store import Store
 
-__all__ = ["KnownFailure", "Run", "RunState", "Store"]
+__all__ = ["Run", "RunState", "Store"]

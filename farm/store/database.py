@@ -16,11 +16,16 @@ from farm.store.schema import REVISION
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _MIGRATION_LOCK = 0x6661726D
 _BUSY_S = 60
-_CONNECT_S = 10
+# A server that vanishes must become an error, not a wait of hours.
+_POSTGRES_WAITS = {"connect_timeout": 10, "keepalives_idle": 20, "tcp_user_timeout": 60_000}
 
 
 class Unavailable(FarmError):
     """The database did not take a transaction. It may take the same one later."""
+
+
+class Missing(UsageError):
+    """There is no such SQLite file."""
 
 
 class Database:
@@ -68,7 +73,7 @@ class Database:
             raise Unavailable(f"cannot use the database {self.name}: {cause}") from None
 
     def _create_engine(self) -> sa.Engine:
-        waits = {"timeout": _BUSY_S} if self._sqlite else {"connect_timeout": _CONNECT_S}
+        waits = {"timeout": _BUSY_S} if self._sqlite else _POSTGRES_WAITS
         try:
             engine = sa.create_engine(
                 self._url,
@@ -152,7 +157,7 @@ def _prepare_file(path: Path, create: bool) -> None:
     if path.exists():
         return
     if not create:
-        raise UsageError(f"there is no database at {path}: run `farm sweep` first, or give --db")
+        raise Missing(f"there is no database at {path}: run `farm sweep` first, or give --db")
     if not path.parent.is_dir():
         raise UsageError(f"cannot create the database {path}: there is no folder {path.parent}")
 

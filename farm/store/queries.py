@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
+from farm.results import Status
 from farm.store.schema import FAILED, details, results, runs
 
 if TYPE_CHECKING:
@@ -61,11 +62,14 @@ class Selection:
         return conditions
 
 
-def read_rows(connection: sa.Connection, selection: Selection) -> list[dict[str, Any]]:
+def read_rows(
+    connection: sa.Connection, names: Collection[str], failed: bool
+) -> list[dict[str, Any]]:
+    fine = [status.value for status in Status if status.ok and failed]
     query = (
         sa.select(*(column.label(name) for name, column in (_OF_RUN | _OF_RESULT).items()))
         .select_from(results.join(runs).outerjoin(details))
-        .where(*selection.of_results())
+        .where(runs.c.name.in_(names), results.c.status.not_in(fine))
         .order_by(runs.c.started, runs.c.id, results.c.model, results.c.precision.desc())
     )
     return [dict(row) for row in connection.execute(query).mappings()]

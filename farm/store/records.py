@@ -31,12 +31,3 @@ class Run:
     heartbeat: datetime | None = None
     host: str | None = None
     pid: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class KnownFailure:
-    signature: str
-    added: datetime
-    url: str | None = None
-    note: str | None = None
-    expires: datetime | None = None

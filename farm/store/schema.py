@@ -71,6 +71,7 @@ results = sa.Table(
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("stage", sa.Text),
     sa.Column("category", sa.Text),
+    sa.Column("signature", sa.Text),
     sa.Column("compile_s", sa.Double),
     sa.Column("latency_ms", sa.Double),
     sa.Column("rel_error", sa.Double),
@@ -105,9 +106,14 @@ results = sa.Table(
     sa.Index("results_model", "model", "run_id"),
 )
 
-# Spelled without parameters, or the planner could not tell that the partial index applies.
-FAILED = sa.text("status NOT IN ('pass', 'compiled')")
-sa.Index("results_failed", results.c.run_id, sqlite_where=FAILED, postgresql_where=FAILED)
+FAILED = sa.text("signature IS NOT NULL")
+sa.Index(
+    "results_failed",
+    results.c.signature,
+    results.c.run_id,
+    sqlite_where=FAILED,
+    postgresql_where=FAILED,
+)
 
 details = sa.Table(
     "details",
@@ -128,7 +134,7 @@ known_failures = sa.Table(
     "known_failures",
     metadata,
     sa.Column("signature", sa.Text, primary_key=True),
-    sa.Column("added", Instant, nullable=False),
+    sa.Column("since", Instant, nullable=False),
     sa.Column("url", sa.Text),
     sa.Column("note", sa.Text),
     sa.Column("expires", Instant),

@@ -14,14 +14,17 @@ from farm.results import Result, Status
 from farm.store import schema
 from farm.store.database import Database
 from farm.store.queries import BRIEF_COLUMNS, Selection, read_frame, read_rows
-from farm.store.records import KnownFailure, Run, RunState
+from farm.store.records import Run, RunState
 from farm.store.schema import details, known_failures, pending_jobs, results, runs
 from farm.text import storable
+from reports.known import Known
+from reports.signatures import signature_key
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SERIES = ("model", "target", "precision", "engine", "hardware")
+_CAUSE = ("model", "status", "stage", "category", "message", "blockers")
 _RUN_FIELDS = [runs.c[field.name] for field in dataclasses.fields(Run)]
 
 
@@ -79,16 +82,49 @@ class Store:
         `columns` are fields of `Result`, and `run`, `started`, `commit`, `dirty` and `rerun_of`;
         time goes with their number. Numbers are float64. Lists and mappings are as in JSON, or
         None if empty; equal ones are shared between rows, so leave them unchanged. `failed` keeps
-        the rows that are neither `pass` nor `compiled`.
+        the rows that have a signature: those that are not `pass`, `compiled` or `infra`.
         """
         selection = Selection(since=since, until=until, runs=runs, models=models, failed=failed)
         with self._database.reading() as connection:
             return read_frame(connection, columns, selection)
 
-    def rows(self, runs: Collection[str] | None = None) -> list[dict[str, Any]]:
-        """Every field of every result of those runs."""
+    def rows(self, runs: Collection[str], *, failed: bool = False) -> list[dict[str, Any]]:
+        """Every field of the results of those runs; with `failed`, of those that did not pass."""
         with self._database.reading() as connection:
-            return read_rows(connection, Selection(runs=runs))
+            return read_rows(connection, runs, failed)
+
+    def first_seen(self) -> dict[str, datetime]:
+        """For each stored signature, the start of the earliest run that has it."""
+        pairs = sa.select(results.c.signature, results.c.run_id).where(schema.FAILED).distinct()
+        seen = pairs.subquery()
+        query = (
+            sa.select(seen.c.signature, sa.func.min(runs.c.started))
+            .join_from(seen, runs, seen.c.run_id == runs.c.id)
+            .group_by(seen.c.signature)
+        )
+        with self._database.reading() as connection:
+            return dict(connection.execute(query).all())
+
+    def latest(
+        self, engine: str, target: str | None
+    ) -> dict[tuple[str, str], tuple[Status, float]]:
+        """By model and precision: the last status and duration, in the newest 100 runs."""
+        newest = sa.select(runs.c.id, runs.c.started).order_by(runs.c.started.desc()).limit(100)
+        recent = newest.subquery()
+        age = sa.func.row_number().over(
+            partition_by=(results.c.model, results.c.precision), order_by=recent.c.started.desc()
+        )
+        ranked = (
+            sa.select(results.c["model", "precision", "status", "duration_s"], age.label("age"))
+            .join_from(results, recent, results.c.run_id == recent.c.id)
+            .where(results.c.engine == engine, results.c.target == (target or results.c.target))
+            .subquery()
+        )
+        with self._database.reading() as connection:
+            return {
+                (row.model, row.precision): (Status(row.status), row.duration_s or 0.0)
+                for row in connection.execute(sa.select(ranked).where(ranked.c.age == 1))
+            }
 
     def status_counts(self, run_names: Collection[str]) -> dict[str, Counter[Status]]:
         query = (
@@ -121,7 +157,7 @@ class Store:
             .order_by(pending_jobs.c.number)
         )
         with self._database.reading() as connection:
-            return {number: job for number, job in connection.execute(query)}
+            return dict(connection.execute(query).all())
 
     def finish_job(self, run: str, number: int, result: Result) -> None:
         """Store a job's result, unless it has one. Safe to repeat when the outcome is unknown."""
@@ -160,12 +196,12 @@ class Store:
         with self._database.writing() as connection:
             return sum(_import_run(connection, run, rows) for run, rows in imported)
 
-    def known_failures(self) -> list[KnownFailure]:
+    def known_failures(self) -> list[Known]:
         with self._database.reading() as connection:
-            rows = connection.execute(known_failures.select().order_by(known_failures.c.added))
-            return [KnownFailure(**row) for row in rows.mappings()]
+            rows = connection.execute(known_failures.select().order_by(known_failures.c.since))
+            return [Known(**row) for row in rows.mappings()]
 
-    def add_known_failure(self, known: KnownFailure) -> None:
+    def add_known_failure(self, known: Known) -> None:
         """Replaces an entry of the same signature."""
         row = _plain(known)
         with self._database.writing() as connection:
@@ -217,7 +253,9 @@ def _insert_results(connection: sa.Connection, run_id: int, new: Sequence[Result
     for result in new:
         row = {key: None if value in ([], {}) else value for key, value in _plain(result).items()}
         bulky.append({name: row.pop(name) for name in schema.DETAIL_FIELDS})
-        brief.append(row | {"run_id": run_id})
+        brief.append(
+            row | {"run_id": run_id, "signature": signature_key(*(row[k] for k in _CAUSE))}
+        )
     insert = results.insert().returning(results.c.id, sort_by_parameter_order=True)
     ids = connection.scalars(insert, brief).all()
     filled = [

@@ -46,6 +46,7 @@ def upgrade() -> None:
         sa.Column("status", sa.Text, nullable=False),
         sa.Column("stage", sa.Text),
         sa.Column("category", sa.Text),
+        sa.Column("signature", sa.Text),
         sa.Column("compile_s", sa.Double),
         sa.Column("latency_ms", sa.Double),
         sa.Column("rel_error", sa.Double),
@@ -79,9 +80,13 @@ def upgrade() -> None:
         ),
     )
     op.create_index("results_model", "results", ["model", "run_id"])
-    failed = sa.text("status NOT IN ('pass', 'compiled')")
+    failed = sa.text("signature IS NOT NULL")
     op.create_index(
-        "results_failed", "results", ["run_id"], sqlite_where=failed, postgresql_where=failed
+        "results_failed",
+        "results",
+        ["signature", "run_id"],
+        sqlite_where=failed,
+        postgresql_where=failed,
     )
 
     op.create_table(
@@ -101,7 +106,7 @@ def upgrade() -> None:
     op.create_table(
         "known_failures",
         sa.Column("signature", sa.Text, primary_key=True),
-        sa.Column("added", sa.DateTime, nullable=False),
+        sa.Column("since", sa.DateTime, nullable=False),
         sa.Column("url", sa.Text),
         sa.Column("note", sa.Text),
         sa.Column("expires", sa.DateTime),

@@ -1,0 +1,299 @@
+"""The driver's side of the workers: starting them, feeding them, and noticing when they go."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import model_zoo
+from farm.cluster.dispatch import Dispatcher, Site, Ticket
+from farm.cluster.worker import Worker
+from farm.config import covers
+from farm.engines import Device
+from farm.errors import FarmError, UsageError
+from farm.jobs import machine
+from farm.jobs.messages import Describe, Progress, Share, Unusable
+from farm.results import OWN_ENGINE, Category, Result, Stage, Status
+
+GPU_TARGETS = ("cuda", "hip")
+_CORES_PER_JOB = 4
+_TICK_S = 0.25
+_SURVEY_S = 2.0
+_FAILED_STARTS = 3
+_START_S = 30.0
+
+_RemoteWorker = ray.remote(Worker)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    engine: str
+    target: str
+    models: Sequence[model_zoo.ModelRef]
+    zoo: model_zoo.Settings
+    cores: int | None
+    hardware: str | None
+    workers: int | None
+    node_timeout_s: float
+    engine_folder: str | None
+    embedded: bool
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A place for one job at a time, and the worker that fills it for now."""
+
+    node_id: str
+    host: str
+    site: Site
+    share: Share
+    actor: Any = None
+    call: Any = None
+    called_at: float = 0.0
+    hired_at: float = 0.0
+    placed: bool = False
+    ready: bool = False
+    failed_starts: int = 0
+    ticket: Ticket | None = None
+    progress: Progress = field(default_factory=lambda: Progress(Stage.FETCH))
+
+
+class Pool:
+    """Nodes that join during a sweep get workers too."""
+
+    def __init__(self, request: Request, dispatcher: Dispatcher) -> None:
+        self.device: Device | None = None
+        """What the target came to on the first worker that was up."""
+        self._request = request
+        self._dispatcher = dispatcher
+        self._slots: list[_Slot] = []
+        self._spare: list[_Slot] = []
+        self._nodes: dict[str, str] = {}
+        self._refusals: list[Unusable] = []
+        self._surveyed_at = self._manned_at = time.monotonic()
+        self._models = ray.put(request.models)
+
+        has_gpus = any(node["Resources"].get("GPU") for node in _live_nodes())
+        automatic = request.target == "auto" and request.engine == OWN_ENGINE
+        self._gpu = request.target in GPU_TARGETS or (automatic and has_gpus)
+        self._survey()
+        if not self._slots:
+            wanted = "a GPU" if self._gpu else f"{request.cores or 1} cores"
+            where = "this machine does not have" if request.embedded else "no node has"
+            raise UsageError(f"a job for {request.target} needs {wanted}, which {where}")
+
+    @property
+    def size(self) -> int:
+        return sum(slot.site.usable for slot in self._slots)
+
+    def activity(self) -> Iterator[tuple[Site, Ticket, Progress]]:
+        return ((slot.site, slot.ticket, slot.progress) for slot in self._slots if slot.ticket)
+
+    def step(self, *, feed: bool = True) -> None:
+        """Waits briefly for news and acts on it."""
+        for slot in self._slots:
+            if feed and slot.ready and slot.call is None:
+                self._feed(slot)
+        calls = {slot.call: slot for slot in self._slots if slot.call is not None}
+        if calls:
+            ray.wait(list(calls), timeout=_TICK_S)
+            now = time.monotonic()
+            answered, silent = ray.wait(list(calls), num_returns=len(calls), timeout=0)
+            for call in answered:
+                self._hear(calls[call])
+            for call in silent:
+                self._check_silence(calls[call], now)
+        else:
+            time.sleep(_TICK_S)
+        now = time.monotonic()
+        if now - self._surveyed_at > _SURVEY_S:
+            self._survey()
+        self._check_manned(now)
+
+    def close(self) -> None:
+        """Gives workers a moment to end their jobs' processes before Ray kills them."""
+        closing = [slot.actor.close.remote() for slot in self._slots if slot.placed]
+        if closing:
+            ray.wait(closing, num_returns=len(closing), timeout=5)
+        for slot in self._slots:
+            self._dismiss(slot)
+
+    def _survey(self) -> None:
+        self._surveyed_at = time.monotonic()
+        nodes = {node["NodeID"]: node for node in _live_nodes()}
+        for slot in self._slots:
+            if slot.node_id not in nodes and slot.site.usable:
+                self._dispatcher.retire(slot.site, "its node has left the cluster")
+        # Round by round, so that a limit on workers spreads them over the nodes.
+        offers = [self._slots_of(node) for id_, node in nodes.items() if id_ not in self._nodes]
+        self._spare += filter(None, chain.from_iterable(zip_longest(*offers)))
+        while self._spare and self.size < (self._request.workers or math.inf):
+            slot = self._spare.pop(0)
+            if slot.site.usable and slot.node_id in nodes:
+                self._slots.append(slot)
+                if slot.site not in self._dispatcher.sites:
+                    self._dispatcher.sites.append(slot.site)
+                self._hire(slot)
+
+    def _slots_of(self, node: dict[str, Any]) -> list[_Slot]:
+        request = self._request
+        host = node["NodeManagerHostname"]
+        twins = Counter(self._nodes.values())[host]
+        name = f"{host} ({twins + 1})" if twins else host
+        self._nodes[node["NodeID"]] = host
+
+        cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+        if request.embedded:
+            cpus = min(cpus, len(machine.usable_cores()))
+        count, cores = divide(cpus, gpus if self._gpu else None, request.cores, request.workers)
+        share = Share(zoo=request.zoo, cores=cores, exclusive=True, jobs_at_once=count)
+        models: set[str] = set()
+        if self._gpu:
+            sites = [Site(f"{name} GPU {number}", models) for number in range(count)]
+        else:
+            sites = [Site(name, models)] * count
+        return [_Slot(node["NodeID"], host, site, share) for site in sites]
+
+    def _hire(self, slot: _Slot) -> None:
+        slot.hired_at = time.monotonic()
+        slot.actor = _RemoteWorker.options(
+            num_cpus=slot.share.cores,
+            num_gpus=int(self._gpu),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
+        ).remote(slot.share, self._request.engine_folder)
+        self._call(slot, slot.actor.holdings.remote(self._models))
+
+    def _dismiss(self, slot: _Slot) -> None:
+        if slot.actor is not None:
+            with suppress(RayError):
+                ray.kill(slot.actor)
+        slot.actor = slot.call = None
+        slot.placed = slot.ready = False
+
+    def _call(self, slot: _Slot, call: Any) -> None:
+        slot.call, slot.called_at = call, time.monotonic()
+
+    def _feed(self, slot: _Slot) -> None:
+        if not slot.site.usable:
+            return self._dismiss(slot)
+        slot.ticket = self._dispatcher.take(slot.site)
+        if slot.ticket is not None:
+            slot.progress = Progress(Stage.FETCH)
+            upcoming = self._dispatcher.upcoming(slot.site)
+            self._call(slot, slot.actor.submit.remote(slot.ticket.job, upcoming))
+        return None
+
+    def _hear(self, slot: _Slot) -> None:
+        call, slot.call = slot.call, None
+        try:
+            answer = ray.get(call)
+        except RayTaskError as error:
+            return self._lose(slot, f"its worker failed: {error.cause}")
+        except RayError as error:
+            return self._lose(slot, f"its worker died: {_last_line(error)}")
+        match answer:
+            case set():
+                slot.placed = True
+                slot.site.models |= answer
+                describe = Describe(self._request.engine, self._request.target)
+                self._call(slot, slot.actor.submit.remote(describe))
+            case Progress():
+                slot.progress = answer
+                self._call(slot, slot.actor.poll.remote())
+            case Device():
+                self._enlist(slot, answer)
+            case Unusable():
+                self._refuse(slot, answer)
+            case Result():
+                assert slot.ticket
+                ticket, slot.ticket = slot.ticket, None
+                self._dispatcher.finish(slot.site, ticket, answer)
+        return None
+
+    def _enlist(self, slot: _Slot, device: Device) -> None:
+        wanted = self._request.hardware
+        if wanted is not None and not covers(wanted, device.hardware):
+            self._refuse(slot, _unfit(f"its hardware is {device.hardware}, not {wanted}"))
+        elif self.device is not None and device.target != self.device.target:
+            self._refuse(slot, _unfit(f"its target is {device.target}, not {self.device.target}"))
+        else:
+            self.device = self.device or device
+            slot.site.hardware = device.hardware
+            slot.ready, slot.failed_starts = True, 0
+
+    def _refuse(self, slot: _Slot, refusal: Unusable) -> None:
+        self._refusals.append(refusal)
+        self._dismiss(slot)
+        self._dispatcher.retire(slot.site, refusal.message)
+
+    def _check_silence(self, slot: _Slot, now: float) -> None:
+        # Before it is placed, a worker may be waiting for what another sweep holds.
+        if slot.placed and now - slot.called_at > self._request.node_timeout_s:
+            self._lose(slot, f"no word from its worker for {self._request.node_timeout_s:g} s")
+
+    def _lose(self, slot: _Slot, why: str) -> None:
+        slot.failed_starts += not slot.ready
+        self._dismiss(slot)
+        ticket, slot.ticket = slot.ticket, None
+        if slot.node_id not in {node["NodeID"] for node in _live_nodes()}:
+            self._dispatcher.retire(slot.site, "its node has left the cluster")
+        elif slot.failed_starts >= _FAILED_STARTS:
+            self._refuse(slot, Unusable(Status.INFRA, Category.NODE, why))
+        elif slot.site.usable:
+            self._hire(slot)
+        if ticket is not None:
+            result = ticket.job.lost(
+                f"{slot.site.name}: {why}",
+                stage=slot.progress.stage,
+                hardware=slot.site.hardware or "unknown",
+                host=slot.host,
+            )
+            self._dispatcher.finish(slot.site, ticket, result)
+
+    def _check_manned(self, now: float) -> None:
+        up = [s.site for s in self._slots if s.placed or now - s.hired_at < _START_S]
+        for site in self._dispatcher.sites:
+            site.manned = site in up
+        # A site that has never had a worker is queueing behind other users of the cluster.
+        expected = (s.manned or s.hardware is None for s in self._dispatcher.sites if s.usable)
+        if any(expected) or self._spare or any(self.activity()):
+            self._manned_at = now
+        elif self.device is None and self._refusals:
+            refusal = self._refusals[-1]
+            error = FarmError if refusal.status is Status.INFRA else UsageError
+            raise error(f"cannot sweep on {self._request.target}: {refusal.message}")
+        elif self._request.embedded or now - self._manned_at > self._request.node_timeout_s:
+            raise FarmError("no node is left that can run jobs")
+
+
+def divide(cpus: int, gpus: int | None, cores: int | None, workers: int | None) -> tuple[int, int]:
+    """How many jobs a node runs at once, and with how many cores each. `gpus` is None on CPUs."""
+    if cores is None and gpus is not None:
+        cores = cpus // max(gpus, 1)
+    elif cores is None:
+        cores = min(cpus // (workers or 1), _CORES_PER_JOB)
+    cores = max(cores, 1)
+    return (cpus // cores if gpus is None else min(cpus // cores, gpus)), cores
+
+
+def _unfit(why: str) -> Unusable:
+    return Unusable(Status.ERROR, Category.DEVICE, why)
+
+
+def _live_nodes() -> list[dict[str, Any]]:
+    try:
+        return [node for node in ray.nodes() if node["Alive"]]
+    except RayError as error:
+        raise FarmError(f"the cluster's head does not answer: {_last_line(error)}") from None
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2][:300]

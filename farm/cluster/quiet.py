@@ -1,0 +1,207 @@
+"""The only place that starts or joins Ray.
+
+Left to its defaults Ray contacts cloud metadata addresses, a public DNS address and a usage server,
+even with usage statistics off. `_silence` and `_NO_TPU` stop the first, `environment` the others.
+"""
+
+import ipaddress
+import logging
+import os
+import re
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.exceptions import AuthenticationError
+
+from farm.cluster.environment import amd_gpus
+from farm.errors import FarmError, UsageError
+
+DEFAULT_PORT = 6379
+LOOPBACK = "127.0.0.1"
+
+_NO_TPU = {"TPU": 0}  # Ray asks Google's metadata server about any that it has to look for.
+_OBJECT_STORE_BYTES = 100 << 20  # Only jobs and results pass through Ray, never models.
+_LONGEST_TEMP_DIR = 42  # A socket's path must fit 107 bytes.
+_TOKEN_HELP = (
+    "every node and driver needs the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token; "
+    "`ray get-auth-token --generate` makes one"
+)
+
+
+@contextmanager
+def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
+    """A Ray of this process's own, on loopback, which ends with it however it ends."""
+    _silence()
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with _temp_dir() as folder:
+        try:
+            _init(
+                address="local",
+                include_dashboard=False,
+                num_gpus=max(_gpu_count(), int(at_least_one_gpu)),
+                resources=dict(_NO_TPU),
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=folder,
+            )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def joined(address: str, modules: Sequence[Path]) -> Iterator[None]:
+    """This process as a driver of a running cluster, whose workers get `modules`."""
+    _silence()
+    address = _reachable(address)
+    try:
+        with _explained(address):
+            _init(address=address, runtime_env={"py_modules": list(map(str, modules))})
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def node(
+    *, join: str | None, host: str | None, port: int, cores: int | None, gpus: int | None
+) -> Iterator[Node]:
+    """A node of a cluster, the head unless it is to `join` one. It ends with this process."""
+    _silence()
+    if join is not None:
+        join = _reachable(join)
+    host = _own_address(host, join)
+    if join is None:
+        _check_free(host, port)
+    found = _gpu_count()
+    with _temp_dir() as folder:
+        parameters = RayParams(
+            node_ip_address=host,
+            gcs_address=join,
+            gcs_server_port=port if join is None else None,
+            num_cpus=cores,
+            num_gpus=found if gpus is None else gpus,
+            resources=dict(_NO_TPU),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            temp_dir=folder,
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+            dashboard_agent_listen_port=0,
+        )
+        with _explained(join or f"{host}:{port}"):
+            ensure_token_if_auth_enabled(create_token_if_missing=False)
+            started = Node(parameters, head=join is None, shutdown_at_exit=False)
+        try:
+            yield started
+        finally:
+            started.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+
+
+def _silence() -> None:
+    """The API server holds the metadata probe, and the farm has no use for the rest of it."""
+    if not hasattr(Node, "start_api_server"):
+        raise FarmError(f"cannot start Ray {ray.__version__} quietly: install a supported release")
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def _init(**settings: Any) -> None:
+    ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **settings)
+
+
+def _gpu_count() -> int:
+    if amd := amd_gpus():
+        # Where Ray takes them for NVIDIA's, it hands workers the numbers in this variable.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(amd)
+        return len(amd)
+    count = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
+    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
+    return count if visible is None else min(count, len(visible))
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except AuthenticationError:
+        raise UsageError(f"no valid token for the cluster at {address}: {_TOKEN_HELP}") from None
+    except ConnectionError:
+        raise FarmError(
+            f"cannot join the cluster at {address}: a driver must run on one of its nodes "
+            "(`farm node start --cores 0` makes one that takes no jobs)"
+        ) from None
+    except (RuntimeError, OSError) as error:
+        raise FarmError(f"cannot use the cluster at {address}: {error}") from None
+
+
+def _reachable(address: str) -> str:
+    """Ray would spend minutes on an address where nothing listens."""
+    if address == "auto":
+        return address
+    match = re.fullmatch(r"([\w.-]+)(?::(\d{1,5}))?", address)
+    if not match or int(match[2] or 0) > 65535:
+        raise UsageError(f"the cluster's address {address!r} is not HOST:PORT of its head node")
+    host, port = match[1], int(match[2] or DEFAULT_PORT)
+    try:
+        host = socket.gethostbyname(host)
+        socket.create_connection((host, port), timeout=10).close()
+    except OSError as error:
+        raise UsageError(f"no cluster answers at {address}: {error.strerror or error}") from None
+    return f"{host}:{port}"
+
+
+def _own_address(host: str | None, join: str | None) -> str:
+    """A head is on loopback unless told otherwise; another node is where the head can see it."""
+    if host is None and join in (None, "auto"):
+        return LOOPBACK
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            if host is not None:
+                probe.bind((host, 0))
+            elif join is not None:
+                probe.connect((join.rpartition(":")[0], DEFAULT_PORT))  # Routes; sends nothing.
+            address: str = probe.getsockname()[0]
+    except OSError as error:
+        raise UsageError(f"{host} is not an address of this machine: {error.strerror}") from None
+    if ipaddress.ip_address(address).is_unspecified:
+        raise UsageError("--host must be the one address by which other nodes reach this machine")
+    return address
+
+
+def _check_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise UsageError(
+            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
+        ) from None
+
+
+@contextmanager
+def _temp_dir() -> Iterator[str]:
+    """A folder for Ray's sockets and logs. Those of processes that were killed are removed."""
+    parent = Path(tempfile.gettempdir())
+    prefix = f"farm-ray-{os.getpid()}-"
+    if len(os.fsencode(parent / prefix)) + 8 > _LONGEST_TEMP_DIR:
+        parent = Path("/tmp")
+    for old in parent.glob("farm-ray-*-*"):
+        if _abandoned(old):
+            shutil.rmtree(old, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as made:
+        yield made
+
+
+def _abandoned(folder: Path) -> bool:
+    owner = folder.name.split("-")[2]
+    return owner.isdigit() and not psutil.pid_exists(int(owner))

@@ -1,0 +1,90 @@
+"""The project's compiler as an engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import compiler
+from farm.engines.interface import Compiled, Device, Engine, Feed, Refusal, Request
+from farm.results import Blocker, Kernel, Stage
+
+
+class OwnCompiler(Engine):
+    def describe(self, target: str) -> Device:
+        with _classified():
+            info = compiler.describe_target(target)
+        return Device(
+            target=info.name,
+            hardware=info.hardware,
+            runnable=info.runnable,
+            toolchain=info.toolchain,
+            driver=info.driver,
+        )
+
+    def compile(self, request: Request) -> Compiled:
+        options = compiler.Options(
+            cache=not request.cold,
+            threads=request.threads,
+            verify=request.verify_passes,
+            skip_passes=request.skip_passes,
+            on_stage=lambda stage: request.on_stage(Stage(stage)),
+        )
+        with _classified():
+            return _Program(
+                compiler.compile(
+                    request.path, request.target, request.precision, request.shapes, options=options
+                )
+            )
+
+
+class _Program(Compiled):
+    def __init__(self, program: "compiler.Program") -> None:
+        self._program = program
+        self._first_count = program.compile_count
+        self._has_run = False
+
+    def run(self, feed: Feed) -> list[Any]:
+        self._has_run = True
+        with _classified():
+            return self._program.run(feed)
+
+    def benchmark(self, feed: Feed, repeats: int) -> list[float]:
+        with _classified():
+            return self._program.benchmark(feed, repeats)
+
+    def facts(self) -> dict[str, Any]:
+        program = self._program
+        kernels = tuple(
+            Kernel(each.name, each.kind, each.registers, each.spills, each.shared_bytes)
+            for each in program.kernels
+            if each.registers is not None
+        )
+        return {
+            "stage_seconds": dict(program.stage_seconds),
+            "program_size": program.size_bytes,
+            "code_hash": program.code_hash,
+            "kernels": kernels,
+            "spills": sum(kernel.spills or 0 for kernel in kernels) if kernels else None,
+            "host_operators": tuple(program.host_operators),
+            "recompiles": program.compile_count - self._first_count if self._has_run else None,
+            "peak_device_bytes": program.peak_device_bytes if self._has_run else None,
+        }
+
+
+@contextmanager
+def _classified() -> Iterator[None]:
+    try:
+        yield
+    except compiler.Error as error:
+        raise Refusal(
+            error.category.value,
+            str(error),
+            stage=error.stage and error.stage.value,
+            operator=error.operator,
+            node=error.node,
+            pass_name=error.pass_name,
+            blockers=tuple(
+                Blocker(each.category.value, str(each), each.operator, each.node)
+                for each in error.blockers
+            ),
+        ) from error

@@ -1,0 +1,116 @@
+"""From records to runs and their results."""
+
+import difflib
+import reprlib
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from farm.errors import UsageError
+from farm.files import read_text
+from farm.importing.tables import Record, read_table
+from farm.importing.values import convert, decimal_mark, instant, is_nothing, types_of
+from farm.results import Result
+from farm.store import Run, RunState
+
+REQUIRED = ("run", "started", "model", "target", "precision", "status")
+
+_MEASURED = ("compile_s", "latency_ms", "rel_error")
+_OF_RUN = {"run": str, "commit": str, "dirty": bool, "rerun_of": str}
+_NAMES = ("run", "model")  # These may be called "none" or "NA".
+_LOWER_CASE = ("target", "precision", "stage", "category")
+_LONGEST_NAME = 500  # PostgreSQL indexes no more than 2,700 bytes of a row.
+_SMALL = ("cores", "recompiles", "spills", "attempts")
+
+_instant = lru_cache(maxsize=1024)(instant)
+
+
+@dataclass
+class _Gathered:
+    run: Run
+    results: dict[tuple[str, ...], tuple[str, Result]] = field(default_factory=dict)
+
+
+def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
+    """Any fault is a `UsageError` that names the file, the row and the field."""
+    runs: dict[str, _Gathered] = {}
+    for path in paths:
+        table = read_table(read_text(path), str(path), REQUIRED)
+        if not table.records:
+            raise UsageError(f"{path} has no rows")
+        _check_names(table.records[0])
+        numbers = (record.values.get(name) for record in table.records for name in _MEASURED)
+        mark = decimal_mark(numbers, table.separator)
+        for record in table.records:
+            _gather(runs, record.place, *_row(record, mark))
+    return [(each.run, [result for _, result in each.results.values()]) for each in runs.values()]
+
+
+def _check_names(record: Record) -> None:
+    """Other columns are passed over, but a misspelt one would silently lose its values."""
+    absent = [name for name in (*_MEASURED, "commit", "hardware") if name not in record.values]
+    for name in record.values.keys() - types_of(Result).keys() - {"started", *_OF_RUN}:
+        if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
+            raise UsageError(f"{record.place}: unknown field {name}; did you mean {close[0]}?")
+
+
+def _row(record: Record, mark: str | None) -> tuple[Run, Result]:
+    kinds = types_of(Result) | _OF_RUN
+    fields: dict[str, Any] = {}
+    for name, raw in record.values.items():
+        if is_nothing(raw) and not (name in _NAMES and isinstance(raw, str) and raw.strip()):
+            continue
+        if name == "started":
+            fields[name] = _read(record, name, lambda value: _instant(str(value)))
+        elif name in kinds:
+            fields[name] = _read(record, name, partial(_value, name, kinds[name], mark))
+    if missing := [name for name in REQUIRED if name not in fields]:
+        raise UsageError(f"{record.place} has no {', '.join(missing)}")
+    if fields.get("latency_samples_ms"):
+        fields.setdefault("latency_ms", statistics.median(fields["latency_samples_ms"]))
+    run = Run(
+        name=fields.pop("run"),
+        started=fields.pop("started"),
+        state=RunState.IMPORTED,
+        commit=fields.pop("commit", None),
+        dirty=fields.pop("dirty", None),
+        rerun_of=fields.pop("rerun_of", None),
+    )
+    return run, Result(**{"hardware": "unknown", **fields})
+
+
+def _value(name: str, kind: Any, mark: str | None, raw: object) -> Any:
+    value = convert(raw, kind, mark)
+    if name in _SMALL and value >= 2**31:
+        raise ValueError("it is too large")
+    if kind is str and len(value.encode(errors="replace")) > _LONGEST_NAME:
+        raise ValueError(f"it is longer than {_LONGEST_NAME} bytes")
+    if name in _LOWER_CASE:
+        return value.strip().lower()
+    return value.strip() if kind is str else value
+
+
+def _read(record: Record, name: str, read: Callable[[object], Any]) -> Any:
+    try:
+        return read(record.values[name])
+    except ValueError as error:
+        shown = reprlib.repr(record.values[name])
+        raise UsageError(f"{record.place}: {name} is {shown}: {error}") from None
+
+
+def _gather(runs: dict[str, _Gathered], place: str, run: Run, result: Result) -> None:
+    gathered = runs.setdefault(run.name, _Gathered(run))
+    if run.commit != gathered.run.commit:
+        raise UsageError(
+            f"{place}: the run {run.name!r} has the commit {gathered.run.commit} in an earlier "
+            f"row, and {run.commit} here"
+        )
+    if run.started < gathered.run.started:
+        gathered.run = replace(gathered.run, started=run.started)
+    series = (result.model, result.target, result.precision, result.engine, result.hardware)
+    earlier, same = gathered.results.setdefault(series, (place, result))
+    if same != result:
+        raise UsageError(f"{place} and {earlier} are different results of one job in one run")

@@ -1,0 +1,147 @@
+"""From a raw value to a field's type. What could mean two things is refused, never guessed."""
+
+import dataclasses
+import json
+import math
+import re
+import types
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+_NOTHING = {"", "-", "\u2013", "\u2014", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n"}
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+
+
+def is_nothing(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NOTHING)
+
+
+def decimal_mark(numbers: Iterable[object], separator: str | None) -> str | None:
+    """The file's own, as its plain cases show it. None if they don't, or they disagree."""
+    marks = set()
+    for text in numbers:
+        if isinstance(text, str) and not _GROUPED.fullmatch(text):
+            found = re.findall(r"[.,]", text)
+            if found and found.count(found[-1]) == 1:
+                marks.add(found[-1])
+    if not marks and separator in (",", None):
+        return "."
+    return marks.pop() if len(marks) == 1 else None
+
+
+def convert(value: object, kind: Any, mark: str | None = ".") -> Any:
+    """Raises ValueError, which says what the value should be."""
+    if isinstance(kind, types.UnionType):
+        return None if value is None else convert(value, get_args(kind)[0], mark)
+    if kind is str:
+        if isinstance(value, list | dict):
+            raise ValueError("it should be text")
+        return str(value)
+    if kind is bool:
+        if (truth := _TRUTH.get(str(value).lower())) is None:
+            raise ValueError("it should be true or false")
+        return truth
+    if kind in (int, float):
+        return _number(value, kind, mark)
+    if get_origin(kind) is None and issubclass(kind, StrEnum):
+        word = re.sub(r"[ -]", "_", str(value).strip().lower())
+        if word not in list(kind):
+            raise ValueError(f"it should be one of {', '.join(kind)}")
+        return kind(word)
+    return _structure(_decoded(value) if isinstance(value, str) else value, kind)
+
+
+def _decoded(text: str) -> object:
+    """A cell's JSON, or the same as Python prints it, or plain numbers in a row."""
+    for attempt in (text, text.replace("'", '"'), "[" + re.sub(r"[\s;,]+", ",", text) + "]"):
+        try:
+            if isinstance(value := json.loads(attempt), list | dict):
+                return value
+        except (ValueError, RecursionError):
+            continue
+    raise ValueError("it should be JSON")
+
+
+def _structure(value: object, kind: Any) -> Any:
+    if get_origin(kind) is tuple:
+        if not isinstance(value, list):
+            raise ValueError("it should be a list")
+        return tuple(convert(item, get_args(kind)[0]) for item in value)
+    if not isinstance(value, dict):
+        raise ValueError("it should be an object")
+    if get_origin(kind) is Mapping:
+        return {key: convert(item, get_args(kind)[1]) for key, item in value.items()}
+    return kind(**{name: convert(value.get(name), each) for name, each in types_of(kind).items()})
+
+
+@cache
+def types_of(record: Any) -> dict[str, Any]:
+    hints = get_type_hints(record)
+    return {field.name: hints[field.name] for field in dataclasses.fields(record)}
+
+
+def _number(value: object, kind: type, mark: str | None) -> float:
+    if isinstance(value, str):
+        value = _plain_digits(value, mark)
+    try:
+        number = float(value) if isinstance(value, str | int | float) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not number >= 0:
+        raise ValueError("it should be a number, from 0 up and without a unit")
+    if kind is int and not (number.is_integer() and number < 2**63):
+        raise ValueError("it should be a whole number")
+    return int(number) if kind is int else number
+
+
+def _plain_digits(text: str, mark: str | None) -> str:
+    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", "", text.strip())
+    if grouped := _GROUPED.fullmatch(text):
+        if mark is None and grouped[1] == ",":
+            whole, fraction = text.split(",")
+            raise ValueError(f"write {whole}{fraction} or {whole}.{fraction}, whichever it means")
+        return text.replace(grouped[1], "." if mark in (grouped[1], None) else "")
+    for group, decimal in (",.", ".,"):
+        if re.fullmatch(rf"[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal}]\d*)?", text):
+            text = text.replace(group, "")
+    return text.replace(",", ".")
+
+
+def instant(value: object) -> datetime:
+    """A time without a zone is in UTC."""
+    from dateutil import parser, tz
+
+    text = str(value).strip()
+    if re.fullmatch(r"\d{10}(\.\d+)?|\d{13}", text):
+        return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
+    advice = "write it as 2026-12-24T03:00:00Z"
+    if not re.search(r"\d{4}|\d+[/.-]\d+[/.-]\d\d|\d+-[A-Za-z]+-\d\d", text):
+        raise ValueError(advice)
+
+    def zone(name: str | None, offset: int | None) -> Any:
+        if name and offset is None:
+            raise ValueError(advice)  # A name such as IST stands for several zones.
+        return tz.tzoffset(name, offset or 0)
+
+    try:
+        found = {datetime.fromisoformat(text)}
+    except ValueError:
+        # What the text leaves open shows as a difference between two readings.
+        readings = [(False, datetime(2000, 1, 1)), (not text[:4].isdigit(), datetime(2004, 3, 3))]
+        try:
+            text = re.sub(r"(?:UTC|GMT)(?=[+-]\d)", "", text)
+            found = {parser.parse(text, dayfirst=d, default=at, tzinfos=zone) for d, at in readings}
+        except (ValueError, OverflowError):
+            raise ValueError(advice) from None
+    if len(found) > 1:
+        raise ValueError(f"it could be more than one day; {advice}")
+    moment = found.pop()
+    if not 1970 < moment.year < 9999:
+        raise ValueError(advice)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

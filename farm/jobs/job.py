@@ -1,0 +1,76 @@
+"""A job: one model, one target, one precision."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from farm.results import OWN_ENGINE, Category, Result, Stage, Status
+from model_zoo import InputHints, ModelRef
+
+DEFAULT_TIMEOUT_S = 900.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: ModelRef
+    target: str = "cpu"
+    precision: str = "fp32"
+    engine: str = OWN_ENGINE
+    hints: InputHints = field(default_factory=InputHints)
+    tolerance: float | None = None
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    memory_bytes: int | None = None
+    """None: a share of the machine's."""
+    timed: bool = True
+    """Off: kernels may come from the cache, and neither compile time nor latency is measured."""
+    skip_passes: frozenset[str] = frozenset()
+    verify_passes: bool = False
+
+    def result(self, **fields: Any) -> Result:
+        known: dict[str, Any] = {
+            "model": self.model.name,
+            "source": self.model.source,
+            "model_sha256": self.model.sha256,
+            "target": self.target,
+            "precision": self.precision,
+            "engine": self.engine,
+        }
+        return Result(**(known | fields))
+
+    def lost(self, message: str, *, stage: Stage, hardware: str, host: str) -> Result:
+        """The result when whatever ran the job has gone."""
+        return self.result(
+            status=Status.INFRA,
+            stage=stage,
+            category=Category.NODE,
+            message=message,
+            hardware=hardware,
+            host=host,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Kept for `--resume`, so a new field needs a default."""
+        return vars(self) | {
+            "model": self.model.to_json(),
+            "hints": dataclasses.asdict(self.hints),
+            "skip_passes": sorted(self.skip_passes),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        hints = stored["hints"]
+        decoded: dict[str, Any] = {
+            "model": ModelRef.from_json(stored["model"]),
+            "hints": InputHints(
+                shapes=tuple(map(_tuples, hints["shapes"])),
+                values=hints["values"],
+                ranges=_tuples(hints["ranges"]),
+            ),
+            "skip_passes": frozenset(stored["skip_passes"]),
+        }
+        return cls(**{**stored, **decoded})
+
+
+def _tuples(lists: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(values) for name, values in lists.items()}

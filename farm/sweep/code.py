@@ -1,0 +1,80 @@
+"""The code under test: where it is, and the copy that a cluster's nodes get."""
+
+import importlib.machinery
+import importlib.util
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.engines import FOREIGN_TARGETS, ONNXRUNTIME
+from farm.errors import UsageError
+from farm.provenance import DISTRIBUTION, Revision, revision_of
+from farm.results import OWN_ENGINE
+
+_ROOT = Path(__file__).resolve().parents[2]
+_PACKAGES = ("compiler", "farm", "model_zoo", "reports")
+
+
+@dataclass(frozen=True)
+class EngineCode:
+    name: str
+    """As rows have it, and as `load_engine` takes it."""
+    location: Path
+    """The top-level module's file or the package's folder."""
+
+    @property
+    def is_users(self) -> bool:
+        """Whether nodes cannot be expected to have it installed."""
+        installed = {"site-packages", "dist-packages"} & set(self.location.parts)
+        return self.name != OWN_ENGINE and not installed
+
+    def revision(self) -> Revision:
+        file = self.location / "__init__.py" if self.location.is_dir() else self.location
+        return revision_of(file, DISTRIBUTION if self.name == OWN_ENGINE else self.location.stem)
+
+    def check_target(self, target: str) -> None:
+        if self.name == OWN_ENGINE:
+            import compiler
+
+            try:
+                compiler.check_target(target)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+        elif target not in FOREIGN_TARGETS:
+            choices = ", ".join(FOREIGN_TARGETS)
+            raise UsageError(f"unknown target {target!r}: {self.name} takes {choices}")
+
+
+def find_engine(given: str, also_in: str | None = None) -> EngineCode:
+    """From a name, `MODULE[:NAME]` or `FILE.py`. Nothing is imported: that could crash."""
+    if given == OWN_ENGINE:
+        return EngineCode(given, _ROOT / "compiler")
+    folders = [*filter(None, [also_in]), *sys.path, str(Path.cwd())]
+    name = given
+    if match := re.fullmatch(r"(.*)\.py(:\w+)?", given):
+        file = Path(match[1]).expanduser().absolute()
+        name, folders = file.name + (match[2] or ""), [str(file.parent)]
+    if re.fullmatch(r"[\w-]+(\.\w+)*(:\w+)?", name):
+        top = re.split("[.:]", name)[0]
+        spec = importlib.machinery.PathFinder.find_spec(top, folders)
+        if spec is None and not match:
+            spec = importlib.util.find_spec(top)  # An editable install has a finder of its own.
+        if spec and (places := [*(spec.submodule_search_locations or ()), spec.origin])[0]:
+            return EngineCode(name, Path(str(places[0])).absolute())
+    raise UsageError(
+        f"cannot find the engine {given!r}: give {OWN_ENGINE}, {ONNXRUNTIME}, or a module or "
+        "Python file with the onnx.backend interface"
+    )
+
+
+def shipment(engine: EngineCode, folder: Path) -> list[Path]:
+    """A copy in `folder`, laid out as the wheel is, of what every node must run."""
+    litter = shutil.ignore_patterns("__pycache__", ".*")
+    copies = [shutil.copytree(_ROOT / name, folder / name, ignore=litter) for name in _PACKAGES]
+    if not (folder / "compiler" / "kernels").exists() and (_ROOT / "kernels").is_dir():
+        shutil.copytree(_ROOT / "kernels", folder / "compiler" / "kernels", ignore=litter)
+    if engine.is_users and engine.location.name not in _PACKAGES:
+        copies.append(engine.location)
+    return copies

@@ -1,0 +1,100 @@
+"""What a sweep shows: a line for each result, a live bar on a terminal, and a summary."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from farm.results import Result, Status
+from farm.text import one_line
+from reports.formats.document import counted, error_figure, figure
+
+_WIDEST_NAME = 40
+_MOST_ACTIVE = 8
+_MOST_FAILURES = 20
+
+
+class Display:
+    """On stderr, which leaves stdout to the summary."""
+
+    def __init__(self, names: Sequence[str], total: int) -> None:
+        self._width = min(max(map(len, names), default=0), _WIDEST_NAME)
+        self._total = total
+        self._done = total - len(names)
+        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self._bar = Progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._task = self._bar.add_task("", total=total, completed=self._done)
+        self._live = Live(console=self._console, transient=True, refresh_per_second=2)
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def notice(self, message: str) -> None:
+        self._print(Text(one_line(message)))
+
+    def activity(self, lines: Sequence[str]) -> None:
+        shown = (Text(one_line(line), "dim", no_wrap=True) for line in lines[:_MOST_ACTIVE])
+        self._live.update(Group(self._bar, *shown))
+
+    def result(self, result: Result) -> None:
+        self._done += 1
+        self._bar.advance(self._task)
+        colour = "green" if result.status.ok else "yellow" if result.status in _NOT_OURS else "red"
+        self._print(
+            Text.assemble(
+                (f"{self._done:>{len(str(self._total))}}/{self._total} ", "dim"),
+                f"{one_line(result.model):<{self._width}} {result.precision} ",
+                (f"{result.status:<10}", colour),
+                f" {outcome(vars(result))}",
+            )
+        )
+
+    def _print(self, text: Text) -> None:
+        try:
+            self._console.print(text)
+        except (OSError, SystemExit):  # A closed terminal or a log on a full disk ends no sweep.
+            self._console.quiet = True
+
+
+_NOT_OURS = (Status.INFRA, Status.BAD_REFERENCE)
+
+
+def outcome(row: Mapping[str, Any]) -> str:
+    """A result's figures, or its cause."""
+    if not Status(row["status"]).ok:
+        cause = [row["stage"], row["category"] != row["status"] and row["category"], row["message"]]
+        return one_line(": ".join(filter(None, cause)), 160)
+    measured = {
+        "compile_s": f"compile {figure(row['compile_s'], ' s')}",
+        "latency_ms": f"latency {figure(row['latency_ms'], ' ms')}",
+        "rel_error": f"error {error_figure(row['rel_error'])}",
+        "spills": f"spills {row['spills']}",
+    }
+    figures = [text for key, text in measured.items() if row[key] is not None]
+    return ", ".join([*figures, *(["weak reference"] if row["weak_reference"] else [])])
+
+
+def tally(counts: Mapping[Status, int]) -> str:
+    return ", ".join(f"{counts[status]:,} {status}" for status in Status if counts.get(status))
+
+
+def summary(run: str, total: int, counts: Counter[Status], failures: Iterable[str]) -> str:
+    good = counts[Status.PASS] + counts[Status.COMPILED]
+    verb = "compiled" if counts[Status.COMPILED] else "passed"
+    others = tally({status: count for status, count in counts.items() if not status.ok})
+    headline = f"Run {one_line(run)}: {good:,} of {counted(total, 'job')} {verb}"
+    lines = [f"{headline}; {others}" if others else headline]
+    listed = list(failures)
+    lines += [f"  {line}" for line in listed[:_MOST_FAILURES]]
+    if len(listed) > _MOST_FAILURES:
+        lines.append(f"  and {len(listed) - _MOST_FAILURES:,} more; `farm triage` groups them")
+    return "\n".join(lines)

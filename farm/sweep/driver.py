@@ -1,0 +1,227 @@
+"""Runs the pending jobs of one run to their end."""
+
+import dataclasses
+import os
+import shlex
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import model_zoo
+from farm import provenance
+from farm.cluster import quiet
+from farm.cluster.dispatch import Dispatcher
+from farm.cluster.pool import GPU_TARGETS, Pool, Request
+from farm.config import Config
+from farm.engines import Device
+from farm.errors import FarmError, UsageError
+from farm.jobs import Job, Supervisor
+from farm.jobs.messages import Unusable
+from farm.results import Result
+from farm.store import Run, RunState, Store
+from farm.store.store import NameTaken
+from farm.sweep.code import EngineCode, shipment
+from farm.sweep.display import Display
+from farm.sweep.plan import zoo_settings
+from farm.sweep.recorder import Recorder
+from reports.formats.document import counted
+
+_QUEUEING_S = 30.0
+
+
+def new_run(
+    config: Config, engine: EngineCode, *, name: str | None, commit: str | None, jobs: int
+) -> Run:
+    """Not yet stored. Without a name, it gets one as it is."""
+    revision = provenance.Revision(commit) if commit else engine.revision()
+    options = {
+        key: str(value.absolute()) if isinstance(value, Path) else value
+        for key, value in vars(config).items()
+        if key != "db"  # It may hold a password.
+    }
+    if engine.is_users:
+        options["engine_folder"] = str(engine.location.parent)
+    return Run(
+        name=name or "",
+        started=datetime.now(UTC),
+        state=RunState.RUNNING,
+        commit=revision.commit,
+        dirty=revision.dirty,
+        versions=provenance.versions(),
+        options=options,
+        jobs=jobs,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+    )
+
+
+class Driver:
+    def __init__(
+        self, store: Store, config: Config, engine: EngineCode, run: Run, jobs: Mapping[int, Job]
+    ) -> None:
+        self.run = run
+        self._store = store
+        self._config = config
+        self._engine = engine
+        self._jobs = jobs
+        self._models = list({job.model.name: job.model for job in jobs.values()}.values())
+        self._display = Display([job.model.name for job in jobs.values()], run.jobs)
+        self._stopping = False
+
+    def sweep(self, *, resumed: bool) -> None:
+        """A run is stored once a worker is up, so a sweep that cannot start leaves none."""
+        self._recorder = Recorder(self._store, self.run.name, self._display.notice)
+        local = (model for model in self._models if model.origin is model_zoo.Origin.LOCAL)
+        dispatcher = Dispatcher(
+            self._jobs,
+            local=[model.name for model in local if Path(model.path).exists()],
+            on_result=self._record,
+            on_notice=self._display.notice,
+        )
+        with self._ray(), self._signals_noted(), self._display:
+            pool = Pool(self._request(), dispatcher)
+            try:
+                device = self._first_device(pool)
+                if resumed:
+                    self._take_over()
+                else:
+                    self._store_run(device)
+                self._display.notice(
+                    f"Run {self.run.name}: {counted(len(self._jobs), 'job')} on {device.target} "
+                    f"({device.hardware}), {counted(pool.size, 'worker')}"
+                )
+                self._work(pool, dispatcher)
+            finally:
+                pool.close()
+
+    def _work(self, pool: Pool, dispatcher: Dispatcher) -> None:
+        resume = f"`farm sweep --resume --run {shlex.quote(self.run.name)}` finishes it"
+        try:
+            while dispatcher.remaining:
+                self._step(pool)
+                self._recorder.write()
+            pool.close()
+            while not self._recorder.end(RunState.FINISHED):
+                self._stop_if_asked()
+                time.sleep(1)
+        except BaseException as error:
+            self._recorder.abandon()
+            if isinstance(error, FarmError):
+                raise FarmError(f"{error}; the run is interrupted, and {resume}") from None
+            self._display.notice(f"The run is interrupted; {resume}")
+            raise
+
+    def _step(self, pool: Pool, *, feed: bool = True) -> None:
+        self._stop_if_asked()
+        pool.step(feed=feed)
+        self._display.activity(
+            [
+                f"{site.name}: {ticket.job.model.name} {ticket.job.precision}, "
+                + ("waiting for another sweep's job" if progress.waiting else progress.stage)
+                for site, ticket, progress in pool.activity()
+            ]
+        )
+
+    def _first_device(self, pool: Pool) -> Device:
+        remark_at: float | None = time.monotonic() + _QUEUEING_S
+        while pool.device is None:
+            self._step(pool, feed=False)
+            if remark_at is not None and time.monotonic() > remark_at:
+                self._display.notice("Waiting for a worker: others may be using the cluster")
+                remark_at = None
+        return pool.device
+
+    def _record(self, number: int, result: Result) -> None:
+        # A job that was lost before it began still says `auto`.
+        self._recorder.add(number, dataclasses.replace(result, target=self.run.options["target"]))
+        self._display.result(result)
+
+    def _store_run(self, device: Device) -> None:
+        options: dict[str, Any] = {**self.run.options, "target": device.target}
+        run = dataclasses.replace(self.run, options=options, heartbeat=datetime.now(UTC))
+        for name in [run.name] if run.name else _names(run.started):
+            self.run = dataclasses.replace(run, name=name)
+            try:
+                self._store.start_run(self.run, (job.to_json() for job in self._jobs.values()))
+                break
+            except NameTaken:
+                if run.name:
+                    raise
+        self._recorder = Recorder(self._store, self.run.name, self._display.notice)
+
+    def _take_over(self) -> None:
+        if not self._store.take_over(self.run, socket.gethostname(), os.getpid()):
+            raise UsageError(f"another sweep has just resumed the run {self.run.name}")
+
+    def _request(self) -> Request:
+        config = self._config
+        here = config.address is None and self._engine.is_users
+        return Request(
+            engine=self._engine.name,
+            target=config.target,
+            models=self._models,
+            zoo=zoo_settings(config),
+            cores=config.cores,
+            hardware=config.hardware,
+            workers=config.workers,
+            node_timeout_s=config.node_timeout,
+            engine_folder=str(self._engine.location.parent) if here else None,
+            embedded=config.address is None,
+        )
+
+    @contextmanager
+    def _ray(self) -> Iterator[None]:
+        if self._config.address is None:
+            with quiet.embedded(at_least_one_gpu=self._sees_a_gpu()):
+                yield
+            return
+        with (
+            tempfile.TemporaryDirectory(prefix="farm-code-") as folder,
+            quiet.joined(self._config.address, shipment(self._engine, Path(folder))),
+        ):
+            yield
+
+    def _sees_a_gpu(self) -> bool:
+        """The engine's word beats Ray's, and its error says more than that Ray has no GPU."""
+        if self._config.target not in GPU_TARGETS or self._engine.is_users:
+            return False
+        with Supervisor() as supervisor:
+            found = supervisor.describe(self._engine.name, self._config.target)
+        if isinstance(found, Unusable):
+            raise UsageError(f"cannot sweep on {self._config.target}: {found.message}")
+        return True
+
+    @contextmanager
+    def _signals_noted(self) -> Iterator[None]:
+        """The first asks for an orderly stop, between two results. The second is not so patient."""
+
+        def note(*_: object) -> None:
+            self._stop_if_asked()
+            self._stopping = True
+
+        numbers: Sequence[int] = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+            numbers = [*numbers, signal.SIGHUP]
+        before = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _stop_if_asked(self) -> None:
+        if self._stopping:
+            raise KeyboardInterrupt
+
+
+def _names(started: datetime) -> Iterator[str]:
+    stamp = started.strftime("%Y%m%d-%H%M%S")
+    yield stamp
+    yield from (f"{stamp}.{number}" for number in count(2))
