@@ -1,0 +1,100 @@
+"""`farm report`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from farm.commands import reporting
+from farm.commands.options import Database, open_store
+from farm.errors import GateFailed, UsageError
+from farm.history import History
+from reports.analysis import Report
+from reports.findings import Kind
+from reports.formats import data, junit, markdown
+from reports.formats.document import Section, counted
+from reports.formats.wording import report_sections
+from reports.rows import Filter
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    MARKDOWN = "md"
+    HTML = "html"
+    JSON = "json"
+    CSV = "csv"
+    JUNIT = "junit"
+
+
+def report(
+    since: reporting.Since = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="The window's end, included. Default: now.")
+    ] = None,
+    model: reporting.Models = None,
+    target: reporting.Targets = None,
+    precision: reporting.Precisions = None,
+    hardware: reporting.Hardware = None,
+    engine: reporting.Engines = None,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option("--kind", metavar="KIND", help=f"Only these changes: {', '.join(Kind)}."),
+    ] = None,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", help="Default: by the ending of --output, else text."),
+    ] = None,
+    output: reporting.Output = None,
+    fail_on_regression: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Exit with 1 if there is a regression.")
+    ] = False,
+    db: Database = None,
+) -> None:
+    """Tell what got worse since WHEN and still is, and what got better.
+
+    Without --since, it compares the latest run with those before it and lists its results.
+    """
+    kinds = reporting.chosen("--kind", kind, list(Kind))
+    only = reporting.make_filter(model, target, precision, hardware, engine)
+    with open_store(db) as store:
+        found = History(store).report(since, until, only)
+    if found.history.empty and only != Filter() and (found.window.inside or found.window.before):
+        raise UsageError("no result matches the filters")
+    if kinds:
+        found = _of_kinds(found, kinds)
+    results = since is None or not (found.compared or found.new or found.missing)
+    reporting.emit(_render(found, form or _format_of(output), results), output)
+    if fail_on_regression and found.regressions:
+        raise GateFailed(f"{counted(len(found.regressions), 'regression')} {found.window.label}")
+
+
+def _of_kinds(found: Report, kinds: Sequence[str]) -> Report:
+    lists = ("regressions", "suspects", "known", "improvements")
+    kept = {name: [each for each in getattr(found, name) if each.kind in kinds] for name in lists}
+    return replace(found, **kept)  # type: ignore[arg-type]
+
+
+def _format_of(output: Path | None) -> Format:
+    endings = {f".{form}": form for form in Format} | {".xml": Format.JUNIT, ".htm": Format.HTML}
+    return endings.get(output.suffix.lower() if output else "", Format.TEXT)
+
+
+def _render(found: Report, form: Format, results: bool) -> str | list[Section]:
+    match form:
+        case Format.TEXT:
+            return report_sections(found, results=results)
+        case Format.MARKDOWN:
+            return markdown.render(report_sections(found, results=results))
+        case Format.HTML:
+            from reports.formats import page  # Jinja is slow to import.
+
+            return page.render(found)
+        case Format.JSON:
+            return reporting.as_json(data.report_json(found))
+        case Format.CSV:
+            return data.report_csv(found)
+        case Format.JUNIT:
+            return junit.render(found)

@@ -1,0 +1,78 @@
+"""Flags and output that the commands which read history share."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from farm.errors import UsageError
+from reports.formats import terminal
+from reports.formats.document import Section
+from reports.rows import Filter
+
+
+def _patterns(flag: str, what: str) -> Any:
+    return typer.Option(flag, metavar="GLOB", help=f"Only {what}. Repeat it, or use commas.")
+
+
+Models = Annotated[list[str] | None, _patterns("--model", "these models")]
+Targets = Annotated[list[str] | None, _patterns("--target", "these targets")]
+Precisions = Annotated[list[str] | None, _patterns("--precision", "these precisions")]
+Hardware = Annotated[list[str] | None, _patterns("--hardware", "these devices")]
+Engines = Annotated[list[str] | None, _patterns("--engine", "these engines")]
+
+Since = Annotated[
+    str | None,
+    typer.Option(
+        metavar="WHEN",
+        help="yesterday, 7d, 36h, '2 weeks ago', a date or time, a run or a commit.",
+    ),
+]
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
+]
+
+
+def listed(values: Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(
+        part.strip() for value in values or () for part in value.split(",") if part.strip()
+    )
+
+
+def make_filter(*flags: Sequence[str] | None) -> Filter:
+    """From the flags in the order of `Filter`'s fields. A name may itself contain a comma."""
+    return Filter(*(tuple(dict.fromkeys([*(values or ()), *listed(values)])) for values in flags))
+
+
+def chosen(flag: str, values: Sequence[str] | None, choices: Sequence[str]) -> tuple[str, ...]:
+    for value in listed(values):
+        if value not in choices:
+            raise UsageError(f"{flag} {value!r} is not one of {', '.join(choices)}")
+    return listed(values)
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def emit(content: str | Sequence[Section], output: Path | None = None) -> None:
+    """Write a finished document, which is UTF-8 whatever the locale, or sections as text."""
+    if not isinstance(content, str):
+        text = terminal.render(content)
+        if output is None and sys.stdout.isatty():
+            Console().print(text, soft_wrap=True)
+            return
+        content = text.plain + "\n"
+    if output is None:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content.encode())
+        return
+    try:
+        output.write_text(content, "utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {output}: {error.strerror}") from None

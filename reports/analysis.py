@@ -1,0 +1,134 @@
+"""From a history of result rows to a report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from reports.findings import Change, Kind, Notice
+from reports.known import KnownFailures
+from reports.measurements import measurement_changes
+from reports.rows import FAMILY, Filter, Series, current_rows, latest, records
+from reports.statuses import status_changes
+from reports.triage import Group, Past, group_failures, last_worked
+from reports.when import Window
+
+_SETUP = ["target", "precision", "hardware", "engine"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    window: Window
+    history: pd.DataFrame
+    """The prepared rows of the window and its baseline."""
+    current: pd.DataFrame
+    """The latest row of each job in the window; of the last run, if the window is empty."""
+    compared: int
+    """Series with a result in the window and an earlier one."""
+    regressions: Sequence[Change]
+    suspects: Sequence[Change]
+    known: Sequence[Change]
+    """Regressions that a known failure excuses."""
+    improvements: Sequence[Change]
+    new: Sequence[Notice]
+    missing: Sequence[Notice]
+    flaky: Sequence[Notice]
+    failures: Sequence[Group]
+
+
+def analyse(
+    frame: pd.DataFrame, window: Window, known: KnownFailures, past: Past, only: Filter
+) -> Report:
+    """Report on prepared rows, none of which is later than the window."""
+    frame = frame.assign(inside=frame["run"].isin([run.name for run in window.inside]))
+    live = frame[~frame["series"].isin(_superseded(frame))]
+    verdicts = live[~live["lost"]].reset_index(drop=True)
+
+    # Noise is learnt from every series, so that a filter changes no finding.
+    measured = list(measurement_changes(verdicts))
+    frame, live, verdicts = (rows[only.matches(rows)] for rows in (frame, live, verdicts))
+    current = current_rows(live[live["inside"] if window.inside else _in_last_run(live)])
+    jobs = set(map(Series.of, records(current[FAMILY])))
+    findings = [*status_changes(verdicts), *(each for each in measured if each.series in jobs)]
+    changes = sorted((each for each in findings if isinstance(each, Change)), key=_by_weight)
+    # A job that has just begun to give wrong answers has a larger error, needless to say.
+    broken = {each.series for each in changes if each.kind is Kind.STATUS}
+    changes = [c for c in changes if c.kind is not Kind.ACCURACY or c.series not in broken]
+
+    newest = latest(verdicts)
+    failing = verdicts["series"].isin(newest.loc[newest["failed"], "series"])
+    worked = last_worked(verdicts[failing & ~verdicts["failed"]], past)
+
+    def excused(change: Change) -> bool:
+        when = worked.get(change.series)
+        return bool(change.signatures) and all(known.excuses(s, when) for s in change.signatures)
+
+    worse = [change for change in changes if change.worse]
+    return Report(
+        window=window,
+        history=frame,
+        current=current,
+        compared=verdicts.loc[
+            verdicts["inside"] & verdicts["series"].duplicated(), "series"
+        ].nunique(),
+        regressions=[change for change in worse if change.confirmed and not excused(change)],
+        suspects=[change for change in worse if not change.confirmed],
+        known=[change for change in worse if excused(change)],
+        improvements=[change for change in changes if not change.worse and change.confirmed],
+        new=sorted(_new(frame, verdicts), key=_by_series),
+        missing=sorted(_missing(live), key=_by_series),
+        flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
+        failures=group_failures(frame, current, known, past),
+    )
+
+
+def _by_weight(change: Change) -> tuple[int, tuple[str, ...], float, Series]:
+    ratio = change.ratio or 1
+    size = max(ratio, 1 / ratio)
+    return list(Kind).index(change.kind), change.signatures, -size, change.series
+
+
+def _by_series(notice: Notice) -> Series:
+    return notice.series
+
+
+def _superseded(frame: pd.DataFrame) -> pd.Index:
+    """Series whose model file or shapes have been replaced since their last run."""
+    spans = frame.groupby("series").agg(
+        family=("family", "first"), first=("order", "first"), last=("order", "last")
+    )
+    return spans.index[spans["last"] < spans.groupby("family")["first"].transform("max")]
+
+
+def _in_last_run(frame: pd.DataFrame) -> "pd.Series[bool]":
+    return frame["order"].eq(frame["order"].max())
+
+
+def _new(frame: pd.DataFrame, verdicts: pd.DataFrame) -> Iterator[Notice]:
+    """Series that began in the window. In the very first run, nothing is news."""
+    firsts = verdicts.drop_duplicates("series")
+    firsts = firsts[firsts["inside"] & (firsts["order"] > frame["order"].min())]
+    began = frame[~frame["lost"]].groupby("family")["order"].min()
+    status = latest(verdicts).set_index("series")["status"]
+    for row in records(firsts):
+        replaced = began[row["family"]] < row["order"]
+        detail = "the model file or its shapes changed in" if replaced else "first result in"
+        yield Notice(Series.of(row), str(status[row["series"]]), f"{detail} run {row['run']}")
+
+
+def _missing(frame: pd.DataFrame) -> Iterator[Notice]:
+    """Jobs from the window or just before it, with no verdict in the last run like theirs."""
+    setup = frame.groupby(_SETUP, observed=True, dropna=False).ngroup()
+    order = frame["order"].where(frame["rerun_of"].isna())
+    frame = frame.assign(
+        newest=order.where(frame["inside"]).groupby(setup).transform("max"),
+        baseline=order.where(~frame["inside"]).groupby(setup).transform("max").fillna(-1),
+    )
+    rows = frame.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
+    absent = (rows["order"] < rows["newest"]) & (rows["order"] >= rows["baseline"])
+    for row in records(rows[absent | (rows["lost"] & rows["inside"])]):
+        if row["lost"]:
+            detail = f"no verdict in run {row['run']}: {row['message'] or 'the farm failed'}"
+        else:
+            detail = f"last seen in run {row['run']}"
+        yield Notice(Series.of(row), row["status"], detail)

@@ -1,0 +1,51 @@
+"""Headings, sentences and tables: what the terminal, Markdown and the page have in common."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+class Tone(StrEnum):
+    PLAIN = "plain"
+    BAD = "bad"
+    DOUBTFUL = "doubtful"
+    GOOD = "good"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    notes: Sequence[str] = ()
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    tone: Tone = Tone.PLAIN
+
+
+def printable(text: str) -> str:
+    """With whatever would steer a terminal, or is not allowed in XML, spelled out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str, width: int | None = None) -> str:
+    line = printable(" ".join(text.split()))
+    return line if width is None or len(line) <= width else line[: width - 3] + "..."
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """To three significant digits, with no exponent for large values."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}{unit}" if abs(value) >= 999.5 else f"{value:.3g}{unit}"
+
+
+def error_figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"

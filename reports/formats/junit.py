@@ -1,0 +1,66 @@
+"""A report as JUnit XML, with a test case for each job.
+
+A regression is a `failure`, and a job that failed before the window too is an `error`. What is
+known, flaky or no fault of the compiler's is `skipped`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from reports.analysis import Report
+from reports.findings import Change
+from reports.formats.document import one_line, printable
+from reports.formats.wording import commit_range, describe
+from reports.rows import Row, Series, records
+
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render(report: Report) -> str:
+    regressions = defaultdict(list)
+    for change in report.regressions:
+        regressions[change.series].append(change)
+    loud = {job for group in report.failures if not group.quiet for job in group.jobs}
+    loud -= {notice.series for notice in report.flaky}
+
+    root = ElementTree.Element("testsuites", name="farm")
+    suites: dict[str, ElementTree.Element] = {}
+    for row in sorted(records(report.current), key=Series.of):
+        job = Series.of(row)
+        name = one_line(" ".join([job.engine, job.target, job.precision, job.hardware]))
+        if name not in suites:
+            suites[name] = ElementTree.SubElement(root, "testsuite", name=name)
+        case = ElementTree.SubElement(
+            suites[name],
+            "testcase",
+            classname=name,
+            name=one_line(job.model),
+            time=f"{row['compile_s'] or 0:.3f}",
+        )
+        _add_outcome(case, row, regressions[job], job in loud)
+
+    for element in (root, *suites.values()):
+        for attribute, tag in _COUNTS.items():
+            element.set(attribute, str(sum(1 for _ in element.iter(tag))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _add_outcome(
+    case: ElementTree.Element, row: Row, changes: Sequence[Change], loud: bool
+) -> None:
+    if changes:
+        message = "; ".join(f"{change.kind}: {describe(change)}" for change in changes)
+        outcome = ElementTree.SubElement(case, "failure", type=changes[0].kind.value)
+        text = "\n".join(
+            f"{c.kind} from run {c.first_changed.name}, commits {commit_range(c)}: {c.detail}"
+            for c in changes
+        )
+    elif row["status"] not in ("pass", "compiled"):
+        message, text = f"{row['status']}: {row['message'] or ''}", row["message"] or ""
+        outcome = ElementTree.SubElement(case, "error" if loud and row["failed"] else "skipped")
+    else:
+        return
+    outcome.set("message", one_line(message, 300))
+    outcome.text = printable(text)

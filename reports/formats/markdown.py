@@ -1,0 +1,42 @@
+"""Sections as a pull-request comment."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from reports.formats.document import Section, one_line
+
+LIMIT = 60_000
+"""Bytes. GitHub takes 65,536 characters, and whoever posts the comment may add a few."""
+
+_MOST_ROWS = 100
+_LONGEST_TEXT = 400
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_LINKED = re.compile(r"@(?=\w)|#(?=\d)|:(?=//)|\bwww(?=\.)")
+"""What GitHub turns into a mention or a link, even after a backslash."""
+
+
+def render(sections: Sequence[Section]) -> str:
+    rows = _MOST_ROWS
+    while len((text := _render(sections, rows)).encode()) > LIMIT and rows:
+        rows //= 2
+    return text
+
+
+def escape(text: str) -> str:
+    text = html.escape(_MARKUP.sub(r"\\\g<0>", one_line(text, _LONGEST_TEXT)), quote=False)
+    return _LINKED.sub(r"\g<0>&#8203;", text)
+
+
+def _render(sections: Sequence[Section], most: int) -> str:
+    blocks = []
+    for number, section in enumerate(sections):
+        blocks.append(f"{'###' if number else '##'} {escape(section.title)}")
+        blocks += map(escape, section.notes)
+        if section.rows:
+            rule = ["---"] * len(section.header)
+            table = [section.header, rule, *section.rows[:most]]
+            blocks.append("\n".join(f"| {' | '.join(map(escape, row))} |" for row in table))
+        if len(section.rows) > most:
+            blocks.append(f"And {len(section.rows) - most:,} more; `--format csv` has them all.")
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,163 @@
+"""The table of result rows that every report starts from, and the series that they form."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from reports.signatures import Cause, causes, signature_key
+
+FAMILY = ["model", "target", "precision", "hardware", "engine"]
+"""What names a job from run to run."""
+
+VARIANT = ["model_sha256", "shapes"]
+"""What must be equal too, for two of its results to be compared."""
+
+_LABELS = ["run", "commit", *FAMILY, *VARIANT, "status", "reference", "code_hash", "source"]
+_LABELS += ["rerun_of"]
+_FAILURE = ["stage", "category", "message", "blockers"]
+_NUMBERS = ["compile_s", "latency_ms", "rel_error", "program_size", "recompiles", "spills", "cores"]
+
+COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "signature", "weak_reference"]
+COLUMNS += ["latency_samples_ms"]
+"""All that reports read."""
+
+WORKING = ("pass", "compiled", "bad_reference")
+"""Statuses that hold nothing against the compiler."""
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True, order=True)
+class Series:
+    model: str
+    target: str
+    precision: str
+    hardware: str
+    engine: str
+
+    @classmethod
+    def of(cls, row: Row) -> "Series":
+        return cls(*(row[name] or "" for name in FAMILY))
+
+
+@dataclass(frozen=True)
+class Filter:
+    """For each field, names or shell patterns of which one must match. None given: any."""
+
+    models: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    precisions: Sequence[str] = ()
+    hardware: Sequence[str] = ()
+    engines: Sequence[str] = ()
+
+    def matches(self, frame: pd.DataFrame) -> "pd.Series[bool]":
+        kept = pd.Series(True, frame.index)
+        for name, patterns in zip(FAMILY, astuple(self), strict=True):
+            if patterns:
+                values = frame[name].dropna().unique()
+                wanted = [v for v in values if any(v == p or fnmatchcase(v, p) for p in patterns)]
+                kept &= frame[name].isin(wanted)
+        return kept
+
+
+def prepare(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows with every column present, ordered by series and then by time.
+
+    The input needs the fields that `farm import` needs. Added columns: `order` (the run's place
+    in time), `family` and `series` (integer keys), `lost` (the farm's trouble, not a verdict)
+    and `failed`.
+    """
+    frame = rows.reindex(columns=COLUMNS).reset_index(drop=True)
+    frame["started"] = pd.to_datetime(frame["started"], utc=True, format="ISO8601")
+    if frame["shapes"].dtype == object:
+        frame["shapes"] = _as_texts(frame["shapes"].tolist())
+    for name in _LABELS:
+        frame[name] = frame[name].astype("category")
+    frame[_NUMBERS] = frame[_NUMBERS].astype(float)
+    frame["lost"] = (frame["status"] == "infra") | (frame["category"] == "download")
+    frame["failed"] = ~frame["lost"] & ~frame["status"].isin(WORKING)
+    if "signature" not in rows:
+        frame["signature"] = pd.Series(
+            {index: _signature(row) for index, row in indexed(frame[frame["failed"]]).items()},
+            dtype=object,
+        )
+    frame["order"] = frame.groupby("run", observed=True, sort=False).ngroup()
+    by_time = frame.groupby("order")["started"].min().rank(method="first").to_numpy(int) - 1
+    frame["order"] = by_time[frame["order"].to_numpy()]
+    frame = frame.sort_values("order", kind="stable")
+
+    # A job that fails early never learns its device, hash or shapes. It stays in its series.
+    told = frame["hardware"]
+    frame["hardware"] = told.mask(told == "unknown")
+    _inherit(frame, ["hardware"], within=[name for name in FAMILY if name != "hardware"])
+    frame["hardware"] = frame["hardware"].fillna(told)
+    _inherit(frame, VARIANT, within=FAMILY)
+    frame["family"] = _keys(frame, FAMILY)
+    frame["series"] = _keys(frame, ["family", *VARIANT])
+    return frame.sort_values("series", kind="stable", ignore_index=True)
+
+
+def records(frame: pd.DataFrame) -> list[Row]:
+    """Rows as mappings, with None for what is absent."""
+    names = list(frame.columns)
+    table = frame.to_numpy(object, copy=True)
+    table[frame.isna().to_numpy()] = None
+    return [dict(zip(names, values, strict=True)) for values in table.tolist()]
+
+
+def indexed(frame: pd.DataFrame) -> dict[int, Row]:
+    """`records`, by the frame's index."""
+    return dict(zip(frame.index, records(frame), strict=True))
+
+
+def latest(frame: pd.DataFrame) -> pd.DataFrame:
+    """The last row of each series."""
+    return frame.drop_duplicates("series", keep="last")
+
+
+def current_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """The last verdict on each job, or its last row if it has none."""
+    rows = frame.sort_values(["lost", "order"], ascending=[False, True])
+    return rows.drop_duplicates("family", keep="last").sort_index()
+
+
+def causes_of(row: Row) -> list[Cause]:
+    return causes(*_failure(row))
+
+
+def signatures_of(row: Row) -> frozenset[str]:
+    return frozenset((row["signature"] or "").split())
+
+
+def _signature(row: Row) -> str | None:
+    return signature_key(*_failure(row))
+
+
+def _failure(row: Row) -> list[Any]:
+    return [row[name] for name in ("model", "status", *_FAILURE)]
+
+
+def _as_texts(shapes: list[object]) -> list[str | None]:
+    # The store hands out equal shapes as one object, so few are written out.
+    texts = {
+        key: json.dumps(value, sort_keys=True) if isinstance(value, dict | list | str) else None
+        for key, value in dict(zip(map(id, shapes), shapes, strict=True)).items()
+    }
+    return [texts[key] for key in map(id, shapes)]
+
+
+def _keys(frame: pd.DataFrame, names: list[str]) -> "pd.Series[int]":
+    return frame.groupby(names, observed=True, dropna=False, sort=False).ngroup().astype(np.int64)
+
+
+def _inherit(frame: pd.DataFrame, names: list[str], within: list[str]) -> None:
+    """Fill gaps from the previous row of the same group, or else from the next."""
+    partial = [name for name in names if 0 < frame[name].count() < len(frame)]
+    if partial:
+        keys = _keys(frame, within)
+        frame[partial] = frame[partial].groupby(keys).ffill().groupby(keys).bfill()

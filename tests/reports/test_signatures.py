@@ -1,0 +1,106 @@
+import pytest
+
+from reports.signatures import causes, signature_key
+
+
+def key(message, model="net", category="internal", stage="codegen"):
+    return signature_key(model, "error", stage, category, message)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("Conv node 'conv_1': 3 groups", "Conv node '/layer1.0/Conv': 128 groups"),
+        ("Conv node 'a': no kernel", "Conv: no kernel"),
+        ("bad axis at node Conv_12", "bad axis at node /enc/layer.3/MatMul"),
+        ("cannot reshape [1, 3, 224] to (7,)", "cannot reshape [N, 2*S + 1] to (1, -1, 8)"),
+        ("cannot broadcast 1x3x224 with 8x2", "cannot broadcast 1x1000 with 0x3x5"),
+        ("mismatch {1, 3} vs {2}", "mismatch {64, 3, 7, 7} vs {1, 1}"),
+        ("cannot open /tmp/x1/a.onnx: gone", r"cannot open C:\zoo\b.onnx: gone"),
+        ("cannot open a.onnx", "cannot open models/deep/b.onnx"),
+        ("fault at 0x7ffe12ab", "fault at 0x0"),
+        ("relative error 0.31 (limit 1e-3)", "relative error 4.5e+02 (limit 0.02)"),
+        ("relative error 0.31", "relative error nan"),
+        ("needs 512 MB", "needs 1.5 GiB"),
+        ("used 1,234,567 bytes", "used 12 bytes"),
+        ("kernel k12_map failed", "kernel k7_conv failed"),
+        ("tensor onnx::Add_5 is missing", "tensor 417 is missing"),
+        ("killed by signal 11", "killed by SIGSEGV"),
+        ("killed by SIGSEGV\nlast output: a", "killed by SIGSEGV\nsomething else"),
+        ("outputs 'a', 'b' differ", "outputs 'logits' differ"),
+        ("output 'Out' differs", 'output "y" differs'),
+        ("sha256 is 3fa9c1d2e4b5a6f7", "sha256 is 00112233aabbccdd"),
+        ("Traceback (most recent call last):\n a\nKeyError: 3", "Traceback:\n b\nKeyError: 17"),
+    ],
+)
+def test_what_is_particular_to_a_model_is_removed(one, other):
+    assert key(one) == key(other)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("unsupported operator 'NonZero'", "unsupported operator 'Einsum'"),
+        ("unsupported operator: LSTM", "unsupported operator: GRU"),
+        ("no importer for 'LSTM'", "no importer for 'GRU'"),
+        ("Col2Im node 'x': no importer", "Det node 'x': no importer"),
+        ("type float16 has no kernel", "type int64 has no kernel"),
+        ("attribute 'mode' is wrong", "attribute 'axes' is wrong"),
+        ("in pass fuse: broken", "in pass layout: broken"),
+        ("killed by signal 11", "killed by signal 6"),
+        ("cc failed\nk.c:1:2: error: unknown type", "cc failed\nk.c:1:2: error: expected brace"),
+    ],
+)
+def test_different_causes_stay_apart(one, other):
+    assert key(one) != key(other)
+
+
+def test_stage_and_category_are_part_of_the_signature():
+    assert len({key("x"), key("x", category="shape"), key("x", stage="run")}) == 3
+
+
+def test_the_models_own_name_is_removed_but_not_a_word_that_it_shares():
+    assert key("alexnet: bad shape", model="alexnet") == key("vgg-19: bad shape", model="vgg-19")
+    assert key("bad shape", model="shape") == key("bad shape")
+
+
+def test_stored_signatures_keep_their_value():
+    assert key("Conv node 'c1': no kernel for 3 groups") == "4417095fd4"
+
+
+def test_each_distinct_blocker_is_a_cause():
+    messages = ["Foo node 'a': unknown", "Foo node 'b': unknown", "Bar node 'c': unknown"]
+    blockers = [{"category": "unsupported_operator", "message": text} for text in messages]
+    found = causes("net", "error", "parse", "unsupported_operator", "3 reasons", blockers)
+    assert [cause.pattern for cause in found] == ["Foo: unknown", "Bar: unknown"]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "unsupported operators: Foo, Bar",
+        "unsupported operator: Foo; unsupported operator: Bar",
+        "2 blockers: unsupported operator: Bar; unsupported operator: Foo",
+    ],
+)
+def test_blockers_are_found_in_an_imported_message(message):
+    def refusal(text):
+        return key(text, category="unsupported_operator")
+
+    alone = {refusal("unsupported operator: Foo"), refusal("unsupported operator: Bar")}
+    assert set(refusal(message).split()) == alone
+
+
+def test_only_failures_have_one_even_without_a_message():
+    assert signature_key("net", "pass", None, None, None) is None
+    assert signature_key("net", "infra", None, None, "node lost") is None
+    assert causes("net", "timeout", None, None, None)[0].pattern == "timeout"
+
+
+@pytest.mark.parametrize(
+    "piece", ["a", "1", "a1.", "[1,", "'", "Ab", "a/", "Ab, ", "1x", " ", "a-"]
+)
+def test_a_huge_repetitive_message_gives_a_short_pattern(piece):
+    message = "unsupported operators: " + piece * 100_000 + "!"
+    found = causes("net", "error", "parse", "unsupported_operator", message)
+    assert max(len(cause.pattern) for cause in found) <= 200
