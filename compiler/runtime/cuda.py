@@ -1,0 +1,187 @@
+"""NVIDIA's driver, through cuda-bindings."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from compiler.errors import Category, Error
+from compiler.runtime.driver import Call, Card, Driver, Handle
+
+_DLPACK_CUDA = 2
+_ORDINAL = 0
+_NAME_BYTES = 256
+
+
+@cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        message = "cuda-bindings is missing: install onnx-zoo-farm with its `cuda` extra"
+        raise Error(Category.DEVICE, message) from error
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError as error:
+        raise Error(Category.DEVICE, "found no NVIDIA driver (libcuda.so.1)") from error
+    if status:
+        raise Error(Category.DEVICE, f"found no usable NVIDIA GPU: {status.name}")
+    return driver
+
+
+def _check(returned: tuple[Any, ...], doing: str) -> Any:
+    """Every function returns its status and then its results. This gives the last of those."""
+    status = returned[0]
+    if status:
+        full = status == _api().CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        text = (_api().cuGetErrorString(status)[1] or b"unknown").decode()
+        message = f"CUDA failed {doing}: {text} ({status.name})"
+        raise Error(Category.OOM if full else Category.DEVICE, message)
+    return returned[-1]
+
+
+@cache
+def _device() -> Handle:
+    return _check(_api().cuDeviceGet(_ORDINAL), "to find a GPU")
+
+
+@cache
+def _context() -> Handle:
+    """The primary context, which other libraries share. It is slow to make, so it is kept."""
+    return _check(_api().cuDevicePrimaryCtxRetain(_device()), "to make a context")
+
+
+def find_card() -> Card:
+    api = _api()
+
+    def attribute(name: str) -> int:
+        which = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_check(api.cuDeviceGetAttribute(which, _device()), "to describe the GPU"))
+
+    name = _check(api.cuDeviceGetName(_NAME_BYTES, _device()), "to name the GPU")
+    version = _check(api.cuDriverGetVersion(), "to give its version")
+    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    return Card(
+        name=name.partition(b"\0")[0].decode().strip(),
+        architecture=f"sm_{major}{minor}",
+        units=attribute("MULTIPROCESSOR_COUNT"),
+        driver_version=f"CUDA {version // 1000}.{version % 1000 // 10}",
+    )
+
+
+class CudaDriver(Driver):
+    dlpack_device = (_DLPACK_CUDA, _ORDINAL)
+
+    def __init__(self) -> None:
+        self._api = api = _api()
+        self._context = _context()
+        with self:
+            flags = int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self._stream = _check(api.cuStreamCreate(flags), "to make a stream")
+        self.stream = int(self._stream)
+
+    def __enter__(self) -> None:
+        _check(self._api.cuCtxPushCurrent(self._context), "to enter its context")
+
+    def __exit__(self, *exception: object) -> None:
+        self._api.cuCtxPopCurrent()
+
+    def close(self) -> None:
+        with self:
+            _check(self._api.cuStreamDestroy(self._stream), "to destroy a stream")
+
+    def allocate(self, size: int) -> int:
+        return int(_check(self._api.cuMemAlloc(size), f"to allocate {size} bytes"))
+
+    def free(self, address: int) -> None:
+        _check(self._api.cuMemFree(address), "to free memory")
+
+    def allocate_pinned(self, size: int) -> int:
+        # With unified addressing, which every 64-bit system has, the GPU sees the same address.
+        flags = self._api.CU_MEMHOSTALLOC_DEVICEMAP
+        return int(_check(self._api.cuMemHostAlloc(size, flags), "to pin host memory"))
+
+    def free_pinned(self, address: int) -> None:
+        _check(self._api.cuMemFreeHost(address), "to free pinned memory")
+
+    def upload(self, address: int, host: int, size: int) -> None:
+        _check(self._api.cuMemcpyHtoDAsync(address, host, size, self._stream), "to upload")
+
+    def download(self, host: int, address: int, size: int) -> None:
+        _check(self._api.cuMemcpyDtoHAsync(host, address, size, self._stream), "to download")
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        _check(self._api.cuMemcpyDtoDAsync(destination, source, size, self._stream), "to copy")
+
+    def synchronize(self) -> None:
+        _check(self._api.cuStreamSynchronize(self._stream), "while kernels ran")
+
+    def synchronize_device(self) -> None:
+        _check(self._api.cuCtxSynchronize(), "while kernels ran")
+
+    def load(self, image: bytes) -> Handle:
+        return _check(self._api.cuModuleLoadData(image), "to load kernels")
+
+    def unload(self, module: Handle) -> None:
+        _check(self._api.cuModuleUnload(module), "to unload kernels")
+
+    def function(self, module: Handle, name: str, shared_bytes: int) -> Handle:
+        api = self._api
+        function = _check(api.cuModuleGetFunction(module, name.encode()), f"to find {name}")
+        if shared_bytes:
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            doing = f"to give {name} {shared_bytes} bytes of shared memory"
+            _check(api.cuFuncSetAttribute(function, limit, shared_bytes), doing)
+        return function
+
+    def launch(self, call: Call, blocks: int) -> None:
+        returned = self._api.cuLaunchKernel(
+            call.function,
+            blocks,
+            1,
+            1,
+            call.threads,
+            1,
+            1,
+            call.shared_bytes,
+            self._stream,
+            call.parameters,
+            0,
+        )
+        _check(returned, "to launch a kernel")
+
+    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+        """Node by node: any thread that waits for the GPU would break a stream capture."""
+        api = self._api
+        graph = _check(api.cuGraphCreate(0), "to make a graph")
+        try:
+            node = api.CUDA_KERNEL_NODE_PARAMS()
+            node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+            after: list[Handle] = []
+            for call, blocks in launches:
+                node.func = call.function
+                node.gridDimX = blocks
+                node.blockDimX = call.threads
+                node.sharedMemBytes = call.shared_bytes
+                node.kernelParams = call.parameters
+                added = api.cuGraphAddKernelNode(graph, after, len(after), node)
+                after = [_check(added, "to add a kernel to a graph")]
+            return _check(api.cuGraphInstantiate(graph, 0), "to instantiate a graph")
+        finally:
+            api.cuGraphDestroy(graph)
+
+    def replay(self, graph: Handle) -> None:
+        _check(self._api.cuGraphLaunch(graph, self._stream), "to launch a graph")
+
+    def destroy_graph(self, graph: Handle) -> None:
+        _check(self._api.cuGraphExecDestroy(graph), "to destroy a graph")
+
+    def mark(self) -> Handle:
+        event = _check(self._api.cuEventCreate(0), "to make an event")
+        _check(self._api.cuEventRecord(event, self._stream), "to record an event")
+        return event
+
+    def elapsed_ms(self, start: Handle, end: Handle) -> float:
+        return float(_check(self._api.cuEventElapsedTime(start, end), "to time events"))
+
+    def destroy_event(self, event: Handle) -> None:
+        _check(self._api.cuEventDestroy(event), "to destroy an event")

@@ -1,0 +1,141 @@
+"""What the executor needs of a processor: memory, and a way to run launches."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from compiler.ir.types import Array, DType
+from compiler.plan import ALIGNMENT, Kernel, Launch
+from compiler.toolchains.toolchain import CodeObject
+
+Words: TypeAlias = "array[int]"
+"""For each launch of a stretch: its number of blocks, then its arguments."""
+
+
+def word_offsets(launches: Sequence[Launch]) -> list[int]:
+    """Where each launch's words start, and last, how many there are in all."""
+    offsets = [0]
+    for launch in launches:
+        offsets.append(offsets[-1] + 1 + len(launch.buffers) + len(launch.sizes))
+    return offsets
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+@dataclass(eq=False)
+class Allocation:
+    """Memory that is freed when the last reference to this goes."""
+
+    address: int
+    size: int
+    owner: object = None
+
+
+class Tensor:
+    """A value during a run: in the device's memory, in a NumPy array, or in both."""
+
+    __slots__ = ("address", "array", "dtype", "is_fresh", "owner", "shape")
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        address: int | None = None,
+        owner: object = None,
+        is_fresh: bool = False,
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.address = address
+        self.owner = owner
+        """Keeps `address` valid."""
+        self.is_fresh = is_fresh
+        """Whether this run made it and has not given it away, so that the caller may have it."""
+        self.array: Array | None = None
+
+    @classmethod
+    def on_host(cls, array: Array) -> "Tensor":
+        tensor = cls(array.dtype, array.shape)
+        tensor.array = array
+        return tensor
+
+    @property
+    def bytes(self) -> int:
+        size = self.dtype.itemsize
+        for length in self.shape:
+            size *= length
+        return size
+
+
+class _Memory:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+
+
+def view(tensor: Tensor) -> Array:
+    """An array at the tensor's address, which keeps the memory alive."""
+    assert tensor.address is not None
+    raw = np.asarray(_Memory(tensor.address, tensor.bytes, tensor.owner))
+    return raw.view(tensor.dtype).reshape(tensor.shape)
+
+
+class Routine(ABC):
+    """The launches of one stretch."""
+
+    @abstractmethod
+    def bind(self, words: Words) -> Callable[[], object]:
+        """A function that starts the launches with these words, as often as it is called."""
+
+    @abstractmethod
+    def time(self, words: Words) -> list[float]:
+        """Runs the launches, and returns the milliseconds of each."""
+
+
+class Device(ABC):
+    """Holds one program's code and memory. Its methods are called inside `with device.current`."""
+
+    current: AbstractContextManager[object]
+    status: Array
+    """`plan.STATUS`, which the host can see after `synchronize`."""
+    max_blocks: int
+
+    @abstractmethod
+    def load(self, code: Sequence[CodeObject], kernels: Sequence[Kernel]) -> None: ...
+
+    @abstractmethod
+    def routine(self, launches: Sequence[Launch]) -> Routine: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Allocation:
+        """`size` is a positive multiple of `ALIGNMENT`."""
+
+    @abstractmethod
+    def write(self, address: int, source: Array, dtype: DType) -> None:
+        """Stores `source`, densely, as `dtype`. Several threads may call this at once."""
+
+    @abstractmethod
+    def read(self, tensors: Sequence[Tensor]) -> list[Array]:
+        """Waits once for all of them. The arrays may be views of the device's memory."""
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    def borrow(self, array: Array) -> int | None:
+        """The array's own address, if kernels can read it where it is."""
+        return None
+
+    @abstractmethod
+    def synchronize(self) -> None: ...

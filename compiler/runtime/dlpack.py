@@ -1,0 +1,135 @@
+"""Arrays in a GPU's memory, exchanged with other libraries by DLPack."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import Category, Error
+from compiler.ir.types import BF16, BOOL, Array, DType
+from compiler.runtime.device import Tensor, view
+from compiler.runtime.gpu import Gpu
+
+_INT, _UINT, _FLOAT, _BFLOAT, _BOOL = 0, 1, 2, 4, 6
+_DTYPES: dict[tuple[int, int], DType] = {
+    **{(_INT, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{(_UINT, bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{(_FLOAT, bits): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    (_BFLOAT, 16): BF16,
+    (_BOOL, 8): BOOL,
+    (10, 8): np.dtype("float8_e4m3fn"),
+    (11, 8): np.dtype("float8_e4m3fnuz"),
+    (12, 8): np.dtype("float8_e5m2"),
+    (13, 8): np.dtype("float8_e5m2fnuz"),
+    (14, 8): np.dtype("float8_e8m0fnu"),
+}
+_CODES = {dtype: code for (code, _), dtype in _DTYPES.items()}
+
+
+class _DLTensor(ctypes.Structure):
+    """The first member of the `DLManagedTensor` in a capsule."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _contents(capsule: object) -> _DLTensor:
+    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+class DeviceArray:
+    """A dense array on a GPU. `torch.from_dlpack` and its kin take it without a copy."""
+
+    __slots__ = ("_address", "_gpu", "_owner", "dtype", "shape")
+
+    def __init__(self, gpu: Gpu, tensor: Tensor) -> None:
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
+        self._gpu = gpu
+        self._address = tensor.address
+        self._owner = tensor.owner
+
+    def numpy(self) -> Array:
+        """A copy on the host."""
+        with self._gpu.current:
+            if self._gpu.is_shared:
+                self._gpu.driver.synchronize_device()
+            return self._gpu.read([tensor_of(self)])[0]
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("an array on a GPU cannot be read without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._gpu.driver.dlpack_device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """A run has finished when it returns, so the consumer's `stream` has nothing to wait for."""
+        device = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError("DLPack exports this array only where it is; `numpy()` copies it")
+        if self.dtype not in _CODES:
+            raise BufferError(f"DLPack has no type for {self.dtype.name}")
+        self._gpu.is_shared = True
+        # NumPy makes the capsule without touching the data. Its deleter is native code, which
+        # unlike a callback is safe on any thread and while the interpreter shuts down.
+        raw = np.dtype(f"u{self.dtype.itemsize}")
+        capsule = view(Tensor(raw, self.shape, self._address, self._owner)).__dlpack__()
+        described = _contents(capsule)
+        described.device_type, described.device_id = device
+        described.code = _CODES[self.dtype]
+        return capsule
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype.name}{list(self.shape)})"
+
+
+def tensor_of(array: DeviceArray) -> Tensor:
+    return Tensor(array.dtype, array.shape, array._address, array._owner)
+
+
+def adopt(gpu: Gpu, name: str, given: Any) -> DeviceArray:
+    """Another library's array, without a copy. The capsule is kept, and frees it in the end."""
+    try:
+        capsule = given.__dlpack__(stream=gpu.driver.stream)
+        described = _contents(capsule)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(Category.DEVICE, f"input {name!r} cannot be shared: {error}") from error
+    dtype = _DTYPES.get((described.code, described.bits))
+    if dtype is None or described.lanes != 1:
+        raise Error(Category.UNSUPPORTED_TYPE, f"input {name!r} has an unknown element type")
+    rank = described.ndim
+    shape = tuple(described.shape[:rank]) if rank else ()
+    if described.strides and math.prod(shape):
+        strides, dense = described.strides[:rank], 1
+        for axis in reversed(range(rank)):
+            if shape[axis] > 1 and strides[axis] != dense:
+                message = f"input {name!r} must be contiguous, and is not on axis {axis}"
+                raise Error(Category.SHAPE, message)
+            dense *= shape[axis]
+    address = (described.data or 0) + described.byte_offset
+    return DeviceArray(gpu, Tensor(dtype, shape, address, capsule))

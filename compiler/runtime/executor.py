@@ -1,0 +1,144 @@
+"""Runs a plan on a device."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import Category, Error
+from compiler.ir.types import STRING, Array
+from compiler.plan import STATUS, Branch, Buffer, Launch, Plan, Repeat, Stretch
+from compiler.runtime.device import Device, Tensor
+from compiler.runtime.dlpack import DeviceArray, tensor_of
+from compiler.runtime.engine import Engine, Parameters
+from compiler.runtime.gpu import Gpu
+from compiler.runtime.memory import Memory
+from compiler.runtime.steps import BlockRunner, Context, Frame, arrays_of, fetch
+
+_INPUT_ALIGNMENT = 16
+
+
+class Executor(Engine):
+    """One run at a time, since runs share the arena. The plan's code is already on the device."""
+
+    def __init__(self, plan: Plan, device: Device, weights: Mapping[Buffer, Tensor]) -> None:
+        self.gpu = device if isinstance(device, Gpu) else None
+        self._device = device
+        self._faults = plan.faults
+        self._weights = weights
+        self._memory = Memory(device)
+        self._lock = threading.Lock()
+        self._parameters = Parameters([buffer.shape for buffer in plan.main.params])
+        addresses = {buffer: each.address for buffer, each in weights.items() if each.address}
+        addresses[STATUS] = device.status.ctypes.data
+        self._main = BlockRunner(plan.main, Context(device, self._memory, addresses))
+        # Launches have the weights' addresses already; other steps look them up like any buffer.
+        self._passed = {each: weights[each] for each in _passed_on(plan) if each in weights}
+
+    def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
+        with self._lock, self._device.current:
+            results = self._execute(arguments, None)
+            if self.gpu and on_device:
+                outputs = self._hand_over_on_device(self.gpu, results, on_device)
+            else:
+                outputs = self._hand_over(results)
+            self._finish()
+            return outputs
+
+    def profile(self, arguments: Sequence[Any]) -> list[tuple[Launch, float]]:
+        times: list[tuple[Launch, float]] = []
+        with self._lock, self._device.current:
+            self._execute(arguments, times)
+            self._finish()
+        return times
+
+    def to_device(self, array: Array) -> Any:
+        if self.gpu is None or array.dtype == STRING:
+            return array
+        with self._lock, self._device.current:
+            self._start()
+            tensor = Tensor.on_host(array)
+            self._memory.address_of(tensor)
+            self._device.synchronize()
+        return DeviceArray(self.gpu, tensor)
+
+    def weights(self) -> Sequence[Buffer]:
+        return list(self._weights)
+
+    def contents(self, weight: Buffer) -> Array:
+        tensor = self._weights[weight]
+        with self._device.current:
+            return self._device.read([tensor])[0] if tensor.array is None else tensor.array
+
+    def _start(self) -> None:
+        if self.gpu and self.gpu.is_shared:
+            # A consumer may drop an earlier result while its own kernels still read it.
+            self.gpu.driver.synchronize_device()
+        self._memory.start_run()
+
+    def _execute(
+        self, arguments: Sequence[Any], times: list[tuple[Launch, float]] | None
+    ) -> list[Tensor]:
+        frame = Frame(self._passed.copy(), self._parameters.bind(arguments), times)
+        self._start()
+        self._device.status[0] = 0
+        # The caller's memory must outlast the kernels that read it, whatever goes wrong.
+        try:
+            return self._main.run(frame, [self._tensor(argument) for argument in arguments])
+        except BaseException:
+            self._finish()
+            raise
+        finally:
+            self.host_reads = frame.host_reads
+
+    def _finish(self) -> None:
+        """A fault is the cause of whatever else went wrong after it, so it is what is raised."""
+        self._device.synchronize()
+        if fault := self._device.status[0]:
+            origin = self._faults[fault - 1]
+            operator, node = (origin.operator, origin.name) if origin else (None, None)
+            raise Error(Category.SHAPE, "an index is out of range", operator=operator, node=node)
+
+    def _tensor(self, argument: Any) -> Tensor:
+        if not isinstance(argument, DeviceArray):
+            return Tensor.on_host(argument)
+        tensor = tensor_of(argument)
+        if not tensor.address or tensor.address % _INPUT_ALIGNMENT:
+            return self._memory.duplicate(tensor)
+        return tensor
+
+    def _hand_over(self, results: Sequence[Tensor]) -> list[Any]:
+        """The caller gets what this run made, once. Anything else is copied."""
+        fetch(self._device, results)
+        outputs = []
+        for tensor, array in zip(results, arrays_of(results), strict=True):
+            outputs.append(array if tensor.is_fresh else np.array(array, order="C"))
+            tensor.is_fresh = False
+        return outputs
+
+    def _hand_over_on_device(
+        self, gpu: Gpu, results: Sequence[Tensor], on_device: Sequence[bool]
+    ) -> list[Any]:
+        outputs: list[Any] = []
+        for tensor, stays in zip(results, on_device, strict=True):
+            if stays:
+                own = tensor if tensor.is_fresh else self._memory.duplicate(tensor)
+                own.is_fresh = False
+                outputs.append(DeviceArray(gpu, own))
+            else:
+                outputs += self._hand_over([tensor])
+        return outputs
+
+
+def _passed_on(plan: Plan) -> list[Buffer]:
+    """The buffers that are a block's results, or the inputs of a step that is not a stretch."""
+    buffers = list(plan.main.results)
+    for step in plan.main.walk():
+        if not isinstance(step, Stretch):
+            buffers += step.inputs
+        if isinstance(step, Branch):
+            buffers += (*step.then.results, *step.otherwise.results)
+        elif isinstance(step, Repeat):
+            buffers += step.body.results
+    return buffers

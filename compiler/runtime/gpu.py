@@ -1,0 +1,209 @@
+"""The device of every GPU target, on top of its driver."""
+
+import ctypes
+import itertools
+import math
+import threading
+import time
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from compiler.errors import Error
+from compiler.ir.types import I32, Array, DType
+from compiler.plan import ALIGNMENT, Kernel, Launch
+from compiler.runtime.device import (
+    Allocation,
+    Device,
+    Routine,
+    Tensor,
+    Words,
+    aligned,
+    view,
+    word_offsets,
+)
+from compiler.runtime.driver import Call, Driver, Handle
+from compiler.toolchains.toolchain import CodeObject
+
+_STAGING_BYTES = 64 << 10
+# What the host may take to queue a launch and an event, and the most replays that hide it.
+_QUEUEING_SECONDS = 20e-6
+_MOST_REPLAYS_AHEAD = 32
+
+
+class Gpu(Device):
+    max_blocks = 2**31 - 1
+
+    def __init__(self, driver: Driver) -> None:
+        self.current = self.driver = driver
+        self.held_bytes = 0
+        self.peak_bytes = 0
+        self.is_shared = False
+        """Whether another library has had any of its memory, and so may have work queued on it."""
+        self._functions: dict[str, Handle] = {}
+        self._modules: list[Handle] = []
+        self._copying = threading.RLock()
+        with driver:
+            self._staging = driver.allocate_pinned(_STAGING_BYTES + ALIGNMENT)
+        weakref.finalize(self, _close, driver, self._modules, self._staging).atexit = False
+        self.status = view(Tensor(I32, (1,), self._staging + _STAGING_BYTES))
+
+    def load(self, code: Sequence[CodeObject], kernels: Sequence[Kernel]) -> None:
+        shared_bytes = {kernel.name: kernel.shared_bytes for kernel in kernels}
+        for each in code:
+            module = self.driver.load(each.image)
+            self._modules.append(module)
+            for name in each.kernels:
+                self._functions[name] = self.driver.function(module, name, shared_bytes[name])
+
+    def routine(self, launches: Sequence[Launch]) -> Routine:
+        return _Stretch(self, launches, [self._functions[each.kernel.name] for each in launches])
+
+    def allocate(self, size: int) -> Allocation:
+        allocation = Allocation(self.driver.allocate(size), size)
+        self.held_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+        weakref.finalize(allocation, self._free, allocation.address, size).atexit = False
+        return allocation
+
+    def _free(self, address: int, size: int) -> None:
+        self.held_bytes -= size
+        self.release(self.driver.free, address)
+
+    def release(self, method: Callable[[Handle], None], handle: Handle) -> None:
+        """For finalizers, which have nobody to report to: after a fault every call fails."""
+        with suppress(Error), self.driver:
+            with suppress(Error):
+                self.driver.synchronize()
+            method(handle)
+
+    def write(self, address: int, source: Array, dtype: DType) -> None:
+        if source.size:
+            dense = source.astype(dtype, order="C", copy=False)
+            with self._copying:
+                self.driver.upload(address, dense.ctypes.data, dense.nbytes)
+
+    def read(self, tensors: Sequence[Tensor]) -> list[Array]:
+        """Small tensors go through pinned memory, since each copy to other memory blocks."""
+        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
+        staged: list[tuple[int, int, int]] = []
+        with self._copying:
+            free, end = self._staging, self._staging + _STAGING_BYTES
+            for tensor, result in zip(tensors, arrays, strict=True):
+                assert tensor.address is not None
+                host, size = result.ctypes.data, result.nbytes
+                if 0 < size <= end - free:
+                    staged.append((host, free, size))
+                    host, free = free, free + aligned(size)
+                if size:
+                    self.driver.download(host, tensor.address, size)
+            self.driver.synchronize()
+            for destination, source, size in staged:
+                ctypes.memmove(destination, source, size)
+        return arrays
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        if size:
+            self.driver.copy(destination, source, size)
+
+    def synchronize(self) -> None:
+        self.driver.synchronize()
+
+
+def _close(driver: Driver, modules: Sequence[Handle], pinned: int) -> None:
+    with suppress(Error):
+        with driver:
+            for module in modules:
+                driver.unload(module)
+            driver.free_pinned(pinned)
+        driver.close()
+
+
+class _Stretch(Routine):
+    """The driver copies arguments as it launches, so all sets of words pass through one array."""
+
+    def __init__(self, gpu: Gpu, launches: Sequence[Launch], functions: Sequence[Handle]) -> None:
+        self.gpu = gpu
+        offsets = word_offsets(launches)
+        self._words = array("q", [0]) * offsets[-1]
+        first = self._words.buffer_info()[0]
+        self._pointers = array("q", range(first, first + 8 * offsets[-1], 8))
+        pointers = self._pointers.buffer_info()[0]
+        self._calls: list[tuple[Call, int]] = []
+        for launch, function, (start, end) in zip(
+            launches, functions, itertools.pairwise(offsets), strict=True
+        ):
+            threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
+            call = Call(
+                function, threads, shared_bytes, pointers + 8 * (start + 1), end - start - 1
+            )
+            self._calls.append((call, start))
+
+    def launches(self, words: Words) -> list[tuple[Call, int]]:
+        """Those that have any blocks. They are valid until the next call of this."""
+        memoryview(self._words)[:] = memoryview(words)
+        return [(call, words[at]) for call, at in self._calls if words[at] > 0]
+
+    def bind(self, words: Words) -> Callable[[], object]:
+        return _Bound(self, words).start
+
+    def time(self, words: Words) -> list[float]:
+        driver, launches = self.gpu.driver, self.launches(words)
+        if not launches:
+            return [0.0] * len(self._calls)
+        graph = driver.record(launches)
+        events: list[Handle] = []
+        try:
+            self._get_ahead(graph, len(launches))
+            events.append(driver.mark())
+            for call, blocks in launches:
+                driver.launch(call, blocks)
+                events.append(driver.mark())
+            driver.synchronize()
+            times = itertools.starmap(driver.elapsed_ms, itertools.pairwise(events))
+            return [next(times) if words[at] > 0 else 0.0 for _, at in self._calls]
+        finally:
+            self.gpu.release(driver.destroy_graph, graph)
+            for event in events:
+                driver.destroy_event(event)
+
+    def _get_ahead(self, graph: Handle, count: int) -> None:
+        """Keeps the GPU busy while launches are queued, or events would time the host instead.
+
+        A stretch writes nothing that it is given, so running it again changes nothing.
+        """
+        driver = self.gpu.driver
+        for _ in range(2):
+            started = time.perf_counter()
+            driver.replay(graph)
+            driver.synchronize()
+        replays = math.ceil(count * _QUEUEING_SECONDS / (time.perf_counter() - started))
+        for _ in range(min(replays, _MOST_REPLAYS_AHEAD)):
+            driver.replay(graph)
+
+
+class _Bound:
+    """Launches one by one at first. A graph costs more than that to make, so it waits for reuse."""
+
+    def __init__(self, stretch: _Stretch, words: Words) -> None:
+        self._stretch = stretch
+        self._driver = stretch.gpu.driver
+        self._words = words
+        self._is_reused = False
+        self._graph: Handle | None = None
+
+    def start(self) -> None:
+        if self._graph is None:
+            launches = self._stretch.launches(self._words)
+            if not self._is_reused or len(launches) < 2:
+                self._is_reused = True
+                for call, blocks in launches:
+                    self._driver.launch(call, blocks)
+                return
+            self._graph = self._driver.record(launches)
+            release, destroy = self._stretch.gpu.release, self._driver.destroy_graph
+            weakref.finalize(self, release, destroy, self._graph).atexit = False
+        self._driver.replay(self._graph)

@@ -1,0 +1,283 @@
+"""The steps of a plan, prepared to run. What does not depend on a run is done once, here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Protocol
+
+import numpy as np
+
+from compiler.errors import Category, Error
+from compiler.ir import primitives as p
+from compiler.ir.dims import Bindings, Symbol, bounds
+from compiler.ir.evaluate import bind_shape, evaluate
+from compiler.ir.graph import Graph
+from compiler.ir.types import STRING, Array
+from compiler.plan import Block, Branch, Buffer, Host, Launch, Repeat, Step, Stretch
+from compiler.runtime.device import Device, Routine, Tensor
+from compiler.runtime.memory import Memory
+from compiler.runtime.stretch import Binder, Layout
+
+# A stretch remembers as many sets of sizes as hold this many launches, within the two limits.
+_REMEMBERED_LAUNCHES = 4096
+_FEWEST_REMEMBERED = 16
+_MOST_REMEMBERED = 256
+_REMEMBERED_OUTPUT_BYTES = 16 << 10
+# A loop that cannot end early gets its whole stack at once, up to this size.
+_EAGER_STACK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the steps of one program share."""
+
+    device: Device
+    memory: Memory
+    addresses: Mapping[Buffer, int]
+    """Of the weights and the status word."""
+
+
+@dataclass(slots=True)
+class Frame:
+    """The state of one run."""
+
+    tensors: dict[Buffer, Tensor]
+    sizes: Bindings
+    times: list[tuple[Launch, float]] | None = None
+    """If it is a list, launches are timed into it."""
+    host_reads: int = field(default=0, init=False)
+
+
+def fetch(device: Device, tensors: Sequence[Tensor]) -> bool:
+    """Gives each tensor its array. Returns whether that meant waiting for the device."""
+    absent = [tensor for tensor in tensors if tensor.array is None]
+    if absent:
+        for tensor, array in zip(absent, device.read(absent), strict=True):
+            tensor.array = array
+    return bool(absent)
+
+
+def arrays_of(tensors: Sequence[Tensor]) -> list[Array]:
+    return [tensor.array for tensor in tensors if tensor.array is not None]
+
+
+class _Runner(Protocol):
+    reads: Sequence[Buffer]
+    creates: Sequence[Buffer]
+
+    def run(self, frame: Frame) -> None: ...
+
+
+class BlockRunner:
+    def __init__(self, block: Block, context: Context) -> None:
+        self._params, self._results = block.params, block.results
+        runners = [_runner(step, context) for step in block.steps]
+        last_use = {each: runner for runner in runners for each in (*runner.creates, *runner.reads)}
+        own = dict.fromkeys([*block.params, *(b for runner in runners for b in runner.creates)])
+        results = set(block.results)
+        dead: dict[_Runner | None, list[Buffer]] = {}
+        for buffer in own:
+            dead.setdefault(None if buffer in results else last_use.get(buffer), []).append(buffer)
+        self._steps = [(runner.run, dead.get(runner, ())) for runner in runners]
+        self._dead_at_end = dead.get(None, ())
+
+    def run(self, frame: Frame, arguments: Sequence[Tensor]) -> list[Tensor]:
+        tensors = frame.tensors
+        tensors.update(zip(self._params, arguments, strict=True))
+        for run, dead in self._steps:
+            run(frame)
+            for buffer in dead:
+                del tensors[buffer]
+        results = [tensors[buffer] for buffer in self._results]
+        for buffer in self._dead_at_end:
+            del tensors[buffer]
+        return results
+
+
+def _runner(step: Step, context: Context) -> _Runner:
+    if isinstance(step, Stretch):
+        return _StretchRunner(step, context)
+    if isinstance(step, Host):
+        is_small = all(bounds(b.bytes)[1] <= _REMEMBERED_OUTPUT_BYTES for b in step.outputs)
+        return _HostRunner(step, context) if step.inputs or not is_small else _SizesRunner(step)
+    return _BranchRunner(step, context) if isinstance(step, Branch) else _LoopRunner(step, context)
+
+
+class _StretchRunner:
+    def __init__(self, stretch: Stretch, context: Context) -> None:
+        self._launches = stretch.launches
+        self._memory = context.memory
+        self._binder = Binder(stretch, context.addresses, context.device.max_blocks)
+        self._routine = context.device.routine(stretch.launches)
+        self.reads: Sequence[Buffer] = self._binder.reads
+        self.creates: Sequence[Buffer] = stretch.creates
+        share = _REMEMBERED_LAUNCHES // max(len(stretch.launches), 1)
+        remember = lru_cache(min(max(share, _FEWEST_REMEMBERED), _MOST_REMEMBERED))
+        self._layout = remember(self._binder.lay_out)
+        # No method of self: a cycle would keep device memory until the garbage collector ran.
+        self._bound = remember(partial(_bind, self._binder, self._routine))
+
+    def run(self, frame: Frame) -> None:
+        tensors, memory = frame.tensors, self._memory
+        layout = self._layout(*map(frame.sizes.values.__getitem__, self._binder.symbols))
+        addresses = [memory.arena(layout.arena_bytes)]
+        for buffer in self.reads:
+            tensor = tensors[buffer]
+            addresses.append(tensor.address or memory.address_of(tensor))
+        for buffer, description in zip(self.creates, layout.creates, strict=True):
+            tensors[buffer] = tensor = memory.tensor(*description)
+            addresses.append(tensor.address or 0)
+        if frame.times is None:
+            self._bound(layout, *addresses)()
+        else:
+            times = self._routine.time(self._binder.pack(layout, *addresses))
+            timed = zip(self._launches, times, strict=True)
+            frame.times += [(each, ms) for each, ms in timed if frame.sizes(each.blocks) > 0]
+
+
+def _bind(
+    binder: Binder, routine: Routine, layout: Layout, *addresses: int
+) -> Callable[[], object]:
+    return routine.bind(binder.pack(layout, *addresses))
+
+
+class _HostRunner:
+    def __init__(self, step: Host, context: Context) -> None:
+        self._graph = step.graph
+        self._device = context.device
+        self.reads: Sequence[Buffer] = step.inputs
+        self.creates: Sequence[Buffer] = step.outputs
+
+    def run(self, frame: Frame) -> None:
+        inputs = [frame.tensors[buffer] for buffer in self.reads]
+        frame.host_reads += fetch(self._device, inputs)
+        results = evaluate(self._graph, arrays_of(inputs), frame.sizes)
+        frame.tensors.update(zip(self.creates, map(Tensor.on_host, results), strict=True))
+
+
+class _SizesRunner:
+    """A host step without inputs depends on sizes alone, so its outcome is remembered, and with
+    it the device's copy of its outputs."""
+
+    def __init__(self, step: Host) -> None:
+        self.reads: Sequence[Buffer] = ()
+        self.creates: Sequence[Buffer] = step.outputs
+        nodes = list(step.graph.walk())
+        inner = {symbol for node in nodes for symbol in node.op.defines}
+        inner |= {node.op.iteration for node in nodes if isinstance(node.op, p.Loop)}
+        self._symbols = tuple({symbol for node in nodes for symbol in node.symbols()} - inner)
+        self._outcome = lru_cache(_MOST_REMEMBERED)(partial(_outcome, step.graph, self._symbols))
+
+    def run(self, frame: Frame) -> None:
+        tensors, defined = self._outcome(*map(frame.sizes.values.__getitem__, self._symbols))
+        if tensors:
+            frame.tensors.update(zip(self.creates, tensors, strict=True))
+        for symbol, value in defined:
+            frame.sizes.bind(symbol, value)
+
+
+def _outcome(
+    graph: Graph, symbols: Sequence[Symbol], *values: int
+) -> tuple[list[Tensor], list[tuple[Symbol, int]]]:
+    sizes = Bindings()
+    sizes.values.update(zip(symbols, values, strict=True))
+    tensors = [Tensor.on_host(array) for array in evaluate(graph, [], sizes)]
+    return tensors, list(sizes.values.items())[len(symbols) :]
+
+
+def _bind_shapes(
+    fresh: Sequence[Symbol], declared: Sequence[Buffer], tensors: Sequence[Tensor], frame: Frame
+) -> None:
+    if fresh:
+        for buffer, tensor in zip(declared, tensors, strict=False):
+            bind_shape(fresh, buffer.shape, tensor.shape, frame.sizes)
+
+
+class _BranchRunner:
+    def __init__(self, step: Branch, context: Context) -> None:
+        self._step = step
+        self._then = BlockRunner(step.then, context)
+        self._otherwise = BlockRunner(step.otherwise, context)
+        self.reads: Sequence[Buffer] = step.inputs
+        self.creates: Sequence[Buffer] = step.outputs
+
+    def run(self, frame: Frame) -> None:
+        block = self._then if frame.sizes(self._step.condition) else self._otherwise
+        results = block.run(frame, [frame.tensors[buffer] for buffer in self.reads])
+        _bind_shapes(self._step.fresh, self.creates, results, frame)
+        frame.tensors.update(zip(self.creates, results, strict=True))
+
+
+class _LoopRunner:
+    def __init__(self, step: Repeat, context: Context) -> None:
+        self._step = step
+        self._context = context
+        self._body = BlockRunner(step.body, context)
+        self.reads: Sequence[Buffer] = step.inputs
+        self.creates: Sequence[Buffer] = step.outputs
+
+    def run(self, frame: Frame) -> None:
+        step, sizes, carried = self._step, frame.sizes, self._step.carried
+        values = [frame.tensors[buffer] for buffer in self.reads]
+        trips = sizes(step.trips)
+        expected = trips if isinstance(step.proceed, int) and step.proceed else 1
+        stacks = [_Stack(self._context, expected) for _ in step.outputs[carried:]]
+        for iteration in range(trips):
+            sizes.bind(step.iteration, iteration)
+            _bind_shapes(step.fresh, step.outputs, values[:carried], frame)
+            results = self._body.run(frame, values)
+            values[:carried] = results[:carried]
+            for stack, tensor in zip(stacks, results[carried:], strict=True):
+                stack.append(tensor)
+            if not sizes(step.proceed):
+                break
+        results = values[:carried]
+        for stack, buffer in zip(stacks, step.outputs[carried:], strict=True):
+            if stack.count:
+                results.append(stack.tensor())
+            else:
+                shape = [0 if dim in step.fresh else max(sizes(dim), 0) for dim in buffer.shape]
+                results.append(Tensor.on_host(np.empty(shape, buffer.dtype)))
+        _bind_shapes(step.fresh, step.outputs, results, frame)
+        frame.tensors.update(zip(self.creates, results, strict=True))
+
+
+class _Stack:
+    """A scan output. Rows are copied in as they come, so that the body reuses its addresses."""
+
+    def __init__(self, context: Context, expected: int) -> None:
+        self.count = 0
+        self._context = context
+        self._expected = expected
+        self._capacity = 0
+        self._strings: list[Array] = []
+
+    def append(self, row: Tensor) -> None:
+        if not self.count:
+            self._dtype, self._shape, self._row_bytes = row.dtype, row.shape, row.bytes
+        elif row.shape != self._shape:
+            raise Error(Category.SHAPE, "a scan output changes shape")
+        if row.dtype == STRING:
+            self._strings += arrays_of([row])
+        else:
+            if self.count == self._capacity:
+                self._grow()
+            end = self._address + self.count * self._row_bytes
+            self._context.device.copy(end, self._context.memory.address_of(row), self._row_bytes)
+        self.count += 1
+
+    def _grow(self) -> None:
+        eager = min(self._expected, _EAGER_STACK_BYTES // max(self._row_bytes, 1))
+        self._capacity = max(2 * self._capacity, eager, 1)
+        memory = self._context.memory
+        larger = memory.tensor(self._dtype, (), self._capacity * self._row_bytes)
+        address = memory.address_of(larger)
+        if self.count:
+            self._context.device.copy(address, self._address, self.count * self._row_bytes)
+        self._address: int = address
+        self._owner = larger.owner
+
+    def tensor(self) -> Tensor:
+        if self._strings:
+            return Tensor.on_host(np.stack(self._strings))
+        return Tensor(self._dtype, (self.count, *self._shape), self._address, self._owner, True)

@@ -1,0 +1,94 @@
+"""Turns a stretch's dimensions and buffers into the words that its kernels are given."""
+
+import itertools
+import math
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from compiler.errors import Category, Error
+from compiler.ir.dims import MAX_SIZE, Bindings, Dim, symbols_of
+from compiler.ir.types import DType
+from compiler.plan import Buffer, Stretch
+from compiler.runtime.device import Words, aligned
+
+
+def slot_offsets(sizes: Iterable[int]) -> list[int]:
+    """Where each slot starts in the arena, and last, where they end."""
+    return [0, *itertools.accumulate(aligned(max(size, 1)) for size in sizes)]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layout:
+    """All that follows from one set of sizes."""
+
+    numbers: list[int]
+    """The value of each of the stretch's dimensions."""
+    offsets: list[int]
+    arena_bytes: int
+    creates: list[tuple[DType, tuple[int, ...], int]]
+    """The type, shape and bytes of each buffer that it creates."""
+
+
+class Binder:
+    """Every word is an entry of one table: the distinct dimensions, then the addresses of the
+    slots, of `reads` and of the created buffers. A weight's address counts as a dimension."""
+
+    def __init__(self, stretch: Stretch, fixed: Mapping[Buffer, int], max_blocks: int) -> None:
+        self._stretch = stretch
+        self._max_blocks = max_blocks
+        index: dict[Dim, int] = {}
+
+        def number(dim: Dim) -> int:
+            return index.setdefault(dim, len(index))
+
+        self._slots = [list({number(each.bytes) for each in slot}) for slot in stretch.slots]
+        self._shapes = [[number(dim) for dim in each.shape] for each in stretch.creates]
+        self._largest = list({number(dim) for dim in stretch.largest})
+        self._blocks = list({number(launch.blocks) for launch in stretch.launches})
+        words: list[int | Buffer] = []
+        for launch in stretch.launches:
+            words.append(number(launch.blocks))
+            words += [number(fixed[each]) if each in fixed else each for each in launch.buffers]
+            words += map(number, launch.sizes)
+        self._dims = list(index)
+        self.symbols = tuple(symbols_of(*self._dims))
+
+        place = {each: len(index) + at for at, slot in enumerate(stretch.slots) for each in slot}
+        local = {*place, *stretch.creates}
+        self.reads = tuple({w: None for w in words if isinstance(w, Buffer) and w not in local})
+        """The buffers from earlier steps."""
+        first = len(index) + len(stretch.slots)
+        place.update(zip((*self.reads, *stretch.creates), itertools.count(first)))
+        self._entries = [place[word] if isinstance(word, Buffer) else word for word in words]
+
+    def lay_out(self, *values: int) -> Layout:
+        """`values` are those of `symbols`."""
+        sizes = Bindings()
+        sizes.values.update(zip(self.symbols, values, strict=True))
+        numbers = [dim if type(dim) is int else sizes(dim) for dim in self._dims]
+        value = numbers.__getitem__
+        self._check(max(map(value, self._largest), default=0), MAX_SIZE, "elements")
+        self._check(max(map(value, self._blocks), default=0), self._max_blocks, "blocks")
+        *offsets, arena_bytes = slot_offsets([max(map(value, slot)) for slot in self._slots])
+        creates = []
+        for buffer, entries in zip(self._stretch.creates, self._shapes, strict=True):
+            shape = tuple(map(value, entries))
+            if shape and min(shape) < 0:
+                raise Error(Category.SHAPE, f"a tensor would have the shape {list(shape)}")
+            creates.append((buffer.dtype, shape, math.prod(shape) * buffer.dtype.itemsize))
+        return Layout(numbers, offsets, arena_bytes, creates)
+
+    def pack(self, layout: Layout, arena: int, *addresses: int) -> Words:
+        table = [*layout.numbers, *[arena + offset for offset in layout.offsets], *addresses]
+        words = [table[entry] for entry in self._entries]
+        try:
+            return array("q", words)
+        except OverflowError:
+            return array("q", [(word + 2**63) % 2**64 - 2**63 for word in words])
+
+    @staticmethod
+    def _check(count: int, limit: int, what: str) -> None:
+        if count > limit:
+            message = f"these inputs need a kernel over {count} {what}, and the limit is {limit}"
+            raise Error(Category.LIMIT, message)

@@ -1,0 +1,128 @@
+"""Takes the weights out of a plan, and puts them on a device once."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from compiler.ir.types import STRING, Array, DType
+from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, Plan, Step, Stretch
+from compiler.runtime.device import Device, Tensor, aligned
+
+# A piece fits in a core's cache, which is what makes a transposing copy fast.
+_PIECE_ELEMENTS = 1 << 18
+_SAMPLES = 64
+_MOST_LOOKALIKES = 4
+
+
+def detach(plan: Plan) -> tuple[Plan, dict[Buffer, Array]]:
+    """The plan with empty buffers for its weights, and their contents. Equal weights become one."""
+    contents: dict[Buffer, Array] = {}
+    lookalikes: dict[object, list[Buffer]] = {}
+
+    @cache
+    def emptied(buffer: Buffer) -> Buffer:
+        array = buffer.contents
+        if array is None:
+            return buffer
+        key = id(array) if array.dtype == STRING else (buffer.dtype, *_outline(array))
+        candidates = lookalikes.setdefault(key, [])
+        for candidate in candidates[:_MOST_LOOKALIKES]:
+            if _are_identical(contents[candidate], array):
+                return candidate
+        empty = Buffer(buffer.dtype, buffer.shape)
+        candidates.append(empty)
+        contents[empty] = array
+        return empty
+
+    return dataclasses.replace(plan, main=_replace_in_block(plan.main, emptied)), contents
+
+
+def _outline(array: Array) -> tuple[object, ...]:
+    """Cheap to find, and nearly always different for different weights."""
+    samples = array.flat[:: max(1, array.size // _SAMPLES) | 1]
+    return array.dtype, array.shape, samples.tobytes()
+
+
+def _are_identical(one: Array, other: Array) -> bool:
+    if one is other or one.__array_interface__ == other.__array_interface__:
+        return True
+    pairs = zip(_pieces(one), _pieces(other), strict=True)
+    return all(left.tobytes() == right.tobytes() for left, right in pairs)
+
+
+def _replace_in_block(block: Block, new: Callable[[Buffer], Buffer]) -> Block:
+    steps = tuple(_replace_in_step(step, new) for step in block.steps)
+    return dataclasses.replace(block, steps=steps, results=tuple(map(new, block.results)))
+
+
+def _replace_in_step(step: Step, new: Callable[[Buffer], Buffer]) -> Step:
+    if isinstance(step, Stretch):
+        launches = tuple(
+            dataclasses.replace(launch, buffers=tuple(map(new, launch.buffers)))
+            for launch in step.launches
+        )
+        return dataclasses.replace(step, launches=launches)
+    inputs = tuple(map(new, step.inputs))
+    if isinstance(step, Host):
+        return dataclasses.replace(step, inputs=inputs)
+    if isinstance(step, Branch):
+        then, otherwise = _replace_in_block(step.then, new), _replace_in_block(step.otherwise, new)
+        return dataclasses.replace(step, inputs=inputs, then=then, otherwise=otherwise)
+    return dataclasses.replace(step, inputs=inputs, body=_replace_in_block(step.body, new))
+
+
+def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Buffer, Tensor]:
+    """Empties `contents`, so that each host copy can go as soon as it has been converted."""
+    sizes = {b: a.size * b.dtype.itemsize for b, a in contents.items() if b.dtype != STRING}
+    with device.current:
+        memory = device.allocate(sum(map(aligned, sizes.values())) + ALIGNMENT)
+    tensors: dict[Buffer, Tensor] = {}
+    pending: deque[tuple[int, Array, DType]] = deque()
+    address = memory.address
+    for buffer in list(contents):
+        array = contents.pop(buffer)
+        if buffer.dtype == STRING:
+            tensors[buffer] = Tensor.on_host(array)
+            continue
+        tensors[buffer] = Tensor(buffer.dtype, array.shape, address, memory)
+        pending.extend(_placed(_pieces(array), address, buffer.dtype))
+        address += aligned(sizes[buffer])
+
+    def convert() -> None:
+        with device.current, np.errstate(all="ignore"), suppress(IndexError):
+            while True:
+                device.write(*pending.popleft())
+
+    helpers = min(cores - 1, memory.size // _PIECE_ELEMENTS // 4)
+    with ThreadPoolExecutor(max(helpers, 1)) as threads:
+        started = [threads.submit(convert) for _ in range(helpers)]
+        convert()
+        for each in started:
+            each.result()
+    with device.current:
+        device.synchronize()
+    return tensors
+
+
+def _pieces(array: Array) -> Iterator[Array]:
+    """Small parts that follow one another in row-major order."""
+    if array.size <= _PIECE_ELEMENTS:
+        yield array
+    elif rows := _PIECE_ELEMENTS // (array.size // len(array)):
+        yield from (array[first : first + rows] for first in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _pieces(row)
+
+
+def _placed(
+    pieces: Iterable[Array], address: int, dtype: DType
+) -> Iterator[tuple[int, Array, DType]]:
+    for piece in pieces:
+        yield address, piece, dtype
+        address += piece.size * dtype.itemsize

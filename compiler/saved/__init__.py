@@ -1,0 +1,1 @@
+"""Saved programs: the file, and the encoding of plans and graphs in it."""
