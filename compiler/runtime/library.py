@@ -10,13 +10,13 @@ _dlclose = ctypes.CDLL(None).dlclose
 _dlclose.argtypes = [ctypes.c_void_p]
 
 
-def load_library(image: bytes) -> ctypes.CDLL:
+def load_library(image: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
     # The loader knows libraries by path, so a path must never come twice.
     try:
         with tempfile.NamedTemporaryFile(prefix=f"farm-{uuid.uuid4().hex}", suffix=".so") as file:
             file.write(image)
             file.flush()
-            return ctypes.CDLL(file.name)
+            return ctypes.CDLL(file.name, mode)
     except OSError as error:
         raise Error(
             Category.DEVICE,

@@ -18,6 +18,8 @@ DEVICE char* shared_memory() {
   return dynamic_shared;
 }
 
+// NVRTC still declares a ballot of its own, which no card since Volta has.
+#define ballot wave_ballot
 DEVICE u64 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE int popcount(u64 bits) { return __popcll(bits); }
 

@@ -13,9 +13,9 @@ struct Entry {
   int wave;
 };
 
-enum class Access { read, write, atomic };
-
 #pragma GCC visibility push(default)
+
+enum class Access { read, write, atomic };
 
 // Constant for as long as a thread lives.
 __attribute__((const)) int thread_index();
@@ -26,7 +26,7 @@ __attribute__((const)) char* shared_memory();
 void barrier(const char* file, int line);
 
 // Comes before each access to memory. The second form is for one that need not be aligned.
-template <int Bytes, Access> void check(const void* address);
+template <int Bytes, Access> __attribute__((visibility("default"))) void check(const void* address);
 void check_range(const void* address, u64 bytes, Access);
 
 __attribute__((const)) float half_to_float(u16 bits);

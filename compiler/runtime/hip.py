@@ -1,0 +1,230 @@
+"""The driver for AMD GPUs, on hip-python."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import Category, Error
+from compiler.runtime.driver import Call, Card, Driver, Handle
+from compiler.toolchains.hiprtc import INSTALL_ROCM, loader_complaint
+
+_DEVICE = 0
+_DLPACK_ROCM = 10
+_MAX_THREADS_IN_GRID = 2**32 - 1
+_KERNEL_DRIVER = Path("/dev/kfd")
+
+
+@cache
+def _bindings() -> Any:
+    try:
+        from rocm.bindings import hip
+
+        hip.hipRuntimeGetVersion()  # The first call loads the library.
+    except ImportError as error:
+        message = "AMD GPUs need the hip-python package, which exists for Linux on x86-64"
+        raise Error(Category.DEVICE, message) from error
+    except RuntimeError as error:
+        complaint = loader_complaint(error)
+        # NumPy has loaded the system's C++ library by now, and there can be only one.
+        remedy = (
+            "start Python with LD_PRELOAD=$ROCM_PATH/lib/libstdc++.so.6"
+            if "libstdc++" in complaint
+            else INSTALL_ROCM
+        )
+        message = f"cannot load the HIP runtime ({complaint}): {remedy}"
+        raise Error(Category.DEVICE, message) from error
+    return hip
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    """What a HIP function returns besides its status."""
+    status, *results = function(*arguments)
+    if status:
+        hip = _bindings()
+        # Until it is read, the error would also be reported to other libraries on this thread.
+        hip.hipGetLastError()
+        out_of_memory = status == hip.hipError_t.hipErrorOutOfMemory
+        name = "hipErrorOutOfMemory" if out_of_memory else status.name
+        reason = _text(hip.hipGetErrorString(status)[1])
+        raise Error(
+            Category.OOM if out_of_memory else Category.DEVICE,
+            f"{function.__name__} failed: {reason} ({name})",
+        )
+    return results[0] if results else None
+
+
+def _text(characters: Any) -> str:
+    return bytes(characters).partition(b"\0")[0].decode(errors="replace")
+
+
+def count_cards() -> int:
+    hip = _bindings()
+    try:
+        return int(_call(hip.hipGetDeviceCount))
+    except Error as error:
+        if hip.hipError_t.hipErrorNoDevice.name in error.message:
+            return 0
+        raise
+
+
+def find_card() -> Card:
+    hip = _bindings()
+    if not count_cards():
+        raise Error(Category.DEVICE, f"HIP finds no AMD GPU: {_why_no_card()}")
+    properties = _call(hip.hipGetDeviceProperties, _DEVICE)
+    architecture = _text(properties.gcnArchName).partition(":")[0]
+    version = _call(hip.hipRuntimeGetVersion)
+    return Card(
+        # The name comes from a table in libdrm, which containers often lack.
+        name=_text(properties.name).strip() or f"AMD {architecture}",
+        architecture=architecture,
+        units=properties.multiProcessorCount,
+        driver_version=f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}",
+    )
+
+
+def _why_no_card() -> str:
+    if not _KERNEL_DRIVER.exists():
+        return (
+            f"{_KERNEL_DRIVER} is missing. Load the amdgpu driver, "
+            "or give the container /dev/kfd and /dev/dri"
+        )
+    if not os.access(_KERNEL_DRIVER, os.R_OK | os.W_OK):
+        return f"this user may not open {_KERNEL_DRIVER}. Join the groups render and video"
+    return "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, and what rocminfo lists"
+
+
+@dataclass(frozen=True)
+class _Module:
+    handle: Any
+    image: bytes
+    """HIP does not promise to copy it."""
+
+
+class _Callers(threading.local):
+    def __init__(self) -> None:
+        self.devices: list[int] = []
+        """The device that was current at each `with` that this thread is in."""
+
+
+class HipDriver(Driver):
+    dlpack_device = (_DLPACK_ROCM, _DEVICE)
+
+    def __init__(self) -> None:
+        self._hip = _bindings()
+        self._callers = _Callers()
+        with self:
+            flags = self._hip.hipStreamNonBlocking
+            self._stream = _call(self._hip.hipStreamCreateWithFlags, flags)
+        self.stream = int(self._stream)
+
+    def __enter__(self) -> None:
+        previous = _call(self._hip.hipGetDevice)
+        if previous != _DEVICE:
+            _call(self._hip.hipSetDevice, _DEVICE)
+        self._callers.devices.append(previous)
+
+    def __exit__(self, *exception: object) -> None:
+        if (previous := self._callers.devices.pop()) != _DEVICE:
+            _call(self._hip.hipSetDevice, previous)
+
+    def close(self) -> None:
+        _call(self._hip.hipStreamDestroy, self._stream)
+
+    def allocate(self, size: int) -> int:
+        try:
+            return int(_call(self._hip.hipMalloc, size))
+        except Error as error:
+            error.message = f"cannot allocate {size:,} bytes on the GPU: {error.message}"
+            raise
+
+    def free(self, address: int) -> None:
+        _call(self._hip.hipFree, address)
+
+    def allocate_pinned(self, size: int) -> int:
+        flags = self._hip.hipHostMallocMapped | self._hip.hipHostMallocCoherent
+        return int(_call(self._hip.hipHostMalloc, size, flags))
+
+    def free_pinned(self, address: int) -> None:
+        _call(self._hip.hipHostFree, address)
+
+    def upload(self, address: int, host: int, size: int) -> None:
+        # Unlike hipMemcpyAsync, this has finished with the source even if someone has pinned it.
+        kind = self._hip.hipMemcpyKind.hipMemcpyHostToDevice
+        _call(self._hip.hipMemcpyWithStream, address, host, size, kind, self._stream)
+
+    def download(self, host: int, address: int, size: int) -> None:
+        kind = self._hip.hipMemcpyKind.hipMemcpyDeviceToHost
+        _call(self._hip.hipMemcpyAsync, host, address, size, kind, self._stream)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        kind = self._hip.hipMemcpyKind.hipMemcpyDeviceToDevice
+        _call(self._hip.hipMemcpyAsync, destination, source, size, kind, self._stream)
+
+    def synchronize(self) -> None:
+        _call(self._hip.hipStreamSynchronize, self._stream)
+
+    def synchronize_device(self) -> None:
+        _call(self._hip.hipDeviceSynchronize)
+
+    def load(self, image: bytes) -> Handle:
+        return _Module(_call(self._hip.hipModuleLoadData, image), image)
+
+    def unload(self, module: Handle) -> None:
+        _call(self._hip.hipModuleUnload, module.handle)
+
+    def function(self, module: Handle, name: str, shared_bytes: int) -> Handle:
+        # All of the LDS is there without asking.
+        return _call(self._hip.hipModuleGetFunction, module.handle, name.encode())
+
+    def launch(self, call: Call, blocks: int) -> None:
+        if blocks * call.threads > _MAX_THREADS_IN_GRID:
+            raise Error(
+                Category.LIMIT,
+                f"a launch of {blocks:,} blocks of {call.threads} is over HIP's 2^32 threads",
+            )
+        grid, block = (blocks, 1, 1), (call.threads, 1, 1)
+        _call(
+            self._hip.hipModuleLaunchKernel,
+            *(call.function, *grid, *block, call.shared_bytes, self._stream, call.parameters, None),
+        )
+
+    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+        hip = self._hip
+        # In the stricter modes, a hipFree from the garbage collector would spoil the capture.
+        mode = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        _call(hip.hipStreamBeginCapture, self._stream, mode)
+        try:
+            for call, blocks in launches:
+                self.launch(call, blocks)
+        except BaseException:
+            with suppress(Error):
+                _call(hip.hipGraphDestroy, _call(hip.hipStreamEndCapture, self._stream))
+            raise
+        graph = _call(hip.hipStreamEndCapture, self._stream)
+        try:
+            return _call(hip.hipGraphInstantiateWithFlags, graph, 0)
+        finally:
+            _call(hip.hipGraphDestroy, graph)
+
+    def replay(self, graph: Handle) -> None:
+        _call(self._hip.hipGraphLaunch, graph, self._stream)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        _call(self._hip.hipGraphExecDestroy, graph)
+
+    def mark(self) -> Handle:
+        event = _call(self._hip.hipEventCreate)
+        _call(self._hip.hipEventRecord, event, self._stream)
+        return event
+
+    def elapsed_ms(self, start: Handle, end: Handle) -> float:
+        return float(_call(self._hip.hipEventElapsedTime, start, end))
+
+    def destroy_event(self, event: Handle) -> None:
+        _call(self._hip.hipEventDestroy, event)

@@ -1,0 +1,166 @@
+"""The driver of a simulated GPU. Work is done as it is queued, so a fault is raised at once."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from compiler.architectures import Architecture
+from compiler.errors import Category, Error
+from compiler.runtime.driver import Call, Driver, Handle
+from compiler.runtime.library import function_address, load_library, unload_library
+from compiler.toolchains.simulator import runtime_image
+
+_DLPACK_EXTENSION_DEVICE = 12
+
+# The library's state is global: all simulated cards share one memory and take turns.
+_LOCK = threading.RLock()
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    library = load_library(runtime_image(), ctypes.RTLD_GLOBAL)
+    address, size, number = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
+    for function, returned, parameters in (
+        (library.farm_sim_allocate, address, [size]),
+        (library.farm_sim_free, ctypes.c_bool, [address]),
+        (library.farm_sim_is_allocated, ctypes.c_bool, [address, size]),
+        (library.farm_sim_launch, ctypes.c_char_p, [address, *[number] * 3, address, number]),
+    ):
+        function.restype, function.argtypes = returned, parameters
+    return library
+
+
+@dataclass(frozen=True)
+class _Function:
+    name: str
+    entry: int
+
+
+@dataclass(frozen=True)
+class _Launch:
+    call: Call
+    blocks: int
+    arguments: bytes
+
+    @classmethod
+    def capture(cls, call: Call, blocks: int) -> "_Launch":
+        pointers = (ctypes.c_void_p * call.count).from_address(call.parameters)
+        return cls(call, blocks, b"".join(ctypes.string_at(each, 8) for each in pointers))
+
+
+class SimDriver(Driver):
+    dlpack_device = (_DLPACK_EXTENSION_DEVICE, 0)
+    stream = None
+
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+        with _LOCK:
+            self._runtime = _runtime()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def allocate(self, size: int) -> int:
+        with _LOCK:
+            address: int | None = self._runtime.farm_sim_allocate(size)
+        if address is None:
+            raise Error(Category.OOM, f"cannot allocate {size:,} bytes on the simulated GPU")
+        return address
+
+    def free(self, address: int) -> None:
+        with _LOCK:
+            if not self._runtime.farm_sim_free(address):
+                raise Error(Category.DEVICE, f"cannot free {address:#x}, which is no allocation")
+
+    def allocate_pinned(self, size: int) -> int:
+        address = self.allocate(size)
+        ctypes.memset(address, 0, size)
+        return address
+
+    def free_pinned(self, address: int) -> None:
+        self.free(address)
+
+    def holds(self, address: int, size: int) -> bool:
+        """Whether those bytes lie within one allocation."""
+        with _LOCK:
+            return bool(self._runtime.farm_sim_is_allocated(address, size))
+
+    def upload(self, address: int, host: int, size: int) -> None:
+        ctypes.memmove(self._checked(address, size), host, size)
+
+    def download(self, host: int, address: int, size: int) -> None:
+        ctypes.memmove(host, self._checked(address, size), size)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        ctypes.memmove(self._checked(destination, size), self._checked(source, size), size)
+
+    def _checked(self, address: int, size: int) -> int:
+        if not self.holds(address, size):
+            raise Error(Category.DEVICE, f"a copy of {size} bytes at {address:#x} is out of bounds")
+        return address
+
+    def synchronize(self) -> None:
+        pass
+
+    def synchronize_device(self) -> None:
+        pass
+
+    def load(self, image: bytes) -> Handle:
+        return load_library(image)
+
+    def unload(self, module: Handle) -> None:
+        unload_library(module)
+
+    def function(self, module: Handle, name: str, shared_bytes: int) -> Handle:
+        if shared_bytes > self._architecture.shared_bytes:
+            raise Error(
+                Category.DEVICE,
+                f"kernel {name} needs {shared_bytes} bytes of shared memory, "
+                f"and {self._architecture.name} has {self._architecture.shared_bytes}",
+            )
+        return _Function(name, function_address(module, f"{name}_entry"))
+
+    def launch(self, call: Call, blocks: int) -> None:
+        self._run(_Launch.capture(call, blocks))
+
+    def _run(self, launch: _Launch) -> None:
+        call = launch.call
+        sizes = (launch.blocks, call.threads, call.shared_bytes)
+        with _LOCK:
+            fault = self._runtime.farm_sim_launch(
+                call.function.entry, *sizes, launch.arguments, call.count
+            )
+        if fault:
+            raise Error(
+                Category.DEVICE,
+                f"kernel {call.function.name} faulted on simulated {self._architecture.name}: "
+                + fault.decode(errors="replace"),
+            )
+
+    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+        return [_Launch.capture(call, blocks) for call, blocks in launches]
+
+    def replay(self, graph: Handle) -> None:
+        for launch in graph:
+            self._run(launch)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        pass
+
+    def mark(self) -> Handle:
+        return time.perf_counter()
+
+    def elapsed_ms(self, start: Handle, end: Handle) -> float:
+        return float(end - start) * 1000
+
+    def destroy_event(self, event: Handle) -> None:
+        pass

@@ -1,0 +1,141 @@
+"""AMD code objects, from hipRTC. It needs no GPU."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from compiler.architectures import Architecture
+from compiler.errors import Category, Error
+from compiler.plan import Kernel
+from compiler.toolchains.hsaco import read_kernels
+from compiler.toolchains.sources import KERNELS
+from compiler.toolchains.toolchain import CodeObject, Resources, Toolchain
+
+INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
+
+
+@dataclass(frozen=True)
+class Installation:
+    bindings: Any
+    library: Path
+    version: str
+    architectures: frozenset[str]
+
+
+@cache
+def find_hiprtc() -> Installation:
+    # ROCm 6.4 and later keep a cache of their own, which would make a cold compile a warm one.
+    os.environ.setdefault("AMD_COMGR_CACHE", "0")
+    try:
+        from rocm.bindings import hiprtc
+
+        hiprtc.hiprtcVersion()  # The first call loads the library.
+    except ImportError as error:
+        message = "AMD targets need the hip-python package, which exists for Linux on x86-64"
+        raise Error(Category.TOOLCHAIN, message) from error
+    except RuntimeError as error:
+        message = f"cannot load hipRTC ({loader_complaint(error)}): {INSTALL_ROCM}"
+        raise Error(Category.TOOLCHAIN, message) from error
+    library = _loaded_file("libhiprtc.so")
+    # hiprtcVersion says 9.0 in every release, while the file's name has the build.
+    version = library.name.partition(".so.")[2] or f"of {library.stat().st_size} bytes"
+    return Installation(hiprtc, library, version, _known_architectures(library.parent))
+
+
+def loader_complaint(error: RuntimeError) -> str:
+    """The dynamic loader's own words, out of hip-python's message about a library."""
+    return str(error).rpartition("': ")[2].removeprefix("b").strip("'\"")
+
+
+def _loaded_file(stem: str) -> Path:
+    mappings = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in mappings)
+    return next(path for path in paths if path.name.startswith(stem))
+
+
+def _known_architectures(folder: Path) -> frozenset[str]:
+    """Asks the compiler behind hipRTC, since hipRTC itself answers by ending the process."""
+    try:
+        comgr = ctypes.CDLL(str(min(folder.glob("libamd_comgr.so*"), default="libamd_comgr.so")))
+    except OSError as error:
+        message = f"cannot load hipRTC's compiler ({error}): {INSTALL_ROCM}"
+        raise Error(Category.TOOLCHAIN, message) from error
+    count, name = ctypes.c_size_t(), ctypes.c_char_p()
+    comgr.amd_comgr_get_isa_count(ctypes.byref(count))
+    names = set()
+    for index in range(count.value):
+        comgr.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
+        names.add((name.value or b"").decode().removeprefix("amdgcn-amd-amdhsa--"))
+    return frozenset(names)
+
+
+class Hiprtc(Toolchain):
+    source_suffix = ".hip"
+    image_suffix = ".hsaco"
+
+    def __init__(self, architecture: Architecture) -> None:
+        installation = find_hiprtc()
+        self.architecture = architecture
+        self.description = f"hipRTC {installation.version}"
+        if architecture.name not in installation.architectures:
+            raise Error(
+                Category.TOOLCHAIN,
+                f"{self.description} does not know {architecture.name}: "
+                "point ROCM_PATH at a newer ROCm",
+            )
+        self._hiprtc = installation.bindings
+        self.flags = (
+            f"--offload-arch={architecture.name}",
+            "-std=c++17",
+            "-O3",
+            "-fno-strict-aliasing",
+            "--hiprtc-no-builtin-header",
+            "-nogpuinc",
+        )
+
+    def build(self, kernels: Sequence[Kernel]) -> CodeObject:
+        image = self._compile(self.source(kernels))
+        metadata = read_kernels(image)
+        for kernel in metadata:
+            if kernel.wave != self.architecture.wave:
+                raise Error(
+                    Category.TOOLCHAIN,
+                    f"{self.description} built {kernel.name} for waves of {kernel.wave}, not of "
+                    f"{self.architecture.wave}: check HIPRTC_COMPILE_OPTIONS_APPEND",
+                )
+        return CodeObject(
+            image,
+            {k.name: Resources(k.registers, k.spills, k.shared_bytes) for k in metadata},
+        )
+
+    def _compile(self, source: str) -> bytes:
+        hiprtc = self._hiprtc
+        # hip-python keeps every `bytes` and `str` that it is given for ever, but not a buffer.
+        text = bytearray(source.encode() + b"\0")
+        (program,) = self._check(hiprtc.hiprtcCreateProgram(text, b"kernels.hip", 0, [], []))
+        try:
+            options = [os.fsencode(flag) for flag in (*self.flags, f"-I{KERNELS}")]
+            (status,) = hiprtc.hiprtcCompileProgram(program, len(options), options)
+            if status:
+                log = self._fetch(
+                    hiprtc.hiprtcGetProgramLogSize, hiprtc.hiprtcGetProgramLog, program
+                )
+                raise self.failure(log.rstrip(b"\0").decode(errors="replace") or status.name)
+            return self._fetch(hiprtc.hiprtcGetCodeSize, hiprtc.hiprtcGetCode, program)
+        finally:
+            hiprtc.hiprtcDestroyProgram(program.createRef())
+
+    def _fetch(self, get_size: Any, get: Any, program: Any) -> bytes:
+        (size,) = self._check(get_size(program))
+        contents = bytearray(size + 1)
+        self._check(get(program, contents))
+        return bytes(contents[:size])
+
+    def _check(self, returned: tuple[Any, ...]) -> tuple[Any, ...]:
+        if returned[0]:
+            raise self.failure(returned[0].name)
+        return returned[1:]

@@ -1,0 +1,15 @@
+"""The cards' real compilers, where they are installed."""
+
+from compiler.architectures import GPUS, Vendor
+from compiler.errors import Error
+from compiler.toolchains.hiprtc import Hiprtc
+from compiler.toolchains.nvrtc import Nvrtc
+from tests.environment import need
+
+
+def real_toolchain(architecture):
+    card = GPUS[architecture]
+    try:
+        return (Hiprtc if card.vendor is Vendor.AMD else Nvrtc)(card)
+    except Error as error:
+        return need(False, f"a compiler for {architecture}: {error}")
