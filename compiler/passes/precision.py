@@ -95,7 +95,7 @@ def _kind(node: Node, operands: list[_Kind]) -> _Kind:
         return _Kind.LARGE if small and _magnitude(node.outputs[0]) > _LARGEST else _Kind.OTHER
     if op.regions:
         return _Kind.OTHER
-    if isinstance(op, p.Reduce):
+    if isinstance(op, p.Reduce) or (isinstance(op, p.Scatter) and op.op):
         return _Kind.STATISTIC
     if is_op(op, *_TAMING) or (is_op(op, Op.DIV) and operands[1] is _Kind.STATISTIC):
         return _Kind.ACTIVATION if operands[0] is _Kind.LARGE else operands[0]

@@ -78,18 +78,18 @@ class Product:
         """The operand's axis along which the depth runs fastest."""
         return 1 if self._conv else self.node.inputs[operand].rank - 1 - operand
 
-    def left(self, batch: Dim, row: Dim, k: Dim) -> Index:
-        """For a convolution it may lie in the padding."""
-        rows, depths = unflatten(row, self.row_shape), unflatten(k, self.depth_shape)
+    def left(self, batch: Dim, row: Dim, depths: Index) -> Index:
+        """`depths` is an index in `depth_shape`. For a convolution the result may be padding."""
+        rows = unflatten(row, self.row_shape)
         if not self._conv:
-            return (*unflatten(batch, self.batch_shape), *rows, k)
+            return (*unflatten(batch, self.batch_shape), *rows, *depths)
         channel = batch * self.depth_shape[-1] + depths[-1]
         return (rows[0], channel, *under_window(self._conv.window, rows[1:], depths[:-1]))
 
-    def right(self, batch: Dim, column: Dim, k: Dim) -> Index:
+    def right(self, batch: Dim, column: Dim, depths: Index) -> Index:
         if not self._conv:
-            return (*unflatten(batch, self.batch_shape), k, column)
-        *taps, channel = unflatten(k, self.depth_shape)
+            return (*unflatten(batch, self.batch_shape), *depths, column)
+        *taps, channel = depths
         return (batch * self.columns + column, channel, *taps)
 
     def result(self, batch: Dim, row: Dim, column: Dim) -> Index:

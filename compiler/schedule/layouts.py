@@ -15,7 +15,7 @@ from compiler.ir.graph import Graph, Node, Primitive, Types, Value
 from compiler.ir.types import F16, DType
 from compiler.schedule.contractions import CHUNK_BYTES, Product, is_tiled
 from compiler.schedule.hosting import Placement
-from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view
+from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view, unflatten
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,8 @@ class _Assigner:
         batch = Symbol.below("batch", product.batches)
         outer = Symbol.below("outer", product.columns if operand else product.rows)
         step, lane = Symbol.below("step", product.depth // chunk), Symbol.below("lane", chunk)
-        index = (product.right if operand else product.left)(batch, outer, step * chunk + lane)
+        depths = unflatten(step * chunk + lane, product.depth_shape)
+        index = (product.right if operand else product.left)(batch, outer, depths)
         source, at = self.layouts.address(value, index)
         start = at - lane
         fits = lane not in dims.symbols_of(start) and dims.is_multiple(start, chunk)

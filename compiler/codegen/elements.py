@@ -1,0 +1,210 @@
+"""The lowering of primitives: the code that computes one element of a value.
+
+A stored value is loaded. Any other is computed from its operands at the indices that it needs.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TypeAlias
+
+from compiler.codegen import scalars
+from compiler.codegen.accumulators import Accumulator
+from compiler.codegen.body import Body, Scope, Term
+from compiler.codegen.context import Context, weight_of
+from compiler.codegen.memory import load, store
+from compiler.errors import Category, Error
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import Shape, replaced
+from compiler.plan import STATUS
+from compiler.schedule.contractions import under_window
+from compiler.schedule.fusion import Group
+from compiler.schedule.indexing import Index, aligned, flatten, into_view, through_view
+from compiler.schedule.layouts import Copy
+
+Guard: TypeAlias = Term | bool
+"""Where it is false the index may be out of range, and the element is not used."""
+
+
+class Elements:
+    def __init__(self, context: Context, group: Group, body: Body) -> None:
+        self.context, self.group, self.body = context, group, body
+        self.scope = body.top
+        """Where a loop that computes an element goes."""
+        self.reduce: Callable[[Value], Term] | None = None
+        """In a kernel over rows: the reduction of the present row."""
+        self._known: dict[tuple[Value, Index, Guard], Term] = {}
+        self._given: dict[Value, Term] = {}
+        self._behind: dict[tuple[Value, Index], Index] = {}
+
+    def store_root(self, scope: Scope, index: Index) -> None:
+        root = self.group.root
+        term = self._given.get(root) or self._compute(root, index, True)
+        store(self.body, scope, self.context.buffer(root), self.context.offset(root, index), term)
+
+    def finish(self, scope: Scope, index: Index, term: Term) -> None:
+        """The epilogue: from the anchor's element at `index`, store the root's."""
+        assert self.group.anchor is not None
+        self._given[self.group.anchor.outputs[0]] = term
+        for view in self.group.path:
+            after = into_view(view, index)
+            self._behind[view, after], index = index, after
+        self.store_root(scope, index)
+
+    def at(self, value: Value, index: Index, guard: Guard = True) -> Term:
+        if value in self._given:
+            return self._given[value]
+        if guard is False or 0 in value.shape:
+            return self.literal(0, value)
+        key = (value, index, guard)
+        if key not in self._known:
+            weight = weight_of(value)
+            if weight is not None and weight.size == 1:
+                self._known[key] = self.literal(weight.item(), value)
+            elif weight is not None or value in self.context.layouts.stored:
+                buffer, at = self.context.buffer(value), self.context.offset(value, index)
+                self._known[key] = load(self.body, buffer, at, None if guard is True else guard)
+            else:
+                self._known[key] = self._compute(value, index, guard)
+        return self._known[key]
+
+    def literal(self, number: float, like: Value) -> Term:
+        return self.body.fixed(scalars.literal(number, like.dtype), scalars.computed_as(like.dtype))
+
+    def _compute(self, value: Value, index: Index, guard: Guard) -> Term:
+        body, op, inputs = self.body, value.op, value.inputs
+        ctype = scalars.computed_as(value.dtype)
+        match op:
+            case p.Reshape() | p.Transpose() | p.Slice() | p.Broadcast():
+                behind = self._behind.get((value, index))
+                behind = through_view(value, index) if behind is None else behind
+                return self.at(inputs[0], behind, guard)
+            case p.Elementwise():
+                operands = [self.at(x, aligned(index, x), guard) for x in inputs]
+                return body.let(ctype, scalars.operation(op.op, inputs[-1].dtype), *operands)
+            case p.Cast() | p.Bitcast():
+                convert = scalars.cast if isinstance(op, p.Cast) else scalars.bitcast
+                template = convert(inputs[0].dtype, op.dtype)
+                return body.let(ctype, template, self.at(inputs[0], index, guard))
+            case Copy():
+                return self.at(inputs[0], index, guard)
+            case p.Iota():
+                return body.let(ctype, "{}", body.index(index[0]))
+            case p.Sizes():
+                return self._size(op, flatten(index, op.shape), ctype)
+            case p.Pad():
+                return self._padded(value, op, index, guard)
+            case p.Concat():
+                return self._joined(value, op.axis, index, guard)
+            case p.Take():
+                end = op.axis + inputs[1].rank
+                at = self.position(value, inputs[1], index[op.axis : end], op.axis, guard)
+                guard = body.both(guard, body.less(0, inputs[0].shape[op.axis]))
+                return self.at(inputs[0], (*index[: op.axis], at, *index[end:]), guard)
+            case p.Reduce() if self.reduce:
+                self._given[value] = self.reduce(value)
+                return self._given[value]
+            case p.WindowReduce() | p.Conv() | p.MatMul():
+                self._given[value] = self._looped(value, index)
+                return self._given[value]
+        raise Error(Category.UNSUPPORTED_OPERATOR, f"no kernel computes {type(op).__name__}")
+
+    def _size(self, op: p.Sizes, at: Dim, ctype: str) -> Term:
+        body = self.body
+        listed = [body.fixed(f"({ctype}){body.function.argument(n)}", ctype) for n in op.values]
+        if isinstance(at, int):
+            return listed[min(max(at, 0), len(listed) - 1)]
+        result = listed[0]
+        for i, term in enumerate(listed[1:], 1):
+            result = body.let(ctype, f"{{}} == {i} ? {{}} : {{}}", body.index(at), term, result)
+        return result
+
+    def choose(self, condition: Guard, chosen: Term, otherwise: Term) -> Term:
+        if isinstance(condition, bool):
+            return chosen if condition else otherwise
+        return self.body.let(chosen.ctype, "{} ? {} : {}", condition, chosen, otherwise)
+
+    def _padded(self, value: Value, op: p.Pad, index: Index, guard: Guard) -> Term:
+        x, fill = value.inputs
+        inner = tuple(at - before for at, before in zip(index, op.before, strict=True))
+        padded = [i for i in range(x.rank) if (op.before[i], op.after[i]) != (0, 0)]
+        inside = self.body.both(*(self.body.within(inner[i], x.shape[i]) for i in padded))
+        element = self.at(x, inner, self.body.both(guard, inside))
+        return self.choose(inside, element, self.at(fill, ()))
+
+    def _joined(self, value: Value, axis: int, index: Index, guard: Guard) -> Term:
+        start: Dim = 0
+        result = None
+        for x in value.inputs:
+            at = index[axis] - start
+            inside = self.body.within(at, x.shape[axis])
+            element = self.at(x, replaced(index, axis, at), self.body.both(guard, inside))
+            result = self.choose(inside, element, result) if result else element
+            start += x.shape[axis]
+        assert result is not None
+        return result
+
+    def position(self, user: Value, indices: Value, index: Index, axis: int, guard: Guard) -> Dim:
+        """An element of `indices` as a valid index into an axis of the user's first input."""
+        body, size = self.body, user.inputs[0].shape[axis]
+        given, limit = self.at(indices, index, guard), body.index(size)
+        known = weight_of(indices)
+        if known is not None and isinstance(size, int) and ((known >= 0) & (known < size)).all():
+            return body.variable(body.let("ix", "(ix){}", given), size)
+        wrapped = body.let("i64", "{0} < 0 ? (i64){0} + {1} : (i64){0}", given, limit)
+        valid = body.let("i32", "(u64){} < (u64){}", wrapped, limit)
+        wrong = body.both(guard, body.let("i32", "!{}", valid))
+        if isinstance(wrong, Term):
+            status = body.function.buffer(STATUS, written=True)
+            number = body.function.argument(self.context.fault(user.node and user.node.origin))
+            body.write(f"if ({{}}) *{status} = (i32){number};", wrong, scope=wrong.scope)
+        return body.variable(body.let("ix", "{} ? (ix){} : 0", valid, wrapped), size)
+
+    def _looped(self, value: Value, index: Index) -> Term:
+        """Pooling, and the contractions that are too narrow for a tile."""
+        op, (x, *weights) = value.op, value.inputs
+        combine = op.op if isinstance(op, p.WindowReduce) else Op.ADD
+        total = Accumulator(self.body, self.scope, combine, value.dtype)
+        with ExitStack() as loops:
+            scope, guard = self.scope, True
+            if isinstance(op, p.Conv | p.WindowReduce):
+                scope, taps = self._nest(loops, scope, op.window.size)
+                places = under_window(op.window, index[2:], taps)
+                padded = zip(places, x.shape[2:], op.window.before, op.window.after, strict=True)
+                inside = [self.body.within(at, n) for at, n, *pads in padded if pads != [0, 0]]
+                guard = self._skip_unless(scope, self.body.both(*inside))
+            if isinstance(op, p.WindowReduce):
+                element = self.at(x, (*index[:2], *places), guard)
+            else:
+                (w,) = weights
+                scope, (k,) = self._nest(
+                    loops, scope, [w.shape[1 if isinstance(op, p.Conv) else -2]]
+                )
+                if isinstance(op, p.Conv):
+                    channel = index[1] // (w.shape[0] // op.groups) * w.shape[1] + k
+                    left, right = (index[0], channel, *places), (index[1], k, *taps)
+                else:
+                    left, right = (*index[:-1], k), (*index[: w.rank - 2], k, index[-1])
+                factors = self.at(x, left, guard), self.at(w, right)
+                element = self.body.let(factors[0].ctype, "{} * {}", *factors)
+            if not (isinstance(guard, Term) and guard.assumed):
+                nothing = self.literal(p.identity(combine, value.dtype), value)
+                element = self.choose(guard, element, nothing)
+            total.add(scope, element)
+        return total.result()
+
+    def _nest(self, loops: ExitStack, scope: Scope, shape: Sequence[Dim]) -> tuple[Scope, Shape]:
+        index: list[Dim] = []
+        for extent in shape:
+            scope, at = loops.enter_context(self.body.loop(scope, extent))
+            index.append(0 if extent == 1 else at)
+        return scope, tuple(index)
+
+    def _skip_unless(self, scope: Scope, guard: Guard) -> Guard:
+        """A CPU branches around padding. A GPU does better with all of a window's loads in flight."""
+        if self.body.gpu or isinstance(guard, bool) or guard.varies:
+            return guard
+        self.body.write("if (!{}) continue;", guard, scope=scope)
+        return Term(guard.text, guard.ctype, scope, assumed=True)

@@ -1,0 +1,85 @@
+"""One kernel's arguments, and the text around its body."""
+
+import hashlib
+from collections.abc import Sequence
+
+from compiler.architectures import Architecture
+from compiler.codegen.scalars import stored_as
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Origin
+from compiler.plan import Buffer, Kernel, Launch
+
+NAME = "@"
+"""Stands for the kernel's name in its source, from which the name is derived."""
+
+
+class Function:
+    """Arguments are numbered as they are first used, so that equal kernels have equal text."""
+
+    def __init__(self, architecture: Architecture, origins: Sequence[Origin]) -> None:
+        self.architecture = architecture
+        self._origins = tuple(origins)
+        self._buffers: dict[Buffer, str] = {}
+        self._written: dict[Buffer, None] = {}
+        self._sizes: dict[object, tuple[str, Dim]] = {}
+
+    def buffer(self, buffer: Buffer, written: bool = False) -> str:
+        if written:
+            self._written[buffer] = None
+        return self._buffers.setdefault(buffer, f"b{len(self._buffers)}")
+
+    def size(self, dim: Dim) -> str:
+        """`dim` as an index: a literal, or an argument."""
+        if isinstance(dim, int) and abs(dim) < 2**31:
+            return str(dim) if dim >= 0 else f"({dim})"
+        return f"(ix){self.argument(dim)}"
+
+    def argument(self, dim: Dim) -> str:
+        """An int64 argument, even where `dim` is a constant."""
+        return self._sizes.setdefault(dim, (f"s{len(self._sizes)}", dim))[0]
+
+    def parameters(self) -> list[str]:
+        """Complete only once every body is written."""
+        restrict = "__restrict__"
+        buffers = [
+            f"{'' if buffer in self._written else 'const '}{stored_as(buffer.dtype)}* {restrict} {name}"
+            for buffer, name in self._buffers.items()
+        ]
+        return [*buffers, *(f"i64 {name}" for name, _ in self._sizes.values())]
+
+    def unpacked(self) -> str:
+        """The start of a CPU function that has `arguments`."""
+        return "".join(
+            f"  {parameter} = {'(void*)' * (i < len(self._buffers))}arguments[{i}];\n"
+            for i, parameter in enumerate(self.parameters())
+        )
+
+    def launch(
+        self,
+        kind: str,
+        body: str,
+        blocks: Dim,
+        *,
+        threads: int = 1,
+        shared_bytes: int = 0,
+        headers: Sequence[str] = (),
+        preamble: str = "",
+    ) -> Launch:
+        if self.architecture.is_gpu:
+            headers = headers or ["gpu/gpu.h"]
+            head = f"KERNEL({threads}) {NAME}({', '.join(self.parameters())}) {{\n"
+        else:
+            head = f"void {NAME}(const i64* arguments, i64 first, i64 end, void* workspace) {{\n"
+            head += self.unpacked()
+        includes = "".join(f'#include "{name}"\n' for name in (self.architecture.header, *headers))
+        source = f"{includes}{preamble}{head}{body}}}\n"
+        digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
+        name = f"{kind}_{digest[:16]}"
+        return Launch(
+            Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes),
+            tuple(self._buffers),
+            tuple(self._written),
+            tuple(dim for _, dim in self._sizes.values()),
+            blocks,
+            self._origins,
+        )

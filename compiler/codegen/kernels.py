@@ -1,0 +1,42 @@
+"""Which generator writes the kernels of which group."""
+
+from collections.abc import Callable
+
+from compiler.codegen.context import Context
+from compiler.codegen.cpu_gemm import generate_cpu_gemm
+from compiler.codegen.gpu_gemm import generate_gpu_gemm
+from compiler.codegen.nests import generate_nest
+from compiler.codegen.ordered import generate_cumulative, generate_scatter
+from compiler.errors import Error
+from compiler.ir import primitives as p
+from compiler.plan import Launch
+from compiler.schedule.contractions import is_tiled
+from compiler.schedule.fusion import Group
+
+Generator = Callable[[Context, Group], list[Launch]]
+
+_TEMPLATES: dict[type, Generator] = {
+    p.Scatter: generate_scatter,
+    p.Cumulative: generate_cumulative,
+}
+
+
+def generate(context: Context, group: Group) -> list[Launch]:
+    if 0 in group.root.shape:
+        return []
+    try:
+        return [each for each in _generator(context, group)(context, group) if each.blocks != 0]
+    except Error as error:
+        node = group.anchor or group.root.node
+        if node and node.origin and not error.operator:
+            error.operator, error.node = node.origin.operator, node.origin.name
+        raise
+
+
+def _generator(context: Context, group: Group) -> Generator:
+    if group.anchor is None:
+        return generate_nest
+    op = group.anchor.op
+    if isinstance(op, p.Conv | p.MatMul) and is_tiled(op, *group.anchor.inputs):
+        return generate_gpu_gemm if context.architecture.is_gpu else generate_cpu_gemm
+    return _TEMPLATES.get(type(op), generate_nest)

@@ -1,0 +1,228 @@
+"""Kernels that are a loop nest over their root: elementwise, pooling, and reductions over rows.
+
+The work is cut into units. A unit is a run of lanes along the axis that is innermost in memory,
+or, where that axis is reduced, one row. On a GPU a thread takes a unit, or a team shares its row;
+on a CPU a task takes many.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from compiler.codegen.accumulators import Accumulator
+from compiler.codegen.body import MOST_LANES, Body, Scope, Term
+from compiler.codegen.context import Context
+from compiler.codegen.elements import Elements
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Value
+from compiler.ir.types import Shape
+from compiler.plan import Launch
+from compiler.schedule.fusion import Group
+from compiler.schedule.indexing import Index, unflatten
+from compiler.schedule.layouts import storage_type
+
+_THREADS = 128
+_LARGEST_TEAM = 512
+_LONG_ROW = 512
+"""In runs of lanes. A row of unknown length gets a wave up to this, and a block beyond."""
+_TASK_ELEMENTS = 1 << 14
+_CPU_RUNS = (64, 48, 32, 16)
+
+
+@dataclass(frozen=True)
+class _Space:
+    """The axes of size other than 1, in the order of memory."""
+
+    shape: Shape
+    outer: tuple[int, ...]
+    row: tuple[int, ...]
+    innermost: int | None
+
+    def sizes(self, axes: tuple[int, ...]) -> list[Dim]:
+        return [self.shape[axis] for axis in axes]
+
+    @property
+    def row_length(self) -> Dim:
+        return dims.product(self.sizes(self.row))
+
+    @property
+    def inner_size(self) -> Dim:
+        return 1 if self.innermost is None else self.shape[self.innermost]
+
+    @property
+    def lanes_along_row(self) -> bool:
+        return self.innermost in self.row
+
+
+def generate_nest(context: Context, group: Group) -> list[Launch]:
+    leader = group.row_source or group.root
+    reduced = group.rows.axes if group.rows else ()
+    axes = [axis for axis in context.layouts.orders[leader] if leader.shape[axis] != 1]
+    space = _Space(
+        leader.shape,
+        tuple(axis for axis in axes if axis not in reduced),
+        tuple(axis for axis in axes if axis in reduced),
+        axes[-1] if axes else None,
+    )
+    if not context.architecture.is_gpu:
+        return [_CpuNest(context, group, space).launch()]
+    width = gpu_width(group, space.inner_size)
+    runs = space.row_length // width if space.lanes_along_row else space.row_length
+    if isinstance(runs, int):
+        return [_GpuNest(context, group, space, width, _team(space, runs)).launch(1)]
+    long = dims.if_less(_LONG_ROW, runs)
+    return [
+        _GpuNest(context, group, space, width, context.architecture.wave).launch(1 - long),
+        _GpuNest(context, group, space, width, _LARGEST_TEAM).launch(long),
+    ]
+
+
+def gpu_width(group: Group, size: Dim) -> int:
+    """Lanes that fill 16 bytes of the narrowest tensor, or fewer so as to divide `size`."""
+    large = [v for v in (group.root, *group.reads) if v.size != 1] or [group.root]
+    widest = 8 if any(storage_type(value).itemsize <= 2 for value in large) else 4
+    return next(n for n in (8, 4, 2, 1) if n <= widest and dims.is_multiple(size, n))
+
+
+def _team(space: _Space, runs: int) -> int:
+    """Enough threads that each has a few loads to wait for at once."""
+    each = 2 if space.lanes_along_row else 8
+    if runs <= (1 if space.lanes_along_row else 16):
+        return 1
+    return min(1 << (math.ceil(runs / each) - 1).bit_length(), _LARGEST_TEAM)
+
+
+class _Nest:
+    team = 1
+
+    def __init__(self, context: Context, group: Group, space: _Space) -> None:
+        self.group, self.space = group, space
+        self.function = context.function(group)
+        self.body = Body(self.function)
+        self.elements = Elements(context, group, self.body)
+        self.elements.reduce = self._reduce
+        self._outer: Index = ()
+
+    @property
+    def kind(self) -> str:
+        if self.group.anchor:
+            return "pool" if isinstance(self.group.anchor.op, p.WindowReduce) else "direct"
+        return "reduce" if self.group.rows else "map"
+
+    def unit(self, scope: Scope, outer: Index) -> None:
+        """The code of one unit, given its index on the outer axes."""
+        self.elements.scope, self._outer = scope, outer
+        if self.space.row and self.group.root.shape == self.space.shape:
+            with self.along_row(scope) as (inner, at):
+                self.elements.store_root(inner, self._index(at))
+        elif self.team == 1:
+            self.elements.store_root(scope, self._index(0))
+        else:
+            with self.body.block(scope, "if (member == 0)") as inner:
+                self.elements.store_root(inner, self._index(0))
+
+    @contextmanager
+    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
+        raise NotImplementedError
+
+    def _index(self, in_row: Dim) -> Index:
+        space = self.space
+        along = unflatten(in_row, space.sizes(space.row))
+        placed = dict(zip((*space.outer, *space.row), (*self._outer, *along), strict=True))
+        return tuple(placed.get(axis, 0) for axis in range(len(space.shape)))
+
+    def _reduce(self, value: Value) -> Term:
+        assert isinstance(value.op, p.Reduce)
+        total = Accumulator(self.body, self.elements.scope, value.op.op, value.dtype)
+        with self.along_row(self.elements.scope) as (inner, at):
+            total.add(inner, self.elements.at(value.inputs[0], self._index(at)))
+        return total.result(self.team)
+
+
+class _GpuNest(_Nest):
+    def __init__(self, context: Context, group: Group, space: _Space, width: int, team: int):
+        super().__init__(context, group, space)
+        self.width, self.team = width, team
+
+    def launch(self, enabled: Dim) -> Launch:
+        body, space, team = self.body, self.space, self.team
+        wave = self.function.architecture.wave
+        threads = team if team > wave else _THREADS
+        width = 1 if space.lanes_along_row else self.width
+        units = dims.product(space.sizes(space.outer)) // width
+        count = body.index(units).text
+        body.top.items += [
+            f"ix unit = block_index() * {threads // team} + (u32)thread_index() / {team};",
+            f"ix member = (u32)thread_index() % {team};",
+            # A team must stay for its wave's shuffles, so a spare one repeats the last unit.
+            f"if (unit >= {count}) " + ("return;" if team == 1 else f"unit = {count} - 1;"),
+        ]
+        with body.block(body.top) as scope:
+            flat = body.parameter("unit", units) * width + body.add_lanes(scope, width)
+            self.unit(scope, unflatten(flat, space.sizes(space.outer)))
+        blocks = dims.ceil_div(units, threads // team) * enabled
+        shared = 8 * team // wave if team > wave else 0
+        return self.function.launch(
+            self.kind, body.text(), blocks, threads=threads, shared_bytes=shared
+        )
+
+    @contextmanager
+    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
+        width = self.width if self.space.lanes_along_row else 1
+        runs = self.space.row_length // width
+        with self.body.team_loop(scope, runs, self.team) as (inner, run):
+            yield inner, run * width + self.body.add_lanes(inner, width)
+
+
+class _CpuNest(_Nest):
+    def launch(self) -> Launch:
+        body, space = self.body, self.space
+        sizes = space.sizes(space.outer)
+        length: Dim = 1 if space.lanes_along_row or not sizes else sizes.pop()
+        width = self._width(length)
+        runs = dims.ceil_div(length, width)
+        units = dims.product(sizes) * runs
+        work = dims.minimum(length, width) * space.row_length * self._taps()
+        each = dims.maximum(_TASK_ELEMENTS // dims.maximum(work, 1), 1)
+        count, step = body.index(units).text, body.index(each).text
+        body.top.items.append(f"ix stop = end * {step} < {count} ? end * {step} : {count};")
+        with body.block(body.top, f"for (ix unit = first * {step}; unit < stop; unit++)") as scope:
+            *outer, run = unflatten(body.variable(Term("unit", "ix", scope), units), [*sizes, runs])
+            lanes = None
+            if not dims.is_multiple(length, width):
+                lanes = body.index(dims.minimum(length - run * width, width)).text
+            at = run * width + body.add_lanes(scope, width, lanes)
+            self.unit(scope, (*outer, at)[: len(space.outer)])
+        return self.function.launch(self.kind, body.text(), dims.ceil_div(units, each))
+
+    def _width(self, length: Dim) -> int:
+        """Short runs where lanes keep sums or must agree on a side of a boundary; else long ones."""
+        parts = [
+            x.shape[node.op.axis]
+            for node in self.group.nodes
+            if isinstance(node.op, p.Concat) and node.op.axis == self.space.innermost
+            for x in node.inputs
+        ]
+        looped = bool(self.group.anchor or self.space.row)
+        if looped or parts:
+            for width in _CPU_RUNS:
+                if all(dims.is_multiple(size, width) for size in (length, *parts)):
+                    return width
+        most = _CPU_RUNS[0] if looped else MOST_LANES
+        return max(min(length, most), 1) if isinstance(length, int) else most
+
+    def _taps(self) -> Dim:
+        op = self.group.anchor.op if self.group.anchor else None
+        return dims.product(op.window.size) if isinstance(op, p.Conv | p.WindowReduce) else 1
+
+    @contextmanager
+    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
+        if self.space.lanes_along_row:
+            with self.body.block(scope) as inner:
+                yield inner, self.body.add_lanes(inner, self.space.row_length)
+        else:
+            with self.body.loop(scope, self.space.row_length) as (inner, at):
+                yield inner, at

@@ -1,0 +1,145 @@
+"""Chooses the tile of a GPU's matrix product, from its shape and the card."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from compiler.architectures import Architecture
+from compiler.ir import dims
+from compiler.ir.dims import Bindings, Dim
+from compiler.ir.types import F16, F32, arithmetic_type
+from compiler.schedule.contractions import Product
+
+_MOST_VARIANTS = 3
+_ROWS_TRIED = [1 << n for n in range(4, 19)]
+_TYPICAL_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The arguments of `Tiling` in `kernels/gpu/gemm.h`."""
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+    deep: int
+    row_bytes: int
+    stages: int
+
+    @property
+    def waves(self) -> int:
+        return self.down * self.across * self.deep
+
+    def shared_bytes(self, sum_bytes: int) -> int:
+        pipeline = self.stages * (self.rows + self.columns) * self.row_bytes
+        return max(pipeline, self.deep * self.rows * (self.columns + 8) * sum_bytes)
+
+
+_TILINGS = (
+    Tiling(128, 128, 2, 4, 1, 128, 3),
+    Tiling(128, 64, 2, 2, 1, 128, 3),
+    Tiling(128, 32, 4, 1, 1, 128, 3),
+    Tiling(128, 16, 4, 1, 1, 128, 3),
+    Tiling(64, 64, 2, 2, 1, 128, 4),
+    Tiling(64, 32, 2, 1, 2, 256, 4),
+    Tiling(32, 32, 1, 1, 4, 256, 5),
+    Tiling(16, 32, 1, 1, 4, 512, 4),
+    Tiling(16, 16, 1, 1, 4, 512, 4),
+)
+_PLAIN_TILINGS = (
+    Tiling(128, 128, 4, 2, 1, 128, 3),
+    Tiling(128, 64, 4, 2, 1, 128, 3),
+    Tiling(128, 32, 4, 1, 1, 128, 3),
+    Tiling(64, 64, 2, 2, 2, 128, 4),
+    Tiling(64, 32, 2, 1, 4, 256, 3),
+    Tiling(32, 32, 1, 1, 8, 256, 4),
+    Tiling(16, 32, 1, 1, 8, 512, 3),
+    Tiling(16, 16, 1, 1, 8, 512, 3),
+)
+
+
+def uses_matrix_cores(architecture: Architecture, product: Product) -> bool:
+    if product.dtype == F16:
+        return architecture.matrix_cores
+    return product.dtype == F32 and architecture.fp32_matrix_cores
+
+
+def choose_tilings(architecture: Architecture, product: Product) -> list[tuple[Tiling, Dim]]:
+    """Each tiling with a flag that is 1 for the sizes at which it is the one to launch."""
+    options = _options(architecture, product)
+    if isinstance(product.rows * product.batches, int):
+        rows, batches = _guess(product.rows), _guess(product.batches)
+        return [(min(options, key=lambda t: _cycles(architecture, product, t, rows, batches)), 1)]
+    if product.batch_shape and not isinstance(product.batches, int):
+        measure = product.batches * product.rows
+        cases = [(_guess(product.rows), max(n // _guess(product.rows), 1)) for n in _ROWS_TRIED]
+    else:
+        measure, cases = product.rows, [(n, _guess(product.batches)) for n in _ROWS_TRIED]
+    costs = {t: [_cycles(architecture, product, t, *case) for case in cases] for t in options}
+    kept = _best_few(costs)
+    flags: dict[Tiling, Dim] = {}
+    reached: Dim = 1
+    winners = [min(kept, key=lambda t: costs[t][i]) for i in range(len(cases))]
+    for i, tiling in enumerate(winners):
+        if i + 1 == len(winners) or winners[i + 1] != tiling:
+            beyond = dims.if_less(_ROWS_TRIED[i] * 3 // 2, measure) if i + 1 < len(winners) else 0
+            flags[tiling], reached = flags.get(tiling, 0) + reached - beyond, beyond
+    return [(tiling, flag) for tiling, flag in flags.items() if flag != 0]
+
+
+def _best_few(costs: dict[Tiling, list[float]]) -> list[Tiling]:
+    """Add tilings one by one, while each makes the choice clearly better over all sizes."""
+
+    def total(tilings: list[Tiling]) -> float:
+        return sum(math.log(min(each)) for each in zip(*(costs[t] for t in tilings), strict=True))
+
+    kept = [min(costs, key=lambda t: total([t]))]
+    while len(kept) < _MOST_VARIANTS:
+        best = min(costs, key=lambda t: total([*kept, t]))
+        if total(kept) - total([*kept, best]) < 0.5:
+            break
+        kept.append(best)
+    return kept
+
+
+def _guess(dim: Dim) -> int:
+    sizes = Bindings()
+    for symbol in dims.symbols_of(dim):
+        sizes.bind(symbol, _TYPICAL_SIZE)
+    return max(sizes(dim), 1)
+
+
+def _options(architecture: Architecture, product: Product) -> list[Tiling]:
+    matrix = uses_matrix_cores(architecture, product)
+    sum_bytes = arithmetic_type(product.dtype).itemsize
+    step_bytes = 16 * product.dtype.itemsize if matrix else 16
+    options = []
+    for tiling in _TILINGS if matrix else _PLAIN_TILINGS:
+        if isinstance(product.depth, int):
+            steps = -(-product.depth * product.dtype.itemsize // tiling.row_bytes)
+            tiling = dataclasses.replace(tiling, stages=max(min(tiling.stages, steps + 1), 2))
+        while tiling.stages > 2 and tiling.shared_bytes(sum_bytes) > architecture.shared_bytes:
+            tiling = dataclasses.replace(tiling, stages=tiling.stages - 1)
+        fits = tiling.shared_bytes(sum_bytes) <= architecture.shared_bytes
+        if fits and tiling.row_bytes // tiling.deep >= step_bytes:
+            options.append(tiling)
+    return options
+
+
+def _cycles(
+    architecture: Architecture, product: Product, tiling: Tiling, rows: int, batches: int
+) -> float:
+    """A multiprocessor's time: for each step, the slowest of its cache, its shared memory and its
+    arithmetic; and for each block, the wait to fill the pipeline and to write the result."""
+    blocks = batches * -(-rows // tiling.rows) * -(-_guess(product.columns) // tiling.columns)
+    turns = -(-blocks // architecture.units)
+    steps = -(-_guess(product.depth) * product.dtype.itemsize // tiling.row_bytes)
+    area, depth = tiling.rows * tiling.columns, tiling.row_bytes // product.dtype.itemsize
+    fetched = (tiling.rows + tiling.columns) * tiling.row_bytes
+    reread = (tiling.rows * tiling.across + tiling.columns * tiling.down) * tiling.row_bytes
+    if uses_matrix_cores(architecture, product):
+        step = max(fetched / 40, (fetched + reread) / 128, area * depth / 1200)
+    else:
+        step = max(fetched / 40, area * depth / 110 + reread / 64)
+    return turns * (steps * (step + 40) + area * tiling.deep / 16 + 300) + 1500

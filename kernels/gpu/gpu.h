@@ -1,0 +1,82 @@
+// What every GPU kernel starts from, after its architecture's header.
+#pragma once
+
+// The host refuses a run in which a tensor has 2**31 elements.
+typedef i32 ix;
+
+#include "scalar.h"
+
+DEVICE float exp_f32(float x) { return expf(x); }
+DEVICE float tanh_f32(float x) { return tanhf(x); }
+DEVICE float erf_f32(float x) { return erff(x); }
+DEVICE float sigmoid_f32(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -1.44269504f)); }
+
+DEVICE int smaller(int a, int b) { return a < b ? a : b; }
+
+// N neighbouring elements, which move with the widest loads and stores.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T v[N];
+};
+
+// Copying a pack as words keeps the compiler from splitting it into its elements.
+template <int BYTES> struct Word { typedef Pack<u32, BYTES / 4> Type; };
+template <> struct Word<2> { typedef u16 Type; };
+template <> struct Word<1> { typedef u8 Type; };
+
+template <int N, class T>
+DEVICE Pack<T, N> load_pack(const T* from, bool valid = true) {
+  typedef typename Word<sizeof(T) * N>::Type Raw;
+  union {
+    Raw raw;
+    Pack<T, N> pack;
+  } both = {};
+  if (valid) both.raw = *reinterpret_cast<const Raw*>(from);
+  return both.pack;
+}
+
+template <int N, class T>
+DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
+  typedef typename Word<sizeof(T) * N>::Type Raw;
+  union {
+    Pack<T, N> pack;
+    Raw raw;
+  } both = {pack};
+  *reinterpret_cast<Raw*>(to) = both.raw;
+}
+
+// Combines `x` over each TEAM neighbouring threads, and gives all of them the result. A team that
+// is larger than a wave is the whole block, and needs 8 bytes of shared memory for each wave.
+template <int TEAM, class T, class Combine>
+DEVICE T team_reduce(T x, Combine combine) {
+  UNROLL for (int step = (TEAM < WAVE ? TEAM : WAVE) / 2; step > 0; step /= 2)
+    x = combine(x, shuffle_xor(x, step));
+  if constexpr (TEAM > WAVE) {
+    T* partial = reinterpret_cast<T*>(shared_memory());
+    if (thread_index() % WAVE == 0) partial[thread_index() / WAVE] = x;
+    barrier();
+    x = partial[0];
+    UNROLL for (int wave = 1; wave < TEAM / WAVE; wave++) x = combine(x, partial[wave]);
+    barrier();
+  }
+  return x;
+}
+
+template <int BYTES> struct AtomicWord { typedef u32 Type; };
+template <> struct AtomicWord<8> { typedef u64 Type; };
+
+// `*place = change(*place)`, atomically, for a type of any width.
+template <class T, class Change>
+DEVICE void atomic_change(T* place, Change change) {
+  typedef typename AtomicWord<sizeof(T)>::Type Raw;
+  int at = reinterpret_cast<u64>(place) % sizeof(Raw) / sizeof(T);
+  Raw* word = reinterpret_cast<Raw*>(place - at);
+  for (Raw seen = *word, expected = ~seen; seen != expected;) {
+    union {
+      Raw raw;
+      T elements[sizeof(Raw) / sizeof(T)];
+    } both = {expected = seen};
+    both.elements[at] = change(both.elements[at]);
+    seen = atomic_cas(word, expected, both.raw);
+  }
+}

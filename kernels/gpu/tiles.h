@@ -1,0 +1,88 @@
+// Tiles of a matrix product's operands in shared memory, and how a wave multiplies them.
+#pragma once
+
+#include "gpu/gpu.h"
+
+// Rows of ROW_BYTES along the depth. Each row's 16-byte chunks are permuted by the row's number, so
+// that the same chunk of eight neighbouring rows lies in eight different groups of banks.
+template <class T, int ROW_BYTES>
+struct Tile {
+  static_assert(ROW_BYTES % 128 == 0, "the permutation needs eight chunks");
+  static constexpr int CHUNK = 16 / sizeof(T), DEPTH = ROW_BYTES / sizeof(T);
+  char* start;
+
+  DEVICE T* at(u32 row, u32 k) const {
+    return reinterpret_cast<T*>(start + row * ROW_BYTES + ((k / CHUNK) ^ (row % 8)) * 16) + k % CHUNK;
+  }
+  DEVICE Tile from_row(int row) const { return {start + row * ROW_BYTES}; }
+};
+
+template <class T> struct SumOf { typedef T Type; };
+template <> struct SumOf<half> { typedef float Type; };
+
+template <class T> DEVICE T widen(T x) { return x; }
+DEVICE float widen(half x) { return half_to_float(x); }
+
+// A wave's ROWS x COLUMNS of sums, on the matrix cores.
+template <class T, int ROWS, int COLUMNS>
+struct MatrixSums {
+  typedef MatrixCore<T> Core;
+  static constexpr int STEP = Core::K, DOWN = ROWS / 16, ACROSS = COLUMNS / 16;
+  typename Core::C sums[DOWN][ACROSS] = {};
+
+  template <class Operand>
+  DEVICE void add(Operand left, Operand right, int k, int lane) {
+    typename Core::B b[ACROSS];
+    UNROLL for (int j = 0; j < ACROSS; j++) {
+      auto at = [&](int row, int i) { return right.from_row(j * 16).at(row, k + i); };
+      b[j] = Core::load_b(at, lane);
+    }
+    UNROLL for (int i = 0; i < DOWN; i++) {
+      auto at = [&](int row, int j) { return left.from_row(i * 16).at(row, k + j); };
+      typename Core::A a = Core::load_a(at, lane);
+      UNROLL for (int j = 0; j < ACROSS; j++) Core::multiply_add(sums[i][j], a, b[j]);
+    }
+  }
+
+  template <int DEPTH, class Operand>
+  DEVICE void add_all(Operand left, Operand right, int first, int lane) {
+    UNROLL for (int k = 0; k < DEPTH; k += STEP) add(left, right, first + k, lane);
+  }
+
+  DEVICE void write(float* to, int stride, int lane) const {
+    UNROLL for (int i = 0; i < DOWN; i++)
+      UNROLL for (int j = 0; j < ACROSS; j++)
+        UNROLL for (int e = 0; e < Core::COUNT; e++)
+          to[(i * 16 + Core::row(lane, e)) * stride + j * 16 + Core::column(lane, e)] = sums[i][j].v[e];
+  }
+};
+
+// The same with ordinary multiply-adds, for the types and the cards that have no matrix cores.
+// Eight lanes lie side by side, so that each load of a chunk is free of bank conflicts.
+template <class T, int ROWS, int COLUMNS>
+struct PlainSums {
+  typedef typename SumOf<T>::Type Sum;
+  static constexpr int STEP = 16 / sizeof(T), TALL = WAVE / 8;
+  static constexpr int DOWN = ROWS / TALL, ACROSS = COLUMNS / 8;
+  Sum sums[DOWN][ACROSS] = {};
+
+  template <int DEPTH, class Operand>
+  DEVICE void add_all(Operand left, Operand right, int first, int lane) {
+    _Pragma("unroll 2") for (int k = first; k < first + DEPTH; k += STEP) {
+      Pack<T, STEP> b[ACROSS];
+      UNROLL for (int j = 0; j < ACROSS; j++)
+        b[j] = load_pack<STEP>(right.from_row(j * 8).at(lane % 8, k));
+      UNROLL for (int i = 0; i < DOWN; i++) {
+        Pack<T, STEP> a = load_pack<STEP>(left.at(i * TALL + lane / 8, k));
+        UNROLL for (int e = 0; e < STEP; e++)
+          UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += widen(a.v[e]) * widen(b[j].v[e]);
+      }
+    }
+  }
+
+  DEVICE void write(Sum* to, int stride, int lane) const {
+    UNROLL for (int i = 0; i < DOWN; i++)
+      UNROLL for (int j = 0; j < ACROSS; j++)
+        to[(i * TALL + lane / 8) * stride + j * 8 + lane % 8] = sums[i][j];
+  }
+};
