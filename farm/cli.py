@@ -20,6 +20,8 @@ COMMANDS = {
     "show": ("show:show", "Print one model's history."),
     "compare": ("compare:compare", "Set two runs or engines side by side."),
     "known": ("known:app", "Quiet failures that are tracked elsewhere."),
+    "reduce": ("diagnose:reduce", "Cut a failing model down to a few nodes."),
+    "bisect": ("diagnose:bisect", "Name the guilty pass or commit."),
     "rerun": ("rerun:rerun", "Run the regressed jobs again, to confirm them."),
     "status": ("runs:status", "Show how far the live runs, or the latest one, have come."),
     "runs": ("runs:runs", "List live, finished and interrupted runs."),

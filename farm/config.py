@@ -22,7 +22,6 @@ VERSION = 1
 PRECISIONS = ("fp32", "fp16")
 
 
-
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("give text in quotes")

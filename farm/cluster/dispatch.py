@@ -121,7 +121,7 @@ class Dispatcher:
             ticket.failures.append((site, result))
             site.doubts += 1
             self._again.append(ticket)
-        elif _may_be_the_site(result) and site.usable and self._peers(site):
+        elif _may_be_the_site(result) and self._peers(site):
             ticket.failures.append((site, result))
             site.held.append(ticket)
         else:
@@ -185,7 +185,8 @@ class Dispatcher:
 
     def _review_held(self, site: Site) -> None:
         categories = {ticket.failures[-1][1].category for ticket in site.held}
-        doubtful = site.suspended or not site.has_passed or categories & _OF_THE_MACHINE
+        trusted = site.has_passed and not site.suspended and not site.strikes
+        doubtful = not trusted or categories & _OF_THE_MACHINE
         peers = self._peers(site)
         if doubtful and any(not peer.held for peer in peers):
             for ticket in site.held:
@@ -210,7 +211,7 @@ class Dispatcher:
             site.doubts -= 1
             if result.status.ok and site is not last:
                 site.strikes += 1
-                if site.strikes >= STRIKES and site.usable:
+                if site.strikes >= STRIKES and site.usable and last is not None and last.usable:
                     site.usable = False
                     self._on_notice(
                         f"{site.name} is set aside: it fails jobs that pass elsewhere "

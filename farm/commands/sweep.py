@@ -117,7 +117,7 @@ def _start(
     engine.check_target(config.target)
     config = dataclasses.replace(config, engine=engine.name)
     models = plan.select_models(config)
-    jobs = plan.plan_jobs(config, models, _history(config))
+    jobs = plan.plan_jobs(config, models, history_of(config))
     _remark_on_unused(config, models)
     if dry_run:
         return _describe(config, jobs, output)
@@ -207,7 +207,7 @@ def stored_config(run: Run) -> Config:
     return parse_config({key: given[key] for key in given.keys() & _KEYS})
 
 
-def _history(config: Config) -> plan.History:
+def history_of(config: Config) -> plan.History:
     try:
         with Store.open(config.db, create=False) as store:
             return store.latest(config.engine, None if config.target == "auto" else config.target)

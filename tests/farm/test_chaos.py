@@ -1,0 +1,112 @@
+"""Two hundred jobs on two nodes and PostgreSQL, while everything that can go wrong does."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from farm.store import Store
+from farm.store.database import Unavailable
+from tests.farm.harness import WITH_FAULTY, wait_for, write_model
+from tests.farm.postgres import PASSWORD, postgres_server
+
+JOBS = 200
+FAULTS = {
+    "segfault": ("crash", "crash"),
+    "gpu_fault": ("crash", "crash"),
+    "hang": ("timeout", "timeout"),
+    "hog": ("oom", "oom"),
+    "babble": ("error", "internal"),
+    "unsupported": ("error", "unsupported_operator"),
+    "full_disk": ("infra", "disk"),
+    "kill_supervisor": ("infra", "node"),
+}
+
+
+def family(process):
+    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+
+
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def workers_of(node):
+    found = []
+    for process in family(node):
+        with suppress(psutil.Error):
+            found += [process] * process.name().startswith("ray::Worker")
+    return found
+
+
+@pytest.mark.slow
+def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
+    expected = {f"m{i:03}": ("pass", None) for i in range(JOBS - len(FAULTS))} | FAULTS
+    for name in expected:
+        write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "dawdle")
+    (farm.folder / "farm.toml").write_text(
+        'node_timeout = 8\n[models.hang]\ntimeout = 3\n[models.hog]\nmemory = "600M"\n'
+    )
+
+    with postgres_server() as server, Store.open(url := server.new_database()) as store:
+        farm.db = url
+
+        def stored():
+            with suppress(Unavailable):
+                return store.status_counts(["night"])["night"].total()
+            return 0
+
+        def go_on(driver, jobs=5):
+            goal = stored() + jobs
+            wait_for(lambda: stored() >= goal or driver.poll() is not None, "more results")
+            assert driver.poll() is None, driver.err()
+
+        head = farm.head()
+        other = farm.node("--address", head.address)
+        sweep = ("sweep", "--run", "night", "--address", head.address, *WITH_FAULTY)
+
+        driver = farm.start(*sweep, "models")
+        go_on(driver)
+        wait_for(lambda: workers_of(other), "a worker")[0].kill()
+        go_on(driver)
+
+        server.crash()
+        wait_for(lambda: "results are kept" in driver.err(), "the driver to miss the database")
+        server.start()
+        go_on(driver)
+
+        wait_for(lambda: workers_of(other), "a worker")
+        go_on(driver, 10)
+        send(frozen := family(other), signal.SIGSTOP)
+        time.sleep(10)
+        send(frozen, signal.SIGCONT)
+
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait(timeout=120) == 130
+        assert store.run("night").state == "interrupted"
+
+        driver = farm.start(*sweep, "--resume")
+        go_on(driver)
+        driver.kill()
+        driver.wait()
+        assert [run["state"] for run in farm.json("status")] == ["interrupted"]
+
+        driver = farm.start(*sweep, "--resume")
+        go_on(driver)
+        send(family(other), signal.SIGKILL)
+        assert driver.wait(timeout=400) == 0, driver.err()
+
+        rows = farm.json("results")
+        assert store.run("night").state == "finished"
+
+    assert len(rows) == JOBS
+    assert {row["model"]: (row["status"], row["category"]) for row in rows} == expected
+    assert any(row["attempts"] > 1 for row in rows if row["status"] == "pass")
+    assert not any(PASSWORD in process.out() + process.err() for process in farm.started)
+    head.terminate()
+    farm.assert_no_process_is_left()

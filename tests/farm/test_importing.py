@@ -1,0 +1,132 @@
+import json
+
+import pytest
+
+from farm.results import Blocker, Kernel, OutputError, Result, Status
+from farm.store import Store
+from tests.farm.test_store import run
+
+ROW = {
+    "run": "night",
+    "started": "2026-12-24T03:00:00+00:00",
+    "commit": "abc123",
+    "hardware": "Gerät",
+    "model": "resnet",
+    "target": "cpu",
+    "precision": "fp32",
+    "status": "pass",
+    "stage": None,
+    "category": None,
+    "message": None,
+    "compile_s": 1.5,
+    "latency_ms": 1234.25,
+    "rel_error": 1e-06,
+}
+HEADER = ",".join(ROW)
+LINE = ",".join("" if value is None else str(value) for value in ROW.values())
+CSV = f"{HEADER}\n{LINE}\n"
+SEMICOLONS = CSV.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def load(cli, tmp_path):
+    def load(content):
+        (tmp_path / "rows").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cli("import", "rows")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps([ROW]),
+        json.dumps(ROW) + "\n",
+        json.dumps({"rows": [ROW]}).encode("utf-16"),
+        json.dumps([ROW]) * 2,
+        CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+        CSV.replace("\n", "\r").encode("cp1252"),
+        CSV.replace(",", "\t").encode("utf-16"),
+        "sep=;\n" + SEMICOLONS,
+        SEMICOLONS.replace("1234,25", "1.234,25"),
+        CSV.replace("1234.25", '"1,234.25"'),
+        f"Nightly results\n\n{HEADER.upper().replace('_', ' ')}\n,,,\n{LINE}\n\n{HEADER}\n",
+        CSV.replace(",,,,", ",NULL,N/A,-,").replace("pass", " Pass "),
+        CSV.replace(ROW["started"], "12/24/2026 3:00 AM"),
+        CSV.replace(ROW["started"], "24.12.2026 04:00 +0100"),
+    ],
+)
+def test_rows_load_as_people_save_them(cli, load, content):
+    assert load(content).code == 0
+    (row,) = json.loads(cli("results", "--format", "json").out)
+    assert {name: row[name] for name in ROW} == ROW
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("[]", "has no rows"),
+        (json.dumps([ROW])[:-9], "not valid JSON"),
+        (json.dumps([ROW, 7]), "row 2 is not an object"),
+        (json.dumps([ROW, ROW | {"model": None}]), "row 2 has no model"),
+        (json.dumps([ROW, ROW | {"latency_ms": 2}]), "different results of one job"),
+        (json.dumps([ROW, ROW | {"model": "b", "commit": "x"}]), "has the commit abc123"),
+        (json.dumps([ROW | {"latency_ms": -1}]), "latency_ms is -1"),
+        (json.dumps([ROW | {"shapes": {"x": 3}}]), "shapes is"),
+        (CSV.replace("status,", "state,"), "a column for status"),
+        (CSV.replace("latency_ms", "latncy_ms"), "did you mean latency_ms"),
+        (CSV.replace("pass", "great"), "line 2: status is 'great'"),
+        (CSV.replace("1.5", "1,5"), "line 2 has more cells"),
+        (CSV.replace(ROW["started"], "01/02/2026"), "more than one day"),
+        (CSV.replace(",", ";").replace("1.5;1234.25", "2;1,234"), "write 1234 or 1.234"),
+    ],
+)
+def test_a_faulty_file_is_refused_whole_with_its_place(load, tmp_path, content, cause):
+    printed = load(content)
+    assert (printed.code, printed.err.count("\n")) == (2, 1)
+    assert cause in printed.err
+    assert not (tmp_path / "farm.db").exists()
+
+
+def test_importing_twice_changes_nothing(cli, load):
+    load(CSV)
+    before = cli("results", "--all", "--format", "json").out
+    assert load(CSV).out == "Imported 0 rows of 1 run; 1 were there already\n"
+    assert cli("results", "--all", "--format", "json").out == before
+
+
+def test_a_stored_run_is_not_mixed_with_another_of_its_name(load):
+    load(CSV)
+    assert "already stored with the commit abc123" in load(CSV.replace("abc123", "def456")).err
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_every_field_survives_export_and_import(cli, tmp_path, database, form):
+    result = Result(
+        model="=cmd()",
+        target="hip:gfx942",
+        precision="fp16",
+        hardware="MI300X",
+        status=Status.ERROR,
+        message='two lines\nwith "quotes", and; more',
+        blockers=(Blocker("unsupported_operator", "Foo", "Foo"),),
+        stage_seconds={"parse": 0.125},
+        compile_s=1.234,
+        latency_ms=2.0,
+        latency_samples_ms=(1.0, 3.0),
+        outputs=(OutputError("y", False, None),),
+        weak_reference=False,
+        shapes={"x": (1, 3)},
+        checked_shapes=({"x": (1, 3)}, {"x": ()}),
+        kernels=(Kernel("k0", "conv", 96, 0, 4096),),
+        host_operators=("CategoryMapper",),
+        spills=0,
+    )
+    with Store.open(str(tmp_path / "farm.db")) as store:
+        store.import_runs([(run(commit="abc", dirty=True), [result])])
+    exported = cli("results", "--format", form).out
+    (tmp_path / "rows").write_text(exported)
+    assert cli("import", "rows", "--db", database).code == 0
+    assert cli("results", "--format", form, "--db", database).out == exported
+    assert form == "json" or ",'=cmd()," in exported

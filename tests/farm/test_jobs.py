@@ -1,0 +1,190 @@
+import json
+import secrets
+import sys
+import threading
+from pathlib import Path
+
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+import model_zoo
+from farm.jobs import Job, Supervisor, SupervisorLost, machine
+from farm.jobs.messages import Share
+from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
+
+MARK = secrets.token_hex(8)
+
+
+def start_supervisor(cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [*sys.path, str(Path(FAULTY).parent)])
+        patch.setenv("MARK", MARK)
+        return Supervisor(Share(zoo=model_zoo.Settings(cache=cache), cores=1, exclusive=True))
+
+
+@pytest.fixture(scope="module")
+def supervisor(tmp_path_factory):
+    with start_supervisor(tmp_path_factory.mktemp("cache")) as supervisor:
+        yield supervisor
+
+
+def job_for(path, engine="faulty_engine", **settings):
+    return Job(model=model_zoo.resolve_one(str(path)), engine=engine, **settings)
+
+
+@pytest.fixture
+def run(supervisor, tmp_path):
+    def run(*operators, fault="", shape=(2, 8), **settings):
+        path = write_model(tmp_path / "m.onnx", *operators, fault=fault, shape=shape)
+        return supervisor.run(job_for(path, **settings))
+
+    return run
+
+
+def sleepers():
+    return [process for process in marked_processes(MARK) if process.name() == "sleep"]
+
+
+def test_a_pass_carries_its_measurements(run):
+    result = run("Abs", "Neg")
+    assert (result.status, result.stage, result.category, result.message) == ("pass", *[None] * 3)
+    assert (result.reference, result.rel_error, result.cores) == ("onnxruntime", 0, 1)
+    assert result.compile_s > 0
+    assert min(result.latency_samples_ms) <= result.latency_ms <= max(result.latency_samples_ms)
+    assert result.shapes == {"x": (2, 8)}
+    assert [(output.name, output.passed) for output in result.outputs] == [("y", True)]
+    assert result.peak_memory_bytes > 10 << 20
+    assert len(result.model_sha256) == 64
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "signal", "log"),
+    [
+        ("segfault", "codegen", "SIGSEGV", "last words"),
+        ("segfault in run", "run", "SIGSEGV", "in segfault"),
+        ("gpu_fault in run", "run", "SIGABRT", "Memory access fault"),
+    ],
+)
+def test_a_crash_has_its_signal_stage_and_last_output(run, fault, stage, signal, log):
+    result = run(fault=fault)
+    assert (result.status, result.category) == ("crash", "crash")
+    assert (result.stage, result.signal) == (stage, signal)
+    assert log in result.log
+    assert (result.compile_s is not None) == (stage == "run")
+    assert run().status == "pass"
+
+
+def test_an_exit_with_code_0_is_no_pass(run):
+    result = run(fault="leave")
+    assert (result.status, result.signal) == ("crash", None)
+    assert "code 0" in result.message
+
+
+def test_a_native_hang_is_ended_with_what_it_started(run):
+    assert run(fault="hang in run", timeout_s=3).status == "timeout"
+    wait_for(lambda: not sleepers(), "the job's child to end", 20)
+
+
+def test_memory_is_capped(run):
+    result = run(fault="hog in run", memory_bytes=500 << 20)
+    assert (result.status, result.category, result.stage) == ("oom", "oom", "run")
+    assert result.peak_memory_bytes > 500 << 20
+
+
+def test_a_full_disk_is_not_the_engines_fault(run):
+    result = run(fault="full_disk")
+    assert (result.status, result.category) == ("infra", "disk")
+
+
+def test_megabytes_of_bad_text_keep_their_ends(run):
+    result = run(fault="babble")
+    assert result.message.startswith(r"RuntimeError: begins \x00 \udcff")
+    assert result.message.endswith(" ends")
+    assert len((result.message + result.log).encode()) < 20_000
+
+
+def test_another_engines_refusal_is_classified(run):
+    result = run(fault="unsupported")
+    assert (result.status, result.category) == ("error", "unsupported_operator")
+
+
+def test_fp16_reaches_another_engine(run):
+    assert run("Tanh", engine="onnxruntime").rel_error < 1e-6
+    half = run("Tanh", engine="onnxruntime", precision="fp16")
+    assert (half.status, half.tolerance) == ("pass", 2e-2)
+
+
+def test_hints_and_tolerance_reach_the_verdict(run):
+    shapes = ({"x": (1, 8)}, {"x": (5, 8)})
+    result = run(shape=("n", 8), hints=model_zoo.InputHints(shapes=shapes), tolerance=0.25)
+    assert (result.status, result.tolerance) == ("pass", 0.25)
+    assert result.checked_shapes == shapes
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "does not exist"),
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "LFS"),
+        (b"<html>Not found</html>", "ONNX"),
+    ],
+)
+def test_a_bad_file_is_a_result_that_names_the_cause(supervisor, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "bad.onnx").write_bytes(content)
+    result = supervisor.run(job_for(tmp_path / "bad.onnx"))
+    assert (result.status, result.category) == ("error", "invalid_model")
+    assert cause in result.message
+
+
+def test_a_model_that_hangs_the_reference_too_is_a_timeout(supervisor, tmp_path):
+    def value(name, kind=TensorProto.FLOAT, shape=(1,)):
+        return helper.make_tensor_value_info(name, kind, shape)
+
+    body = helper.make_graph(
+        [helper.make_node("Identity", ["go"], ["on"]), helper.make_node("Neg", ["a"], ["b"])],
+        "body",
+        [value("i", TensorProto.INT64, ()), value("go", TensorProto.BOOL, ()), value("a")],
+        [value("on", TensorProto.BOOL, ()), value("b")],
+    )
+    loop = helper.make_node("Loop", ["", "always", "x"], ["y"], body=body)
+    always = helper.make_tensor("always", TensorProto.BOOL, (), [True])
+    graph = helper.make_graph([loop], "endless", [value("x")], [value("y")], [always])
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "m.onnx")
+    result = supervisor.run(job_for(tmp_path / "m.onnx", "onnxruntime", timeout_s=1.5))
+    assert result.status == "timeout"
+
+
+def test_a_killed_supervisor_takes_the_jobs_processes_with_it(tmp_path):
+    job = job_for(write_model(tmp_path / "m.onnx", fault="kill_supervisor"))
+    with start_supervisor(tmp_path) as supervisor, pytest.raises(SupervisorLost, match="died"):
+        supervisor.run(job)
+    wait_for(lambda: not sleepers(), "the job's child to end", 20)
+
+
+def test_a_job_survives_the_trip_through_json(tmp_path):
+    hints = model_zoo.InputHints(shapes=({"x": (1, 8)},), values={"k": [1]}, ranges={"x": (0, 9)})
+    job = job_for(write_model(tmp_path / "m.onnx"), hints=hints, skip_passes=frozenset({"fold"}))
+    assert Job.from_json(json.loads(json.dumps(job.to_json()))) == job
+
+
+def test_jobs_get_cores_of_their_own_and_wait_for_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "usable_cores", lambda: [0, 2, 1, 3])
+    waiting, got = threading.Event(), []
+
+    def late_job():
+        with machine.lease(tmp_path, 3, None, waiting.set) as cores:
+            got.extend(cores)
+
+    late = threading.Thread(target=late_job)
+    with machine.lease(tmp_path, 2, "0", pytest.fail) as first:
+        with machine.lease(tmp_path, 1, "1", pytest.fail) as second:
+            assert (first, second) == ([0, 2], [1])
+        late.start()
+        assert waiting.wait(60)
+        assert not got
+    late.join()
+    assert len(set(got)) == 3

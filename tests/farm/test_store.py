@@ -1,0 +1,165 @@
+import math
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import fields
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from farm.errors import UsageError
+from farm.jobs import Job
+from farm.results import Result, Status
+from farm.store import Run, RunState, Store, schema
+from farm.store.database import Database
+from farm.store.queries import COLUMNS
+from farm.sweep.recorder import state_now
+from reports.known import Known
+from tests.farm.postgres import PASSWORD
+
+NIGHT = datetime(2026, 12, 1, 2, tzinfo=UTC)
+RELEASED = sorted(Path(__file__).with_name("databases").glob("*.sql"))
+
+
+def run(name="night", days=0, **settings):
+    return Run(name=name, started=NIGHT + timedelta(days), state=RunState.RUNNING, **settings)
+
+
+def result(model="m", status=Status.PASS, **given):
+    return Result(model=model, target="cpu", precision="fp32", hardware="h", status=status, **given)
+
+
+@pytest.fixture
+def store(database):
+    with Store.open(database) as store:
+        yield store
+
+
+def test_migrations_build_the_tables_of_the_schema(database):
+    with closing(Database(database, create=True)) as opened, opened.reading() as connection:
+        context = MigrationContext.configure(connection)
+        assert compare_metadata(context, schema.metadata) == []
+        assert context.get_current_revision() == schema.REVISION
+
+
+def test_every_field_of_a_result_has_a_column():
+    assert {field.name for field in fields(Result)} <= set(COLUMNS)
+
+
+@pytest.mark.parametrize("dump", RELEASED, ids=lambda path: path.stem)
+def test_a_database_of_an_earlier_release_opens(dump, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
+        connection.executescript(dump.read_text())
+    with Store.open(str(tmp_path / "old.db")) as store:
+        rows = {row["model"]: row for row in store.rows(["kept"])}
+        (pending,) = store.pending_jobs("kept").values()
+        assert [known.url for known in store.known_failures()] == ["https://example.org/7"]
+    assert (rows["good"]["status"], rows["good"]["latency_samples_ms"]) == ("pass", [1.5, 2.5])
+    assert rows["bad"]["blockers"][0]["operator"] == "Foo"
+    assert Job.from_json(pending).hints.shapes == ({"x": (1, 8)},)
+
+
+def test_a_database_of_a_later_release_is_refused(tmp_path):
+    with Store.open(path := str(tmp_path / "new.db")), closing(sqlite3.connect(path)) as connection:
+        connection.executescript("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(UsageError, match="schema 9999, which a newer release"):
+        Store.open(path)
+
+
+def test_a_job_is_stored_once_however_often_it_is_written(store):
+    store.start_run(run(), [{"n": 0}, {"n": 1}])
+    store.finish_job("night", 1, result(latency_ms=1.0))
+    store.finish_job("night", 1, result(latency_ms=2.0))
+    assert [row["latency_ms"] for row in store.rows(["night"])] == [1.0]
+    assert store.pending_jobs("night") == {0: {"n": 0}}
+
+
+def test_any_text_and_any_number_can_be_stored(store):
+    message = "'); DROP TABLE runs; --\0\udcff" + "x" * 5_000_000 + "end"
+    hostile = result(
+        "m\0\udcff",
+        Status.ERROR,
+        message=message,
+        rel_error=math.inf,
+        latency_samples_ms=(math.nan,),
+        shapes={"in\0": (1,)},
+    )
+    store.import_runs([(run(), [hostile])])
+    (row,) = store.rows(["night"])
+    assert row["message"].startswith(r"'); DROP TABLE runs; --\x00\udcff")
+    assert row["message"].endswith("end")
+    assert len(row["message"]) < 10_000
+    assert (row["rel_error"], row["shapes"]) == (None, {r"in\x00": [1]})
+    assert store.frame(["shapes"])["shapes"].tolist() == [row["shapes"]]
+
+
+def test_frames_are_chosen_by_time_run_model_and_failure(store):
+    crash = result("b", Status.CRASH, message="killed by SIGSEGV")
+    store.import_runs([(run(f"n{d}", d), [result("a", latency_ms=d), crash]) for d in (2, 0, 1)])
+
+    def chosen(**selection):
+        return store.frame(["run", "model"], **selection).sum(axis=1).tolist()
+
+    tokyo = timezone(timedelta(hours=9))
+    assert chosen() == ["n0a", "n0b", "n1a", "n1b", "n2a", "n2b"]
+    assert chosen(since=(NIGHT + timedelta(1)).astimezone(tokyo), models=["a"]) == ["n1a", "n2a"]
+    assert chosen(until=NIGHT, failed=True) == ["n0b"]
+    assert chosen(runs=[]) == []
+    assert store.frame(COLUMNS)["started"].iloc[0] == NIGHT
+    assert list(store.first_seen().values()) == [NIGHT]
+    assert store.latest("compiler", None)["b", "fp32"] == (Status.CRASH, 0.0)
+    assert store.run().name == "n2"
+
+
+def test_writers_that_start_together_share_a_new_database(database):
+    def sweep(name):
+        with Store.open(database) as store:
+            store.start_run(run(name), [{}] * 20)
+            for number in range(20):
+                store.finish_job(name, number, result(f"m{number}"))
+            return len(store.frame(runs=[name]))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(sweep, "abcd")) == [20] * 4
+
+
+def test_only_one_driver_can_take_a_run_over(store):
+    store.start_run(run(heartbeat=NIGHT), [])
+    seen = store.run("night")
+    assert [store.take_over(seen, host, 1) for host in "ab"] == [True, False]
+
+
+def test_a_run_whose_driver_is_silent_is_interrupted():
+    assert state_now(run(host="elsewhere", pid=1, heartbeat=datetime.now(UTC))) == "running"
+    assert (
+        state_now(run(host="elsewhere", pid=1, heartbeat=NIGHT - timedelta(999))) == "interrupted"
+    )
+
+
+def test_known_failures_are_replaced_and_removed(store):
+    for url in ("old", "new"):
+        store.add_known_failure(Known(signature="abc", since=NIGHT, url=url))
+    assert store.known_failures() == [Known(signature="abc", since=NIGHT, url="new")]
+    assert [store.remove_known_failure("abc") for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda url: url.replace("farm:", "stranger:"),
+        lambda url: url + "_missing",
+        lambda url: url.replace("postgresql", "postgresql+nonsense"),
+        lambda url: url.replace("postgresql", "mysql"),
+        lambda url: url.replace("://", ":/"),
+        lambda url: url.replace("farm:", "farm:at@"),
+        lambda url: url.replace("127.0.0.1:", "127.0.0.1:x"),
+        lambda url: url.replace(f":{PASSWORD}", "") + f"_missing?password={PASSWORD}",
+    ],
+)
+def test_a_wrong_url_is_one_line_without_the_password(cli, postgres, spoil):
+    printed = cli("runs", "--db", spoil(postgres.new_database()))
+    assert (printed.code, printed.err.count("\n")) == (2, 1)
+    assert PASSWORD not in printed.out + printed.err

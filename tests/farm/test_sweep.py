@@ -1,0 +1,86 @@
+"""`farm sweep` from end to end, on its embedded Ray."""
+
+import ipaddress
+import re
+import shutil
+
+import pytest
+
+from farm.store import Store
+from tests.environment import need
+from tests.farm.harness import WITH_FAULTY, wait_for, write_model
+
+
+def test_a_planted_fault_is_reported_triaged_and_confirmed(farm):
+    models = {"abs": ["Abs"], "abs-tanh": ["Abs", "Tanh"], "neg": ["Neg"], "tanh": ["Tanh"]}
+    for name, operators in models.items():
+        write_model(farm.folder / f"models/{name}.onnx", *operators)
+
+    before = farm.run("sweep", "models", "--run", "before", *WITH_FAULTY, "--fail-on-failure")
+    assert before.out() == "Run before: 4 of 4 jobs passed\n"
+    rows = farm.json("sweep", "models", "--run", "after", *WITH_FAULTY, BROKEN_OPERATOR="Tanh")
+    assert {(row["run"], row["commit"], row["target"]) for row in rows} == {
+        ("after", "c0ffee", "cpu")
+    }
+
+    report = farm.json("report", "--since", "before")
+    broken = {(r["model"], r["after"]) for r in report["regressions"] if r["kind"] == "status"}
+    assert broken == {("abs-tanh", "inaccurate"), ("tanh", "inaccurate")}
+    assert {r["model"] for r in report["regressions"]} == {"abs-tanh", "tanh"}
+    assert (
+        re.findall(r'"category": "(\w+)"', farm.run("triage", "--format", "json").out())[0]
+        == "mismatch"
+    )
+
+    again = farm.run("rerun", "--regressed", "--fail-on-regression", code=1, BROKEN_OPERATOR="Tanh")
+    assert len(re.findall(r"tanh +cpu +fp32 +status +confirmed", again.out())) == 2
+    with Store.open(farm.db) as store:
+        assert store.run().rerun_of == "after"
+    farm.assert_no_process_is_left()
+
+
+@pytest.mark.slow
+def test_a_killed_driver_leaves_no_process_and_resume_runs_only_what_is_missing(farm, cli):
+    write_model(farm.folder / "models/first.onnx", *["Neg"] * 9)
+    write_model(farm.folder / "models/second.onnx", fault="gated")
+    driver = farm.start("sweep", "models", *WITH_FAULTY, "--workers", 1)
+    wait_for(lambda: "1/2" in cli("status").out, "the first result")
+    assert "running" in cli("status").out
+    assert "still live" in cli("sweep", "--resume").err
+    driver.kill()
+    driver.wait()
+    farm.assert_no_process_is_left()
+    assert "interrupted" in cli("runs").out
+    assert "tested c0ffee" in cli("sweep", "--resume").err
+
+    (farm.folder / "gate").touch()
+    resumed = farm.run("sweep", "--resume", "--commit", "c0ffee")
+    assert "2 of 2 jobs passed" in resumed.out()
+    assert "first" not in resumed.err()
+    assert "No job" in cli("sweep", "--resume").err
+
+
+@pytest.mark.slow
+def test_two_sweeps_and_a_report_share_a_new_database(farm):
+    for number in range(6):
+        write_model(farm.folder / f"models/m{number}.onnx")
+    sweeps = [farm.start("sweep", "models", *WITH_FAULTY) for _ in range(2)]
+    wait_for(lambda: any("2/6" in sweep.err() for sweep in sweeps), "a result")
+    farm.run("report", "--since", "1d")
+    assert [sweep.wait(timeout=300) for sweep in sweeps] == [0, 0]
+    assert [run["statuses"] for run in farm.json("runs")] == [{"pass": 6}] * 2
+
+
+@pytest.mark.slow
+def test_a_default_sweep_talks_to_loopback_only(farm):
+    need(shutil.which("strace"), "strace")
+    trace = farm.folder / "trace"
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-s0", "-e", calls, "-o", trace]
+    farm.run("sweep", "--name", "squeezenet*", "--fail-on-failure", wrapper=strace)
+
+    found = re.findall(r'inet_(?:addr|pton)\((?:AF_INET6, )?"([^"]+)"', trace.read_text())
+    addresses = {ipaddress.ip_address(text.removeprefix("::ffff:")) for text in found}
+    assert addresses
+    assert [address for address in addresses if not address.is_loopback] == []
+    assert "htons(53)" not in trace.read_text()
