@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from compiler import dump, frontend, passes, processors, targets
+from compiler import codegen, dump, frontend, passes, processors, targets
 from compiler.compiled import Compiled, kernels_of
 from compiler.errors import Error, Stage
 from compiler.ir.graph import Graph
@@ -91,8 +91,6 @@ def compile(
         if resolved.architecture is None:
             compiled = Compiled(info, precision, signature, graph, (), _digest(format_graph(graph)))
             return Program(compiled, Interpreter(graph), seconds)
-        from compiler import codegen
-
         plan, contents = weights.detach(codegen.lower(graph, resolved.architecture))
         del graph
         engine, code, code_hash = realize(plan, contents, resolved, options)

@@ -81,6 +81,8 @@ class Cpu(Device):
         return _Stretch(self, table)
 
     def run(self, table: Words, words: Words, elapsed_ns: int | None = None) -> None:
+        if not table:
+            return
         self._run(
             table.buffer_info()[0],
             len(table) // 2,

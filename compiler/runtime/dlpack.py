@@ -88,7 +88,7 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """A run has finished when it returns, so the consumer's `stream` has nothing to wait for."""
+        """A run has finished when it returns, so `stream` has nothing to wait for."""
         device = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("DLPack exports this array only where it is; `numpy()` copies it")

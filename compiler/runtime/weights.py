@@ -4,7 +4,6 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -82,7 +81,7 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
     with device.current:
         memory = device.allocate(sum(map(aligned, sizes.values())) + ALIGNMENT)
     tensors: dict[Buffer, Tensor] = {}
-    pending: deque[tuple[int, Array, DType]] = deque()
+    pending: deque[tuple[int, Array, DType] | None] = deque()
     address = memory.address
     for buffer in list(contents):
         array = contents.pop(buffer)
@@ -94,11 +93,12 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
         address += aligned(sizes[buffer])
 
     def convert() -> None:
-        with device.current, np.errstate(all="ignore"), suppress(IndexError):
-            while True:
-                device.write(*pending.popleft())
+        with device.current, np.errstate(all="ignore"):
+            while piece := pending.popleft():
+                device.write(*piece)
 
     helpers = min(cores - 1, memory.size // _PIECE_ELEMENTS // 4)
+    pending.extend([None] * (helpers + 1))
     with ThreadPoolExecutor(max(helpers, 1)) as threads:
         started = [threads.submit(convert) for _ in range(helpers)]
         convert()

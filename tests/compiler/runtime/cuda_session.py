@@ -1,0 +1,55 @@
+"""Run by test_cuda.py, in a process whose `libcuda.so.1` is the stand-in."""
+
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import compiler
+from compiler.ir.dims import Symbol
+from compiler.runtime.cuda import CudaDriver
+from tests.compiler.runtime.plans import Writer
+
+libcuda = ctypes.CDLL("libcuda.so.1")
+folder = Path(sys.argv[1])
+x = np.arange(100, dtype=np.float32)
+
+info = compiler.describe_target("auto")
+assert (info.name, info.arch, info.hardware) == ("cuda", "sm_90", "Stand-in")
+assert (info.driver, info.gpu, libcuda.live_objects()) == ("CUDA 13.0", True, 0)
+
+program = Writer("cuda").doubling(Symbol("n"), 3, shared_bytes=200 << 10)
+for _ in range(3):
+    np.testing.assert_array_equal(program.run({"x0": x})[0], 8 * x)
+assert (libcuda.launches(), libcuda.replays()) == (3, 2)
+assert [each.ms for each in program.profile({"x0": x})] == [1, 1, 1]
+assert program.run({"x0": x[:0]})[0].shape == (0,)
+
+with ThreadPoolExecutor(1) as thread:
+    (y,) = thread.submit(program.run, program.to_device({"x0": x})).result()
+assert y.__dlpack_device__() == (2, 0)
+y.__dlpack__()
+np.testing.assert_array_equal(program.run({"x0": y})[0], 64 * x)
+
+driver = CudaDriver()
+with driver, pytest.raises(compiler.Error, match="CUDA_ERROR_OUT_OF_MEMORY") as caught:
+    driver.allocate(1 << 40)
+assert caught.value.category == "oom"
+with driver:
+    memory = driver.allocate(256)
+    driver.copy(memory + 128, memory, 128)
+    driver.free(memory)
+driver.close()
+
+Writer("cuda:sm_90").doubling(100, 2).save(folder / "hopper")
+np.testing.assert_array_equal(compiler.load(folder / "hopper").run({"x0": x})[0], 4 * x)
+Writer("cuda:sm_80").doubling(100, 2).save(folder / "ampere")
+with pytest.raises(compiler.Error, match=r"built for sm_80, and .* is sm_90"):
+    compiler.load(folder / "ampere")
+
+del program, y
+assert (libcuda.live_objects(), libcuda.context_depth()) == (0, 0)
+print("finished")
