@@ -1,0 +1,129 @@
+"""Selecting boxes, and pooling features over them."""
+
+import math
+
+from compiler.frontend import interpolation
+from compiler.frontend.idioms import clip, of_rank, stack, unstack
+from compiler.frontend.interpolation import Tap
+from compiler.frontend.node import Node, invalid
+from compiler.frontend.operands import read_one, scalar, widen
+from compiler.frontend.registry import operator
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.builder import Builder
+from compiler.ir.dims import MAX_SIZE, Dim, Symbol
+from compiler.ir.graph import Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import F32, I64
+
+_SAMPLE_RANK = 5
+"""RoiAlign's samples are [box, bin row, bin column, row in the bin, column in the bin]."""
+
+
+@operator("NonMaxSuppression", since=10)
+def non_max_suppression(b: Builder, node: Node) -> Value:
+    scores = of_rank(node.input(1), 3, "scores")
+    batch, _, count = scores.shape
+    boxes = b.match(node.input(0), (batch, count, 4), "the boxes do not go with the scores")
+    if node.flag("center_point_box"):
+        centres, halves = b.slice(boxes, 2, 0, 2), b.mul(b.slice(boxes, 2, 2, 2), 0.5)
+        boxes = b.concat([b.sub(centres, halves), b.add(centres, halves)], 2)
+    limit, overlap, floor = (node.optional(index) for index in (2, 3, 4))
+    per_class = 0 if limit is None else dims.clamp(read_one(b, limit), 0, MAX_SIZE)
+    overlap = b.scalar(0, F32) if overlap is None else scalar(b, overlap)
+    floor = b.scalar(-math.inf, F32) if floor is None else scalar(b, floor)
+    kept = Symbol(f"the number of boxes that {b.origin} keeps")
+    return b.emit(p.NonMaxSuppression(per_class, kept), boxes, scores, overlap, floor)
+
+
+@operator("RoiAlign", since=10)
+def roi_align(b: Builder, node: Node) -> Value:
+    x = of_rank(node.input(0), 4, "the input")
+    image = of_rank(node.input(2), 1, "batch_indices")
+    boxes = b.match(widen(b, node.input(1)), (image.size, 4), "rois needs a row for each index")
+    bins = node.integer("output_height"), node.integer("output_width")
+    ratio = node.integer("sampling_ratio")
+    if min(bins) < 1 or ratio < 0:
+        raise invalid("the output's size must be positive, and sampling_ratio not negative")
+    starts, extents = _spans(b, node, boxes)
+    steps = [b.div(extent, count) for extent, count in zip(extents, bins, strict=True)]
+    if ratio:
+        counts, most = [b.scalar(ratio, boxes.dtype)] * 2, list[Dim]([ratio] * 2)
+    else:
+        # Each box has its own number of samples. All get the greatest, and the excess is masked.
+        counts = [b.apply(Op.CEIL, step) for step in steps]
+        greatest = [b.reduce(Op.MAX, b.cast(n, I64), range(n.rank), keep=False) for n in counts]
+        most = b.read(b.maximum(stack(b, greatest), 1), 1, MAX_SIZE)
+    taps, used = [], []
+    for axis, (start, step, count) in enumerate(zip(starts, steps, counts, strict=True)):
+        number = b.cast(b.iota(most[axis], 3 + axis, _SAMPLE_RANK), boxes.dtype)
+        first = b.mul(b.cast(b.iota(bins[axis], 1 + axis, _SAMPLE_RANK), boxes.dtype), step)
+        within = b.div(b.mul(b.add(number, 0.5), step), b.maximum(count, 1))
+        taps.append(_taps(b, b.add(b.add(start, first), within), x.shape[2 + axis]))
+        used.append(b.less(number, count))
+    combine = node.choice("mode", {"avg": Op.ADD, "max": Op.MAX})
+    image = b.unsqueeze(image, *range(1, _SAMPLE_RANK))
+    samples = interpolation.sample(b, widen(b, x), image, taps, combine)
+    if not ratio:
+        mask = b.unsqueeze(b.apply(Op.AND, *used), -1)
+        samples = b.where(mask, samples, p.identity(combine, samples.dtype))
+    y = b.reduce(combine, samples, [3, 4])
+    total = b.unsqueeze(b.mul(*(b.maximum(count, 0) for count in counts)), -1)
+    if combine is Op.ADD:
+        y = b.div(y, b.maximum(total, 1))
+    elif not ratio:
+        y = b.where(b.equal(total, 0), 0, y)
+    return b.cast(b.move_axis(b.squeeze(y, 3, 4), -1, 1), x.dtype)
+
+
+def _spans(b: Builder, node: Node, boxes: Value) -> tuple[list[Value], list[Value]]:
+    """The boxes' starts and extents on the feature map, down and then across."""
+    modes = {"half_pixel": True, "output_half_pixel": False}
+    centred = node.choice("coordinate_transformation_mode", modes, "output_half_pixel")
+    boxes = b.sub(b.mul(boxes, node.number("spatial_scale")), 0.5 if centred else 0)
+    left, top, right, bottom = unstack(b, b.unsqueeze(boxes, *range(1, _SAMPLE_RANK)), -1)
+    extents = [b.sub(bottom, top), b.sub(right, left)]
+    return [top, left], extents if centred else [b.maximum(each, 1) for each in extents]
+
+
+def _taps(b: Builder, place: Value, size: Dim) -> list[Tap]:
+    """A sample within one element of the image takes its edge; one further out is zero."""
+    near = b.equal(place, clip(b, place, -1, size))
+    taps = interpolation.linear_taps(b, clip(b, place, 0, size - 1))
+    taps = [Tap(tap.index, b.where(near, tap.weight, 0)) for tap in taps]
+    return interpolation.edge_outside(b, taps, size)
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(b: Builder, node: Node) -> Value:
+    x, rois = of_rank(node.input(0), 4, "the input"), of_rank(node.input(1), 2, "rois")
+    bins = node.integers("pooled_shape")
+    if len(bins) != 2 or min(bins) < 1:
+        raise invalid("pooled_shape needs two positive sizes")
+    rois = b.match(widen(b, rois), (rois.shape[0], 5), "a roi is an image and two corners")
+    image, *corners = unstack(b, rois, 1)
+    scaled = (b.mul(corner, node.number("spatial_scale")) for corner in corners)
+    left, top, right, bottom = (_round_away(b, corner) for corner in scaled)
+    y = b.take(x, b.cast(image, I64))
+    for axis, first, last in ((2, top, bottom), (3, left, right)):
+        inside = _bins(b, first, last, bins[axis - 2], x.shape[axis])
+        spread = b.unsqueeze(b.move_axis(y, axis, 3), 3)
+        masked = b.where(b.unsqueeze(inside, 1, 2), spread, -math.inf)
+        y = b.move_axis(b.reduce(Op.MAX, masked, [4], keep=False), 3, axis)
+    return b.where(b.equal(y, -math.inf), 0, y)
+
+
+def _round_away(b: Builder, x: Value) -> Value:
+    magnitude = b.apply(Op.FLOOR, b.add(b.apply(Op.ABS, x), 0.5))
+    return b.where(b.less(x, 0), b.apply(Op.NEG, magnitude), magnitude)
+
+
+def _bins(b: Builder, first: Value, last: Value, count: int, size: Dim) -> Value:
+    """[box, bin, element]: whether the element lies in the bin."""
+    first, last = b.unsqueeze(first, 1, 2), b.unsqueeze(last, 1, 2)
+    step = b.div(b.maximum(b.add(b.sub(last, first), 1), 1), count)
+    number = b.cast(b.iota(count, 1, 3), first.dtype)
+    place = b.sub(b.cast(b.iota(size, 2, 3), first.dtype), first)
+    start = b.apply(Op.FLOOR, b.mul(number, step))
+    end = b.apply(Op.CEIL, b.mul(b.add(number, 1), step))
+    return b.apply(Op.AND, b.apply(Op.LE, start, place), b.less(place, end))

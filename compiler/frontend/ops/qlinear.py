@@ -1,0 +1,118 @@
+"""The quantised operators of the com.microsoft domain, which ONNX Runtime's quantiser writes.
+
+A quantised operand is three inputs in a row: the integers, their scale and their zero point.
+"""
+
+from compiler.frontend.domains import MICROSOFT
+from compiler.frontend.idioms import of_rank
+from compiler.frontend.node import Node, invalid
+from compiler.frontend.ops.pooling import average_pool
+from compiler.frontend.ops.quantization import (
+    dequantized,
+    dynamically_quantized,
+    integer_matmul,
+    per_row,
+    per_tensor,
+    quantized,
+    requantized,
+)
+from compiler.frontend.ops.reductions import mean, softmax
+from compiler.frontend.registry import operator
+from compiler.ir.builder import Builder, normal_axis
+from compiler.ir.graph import Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import F32, I32
+
+
+def _real(b: Builder, node: Node, first: int) -> Value:
+    """The floats that the quantised operand at input `first` stands for."""
+    scale, zero = b.reshape(node.input(first + 1), ()), node.optional(first + 2)
+    return dequantized(b, node.input(first), scale, None if zero is None else b.reshape(zero, ()))
+
+
+def _result(b: Builder, node: Node, y: Value, first: int, like: int = 0) -> Value:
+    """`y` with the scale at input `first` and the zero point after it, typed as input `like`."""
+    steps, zero = b.div(y, b.reshape(node.input(first), ())), node.optional(first + 1)
+    zero = None if zero is None else b.reshape(zero, ())
+    return quantized(b, steps, zero, node.input(like).dtype)
+
+
+@operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def binary(b: Builder, node: Node) -> Value:
+    op = Op.ADD if node.operator == "QLinearAdd" else Op.MUL
+    return _result(b, node, b.apply(op, _real(b, node, 0), _real(b, node, 3)), 6)
+
+
+@operator("QLinearSigmoid", domain=MICROSOFT)
+def sigmoid(b: Builder, node: Node) -> Value:
+    return _result(b, node, b.apply(Op.SIGMOID, _real(b, node, 0)), 3)
+
+
+@operator("QLinearLeakyRelu", domain=MICROSOFT)
+def leaky_relu(b: Builder, node: Node) -> Value:
+    x = _real(b, node, 0)
+    return _result(b, node, b.where(b.less(x, 0), b.mul(x, node.number("alpha", 0.01)), x), 3)
+
+
+@operator("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(b: Builder, node: Node) -> Value:
+    x = _real(b, node, 0)
+    axis = normal_axis(node.integer("axis", -1), x.rank)
+    axes = range(axis, x.rank if node.integer("opset") < 13 else axis + 1)
+    return _result(b, node, softmax(b, x, axes), 3)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def where(b: Builder, node: Node) -> Value:
+    return _result(b, node, b.where(node.input(0), _real(b, node, 1), _real(b, node, 4)), 7, like=1)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def concat(b: Builder, node: Node) -> Value:
+    if len(node.items) < 5 or len(node.items) % 3 != 2:
+        raise invalid("needs a scale and a zero point, then three inputs for each part")
+    parts = [_real(b, node, first) for first in range(2, len(node.items), 3)]
+    return b.concat([_result(b, node, x, 0, like=2) for x in parts], node.integer("axis"))
+
+
+@operator("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
+def pool(b: Builder, node: Node) -> Value:
+    channels = -1 if node.flag("channels_last") else 1
+    x = b.move_axis(_real(b, node, 0), channels, 1)
+    is_global = node.operator == "QLinearGlobalAveragePool"
+    y = mean(b, x, range(2, x.rank)) if is_global else average_pool(b, node, x)
+    return _result(b, node, b.move_axis(y, 1, channels), 3)
+
+
+@operator("QGemm", domain=MICROSOFT)
+def qgemm(b: Builder, node: Node) -> Value:
+    x, w = of_rank(node.input(0), 2, "A"), of_rank(node.input(3), 2, "B")
+    x = b.transpose(x, (1, 0)) if node.flag("transA") else x
+    w = b.transpose(w, (1, 0)) if node.flag("transB") else w
+    sums = integer_matmul(b, x, node.optional(2), w, node.optional(5))
+    if (bias := node.optional(6)) is not None:
+        sums = b.add(sums, b.broadcast(b.cast(bias, I32), sums.shape))
+    unit = b.mul(b.mul(per_tensor(b, node.input(1)), node.number("alpha", 1.0)), node.input(4))
+    if (scale := node.optional(7)) is None:
+        return b.mul(b.cast(sums, F32), unit)
+    return requantized(b, sums, unit, scale, node.input(8))
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(b: Builder, node: Node) -> Value:
+    x, w, x_scale, w_scale = node.inputs(4)
+    sums = integer_matmul(b, x, node.optional(4), w, node.optional(5))
+    return _as_float(b, sums, b.mul(per_row(b, x_scale), per_tensor(b, w_scale)), node.optional(6))
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(b: Builder, node: Node) -> Value:
+    x, w, w_scale = node.inputs(3)
+    x, scale, zero = dynamically_quantized(b, x, range(x.rank))
+    sums = integer_matmul(b, x, zero, w, node.optional(3))
+    return _as_float(b, sums, b.mul(per_tensor(b, scale), per_tensor(b, w_scale)), node.optional(4))
+
+
+def _as_float(b: Builder, sums: Value, unit: Value, bias: Value | None) -> Value:
+    y = b.cast(b.mul(b.cast(sums, F32), b.cast(unit, F32)), unit.dtype)
+    return y if bias is None else b.add(y, bias)
