@@ -34,6 +34,7 @@ COMMANDS = {
     "run": ("model:run", "Run one model or saved program."),
     "verify": ("model:verify", "Check one model or saved program against its reference."),
     "perf": ("model:perf", "Time one model or saved program, kernel by kernel."),
+    "doctor": ("doctor:doctor", "Say what this machine has and lacks, and test its GPU."),
     "ops": ("ops:ops", "List the supported operators."),
 }
 

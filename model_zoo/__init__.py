@@ -7,7 +7,7 @@ from model_zoo.cache import Cache
 from model_zoo.catalog import ZOO_REPO
 from model_zoo.errors import FetchError, SourceError
 from model_zoo.fetching import download_size, fetch, is_cached, pull
-from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes
+from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
 from model_zoo.model import Array, Feed, Model, Value
 from model_zoo.refs import Filter, ModelRef, Origin, Shape
 from model_zoo.settings import Settings
@@ -44,4 +44,5 @@ __all__ = [
     "pull",
     "resolve",
     "resolve_one",
+    "sample_feed",
 ]

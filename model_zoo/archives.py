@@ -20,6 +20,16 @@ MAX_MEMBERS = 10_000
 # Weights hardly compress, but test tensors of zeros do, so small archives get a flat allowance.
 MAX_EXPANSION = 50
 ALLOWANCE = 256 << 20
+_BLOCK = 1 << 20
+
+
+class _Inflated(gzip.GzipFile):
+    """tarfile reads an extended header in one piece, however large it claims to be."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= 4 * _BLOCK:
+            raise tarfile.ReadError("a header is absurdly large")
+        return super().read(size)
 
 
 def is_archive(name: str) -> bool:
@@ -45,7 +55,7 @@ def model_sha256(archive: Path) -> str | None:
         for name, content in files:
             if name.suffix.lower() == ".onnx":
                 digest = hashlib.sha256()
-                while block := content.read(1 << 20):
+                while block := content.read(_BLOCK):
                     digest.update(block)
                 return digest.hexdigest()
     return None
@@ -55,11 +65,17 @@ def model_sha256(archive: Path) -> str | None:
 def _files_in(archive: Path) -> Iterator[Iterator[tuple[PurePosixPath, IO[bytes]]]]:
     refuse_stand_ins(archive)
     try:
-        with tarfile.open(archive) as tar:
-            yield _checked_files(tar, archive)
+        with archive.open("rb") as file:
+            compressed = file.peek(2).startswith(b"\x1f\x8b")
+            stream = _Inflated(fileobj=file) if compressed else file
+            with tarfile.open(fileobj=stream, mode="r:") as tar:
+                yield _checked_files(tar, archive)
+            stream.read(_BLOCK)  # Past tar's padding, to where gzip checks its checksum.
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         cause = str(error).splitlines()[0].rstrip(":")
-        raise FetchError(f"{archive.name} is cut off or not a tar archive: {cause}") from None
+        raise FetchError(
+            f"{archive.name} is cut off, damaged or not a tar archive: {cause}"
+        ) from None
 
 
 def _checked_files(

@@ -1,6 +1,5 @@
 """From a reference to a model on disk. This runs on the worker."""
 
-import hashlib
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +10,7 @@ from model_zoo import archives, starter
 from model_zoo.cache import Cache, key_of
 from model_zoo.catalog import STATS
 from model_zoo.errors import FetchError
-from model_zoo.local import files_under
+from model_zoo.local import digest_of, files_under, model_files
 from model_zoo.model import Model
 from model_zoo.refs import ModelRef, Origin, Shape
 from model_zoo.settings import Settings
@@ -38,7 +37,7 @@ def fetch(ref: ModelRef, settings: Settings | None = None) -> Iterator[Model]:
             room = ref.size + (ref.download_size if archives.is_archive(ref.path) else 0)
             folder = stack.enter_context(cache.entry(key, ref.name, partial(_fill, ref), room))
             path = _model_in(folder, ref)
-        yield open_model(ref, path, cache)
+        yield _open_model(ref, path, cache)
 
 
 def pull(ref: ModelRef, settings: Settings | None = None) -> None:
@@ -73,17 +72,13 @@ def cache_key(ref: ModelRef) -> str | None:
     return None
 
 
-def open_model(ref: ModelRef, path: Path, cache: Cache) -> Model:
+def _open_model(ref: ModelRef, path: Path, cache: Cache) -> Model:
     skeleton = read_skeleton(path)
-    files = [path]
-    for location, size in sorted(external_files(skeleton).items()):
-        files.append(_external_file(path, location, size))
-    digests = [cache.sha256(file) for file in files]
-    combined = hashlib.sha256("".join(digests).encode()).hexdigest()
+    files = model_files(path, skeleton)
     return Model(
         name=ref.name,
         path=path,
-        sha256=digests[0] if len(files) == 1 else combined,
+        sha256=digest_of(files, cache),
         size=sum(file.stat().st_size for file in files),
         skeleton=skeleton,
         seeded=ref.seeded,
@@ -153,18 +148,6 @@ def _model_in(folder: Path, ref: ModelRef) -> Path:
     if len(models) > 1:
         raise FetchError(f"{name} holds {len(models)} models; unpack it and give the folder")
     return models[0]
-
-
-def _external_file(model: Path, location: str, size: int) -> Path:
-    path = model.parent / location
-    if not path.is_file():
-        message = f"the external data file {location} of {model.name} is missing"
-        raise FetchError(message, stage="parse")
-    if (actual := path.stat().st_size) < size:
-        refuse_stand_ins(path)
-        message = f"the external data file {location} is cut off: {actual} of {size} bytes"
-        raise FetchError(message, stage="parse")
-    return path
 
 
 def _owns_folder(path: Path) -> bool:

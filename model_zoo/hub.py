@@ -55,6 +55,18 @@ def list_files(repository: Repository) -> list[RemoteFile]:
     return files
 
 
+def ping(repository: Repository, seconds: float) -> None:
+    """Ask once, with no retry, for the top of a repository's listing."""
+    url = f"{repository.endpoint}/api/models/{repository.name}/tree/main"
+    try:
+        get_session().get(url, headers=build_hf_headers(), timeout=seconds).raise_for_status()
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        response = getattr(error, "response", None)
+        cause = str(error) if response is None else f"HTTP {response.status_code}"
+        host = urlsplit(repository.endpoint).netloc.rpartition("@")[2] or repository.endpoint
+        raise FetchError(f"cannot list {repository.name} on {host}: {cause}", "download") from error
+
+
 def _list_page(url: str) -> tuple[list[RemoteFile], str | None]:
     response = get_session().get(url, headers=build_hf_headers(), timeout=_LISTING_TIMEOUT_SECONDS)
     response.raise_for_status()

@@ -1,13 +1,17 @@
 """Models in files and folders."""
 
+import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path, PurePath
 
+import onnx
+
 from model_zoo import archives
+from model_zoo.cache import Cache
 from model_zoo.errors import FetchError, SourceError
 from model_zoo.refs import ModelRef, Origin
-from model_zoo.skeleton import default_opset, read_skeleton
+from model_zoo.skeleton import default_opset, external_files, read_skeleton, refuse_stand_ins
 
 _SUFFIXES = (".onnx", *archives.SUFFIXES)
 
@@ -69,3 +73,26 @@ def _ref(path: Path) -> ModelRef:
 def printable(name: str) -> str:
     """A file's name as text: bytes that are not UTF-8 become escapes."""
     return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def model_files(path: Path, skeleton: onnx.ModelProto) -> list[Path]:
+    """The model and its external data, which must all be there."""
+    external = sorted(external_files(skeleton).items())
+    return [path, *(_external_file(path, location, size) for location, size in external)]
+
+
+def digest_of(files: list[Path], cache: Cache) -> str:
+    digests = "".join(map(cache.sha256, files))
+    return digests if len(files) == 1 else hashlib.sha256(digests.encode()).hexdigest()
+
+
+def _external_file(model: Path, location: str, size: int) -> Path:
+    path = model.parent / location
+    if not path.is_file():
+        message = f"the external data file {location} of {model.name} is missing"
+        raise FetchError(message, stage="parse")
+    if (actual := path.stat().st_size) < size:
+        refuse_stand_ins(path)
+        message = f"the external data file {location} is cut off: {actual} of {size} bytes"
+        raise FetchError(message, stage="parse")
+    return path

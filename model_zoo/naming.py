@@ -1,5 +1,6 @@
 """One name for each model of a sweep."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,8 +9,9 @@ from pathlib import Path, PurePosixPath
 from model_zoo import archives
 from model_zoo.cache import Cache
 from model_zoo.errors import FetchError
-from model_zoo.local import printable
+from model_zoo.local import digest_of, model_files, printable
 from model_zoo.refs import ModelRef, Origin
+from model_zoo.skeleton import read_skeleton
 from model_zoo.stored import data_set_paths
 
 
@@ -41,12 +43,11 @@ def _identity(ref: ModelRef, cache: Cache) -> str | None:
     """The model's sha256, where it can be had without a download."""
     if ref.origin is not Origin.LOCAL:
         return ref.sha256
-    from model_zoo.fetching import open_model
-
+    path = Path(ref.path)
     try:
         if archives.is_archive(ref.path):
-            return archives.model_sha256(Path(ref.path))
-        return open_model(ref, Path(ref.path), cache).sha256
+            return archives.model_sha256(path)
+        return digest_of(model_files(path, read_skeleton(path)), cache)
     except (FetchError, OSError):
         return None
 
@@ -60,23 +61,20 @@ def _told_apart(group: list[ModelRef]) -> list[ModelRef]:
         if len(set(names)) == len(names):
             break
     else:  # Some share a folder, as `a.onnx`, `a.tar.gz` and `a/model.onnx` do.
-        names = [
-            "/".join([*folders, PurePosixPath(ref.path).name])
-            for folders, ref in zip(parents, group, strict=True)
-        ]
-        shared = min(len(p) for p in parents) if len({tuple(p) for p in parents}) == 1 else 0
-        names = ["/".join(name.split("/")[max(shared - 1, 0) :]) for name in names]
+        paths = [PurePosixPath("/", *_home(ref), ref.path.lstrip("/")) for ref in group]
+        above = PurePosixPath(os.path.commonpath(paths)).parent
+        names = [str(path.relative_to(above)) for path in paths]
     return [replace(ref, name=printable(name)) for ref, name in zip(group, names, strict=True)]
 
 
 def _parents(ref: ModelRef) -> list[str]:
     """The folders above the one, if any, that gave the model its name."""
-    if ref.origin is Origin.STARTER:
-        return ["starter"]
-    path = PurePosixPath(ref.path)
-    folders = [part for part in path.parent.parts if part != "/"]
-    if folders and folders[-1] == ref.name and path.stem != ref.name:
-        folders.pop()
+    path = PurePosixPath(ref.path.lstrip("/"))
+    named_by_folder = path.parent.name == ref.name != path.stem
+    return [*_home(ref), *path.parts[: -2 if named_by_folder else -1]]
+
+
+def _home(ref: ModelRef) -> list[str]:
     if ref.repository is not None:
-        folders[:0] = [ref.repository.revision[:12], *ref.repository.name.split("/")]
-    return folders
+        return [ref.repository.revision[:12], *ref.repository.name.split("/")]
+    return ["starter"] if ref.origin is Origin.STARTER else []

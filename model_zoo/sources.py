@@ -19,7 +19,7 @@ from model_zoo.refs import ModelRef, Origin, RemoteFile, Repository, matches
 from model_zoo.settings import Settings
 
 _HF = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[\w.-]+))?/(?P<path>.+)")
-_SCHEME = re.compile(r"([A-Za-z]{2,}):(.*)", re.DOTALL)
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]+):(.*)", re.DOTALL)
 
 
 def resolve(sources: Sequence[str], settings: Settings | None = None) -> list[ModelRef]:

@@ -20,6 +20,10 @@ class Refused(Exception):
     """An engine cannot load this model, or cannot run it on this input."""
 
 
+class InvalidInput(Refused):
+    """An engine that knows the model's operators rejects every input that was tried."""
+
+
 def open_engine(reference: Reference, model: Model, threads: int | None = None) -> Run:
     with _refusals():
         if reference is Reference.ONNXRUNTIME:

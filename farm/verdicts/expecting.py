@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 
-from farm.verdicts.engines import OUTSIDE, Refused, Run, open_engine
+from farm.verdicts.engines import OUTSIDE, InvalidInput, Refused, Run, open_engine
 from farm.verdicts.packing import pack, pack_study, unpack_study
 from farm.verdicts.probes import Probe
 from farm.verdicts.records import Case, Expectation, NoReference, Reference
@@ -24,8 +24,13 @@ from model_zoo import (
 )
 from model_zoo.cache import key_of
 
-RECIPE = 1
+RECIPE = 2
 """Part of the cache key: raise it with any change to how inputs are made or chosen."""
+
+_NO_REFERENCE = (
+    "no reference runs this model on the inputs that were tried; "
+    "give it test data, or shapes and values in farm.toml"
+)
 
 Method = Callable[[Run], tuple[list[Probe], float | None]]
 
@@ -48,7 +53,8 @@ def expect(
     if not hints and (data := data_sets(model)):
         return _from_stored(blank, data)
     method = partial(study_generated, model=model, generator=InputGenerator(model, hints))
-    inputs = (hints or None, sorted(model.shapes.items()))
+    given = [hints.shapes, hints.values, hints.ranges] if hints else None
+    inputs = ["generated", given, model.shapes]
     study = _or_self_checked(blank, method, _outside_study(blank, method, inputs))
     return replace(_informed(blank, study), reference=study.reference)
 
@@ -56,8 +62,8 @@ def expect(
 def second_opinion(expectation: Expectation, data: Sequence[DataSet]) -> Study | str:
     """An outside engine's outputs for stored inputs, or why there are none."""
     method = partial(study_stored, model=expectation.model, data=data)
-    content = pack([[data_set.feed, data_set.outputs] for data_set in data])
-    return _outside_study(expectation, method, hashlib.sha256(content).hexdigest())
+    inputs = [[data_set.feed, data_set.outputs] for data_set in data]
+    return _outside_study(expectation, method, inputs)
 
 
 def _from_stored(blank: Expectation, data: Sequence[DataSet]) -> Expectation:
@@ -101,12 +107,15 @@ def _first_study(blank: Expectation, method: Method, chain: Sequence[Reference])
         try:
             return Study(reference, *method(open_engine(reference, blank.model, blank.threads)))
         except Refused as refusal:
+            if isinstance(refusal, InvalidInput) and reference is Reference.ONNXRUNTIME:
+                raise NoReference(f"{_NO_REFERENCE}\n{reference}: {refusal}") from None
             reasons.append(f"{reference}: {refusal}")
     return "\n".join(reasons)
 
 
 def _outside_study(blank: Expectation, method: Method, inputs: object) -> Study | str:
-    key = key_of("reference", RECIPE, blank.model.sha256, inputs, _versions())
+    digest = hashlib.sha256(pack(inputs)).hexdigest()
+    key = key_of("reference", RECIPE, blank.model.sha256, digest, _versions())
     compute = cache(partial(_first_study, blank, method, OUTSIDE))
     try:
         with Cache(blank.settings).entry(
@@ -125,10 +134,7 @@ def _or_self_checked(blank: Expectation, method: Method, outside: Study | str) -
     """Our own outputs are never cached: they change with the compiler."""
     study = _first_study(blank, method, [Reference.SELF]) if isinstance(outside, str) else outside
     if isinstance(study, str):
-        raise NoReference(
-            "no reference runs this model on the inputs that were tried; give it test data, or "
-            f"shapes and values in farm.toml\n{outside}\n{study}"
-        )
+        raise NoReference(f"{_NO_REFERENCE}\n{outside}\n{study}")
     return study
 
 

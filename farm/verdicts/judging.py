@@ -69,9 +69,8 @@ def judge(
     failed = [check for check in checks if check.problem]
     if not failed:
         return verdict
-    first = next((c for c in failed if findings[c.case][c.name].difference.non_finite), None)
-    category = "non_finite" if first else "mismatch"
-    first = first or failed[0]
+    non_finite = [c for c in failed if findings[c.case][c.name].difference.non_finite]
+    first = (non_finite or failed)[0]
     detail = (
         f"output {first.name!r} {first.problem}\n"
         f"on {expectation.cases[first.case].label}; {len(failed)} of {len(checks)} checks failed"
@@ -79,7 +78,12 @@ def judge(
     if ally := checker.ally_against_stored(outputs, {check.case for check in failed}):
         message = f"the stored test data is wrong: {ally} agrees with the compiler\n{detail}"
         return replace(verdict, status="bad_reference", category="mismatch", message=message)
-    return replace(verdict, status="inaccurate", category=category, message=detail)
+    return replace(
+        verdict,
+        status="inaccurate",
+        category="non_finite" if non_finite else "mismatch",
+        message=detail,
+    )
 
 
 def _passed(findings: Findings) -> bool:

@@ -30,8 +30,9 @@ def unpack_study(data: bytes) -> Study | str:
     content = _unpack(data)
     if isinstance(content, str):
         return content
-    reference, probes, spread = content
-    return Study(Reference(reference), [Probe(*p[:3], frozenset(p[3])) for p in probes], spread)
+    reference, rows, spread = content
+    probes = [Probe(feed, out, moved, frozenset(random)) for feed, out, moved, random in rows]
+    return Study(Reference(reference), probes, spread)
 
 
 def _unpack(data: bytes) -> Any:

@@ -1,12 +1,13 @@
 """What a reference engine says about a model: the costly part of a verdict, which is cached."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from farm.verdicts.comparison import compare
-from farm.verdicts.engines import Refused, Run
+from farm.verdicts.engines import InvalidInput, Refused, Run
 from farm.verdicts.probes import Probe, probe, spread
 from farm.verdicts.records import TELLING, TOLERANCES, Reference
 from farm.verdicts.traits import detection_outputs, is_quantised, may_be_random
@@ -16,6 +17,7 @@ _SHAPES = 3
 _REFUSALS_PER_SHAPE = 3
 # After this many inputs, a telling pair will do even if it is not steady.
 _PATIENCE = 8
+_OWN_GAP = re.compile(r"implement|support", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,22 +66,28 @@ def study_generated(
     first_refusal = None
     while True:
         try:
-            chosen, distance = search.telling(remaining.pop(0))
+            working = remaining.pop(0)
+            chosen, distance = search.telling(working)
             break
         except Refused as refusal:
             first_refusal = first_refusal or refusal
             if requested or not remaining:
-                raise first_refusal from None
+                raise _blaming_input(first_refusal) from None
     probes = [found for _, found in chosen]
-    for shapes in remaining:
+    for shapes in remaining if requested else generator.further_shapes(working):
         if not requested and len(probes) - len(chosen) == _SHAPES - 1:
             break
         try:
             probes.append(search.another(shapes, [style for style, _ in chosen]))
-        except Refused:
+        except Refused as refusal:
             if requested:
-                raise
+                raise _blaming_input(refusal) from None
     return probes, distance
+
+
+def _blaming_input(refusal: Refused) -> Refused:
+    """A later engine may be lax enough to run invalid inputs, and the compiler would be blamed."""
+    return refusal if _OWN_GAP.search(str(refusal)) else InvalidInput(*refusal.args)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Generated inputs that are valid for a model: in its shapes, and with indices in range."""
 
-from model_zoo.inputs.generator import InputGenerator, pinned_shapes
+from model_zoo.inputs.generator import InputGenerator, pinned_shapes, sample_feed
 from model_zoo.inputs.hints import InputHints
 from model_zoo.inputs.patterns import STYLES, Style
 
-__all__ = ["STYLES", "InputGenerator", "InputHints", "Style", "pinned_shapes"]
+__all__ = ["STYLES", "InputGenerator", "InputHints", "Style", "pinned_shapes", "sample_feed"]

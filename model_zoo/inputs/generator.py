@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.random import Generator
 
 from model_zoo.errors import FetchError
 from model_zoo.inputs.hints import InputHints
-from model_zoo.inputs.patterns import Style, draw
-from model_zoo.inputs.shapes import PROPOSALS, ShapePlanner
+from model_zoo.inputs.patterns import STYLES, Style, draw
+from model_zoo.inputs.shapes import LAST_RESORTS, PROPOSALS, ShapePlanner, Sizes
 from model_zoo.inputs.uses import Uses
 from model_zoo.model import Array, Feed, Model, declared_dtype, declared_shape, fits
 from model_zoo.refs import Shape
@@ -51,15 +51,17 @@ class InputGenerator:
 
     def requested_shapes(self) -> list[dict[str, Shape]]:
         """The shapes that the hints ask for, completed."""
-        return [self._propose(0, shapes) for shapes in self._hints.shapes if shapes]
+        return [self._propose(PROPOSALS[0], shapes) for shapes in self._hints.shapes if shapes]
 
     def proposed_shapes(self) -> list[dict[str, Shape]]:
         """Different shapes to try, the likeliest first. A static model has one."""
-        first = self._propose(0, self._known)
-        # An input of unknown rank is compiled for one shape.
-        pinned = {n: first[n] for n, p in self._ports.items() if declared_shape(p.type) is None}
-        proposals = [first, *(self._propose(i, pinned) for i in range(len(PROPOSALS)))]
-        return list({repr(shapes): shapes for shapes in proposals}.values())
+        first = self._propose(PROPOSALS[0], self._known)
+        return _distinct([first, *self._around(first, (*PROPOSALS, *LAST_RESORTS))])
+
+    def further_shapes(self, working: Shapes) -> list[dict[str, Shape]]:
+        """Other shapes to try once one is known to work."""
+        near = [dict(working) | varied for varied in self._planner.varied(self._open(working))]
+        return _distinct([dict(working), *self._around(working, PROPOSALS), *near])[1:]
 
     def feed(self, shapes: Shapes, style: Style, seed: int = 0) -> Feed:
         feed: Feed = {}
@@ -78,22 +80,30 @@ class InputGenerator:
 
     def resized(self, feed: Feed) -> list[Feed]:
         """A known good feed at other shapes, its own values repeated so that they stay valid."""
-        tensors = {
-            name: value
-            for name, value in feed.items()
-            if isinstance(value, np.ndarray) and value.size and name in self._ports
-            if declared_shape(self._ports[name].type) is not None
-        }
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        tensors = {n: v for n, v in feed.items() if isinstance(v, np.ndarray) and v.size}
+        shapes = self._open({name: tensor.shape for name, tensor in tensors.items()})
         return [
             feed | {name: _repeated(tensors[name], shape) for name, shape in varied.items()}
-            for varied in {repr(v): v for v in self._planner.varied(shapes)}.values()
+            for varied in _distinct(self._planner.varied(shapes))
             if any(shape != shapes[name] for name, shape in varied.items())
         ]
 
-    def _propose(self, index: int, given: Shapes) -> dict[str, Shape]:
+    def _open(self, shapes: Shapes) -> dict[str, Shape]:
+        """Without the inputs whose shape is settled: by a given value, or by an unknown rank."""
+        return {
+            name: shape
+            for name, shape in shapes.items()
+            if name in self._ports and declared_shape(self._ports[name].type) is not None
+            if not np.ndim(self._given_values().get(name, 0))
+        }
+
+    def _around(self, shapes: Shapes, proposals: Sequence[Sizes]) -> list[dict[str, Shape]]:
+        settled = {name: shapes[name] for name in shapes.keys() - self._open(shapes).keys()}
+        return [self._propose(sizes, settled) for sizes in proposals]
+
+    def _propose(self, sizes: Sizes, given: Shapes) -> dict[str, Shape]:
         whole = {name: np.shape(v) for name, v in self._given_values().items() if np.ndim(v)}
-        return self._planner.propose(PROPOSALS[index], whole | dict(given))
+        return self._planner.propose(sizes, whole | dict(given))
 
     def _given_values(self) -> dict[str, Array]:
         values = {}
@@ -101,6 +111,8 @@ class InputGenerator:
             declared = self._ports[name].type
             try:
                 values[name] = array = np.asarray(value, declared_dtype(declared))
+                if array.dtype.kind in "iub" and not np.array_equal(array, np.asarray(value)):
+                    raise ValueError(f"{array.dtype} cannot hold it")
             except (ValueError, TypeError, OverflowError) as error:
                 raise FetchError(f"the value of input {name!r} is unusable: {error}") from None
             if array.ndim and not fits(array.shape, declared_shape(declared)):
@@ -146,6 +158,8 @@ class InputGenerator:
             return rng.random(shape) < 0.5
         if self._uses.is_target_shape(name) and len(shape) == 1:
             return np.where(np.arange(shape[0]) == 0, -1, 1)
+        if self._uses.is_resize_scales(name) and len(shape) == 1:
+            return np.where(np.arange(shape[0]) < 2, 1, 2)
         unit = draw(style.pattern, shape, rng)
         if self._uses.is_size(name) and unit.size <= 8:
             return np.asarray(1 + np.floor(3 * unit))
@@ -154,6 +168,8 @@ class InputGenerator:
         if dtype.kind in "iu":
             # Its use is unknown, so it is never 0, and the style decides how large it gets.
             return rng.integers(1, max(1, int(style.high - style.low)), shape, endpoint=True)
+        if unit.size <= 4 and any(np.prod(other) >= 16 for other in shapes.values()):
+            return 0.5 + unit / 2  # A threshold, a temperature or a scale beside the data.
         return style.low + (style.high - style.low) * unit
 
 
@@ -178,9 +194,22 @@ def _by_convention(name: str, dtype: np.dtype[Any], shape: Shape, shapes: Shapes
     return None
 
 
+def _distinct(proposals: list[dict[str, Shape]]) -> list[dict[str, Shape]]:
+    return list({repr(shapes): shapes for shapes in proposals}.values())
+
+
 def _repeated(tensor: Array, shape: Shape) -> Array:
     places = (np.arange(new) % old for new, old in zip(shape, tensor.shape, strict=True))
     return tensor[np.ix_(*places)]
+
+
+def sample_feed(model: Model, hints: InputHints | None = None, style: Style = STYLES[0]) -> Feed:
+    """One feed, had without running anything: the first stored one, else the likeliest guess."""
+    if not hints and (stored := data_sets(model)):
+        return stored[0].feed
+    generator = InputGenerator(model, hints)
+    shapes = generator.requested_shapes() or generator.proposed_shapes()
+    return generator.feed(shapes[0], style)
 
 
 def pinned_shapes(model: Model, hints: InputHints | None = None) -> dict[str, Shape] | None:
@@ -192,8 +221,5 @@ def pinned_shapes(model: Model, hints: InputHints | None = None) -> dict[str, Sh
     ]
     if not unknown:
         return None
-    if not hints and (stored := data_sets(model)):
-        return {name: np.shape(np.asarray(stored[0].feed[name])) for name in unknown}
-    generator = InputGenerator(model, hints)
-    shapes = (generator.requested_shapes() or generator.proposed_shapes())[0]
-    return {name: shapes[name] for name in unknown}
+    feed = sample_feed(model, hints)
+    return {name: np.asarray(feed[name]).shape for name in unknown}

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from model_zoo.errors import FetchError
-from model_zoo.model import Model, declared_shape, fits
+from model_zoo.model import Model, declared_dtype, declared_shape, fits
 from model_zoo.refs import Shape
 
 
@@ -35,3 +37,7 @@ class InputHints:
         for name, (low, high) in self.ranges.items():
             if not low <= high:
                 raise FetchError(f"the range of input {name!r}, {low} to {high}, is empty")
+            dtype = declared_dtype(ports[name].type)
+            limits = np.iinfo(dtype) if dtype is not None and dtype.kind in "iu" else None
+            if limits is not None and (low < limits.min or high > limits.max):
+                raise FetchError(f"the range of input {name!r} is beyond its type, {dtype}")

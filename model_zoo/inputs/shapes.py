@@ -44,7 +44,7 @@ class Sizes:
 
 
 # The first three are the usual ones. The rest are for models that want a batch of one, a square or
-# a large image, a long signal, or all axes equal. Images are multiples of 32 for the detectors.
+# a large image, or a long signal. Images are multiples of 32 for the detectors.
 PROPOSALS = (
     Sizes(1, 224, 224, 128, 16),
     Sizes(2, 160, 192, 17, 5),
@@ -54,9 +54,12 @@ PROPOSALS = (
     Sizes(1, 416, 416, 1, 7),
     Sizes(1, 48, 320, 512, 0),
     Sizes(1, 640, 640, 576, 0),
-    Sizes(4, 4, 4, 4, 4),
-    Sizes(1, 1, 1, 1, 1),
 )
+
+# All axes equal. A reference may run these although they shrink inner tensors to nothing.
+LAST_RESORTS = (Sizes(4, 4, 4, 4, 4), Sizes(1, 1, 1, 1, 1))
+
+_NARROW_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,10 @@ class ShapePlanner:
             port.name: _axes(declared_shape(port.type), *uses.weight_sizes(port.name))
             for port in model.required_inputs
         }
+        if all(map(_is_narrow_table, self._inputs.values())):
+            # A batch of one would be a handful of numbers, and test nothing.
+            for axes in self._inputs.values():
+                axes[:] = [a if isinstance(a, int) else _Open(Axis.LENGTH, a.name) for a in axes]
 
     def propose(self, sizes: Sizes, given: Mapping[str, Shape]) -> dict[str, Shape]:
         """All inputs' shapes. Open axes follow `given`: those of its name, else of its kind."""
@@ -107,8 +114,12 @@ class ShapePlanner:
                 for name, shape in shapes.items()
                 if len(self._inputs.get(name, ())) == len(shape) > 0
             }
-            for step in (steps | batch, steps, batch)
+            for step in (steps | batch, steps, {Axis.WIDTH: 64} | batch, {Axis.WIDTH: 32}, batch)
         ]
+
+
+def _is_narrow_table(axes: list[int | _Open]) -> bool:
+    return len(axes) <= 2 and all(isinstance(a, int) and a <= _NARROW_ROW for a in axes[1:])
 
 
 def _axes(
@@ -144,4 +155,8 @@ def _kind(dims: list[int | str], position: int) -> Axis:
         return (Axis.BATCH, *layout)[position]
     if rank == 3 and 3 in {dims[0], dims[-1]} and dims[1] != 3 and isinstance(dims[1], str):
         return layout[position]
-    return Axis.BATCH if position == 0 and (rank > 1 or name in {"n", "b"}) else Axis.LENGTH
+    if rank == 1 and name not in {"n", "b"} and not name.startswith("unk"):
+        return Axis.LENGTH
+    if rank == 3 and position == 1 and dims[0] in {2, 4} and isinstance(dims[2], int):
+        return Axis.BATCH  # A recurrent state: directions or layers, batch, width.
+    return Axis.BATCH if position == 0 else Axis.LENGTH

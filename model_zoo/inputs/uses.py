@@ -60,6 +60,12 @@ class Uses:
     def is_target_shape(self, name: str) -> bool:
         return any(node.op_type == "Reshape" and slot == 1 for node, slot in self._consumers[name])
 
+    def is_resize_scales(self, name: str) -> bool:
+        return any(
+            node.op_type in {"Resize", "Upsample"} and slot == min(len(node.input) - 1, 2)
+            for node, slot in self._consumers[name]
+        )
+
     def weight_sizes(self, name: str) -> tuple[int | None, dict[int, int]]:
         """The rank and the sizes by axis that weights applied directly to `name` demand."""
         for node, slot in self._consumers[name]:

@@ -1,0 +1,119 @@
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+import model_zoo
+from model_zoo import FetchError, Settings
+from model_zoo.hub import ATTEMPTS
+from tests.hub import Fault
+from tests.model_zoo.samples import fetched, names, refusal
+
+SOURCE, FILE = "zoo:negate-7-int8", "negate-7-int8.onnx"
+ENCODER = "hf:acme/encoder/onnx/model.onnx"
+OFFLINE = Settings(offline=True)
+
+
+@pytest.fixture
+def content(hub, tmp_path):
+    return next((tmp_path / "zoo").rglob(FILE)).read_bytes()
+
+
+def test_a_model_is_downloaded_once_for_all_workers(hub, content):
+    ref = model_zoo.resolve_one(SOURCE)
+    assert model_zoo.download_size([ref], Settings()) == len(content)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(model_zoo.pull, [ref] * 4))
+    assert fetched(SOURCE).sha256 == hashlib.sha256(content).hexdigest()
+    assert len(hub.downloads(FILE)) == 1
+    assert model_zoo.download_size([ref], Settings()) == 0
+
+
+def test_a_tarball_is_preferred_for_its_test_data(hub):
+    assert len(model_zoo.data_sets(fetched("zoo:relu-12"))) == 1
+    assert not hub.downloads("relu-12.onnx")
+
+
+def test_a_repositorys_model_comes_with_its_external_data(hub, tmp_path):
+    model = fetched(ENCODER)
+    assert (model.name, model.sha256) == ("encoder", fetched(tmp_path / "repo").sha256)
+    assert not model.path.with_name("weights.bin").is_symlink()
+
+
+def test_what_the_hub_lacks_is_a_lasting_error_and_not_retried(hub, tmp_path):
+    error = refusal("hf:acme/encoder/absent.onnx")
+    assert (error.category, error.transient, "404" in str(error)) == ("download", False, True)
+    (tmp_path / "repo/onnx/weights.bin").unlink()
+    assert "external data file weights.bin is missing" in str(refusal(ENCODER))
+
+
+@pytest.mark.parametrize("path", ["/tree/main?recursive", "cursor=4", FILE])
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_passing_refusal_is_retried(hub, content, path, status):
+    hub.faults.append(fault := Fault(path, status, times=ATTEMPTS - 1))
+    assert fetched(SOURCE).path.read_bytes() == content
+    assert fault.times == 0
+
+
+def test_pauses_grow_and_obey_retry_after(hub, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("model_zoo.hub.time", SimpleNamespace(sleep=pauses.append, time=lambda: 0))
+    date = "Thu, 01 Jan 1970 00:00:09 GMT"
+    hub.faults += [
+        Fault(FILE, 502, times=2),
+        Fault(FILE, 429, {"Retry-After": "7"}),
+        Fault(FILE, 503, {"Retry-After": date}),
+    ]
+    fetched(SOURCE)
+    assert pauses[0] < pauses[1] < 1
+    assert pauses[2:] == [7, 9]
+
+
+def test_a_hub_that_stays_down_is_transient(hub):
+    hub.faults.append(Fault(FILE, 503, times=99))
+    error = refusal(SOURCE)
+    assert (error.category, error.transient, "503" in str(error)) == ("download", True, True)
+
+
+def test_a_download_goes_on_for_as_long_as_it_gains(hub, content):
+    hub.faults.append(Fault(FILE, cut_after=5, times=2 * ATTEMPTS))
+    assert fetched(SOURCE).path.read_bytes() == content
+    assert hub.downloads(FILE)[-1].range == f"bytes={10 * ATTEMPTS}-"
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_download_resumes_in_a_later_attempt(hub, content, honours_ranges):
+    hub.honours_ranges = honours_ranges
+    hub.faults += [Fault(FILE, cut_after=40), Fault(FILE, 503, times=ATTEMPTS)]
+    assert refusal(SOURCE).transient
+    assert fetched(SOURCE).path.read_bytes() == content
+    assert hub.downloads(FILE)[-1].range == "bytes=40-"
+
+
+def test_a_corrupt_download_is_never_kept(hub, content):
+    hub.faults.append(Fault(FILE, corrupt=True, times=ATTEMPTS + 1))
+    assert "sha256" in str(refusal(SOURCE))
+    assert fetched(SOURCE).path.read_bytes() == content
+
+
+def test_a_damaged_cache_heals(hub, content):
+    fetched(SOURCE).path.write_bytes(b"scribbled")
+    assert fetched(SOURCE).path.read_bytes() == content
+
+
+def test_offline_uses_the_cache_alone(hub, content):
+    with pytest.raises(FetchError, match="listing is not in the cache"):
+        names("zoo:all", settings=OFFLINE)
+    online = [fetched(SOURCE).sha256, fetched(ENCODER).sha256]
+    hub.requests.clear()
+    assert [fetched(source, OFFLINE).sha256 for source in (SOURCE, ENCODER)] == online
+    assert "offline" in str(refusal("zoo:relu-12", OFFLINE))
+    assert not hub.requests
+
+
+def test_the_last_listing_serves_while_the_hub_is_down(hub, caplog):
+    before = names("zoo:all")
+    hub.faults.append(Fault("/tree/", 500, times=99))
+    assert names("zoo:all") == before
+    assert "listing from the last time" in caplog.text

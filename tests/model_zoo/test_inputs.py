@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+from model_zoo import STYLES, FetchError, InputGenerator, InputHints, pinned_shapes, sample_feed
+from tests.model_zoo.samples import fetched, save, weights
+
+
+@pytest.fixture
+def model(tmp_path):
+    return lambda graph, **constants: fetched(save(tmp_path / "m.onnx", graph, **constants))
+
+
+def taking(inputs):
+    return f"({inputs}) => (float y) {{ y = Constant<value_float = 0.0>() }}"
+
+
+def shapes_of(feed):
+    return {name: value.shape for name, value in feed.items()}
+
+
+def test_indices_stay_within_the_smallest_table_that_they_reach(model):
+    graph = """(int32[B, S] a) => (float[] y, float[] z) {
+        wide = Cast<to = 7>(a) flat = Flatten<axis = 0>(wide)
+        y = Gather(big, a) z = Gather<axis = -1>(small, flat) }"""
+    feed = sample_feed(model(graph, big=weights(900, 8), small=weights(300, 7)))
+    assert set(feed["a"].flat) == set(range(7))
+
+
+def test_indices_into_another_input_follow_its_size(model):
+    graph = "(float[rows, 16] x, int64[2, 500] e) => (float[] y) { h = Relu(x) y = Gather(h, e) }"
+    hints = InputHints(shapes=[{"x": (11, 16)}])
+    assert set(sample_feed(model(graph), hints)["e"].flat) == set(range(11))
+
+
+def test_a_decoders_mask_covers_its_past_and_its_new_tokens(model):
+    inputs = """int64[batch, seq] ids, int64[batch, total] attention_mask,
+        int64[batch, seq] position_ids, float[batch, 2, past_len, 8] key"""
+    generator = InputGenerator(model(taking(inputs)))
+    feed = generator.feed(generator.proposed_shapes()[1], STYLES[0])
+    assert list(shapes_of(feed).values()) == [(2, 17), (2, 22), (2, 17), (2, 2, 5, 8)]
+    assert feed["attention_mask"].sum(axis=1).tolist() == [20, 18]
+    assert feed["position_ids"][1].tolist() == list(range(17))
+
+
+def test_an_image_size_input_holds_the_images_size(model):
+    detector = model(taking("float[N, 3, ?, ?] input_1, float[N, 2] image_shape"))
+    feed = sample_feed(detector, InputHints(shapes=[{"input_1": (2, 3, 416, 320)}]))
+    assert feed["image_shape"].tolist() == [[416, 320]] * 2
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [
+        ("float[3, h, w]", (3, 160, 192)),
+        ("uint8[a, b, c, 3]", (2, 160, 192, 3)),
+        ("float[?, ?, ?, ?]", (2, 3, 160, 192)),
+        ("float[n, 3, side, side]", (2, 3, 160, 160)),
+        ("float[seq_len, batch, 32]", (17, 2, 32)),
+        ("float[2, ?, 128]", (2, 2, 128)),
+    ],
+)
+def test_open_axes_are_sized_by_their_place_and_name(model, declared, expected):
+    assert InputGenerator(model(taking(f"{declared} x"))).proposed_shapes()[1] == {"x": expected}
+
+
+def test_an_input_of_unknown_rank_is_pinned_as_its_weights_demand(model):
+    conv = model("(float[] x) => (float[] y) { y = Conv(x, w) }", w=weights(4, 5, 3, 3))
+    assert pinned_shapes(conv) == {"x": (1, 5, 224, 224)}
+    assert InputGenerator(conv).proposed_shapes() == [{"x": (1, 5, 224, 224)}]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (7,), (1, 40), (2, 9, 3), (1, 1, 1, 1, 6, 5)])
+def test_every_style_fills_every_shape_repeatably(model, shape):
+    generator = InputGenerator(model(taking("float[] x, uint8[] p, bool[] q, string[] s")))
+    for style in STYLES:
+        feed, again = (generator.feed(dict.fromkeys("xpqs", shape), style) for _ in range(2))
+        np.testing.assert_equal(feed, again)
+        assert set(shapes_of(feed).values()) == {shape}
+        assert ((style.low <= feed["x"]) & (feed["x"] <= style.high)).all()
+
+
+def test_hints_give_values_and_ranges(model):
+    hints = InputHints(values={"a": 3, "b": [[1, 2]]}, ranges={"c": (5, 6)})
+    feed = sample_feed(model(taking("float[2] a, int64[n, m] b, int64[99] c")), hints)
+    assert (feed["a"].tolist(), feed["b"].tolist(), set(feed["c"])) == ([3, 3], [[1, 2]], {5, 6})
+
+
+@pytest.mark.parametrize(
+    ("hints", "cause"),
+    [
+        (InputHints(values={"z": 1}), "no input 'z'; its inputs are 'x'"),
+        (InputHints(shapes=[{"x": (1, 4)}]), "cannot be"),
+        (InputHints(values={"x": [1, 2, 3]}), r"not \(3,\)"),
+        (InputHints(values={"x": "many"}), "unusable"),
+        (InputHints(values={"x": 1.5}), "unusable"),
+        (InputHints(ranges={"x": (0, 300)}), "beyond"),
+        (InputHints(shapes=[{"x": (10**12, 3)}]), "too large"),
+    ],
+)
+def test_hints_that_do_not_fit_are_refused(model, hints, cause):
+    with pytest.raises(FetchError, match=cause):
+        sample_feed(model(taking("uint8[n, 3] x")), hints)

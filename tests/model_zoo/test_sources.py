@@ -1,0 +1,161 @@
+import pickle
+import shutil
+
+import pytest
+
+import model_zoo
+from model_zoo import Filter, ModelRef, Settings, SourceError
+from tests.environment import zoo_data
+from tests.hub import serve_hub
+from tests.model_zoo.samples import NEGATE, X, fetched, names, relu_tarball, save, save_data
+
+
+def test_a_folder_names_models_by_folder_or_stem(tmp_path):
+    save(tmp_path / "m/alpha/model.onnx")
+    save(tmp_path / "m/deep/er/beta.v2.ONNX")
+    save(tmp_path / "m/.venv/hidden.onnx")
+    save(tmp_path / "m/._beta.onnx")
+    relu_tarball(tmp_path / "m/gamma-1.tar.gz")
+    (tmp_path / "m/deep/loop").symlink_to(tmp_path / "m")
+    assert names(tmp_path / "m") == ["alpha", "beta.v2", "gamma-1"]
+
+
+def test_a_relative_model_onnx_is_named_by_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(save(tmp_path / "alpha/model.onnx").parent)
+    assert names("model.onnx", ".") == ["alpha"]
+
+
+def test_equal_models_of_one_name_are_one_and_keep_the_test_data(tmp_path):
+    bare, cased = save(tmp_path / "a/net.onnx"), save(tmp_path / "b/net/model.onnx")
+    save_data(cased.parent / "test_data_set_0", [X], [X])
+    assert [ref.path for ref in model_zoo.resolve([str(bare), str(cased)])] == [str(cased)]
+    tarball = relu_tarball(tmp_path / "a/net.tar.gz")
+    assert [ref.path for ref in model_zoo.resolve([str(bare.parent)])] == [str(tarball)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("a/net.onnx", "b/net.onnx", ["a/net", "b/net"]),
+        ("a/net/model.onnx", "b/net/model.onnx", ["a/net", "b/net"]),
+        ("a/onnx/net.onnx", "b/onnx/net.onnx", ["a/onnx/net", "b/onnx/net"]),
+        ("a/net.onnx", "a/net/model.onnx", ["a/net.onnx", "a/net/model.onnx"]),
+    ],
+)
+def test_different_models_of_one_name_are_told_apart_by_folder(tmp_path, first, second, expected):
+    assert names(save(tmp_path / first), save(tmp_path / second, NEGATE)) == expected
+
+
+def test_a_file_name_that_is_not_utf8_gives_a_storable_name(tmp_path):
+    shutil.copy(save(tmp_path / "a.onnx"), tmp_path / "caf\udce9.onnx")
+    assert names(tmp_path / "caf\udce9.onnx") == [r"caf\xe9"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("", "not a source"),
+        ("s3://bucket/model.onnx", "unknown source"),
+        ("hf:acme/encoder", "hf:OWNER/REPO/PATH.onnx"),
+        ("hf:acme/encoder/../x.onnx", "names no model"),
+        ("zoo:relu", "did you mean relu-12"),
+        ("starter:resnet5", "did you mean resnet50-seeded"),
+        ("empty", "holds no .onnx"),
+        ("@absent.txt", "cannot read the model list"),
+    ],
+)
+def test_a_wrong_source_is_refused_with_its_cause(hub, tmp_path, source, cause):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(SourceError, match=cause):
+        model_zoo.resolve([source])
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("zoo:validated", ["negate-7-int8", "relu-12"]),
+        ("zoo:RELU*", ["relu-12"]),
+        ("zoo:relu-12.onnx", ["relu-12"]),
+        ("zoo:net_Opset16", ["net_Opset16_timm", "net_Opset16_torch_hub"]),
+        ("zoo:validated/text/*", ["negate-7-int8"]),
+        ("zoo:Computer_Vision/skip/*", ["net_Opset16_torch_hub"]),
+    ],
+)
+def test_zoo_sources_choose_alike_on_the_hub_and_in_a_mirror(hub, tmp_path, source, expected):
+    assert names(source) == names(source, settings=Settings(mirror=tmp_path / "zoo")) == expected
+
+
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        (Filter(names=["net*"], exclude=["*hub"]), ["net_Opset16_timm"]),
+        (Filter(tags=["Computer_Vision", "torch-hub"]), ["net_Opset16_torch_hub"]),
+        (Filter(tags=["int8"]), ["negate-7-int8"]),
+        (Filter(min_opset=8, max_opset=12), ["relu-12"]),
+        (Filter(min_size=1000), []),
+    ],
+)
+def test_filters(hub, bounds, expected):
+    assert [ref.name for ref in bounds.apply(model_zoo.resolve(["zoo:all"]))] == expected
+
+
+def test_references_survive_json_and_pickle_and_their_source_finds_them(hub, tmp_path):
+    sources = [
+        "starter:vgg19",
+        "zoo:all",
+        "hf:acme/encoder/onnx/model.onnx",
+        str(save(tmp_path / "a.onnx")),
+    ]
+    for ref in model_zoo.resolve(sources):
+        assert ModelRef.from_json(ref.to_json()) == pickle.loads(pickle.dumps(ref)) == ref
+        assert model_zoo.resolve([ref.source]) == [ref]
+
+
+def test_every_model_of_the_real_listing_has_a_name_of_its_own(monkeypatch):
+    rows = [line.split("\t") for line in zoo_data("files.tsv").read_text().splitlines()[1:]]
+    with serve_hub({model_zoo.ZOO_REPO: [(p, int(size), sha) for p, size, sha in rows]}) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        every, validated = names("zoo:all"), names("zoo:validated")
+    assert len(set(every)) == len(every) == 2325
+    assert len(validated) == 190
+    assert not any("/" in name for name in every)
+
+
+def test_the_real_mirror_has_the_manifests_digests_and_the_exporters_shapes():
+    settings = Settings(mirror=zoo_data("mirror"))
+    ref = model_zoo.resolve_one("zoo:mnist-8", settings)
+    assert (ref.opset, ref.sha256) == (8, fetched("zoo:mnist-8", settings).sha256)
+    assert fetched("zoo:feastconv*", settings).shapes["edge_index"] == (2, 2708)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a.onnx\nb c.onnx",
+        b"\xef\xbb\xbfa.onnx\r\n\r\n  b c.onnx  \r\n",
+        b"# tonight\ra.onnx  # flaky\rb c.onnx\r",
+        "a.onnx\r\nb c.onnx\r\n".encode("utf-16"),
+        "a.onnx\r\nb c.onnx\r\n".encode("utf-16-le"),
+        b'a.onnx, "b c.onnx",',
+        b"Nightly models;\n;\nOwner;Model\nRen\xe9e, GPU;a.onnx\n;\nKim;b c.onnx\n",
+        b"sep=|\nname|source\nx|a.onnx\ny|.\\b c.onnx\n",
+        b"model\tnote\na.onnx\tone, two, three, four\nb c.onnx\n",
+    ],
+)
+def test_model_lists_load_as_people_save_them(tmp_path, content):
+    expected = [str(save(tmp_path / "lists" / name)) for name in ("a.onnx", "b c.onnx")]
+    (tmp_path / "lists/models.csv").write_bytes(content)
+    assert [ref.path for ref in model_zoo.resolve(["@lists/models.csv"])] == expected
+
+
+def test_bare_names_in_a_list_are_the_zoos_and_a_wrong_one_is_named_by_line(hub, tmp_path):
+    (tmp_path / "list").write_text("relu-12\nvgg19-seeded\n")
+    assert names("@list") == ["relu-12", "vgg19-seeded"]
+    (tmp_path / "list").write_text("relu-12\n\nrelu-13\n")
+    with pytest.raises(SourceError, match="line 3: zoo:relu-13 matches no model"):
+        names("@list")
+
+
+@pytest.mark.parametrize(("text", "size"), [("12", 12), ("2k", 2048), ("1.5 GiB", 3 << 29)])
+def test_sizes(text, size):
+    assert model_zoo.parse_size(text) == size

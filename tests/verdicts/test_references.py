@@ -1,0 +1,160 @@
+import numpy as np
+import pytest
+
+from farm import verdicts
+from farm.verdicts import Reference, engines
+from model_zoo import InputHints, Settings
+from tests.environment import zoo_data
+from tests.model_zoo.samples import X, fetched, save, save_data, weights
+
+DYNAMIC = "(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Tanh(x) }"
+
+
+@pytest.fixture
+def expect(tmp_path):
+    def make(graph, hints=None, opset=17, **constants):
+        model = fetched(save(tmp_path / "model.onnx", graph, opset, **constants))
+        return verdicts.expect(model, hints=hints)
+
+    return make
+
+
+def due(expectation):
+    return [list(case.expected.values()) for case in expectation.cases]
+
+
+def test_a_dynamic_model_has_a_telling_pair_and_two_more_shapes(expect):
+    expectation = expect(DYNAMIC)
+    assert expectation.reference is Reference.ONNXRUNTIME
+    assert (len(expectation.cases), len(expectation.shapes)) == (4, 3)
+    for case in expectation.cases:
+        np.testing.assert_allclose(case.expected["y"], np.tanh(case.feed["x"]), atol=1e-6)
+    assert not verdicts.judge(expectation, due(expectation), "fp16").weak
+
+
+def test_a_program_that_ignores_its_input_fails(expect):
+    expectation = expect("(float[1, 99] x) => (float[1, 99] y) { y = Sigmoid(x) }")
+    verdict = verdicts.judge(expectation, due(expectation)[:1] * 2, "fp16")
+    assert (verdict.status, verdict.category) == ("inaccurate", "mismatch")
+    assert [bool(check.problem) for check in verdict.outputs] == [False, True]
+
+
+def test_other_scales_are_tried_until_the_output_moves(expect):
+    graph = "(float[1, 8, 8] x) => (float[1, 8, 8] y) { y = Max(x, floor) }"
+    assert expect(graph, floor=np.float32(100)).spread > 0.1
+
+
+def test_inputs_that_give_nans_are_passed_over(expect):
+    expectation = expect("(float[1, 99] x) => (float[1, 99] y) { y = Log(x) }")
+    assert all(np.isfinite(case.expected["y"]).all() for case in expectation.cases)
+
+
+def test_a_reference_is_weak_at_the_precision_at_which_it_does_not_tell(expect):
+    graph = "(float[99] x) => (float[99] y) { t = Tanh(x) y = Add(t, bias) }"
+    expectation = expect(graph, bias=np.float32(50))
+    weak = [verdicts.judge(expectation, due(expectation), p).weak for p in ("fp32", "fp16")]
+    assert weak == [False, True]
+
+
+def test_shapes_that_the_model_rejects_are_passed_over(expect):
+    graph = "(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Add(x, grid) }"
+    expectation = expect(graph, grid=weights(160, 192))
+    assert {tuple(shapes["x"][2:]) for shapes in expectation.shapes} == {(160, 192)}
+
+
+def test_each_requested_shape_is_run_and_one_that_cannot_be_is_an_error(expect):
+    graph = "(float[N] x) => (float[?, 2] y) { y = Reshape(x, pairs) }"
+    pairs = np.array([-1, 2])
+    hints = InputHints(shapes=[{"x": (4,)}, {"x": (10,)}])
+    assert expect(graph, hints, pairs=pairs).shapes == [{"x": [4]}, {"x": [10]}]
+    with pytest.raises(verdicts.NoReference, match="Reshape"):
+        expect(graph, InputHints(shapes=[{"x": (4,)}, {"x": (5,)}]), pairs=pairs)
+
+
+def test_a_reference_is_computed_once_for_each_model_and_input(expect, monkeypatch):
+    opened, real = [], engines.open_engine
+    monkeypatch.setattr(
+        "farm.verdicts.expecting.open_engine", lambda *a: opened.append(a) or real(*a)
+    )
+    np.testing.assert_equal(due(expect(DYNAMIC)), due(expect(DYNAMIC)))
+    assert len(opened) == 1
+    expect(DYNAMIC, InputHints(ranges={"x": (0, 1)}))
+    expect(DYNAMIC.replace("Tanh", "Abs"))
+    assert len(opened) == 3
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    model = fetched(save(tmp_path / "model.onnx"))
+    assert verdicts.expect(model, Settings(cache=model.path / "cache")).cases
+
+
+def test_old_opsets_go_to_onnx_reference(expect):
+    expectation = expect("(float[2, 3] x) => (float[2, 3] y) { y = Add(x, x) }", opset=6)
+    assert expectation.reference is Reference.ONNX_REFERENCE
+
+
+def test_what_onnx_reference_gets_wrong_is_self_checked(expect):
+    graph = "(float[3, 3] x) => (float[3, 3] y) { y = Add<broadcast = 1, axis = 0>(x, b) }"
+    expectation = expect(graph, opset=6, b=np.array([1, 2, 3], np.float32))
+    case = expectation.cases[0]
+    assert expectation.reference is Reference.SELF
+    np.testing.assert_allclose(case.expected["y"], case.feed["x"] + [[1], [2], [3]], atol=1e-6)
+
+
+def test_with_no_reference_each_engines_reason_is_given(expect):
+    with pytest.raises(verdicts.NoReference, match=r"(?s)onnxruntime: .*onnx.reference: .*self: "):
+        expect("(float[2] x) => (float[2] y) { y = Imagined(x) }")
+
+
+def test_strings_come_from_the_models_vocabulary(expect):
+    graph = """(string[40] words) => (int64[40] ids) { ids = ai.onnx.ml.CategoryMapper
+        <cats_strings = ["cat", "dog"], cats_int64s = [1, 2], default_int64 = -1>(words) }"""
+    assert set(expect(graph).cases[0].expected["ids"]) == {1, 2}
+
+
+def test_stored_data_comes_first_and_a_dynamic_model_gains_a_shape(expect, tmp_path):
+    image = weights(1, 3, 4, 4)
+    save_data(tmp_path / "test_data_set_0", [image], [np.tanh(image)])
+    expectation = expect(DYNAMIC)
+    assert expectation.reference is Reference.STORED
+    assert expectation.shapes == [{"x": [1, 3, 4, 4]}, {"x": [2, 3, 36, 68]}]
+
+
+def test_an_output_that_was_not_stored_is_checked_too(expect, tmp_path):
+    save_data(tmp_path / "test_data_set_0", [X], [-X])
+    graph = "(float[2, 3] x) => (float[2, 3] y, float[2, 3] z) { y = Neg(x) z = Abs(x) }"
+    assert verdicts.judge(expect(graph), [[-X, abs(X)]], "fp32").status == "pass"
+    assert verdicts.judge(expect(graph), [[-X, X]], "fp32").status == "inaccurate"
+
+
+@pytest.mark.parametrize(
+    ("stored", "ours", "status"),
+    [
+        (2, 1, "bad_reference"),
+        (2, 3, "inaccurate"),
+        (1, 2, "inaccurate"),
+        (2, 2, "pass"),
+        (0.9993, 1.0007, "inaccurate"),
+    ],
+)
+def test_stored_data_is_bad_only_when_two_engines_agree_against_it(
+    expect, tmp_path, stored, ours, status
+):
+    save_data(tmp_path / "test_data_set_0", [X], [X * stored])
+    expectation = expect("(float[2, 3] x) => (float[2, 3] y) { y = Identity(x) }")
+    assert verdicts.judge(expectation, [[X * ours]], "fp32").status == status
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_zoos_stale_tarball_is_a_bad_reference(precision):
+    model = fetched(zoo_data("with-data/shufflenet-v2-12-int8-2021.tar.gz"))
+    expectation, run = verdicts.expect(model), engines.open_engine(Reference.ONNXRUNTIME, model)
+    outputs = [list(run(case.feed).values()) for case in expectation.cases]
+    assert verdicts.judge(expectation, outputs, precision).status == "bad_reference"
+
+
+@pytest.mark.parametrize("name", ["mnist-12-int8", "version-RFB-320", "feastconv*", "gptneox*"])
+def test_zoo_models_that_noise_does_not_move_get_telling_inputs(name):
+    expectation = verdicts.expect(fetched(f"zoo:{name}", Settings(mirror=zoo_data("mirror"))))
+    assert expectation.reference is Reference.ONNXRUNTIME
+    assert not verdicts.judge(expectation, due(expectation), "fp16").weak
