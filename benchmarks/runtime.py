@@ -66,9 +66,7 @@ def new_shapes(writer: Writer) -> None:
     print(
         f"a call of {LAUNCHES} launches at a new shape: {statistics.median(samples) * 1e3:.2f} ms"
     )
-    print(
-        f"resident memory from shape 100 to shape 1000: {(resident[-1] - resident[99]) / 1e6:+.1f} MB"
-    )
+    print(f"memory from shape 100 to 1000: {(resident[-1] - resident[99]) / 1e6:+.1f} MB")
 
 
 def loop(writer: Writer) -> None:

@@ -72,6 +72,8 @@ def compile(
     A wrong target, precision or option is a `ValueError`. Every other failure is an `Error`.
     """
     options = options or Options()
+    if options.dump:
+        options = dataclasses.replace(options, dump=Path(options.dump))
     _check_settings(target, precision, options)
     with During(Stage.CODEGEN):
         resolved = targets.resolve(target)

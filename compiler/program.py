@@ -22,8 +22,8 @@ from compiler.signature import Kind, Port
 from compiler.stages import During
 
 _DLPACK_CPU = 1
-# The first call binds the stretches, the second records their graphs, the third replays them.
-_WARM_UP_CALLS = 3
+# The first call grows the arena, the next binds stretches to it, and the last records graphs.
+_GPU_WARM_UP_CALLS = 3
 _RUNNING = During(Stage.RUN)
 
 
@@ -88,11 +88,12 @@ class Program:
         """Milliseconds of wall clock for each call, after a warm-up, with data on the device."""
         placed = self.to_device(feed)
         samples = []
-        for _ in range(_WARM_UP_CALLS + repeats):
+        warm_up = _GPU_WARM_UP_CALLS if self.target.gpu else 1
+        for _ in range(warm_up + repeats):
             started = time.perf_counter()
             self.run(placed)
             samples.append((time.perf_counter() - started) * 1e3)
-        return samples[_WARM_UP_CALLS:]
+        return samples[warm_up:]
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
         """The time of each launch in one call, after a warm-up."""

@@ -6,10 +6,13 @@ Numbers are little-endian, and each section starts at a multiple of 64 bytes.
 """
 
 import hashlib
+import itertools
 import struct
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -30,24 +33,36 @@ def write(
     sections: Iterable[bytes | memoryview],
 ) -> None:
     """Readers see the old file or the new one. Only one section need be in memory at a time."""
+    head = _HEAD.pack(magic, version, len(lengths)) + struct.pack(f"<{len(lengths)}Q", *lengths)
+    digest, position = hashlib.sha256(), 0
+    with _replacing(path) as file:
+        for section in itertools.chain([head], sections):
+            for part in (bytes(-position % _ALIGNMENT), section):
+                digest.update(part)
+                position += file.write(part)
+        file.write(digest.digest())
 
-    def parts() -> Iterator[bytes | memoryview]:
-        yield _HEAD.pack(magic, version, len(lengths)) + struct.pack(f"<{len(lengths)}Q", *lengths)
-        for section in sections:
-            yield bytes(-file.tell() % _ALIGNMENT)
-            yield section
 
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():
+        # A device or a pipe is written to, never replaced.
+        with path.open("wb") as file:
+            yield file
+        return
+    destination = path.resolve()
+    draft = destination.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            digest = hashlib.sha256()
-            for part in parts():
-                digest.update(part)
-                file.write(part)
-            file.write(digest.digest())
-        draft.replace(path)
+            yield file
+        draft.replace(destination)
+    except OSError as error:
+        if error.filename:
+            error.filename = str(path)
+        raise
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def version_of(path: Path, magic: bytes) -> int | None:

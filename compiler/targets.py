@@ -15,7 +15,7 @@ from compiler.errors import Category, Error
 from compiler.runtime import cuda
 from compiler.runtime.cpu import Cpu
 from compiler.runtime.device import Device
-from compiler.runtime.driver import Card, Driver
+from compiler.runtime.driver import Card
 from compiler.runtime.gpu import Gpu
 from compiler.toolchains.c import CCompiler
 from compiler.toolchains.nvrtc import Nvrtc
@@ -77,19 +77,18 @@ class Target:
         return Simulator(self.architecture)
 
     def open_device(self, threads: int) -> Device:
-        return Cpu(threads) if self.family is Family.CPU else Gpu(self._driver())
-
-    def _driver(self) -> Driver:
         assert self.architecture
+        if self.family is Family.CPU:
+            return Cpu(threads)
         if self.family is Family.CUDA:
-            return cuda.CudaDriver()
+            return Gpu(cuda.CudaDriver())
         if self.family is Family.HIP:
             from compiler.runtime.hip import HipDriver
 
-            return HipDriver()
-        from compiler.runtime.sim import SimDriver
+            return Gpu(HipDriver())
+        from compiler.runtime.sim import SimulatedGpu
 
-        return SimDriver(self.architecture)
+        return SimulatedGpu(self.architecture)
 
     def describe(self, toolchain: str) -> TargetInfo:
         arch = self.architecture.name if self.architecture else "numpy"

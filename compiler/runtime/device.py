@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from compiler.ir.types import Array, DType
-from compiler.plan import ALIGNMENT, Kernel, Launch
+from compiler.plan import ALIGNMENT, Kernel, Launch, Stretch
 from compiler.toolchains.toolchain import CodeObject
 
 Words: TypeAlias = "array[int]"
@@ -132,6 +132,10 @@ class Device(ABC):
 
     @abstractmethod
     def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    def prepare(self, stretch: Stretch) -> Stretch:
+        """The stretch as this device wants it launched."""
+        return stretch
 
     def borrow(self, array: Array) -> int | None:
         """The array's own address, if kernels can read it where it is."""

@@ -1,8 +1,9 @@
 """A program's working memory: one arena for all stretches, and a pool for what outlives them."""
 
 import heapq
+import itertools
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from compiler.errors import Category, Error
 from compiler.ir.types import DType
@@ -17,10 +18,11 @@ _RECENT_RUNS = 2
 _MOST_BYTES = 2**48
 
 
-class _Block(NamedTuple):
-    address: int
-    last_run: int
+@dataclass(order=True, slots=True)
+class _Block:
+    serial: int
     allocation: Allocation
+    last_run: int = 0
 
 
 class _Lease:
@@ -48,10 +50,11 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._arena = Allocation(0, 0)
-        # Heaps: taking the lowest address makes equal runs repeat their addresses, as graphs need.
+        # Heaps: taking the oldest block makes equal runs repeat their addresses, as graphs need.
         self._idle: dict[int, list[_Block]] = {}
         self._idle_bytes = 0
         self._returned: deque[_Block] = deque()
+        self._serials = itertools.count()
         self._run = 0
 
     def start_run(self) -> None:
@@ -63,8 +66,8 @@ class Memory:
     def arena(self, size: int) -> int:
         """The address of at least `size` bytes. Their contents last only for one stretch."""
         if size > self._arena.size:
-            is_first = self._run <= 1
-            self._arena = Allocation(0, 0)
+            is_first = not self._arena.size
+            self._arena = Allocation(0, 0)  # Freed first, so that the two never add up.
             self._arena = self._allocate(aligned(size) if is_first else _size_class(size))
         return self._arena.address
 
@@ -73,12 +76,12 @@ class Memory:
         if self._returned:
             self._collect()
         if idle := self._idle.get(size):
-            allocation = heapq.heappop(idle).allocation
+            block = heapq.heappop(idle)
             self._idle_bytes -= size
         else:
-            allocation = self._allocate(size)
-        lease = _Lease(_Block(allocation.address, self._run, allocation), self._returned)
-        return Tensor(dtype, shape, allocation.address, lease, True)
+            block = _Block(next(self._serials), self._allocate(size))
+        block.last_run = self._run
+        return Tensor(dtype, shape, block.allocation.address, _Lease(block, self._returned), True)
 
     def address_of(self, tensor: Tensor) -> int:
         """Puts the tensor on the device, if it is only on the host."""

@@ -105,6 +105,7 @@ def _runner(step: Step, context: Context) -> _Runner:
 
 class _StretchRunner:
     def __init__(self, stretch: Stretch, context: Context) -> None:
+        stretch = context.device.prepare(stretch)
         self._launches = stretch.launches
         self._memory = context.memory
         self._binder = Binder(stretch, context.addresses, context.device.max_blocks)

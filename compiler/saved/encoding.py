@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from compiler.frontend.registry import operators
 from compiler.ir.dims import Compound, Expr, Function, Symbol, bounds, terms_of
 from compiler.ir.dims.expr import from_terms
 from compiler.ir.graph import Node, Primitive, Value
@@ -44,10 +45,12 @@ def _classes() -> dict[str, type]:
     """All that a file can make: the dataclasses and enums of these modules and the primitives'."""
 
     def family(cls: type) -> Iterator[type]:
-        for child in cls.__subclasses__():
+        children: list[type] = cls.__subclasses__()
+        for child in children:
             yield child
             yield from family(child)
 
+    operators()  # Loads the importers, some of which bring a primitive of their own.
     modules = {*_MODULES, *(each.__module__ for each in family(Primitive))}
     classes: dict[str, type] = {}
     for module in sorted(name for name in modules if name.startswith("compiler.")):
@@ -125,7 +128,7 @@ class Encoder:
 
     def _class_row(self, item: Any) -> Json:
         name = type(item).__name__
-        if _classes().get(name) is not type(item):
+        if _classes().get(name) != item.__class__:
             raise TypeError(f"a {name} cannot be saved")
         if isinstance(item, Enum):
             return ["enum", name, item.name]

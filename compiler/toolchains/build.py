@@ -11,7 +11,9 @@ from compiler.toolchains.sources import included_files
 from compiler.toolchains.toolchain import CodeObject, Toolchain
 
 # A batch pays for starting the toolchain and parsing the headers, and adds to a program's size.
-_LEAST_IN_A_BATCH = 3
+# So it takes several light kernels to be worth one, or a single tiled kernel.
+_LIGHT_KERNELS_IN_A_BATCH = 3
+_TILED_KINDS = ("matmul", "conv", "attention")
 
 
 def build(
@@ -44,6 +46,7 @@ def fingerprint(toolchain: Toolchain, kernels: Sequence[Kernel]) -> str:
 
 def _batches(kernels: Sequence[Kernel], cores: int) -> list[list[Kernel]]:
     """Kernels of one kind take about as long to build, so each kind is dealt out evenly."""
-    count = max(1, min(cores, len(kernels) // _LEAST_IN_A_BATCH))
+    tiled = sum(kernel.kind in _TILED_KINDS for kernel in kernels)
+    count = max(1, min(cores, tiled + (len(kernels) - tiled) // _LIGHT_KERNELS_IN_A_BATCH))
     ordered = sorted(kernels, key=lambda kernel: (kernel.kind, len(kernel.source), kernel.name))
     return [ordered[first::count] for first in range(count)]

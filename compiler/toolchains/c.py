@@ -79,14 +79,17 @@ def _run(words: Sequence[str], folder: str | None = None) -> subprocess.Complete
 
 def build_library(toolchain: Toolchain, command: Command, source: str) -> bytes:
     """A shared library from `source`, with the toolchain's flags."""
-    with tempfile.TemporaryDirectory(prefix="farm-") as folder:
-        unit = f"kernels{toolchain.source_suffix}"
-        Path(folder, unit).write_text(source, encoding="utf-8")
-        options = [*toolchain.flags, "-shared", "-fPIC", "-pipe", f"-I{KERNELS}"]
-        done = _run([*command.words, *options, unit, "-o", "kernels.so", "-lm"], folder)
-        if done.returncode:
-            raise toolchain.failure(done.stderr or f"exit status {done.returncode}")
-        return Path(folder, "kernels.so").read_bytes()
+    try:
+        with tempfile.TemporaryDirectory(prefix="farm-") as folder:
+            unit = f"kernels{toolchain.source_suffix}"
+            Path(folder, unit).write_text(source, encoding="utf-8")
+            options = [*toolchain.flags, "-shared", "-fPIC", "-pipe", f"-I{KERNELS}"]
+            done = _run([*command.words, *options, unit, "-o", "kernels.so", "-lm"], folder)
+            if done.returncode:
+                raise toolchain.failure(done.stderr or f"exit status {done.returncode}")
+            return Path(folder, "kernels.so").read_bytes()
+    except OSError as error:
+        raise Error(Category.TOOLCHAIN, f"cannot build in a temporary folder: {error}") from error
 
 
 class CCompiler(Toolchain):

@@ -1,0 +1,50 @@
+"""Small ONNX models for the tests of the public interface."""
+
+import numpy as np
+import onnx.parser
+
+
+def layer():
+    return onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        layer (float[N, 3] x) => (float[N, 2] y)
+        <float[3, 2] w = {1, 2, 3, 4, 5, 6}, float[2] b = {-10, 0.5}> {
+          product = MatMul(x, w)
+          shifted = Add(product, b)
+          y = Relu(shifted)
+        }""")
+
+
+def layer_oracle(x):
+    return np.maximum(x @ np.arange(1, 7).reshape(3, 2) + [-10, 0.5], 0)
+
+
+def control():
+    """A loop, a branch, a size that depends on data, and strings."""
+    return onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        control (float[N] x, int64 trips, bool flag, string[M] words)
+            => (float[T, N] sums, float[K] chosen, int64[1, C] found, string[L] more)
+        <bool yes = {1}, string[1] last = {"naïve"}> {
+          total, sums = Loop(trips, yes, x) <body = step (int64 i, bool go, float[N] sum)
+              => (bool again, float[N] next, float[N] row) {
+            again = Identity(go)
+            next = Add(sum, x)
+            row = Identity(next)
+          }>
+          chosen = If(flag) <
+            then_branch = twice () => (float[A] both) { both = Concat <axis = 0> (x, total) },
+            else_branch = once () => (float[B] negated) { negated = Neg(x) }>
+          found = NonZero(x)
+          more = Concat <axis = 0> (words, last)
+        }""")
+
+
+def control_feed(flag):
+    x = np.array([1, 0, 3], np.float32)
+    return {"x": x, "trips": np.array(2), "flag": np.array(flag), "words": np.array(["a"], object)}
+
+
+def control_oracle(flag):
+    chosen = [1, 0, 3, 3, 0, 9] if flag else [-1, 0, -3]
+    return [[[2, 0, 6], [3, 0, 9]], chosen, [[0, 2]], ["a", "naïve"]]
