@@ -49,20 +49,15 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
         # Until it is read, the error would also be reported to other libraries on this thread.
         hip.hipGetLastError()
         out_of_memory = status == hip.hipError_t.hipErrorOutOfMemory
-        name = "hipErrorOutOfMemory" if out_of_memory else status.name
-        reason = _text(hip.hipGetErrorString(status)[1])
+        reason = hip.hipGetErrorString(status)[1]
         raise Error(
             Category.OOM if out_of_memory else Category.DEVICE,
-            f"{function.__name__} failed: {reason} ({name})",
+            f"{function.__name__} failed: {reason!s} ({status.name})",
         )
     return results[0] if results else None
 
 
-def _text(characters: Any) -> str:
-    return bytes(characters).partition(b"\0")[0].decode(errors="replace")
-
-
-def count_cards() -> int:
+def _count_cards() -> int:
     hip = _bindings()
     try:
         return int(_call(hip.hipGetDeviceCount))
@@ -74,14 +69,14 @@ def count_cards() -> int:
 
 def find_card() -> Card:
     hip = _bindings()
-    if not count_cards():
+    if not _count_cards():
         raise Error(Category.DEVICE, f"HIP finds no AMD GPU: {_why_no_card()}")
     properties = _call(hip.hipGetDeviceProperties, _DEVICE)
-    architecture = _text(properties.gcnArchName).partition(":")[0]
+    architecture = properties.gcnArchName.partition(":")[0]
     version = _call(hip.hipRuntimeGetVersion)
     return Card(
         # The name comes from a table in libdrm, which containers often lack.
-        name=_text(properties.name).strip() or f"AMD {architecture}",
+        name=properties.name.strip() or f"AMD {architecture}",
         architecture=architecture,
         units=properties.multiProcessorCount,
         driver_version=f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}",

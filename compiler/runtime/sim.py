@@ -4,12 +4,14 @@ import ctypes
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from compiler.architectures import Architecture
 from compiler.errors import Category, Error
+from compiler.plan import STATUS, Launch, Stretch
 from compiler.runtime.driver import Call, Driver, Handle
+from compiler.runtime.gpu import Gpu
 from compiler.runtime.library import function_address, load_library, unload_library
 from compiler.toolchains.simulator import runtime_image
 
@@ -27,7 +29,11 @@ def _runtime() -> ctypes.CDLL:
         (library.farm_sim_allocate, address, [size]),
         (library.farm_sim_free, ctypes.c_bool, [address]),
         (library.farm_sim_is_allocated, ctypes.c_bool, [address, size]),
-        (library.farm_sim_launch, ctypes.c_char_p, [address, *[number] * 3, address, number]),
+        (
+            library.farm_sim_launch,
+            ctypes.c_char_p,
+            [address, *[number] * 3, address, number, number],
+        ),
     ):
         function.restype, function.argtypes = returned, parameters
     return library
@@ -55,8 +61,10 @@ class SimDriver(Driver):
     dlpack_device = (_DLPACK_EXTENSION_DEVICE, 0)
     stream = None
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, *, with_extents: bool = False) -> None:
+        """`with_extents`: each launch ends in the words that `SimulatedGpu.prepare` adds."""
         self._architecture = architecture
+        self._with_extents = with_extents
         with _LOCK:
             self._runtime = _runtime()
 
@@ -135,9 +143,13 @@ class SimDriver(Driver):
     def _run(self, launch: _Launch) -> None:
         call = launch.call
         sizes = (launch.blocks, call.threads, call.shared_bytes)
+        count, extents = call.count, 0
+        if self._with_extents:
+            extents = memoryview(launch.arguments).cast("q")[-1]
+            count -= 2 * extents + 1
         with _LOCK:
             fault = self._runtime.farm_sim_launch(
-                call.function.entry, *sizes, launch.arguments, call.count
+                call.function.entry, *sizes, launch.arguments, count, extents
             )
         if fault:
             raise Error(
@@ -164,3 +176,23 @@ class SimDriver(Driver):
 
     def destroy_event(self, event: Handle) -> None:
         pass
+
+
+class SimulatedGpu(Gpu):
+    """Holds each kernel to its own buffers. A stray access would else land elsewhere in the arena."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(SimDriver(architecture, with_extents=True))
+
+    def prepare(self, stretch: Stretch) -> Stretch:
+        return replace(stretch, launches=tuple(map(_with_extents, stretch.launches)))
+
+
+def _with_extents(launch: Launch) -> Launch:
+    """Adds each buffer's bytes and whether it is written, and then the number of buffers."""
+    extents = (
+        word
+        for buffer in launch.buffers
+        for word in (buffer.bytes, int(buffer is STATUS or buffer in launch.written))
+    )
+    return replace(launch, sizes=(*launch.sizes, *extents, len(launch.buffers)))

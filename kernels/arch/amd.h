@@ -18,7 +18,17 @@ DEVICE u32 shuffle_xor_word(u32 word, int mask) {
 
 template <class R> DEVICE R load(const void* address) { return *static_cast<const R*>(address); }
 
-static FARM_DEVICE_DATA Words<4> zeros = {};
+// Halves of one column, from row `first` down, two to a register.
+template <int N, class At> DEVICE Words<N> load_column(At at, int first, int column) {
+  Words<N> words;
+  UNROLL for (int i = 0; i < N; i++) {
+    u32 low = at(first + 2 * i, column)->bits, high = at(first + 2 * i + 1, column)->bits;
+    words.v[i] = low | high << 16;
+  }
+  return words;
+}
+
+FARM_DEVICE_DATA Words<4> zeros = {};
 
 } // namespace isa
 

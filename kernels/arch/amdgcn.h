@@ -12,7 +12,8 @@
 #define DEVICE __attribute__((always_inline)) inline
 #define DEVICE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
-#define FARM_DEVICE_DATA __attribute__((device))
+// Protected, so that its address needs no relocation and no load.
+#define FARM_DEVICE_DATA __attribute__((device, visibility("protected")))
 
 // These come from ROCm's device libraries, which hipRTC links.
 extern "C" __attribute__((const)) unsigned long __ockl_get_num_groups(u32 axis);
@@ -50,6 +51,9 @@ DEVICE void barrier() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+
+DEVICE void allow_next_kernel() {}
+DEVICE void await_previous_kernel() {}
 
 extern __attribute__((shared, aligned(128))) char dynamic_shared[];
 DEVICE char* shared_memory() { return dynamic_shared; }

@@ -1,4 +1,4 @@
-// AMD CDNA 2 to 4: waves of 64, and MFMA.
+// AMD CDNA 1 to 4: waves of 64, and MFMA.
 #pragma once
 
 constexpr int WAVE = 64;
@@ -27,6 +27,10 @@ template <class Operand> struct Mfma {
 } // namespace isa
 
 template <> struct MatrixCore<half> : isa::Mfma<isa::Words<2>> {
+  template <class At> static DEVICE B load_b_transposed(At at, int lane) {
+    return isa::load_column<2>(at, (lane >> 4) * 4, lane & 15);
+  }
+
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     c = isa::mfma_f32_16x16x16_f16(a, b, c);
   }

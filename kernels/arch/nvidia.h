@@ -32,6 +32,9 @@ template <> struct MatrixCore<half> {
   template <class At> static DEVICE B load_b(At at, int lane) {
     return isa::ldmatrix_x4(at((lane & 7) + (lane >> 4) * 8, lane & 8));
   }
+  template <class At> static DEVICE B load_b_transposed(At at, int lane) {
+    return isa::ldmatrix_x4_trans(at(lane & 15, (lane >> 4) * 8));
+  }
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     auto left = isa::mma_m16n8k16(a, {{b.v[0], b.v[1]}}, {{c.v[0], c.v[1], c.v[2], c.v[3]}});

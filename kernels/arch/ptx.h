@@ -13,10 +13,20 @@ DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
 
+// Hopper's swizzled tiles must start at a multiple of 1024.
 DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(__CUDA_ARCH__ == 900 ? 1024 : 128) char dynamic_shared[];
   return dynamic_shared;
 }
+
+// Where its launch permits it, a kernel may start while the one before it is still running.
+#if __CUDA_ARCH__ >= 900
+DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+DEVICE void allow_next_kernel() {}
+DEVICE void await_previous_kernel() {}
+#endif
 
 // NVRTC still declares a ballot of its own, which no card since Volta has.
 #define ballot wave_ballot
@@ -73,6 +83,15 @@ template <int Pending> DEVICE void cp_async_wait_group() {
 DEVICE Words<4> ldmatrix_x4(const void* row) {
   Words<4> d;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d.v[0]), "=r"(d.v[1]), "=r"(d.v[2]), "=r"(d.v[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return d;
+}
+
+DEVICE Words<4> ldmatrix_x4_trans(const void* row) {
+  Words<4> d;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(d.v[0]), "=r"(d.v[1]), "=r"(d.v[2]), "=r"(d.v[3])
                : "r"(shared_address(row))
                : "memory");

@@ -3,7 +3,7 @@
 
 #include "sim/device.h"
 
-#define FARM_DEVICE_DATA
+#define FARM_DEVICE_DATA static
 
 namespace isa {
 

@@ -22,6 +22,9 @@ inline void barrier(const char* file = __builtin_FILE(), int line = __builtin_LI
   sim::barrier(file, line);
 }
 
+inline void allow_next_kernel() {}
+inline void await_previous_kernel() {}
+
 inline int popcount(u64 bits) { return __builtin_popcountll(bits); }
 inline float half_to_float(half x) { return sim::half_to_float(x.bits); }
 inline half float_to_half(float x) { return {sim::float_to_half(x)}; }

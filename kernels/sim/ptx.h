@@ -8,9 +8,15 @@ namespace isa {
 using sim::cp_async_16;
 using sim::cp_async_commit_group;
 using sim::ldmatrix_x4;
+using sim::ldmatrix_x4_trans;
 using sim::mma_m16n8k16;
 
 template <int Pending> void cp_async_wait_group() { sim::cp_async_wait_group(Pending); }
+
+// Not the host's address, which has too many bits for a descriptor.
+inline u32 shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared_memory();
+}
 
 // shfl.sync looks at five bits of its lane operand.
 inline u32 shuffle_word(u32 word, int lane) { return sim::read_lane(word, lane & 31); }

@@ -48,21 +48,31 @@ struct Shuffle {
 };
 
 // Lane 8m + r gives the address of row r of matrix m. Word w of that row goes to register m of
-// lane 4r + w.
-struct LoadMatrices {
+// lane 4r + w. With .trans, a column takes the place of a row.
+template <bool Transposed> struct LoadMatrices {
   static constexpr const char* NAME = "ldmatrix";
-  const u32* row;
+  const u16* row;
   isa::Words<4> result;
 
   static void execute(Thread* lanes) {
-    for (int matrix = 0; matrix < 4; matrix++)
-      for (int r = 0; r < 8; r++) {
-        const u32* row = operands_of<LoadMatrices>(lanes[8 * matrix + r]).row;
+    for (int matrix = 0; matrix < 4; matrix++) {
+      auto at = [=](int r, int c) -> u32 {
+        if (Transposed) std::swap(r, c);
+        return operands_of<LoadMatrices>(lanes[8 * matrix + r]).row[c];
+      };
+      for (int r = 0; r < 8; r++)
         for (int w = 0; w < 4; w++)
-          operands_of<LoadMatrices>(lanes[4 * r + w]).result.v[matrix] = row[w];
-      }
+          operands_of<LoadMatrices>(lanes[4 * r + w]).result.v[matrix] =
+              at(r, 2 * w) | at(r, 2 * w + 1) << 16;
+    }
   }
 };
+
+template <bool Transposed> static isa::Words<4> load_matrices(const void* row) {
+  check<16, Access::read>(row);
+  if (!is_shared(row, 16)) trap("gives ldmatrix an address outside shared memory");
+  return issue(LoadMatrices<Transposed>{static_cast<const u16*>(row), {}}).result;
+}
 
 // `item` counts elements through a lane's registers, the low half of a register first.
 struct Place {
@@ -157,11 +167,8 @@ template <class Layout, class A, class B, class C> static C multiply_add(A a, B 
 u64 ballot(bool vote) { return issue(Ballot{vote, 0}).result; }
 u32 read_lane(u32 word, int lane) { return issue(Shuffle{word, lane, 0}).result; }
 
-isa::Words<4> ldmatrix_x4(const void* row) {
-  check<16, Access::read>(row);
-  if (!is_shared(row, 16)) trap("gives ldmatrix an address outside shared memory");
-  return issue(LoadMatrices{static_cast<const u32*>(row), {}}).result;
-}
+isa::Words<4> ldmatrix_x4(const void* row) { return load_matrices<false>(row); }
+isa::Words<4> ldmatrix_x4_trans(const void* row) { return load_matrices<true>(row); }
 
 isa::Floats<4> mma_m16n8k16(isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c) {
   return multiply_add<MmaSync>(a, b, c);

@@ -15,17 +15,28 @@ constexpr int POISON = 0xff;
 constexpr u64 ALIGNMENT = 256;
 constexpr int MAX_SHARED_BYTES = 256 << 10;
 
-// Memory that a kernel may touch. It may read an allocation up to the next multiple of ALIGNMENT.
+// Memory that a kernel may touch. A read may go on to the next multiple of ALIGNMENT, and an atomic
+// update to the end of its word.
 struct Region {
   u64 start;
+  u64 size;
   u64 readable;
-  u64 writable;
+  bool is_writable;
   int argument;
 
   bool allows(u64 address, u64 bytes, Access access) const {
-    u64 size = access == Access::read ? readable : writable;
-    return address - start < size && bytes <= size - (address - start);
+    u64 limit = access == Access::read    ? readable
+                : !is_writable            ? 0
+                : access == Access::write ? size
+                                          : (size + 3) / 4 * 4;
+    return address - start < limit && bytes <= limit - (address - start);
   }
+};
+
+// What the host knows of a buffer among a kernel's arguments.
+struct Extent {
+  u64 bytes;
+  u64 is_written;
 };
 
 static std::map<u64, u64> allocations; // start to size
@@ -51,17 +62,27 @@ static Region region_at(u64 address, int argument = -1) {
   auto next = allocations.upper_bound(address);
   if (next == allocations.begin()) return {};
   auto [start, size] = *--next;
-  return address - start < padded(size) ? Region{start, padded(size), size, argument} : Region{};
+  if (address - start >= padded(size)) return {};
+  return {start, size, padded(size), true, argument};
 }
 
-// A kernel gets the allocations that its arguments point into, and its own library's constants.
-static void grant_regions() {
+// A kernel gets its buffers; or without extents, the allocations that its arguments point into.
+static void grant_regions(const Extent* extents, int count) {
   regions.clear();
-  for (int i = 0; i < launch.entry->arguments; i++)
-    if (Region region = region_at(launch.arguments[i], i); region.readable)
-      regions.push_back(region);
+  for (int i = 0; i < (count ? count : launch.entry->arguments); i++) {
+    u64 address = launch.arguments[i];
+    Region whole = region_at(address, i);
+    if (!whole.readable) continue;
+    if (!count) {
+      regions.push_back(whole);
+      continue;
+    }
+    u64 size = std::min(extents[i].bytes, whole.start + whole.readable - address);
+    regions.push_back({address, size, padded(address + size) - address, !!extents[i].is_written, i});
+  }
 }
 
+// It may also read the data of its own library.
 static bool grant_constants(u64 address) {
   auto visit = [](dl_phdr_info* library, std::size_t, void* wanted) {
     Region found = {};
@@ -69,7 +90,7 @@ static bool grant_constants(u64 address) {
     for (int i = 0; i < library->dlpi_phnum; i++) {
       const auto& segment = library->dlpi_phdr[i];
       if (segment.p_type != PT_LOAD) continue;
-      Region region = {library->dlpi_addr + segment.p_vaddr, segment.p_memsz, 0, -1};
+      Region region = {library->dlpi_addr + segment.p_vaddr, 0, segment.p_memsz, false, -1};
       holds_kernel |= region.allows(reinterpret_cast<u64>(launch.entry), 1, Access::read);
       if (region.allows(*static_cast<u64*>(wanted), 1, Access::read)) found = region;
     }
@@ -83,12 +104,16 @@ static bool grant_constants(u64 address) {
 // For each byte of shared memory, who has read it and who has written it since the last barrier.
 enum Mark : u16 { NOBODY = 0, SEVERAL = 0x7fff, ATOMICALLY = 0x8000 }; // else the thread, plus 1
 
-alignas(128) static char shared[MAX_SHARED_BYTES];
+alignas(1024) static char shared[MAX_SHARED_BYTES];
 static u16 readers[MAX_SHARED_BYTES];
 static u16 writers[MAX_SHARED_BYTES];
 static u64 shared_bytes;
 
 char* shared_memory() { return shared; }
+
+static Region shared_region() {
+  return {reinterpret_cast<u64>(shared), shared_bytes, shared_bytes, true, -1};
+}
 
 static void forget_shared_accesses() {
   memset(readers, 0, shared_bytes * sizeof *readers);
@@ -107,8 +132,7 @@ static bool races(u16 reader, u16 writer, u16 self, Access access) {
          ((access != Access::read) & is_another(reader, self));
 }
 
-[[noreturn]] __attribute__((cold)) static void trap_race(u64 offset, Access access) {
-  u16 self = current->index + 1;
+[[noreturn]] __attribute__((cold)) static void trap_race(u64 offset, Access access, u16 self) {
   while (!races(readers[offset], writers[offset], self, access)) offset++;
   bool written = races(NOBODY, writers[offset], self, access);
   int other = written ? writers[offset] & ~ATOMICALLY : readers[offset];
@@ -119,12 +143,12 @@ static bool races(u16 reader, u16 writer, u16 self, Access access) {
 }
 
 // Without branches, so that the loops are vectorised.
-__attribute__((always_inline)) inline void mark_shared(u64 offset, u64 bytes, Access access) {
-  u16 self = current->index + 1;
+__attribute__((always_inline)) inline void mark_shared(u64 offset, u64 bytes, Access access,
+                                                       u16 self) {
   u16 raced = 0;
   for (u64 i = 0; i < bytes; i++)
     raced |= races(readers[offset + i], writers[offset + i], self, access);
-  if (raced) trap_race(offset, access);
+  if (raced) trap_race(offset, access, self);
   u16* marks = (access == Access::read ? readers : writers) + offset;
   u16 how = access == Access::atomic ? ATOMICALLY : 0;
   for (u64 i = 0; i < bytes; i++)
@@ -134,16 +158,17 @@ __attribute__((always_inline)) inline void mark_shared(u64 offset, u64 bytes, Ac
 [[noreturn]] __attribute__((cold)) static void trap_bounds(u64 address, u64 bytes, Access access) {
   auto distance = [&](const Region& region) {
     return address < region.start ? region.start - address
-                                  : address - std::min(address, region.start + region.writable);
+                                  : address - std::min(address, region.start + region.size);
   };
-  Region nearest = {reinterpret_cast<u64>(shared), shared_bytes, shared_bytes, -1};
+  Region nearest = shared_region();
   for (const Region& region : regions)
     if (region.argument >= 0 && distance(region) < distance(nearest)) nearest = region;
   char what[48] = "shared memory";
   if (nearest.argument >= 0)
-    snprintf(what, sizeof what, "the allocation of argument %d", nearest.argument);
+    snprintf(what, sizeof what, "%sargument %d", nearest.is_writable ? "" : "read-only ",
+             nearest.argument);
   trap("is out of bounds: it %s %llu bytes at offset %lld of %s, which has %llu", verb(access),
-       bytes, static_cast<i64>(address - nearest.start), what, nearest.writable);
+       bytes, static_cast<i64>(address - nearest.start), what, nearest.size);
 }
 
 static void check_global(u64 address, u64 bytes, Access access) {
@@ -153,8 +178,7 @@ static void check_global(u64 address, u64 bytes, Access access) {
 }
 
 static bool is_shared(const void* pointer, u64 bytes) {
-  Region region = {reinterpret_cast<u64>(shared), shared_bytes, shared_bytes, -1};
-  return region.allows(reinterpret_cast<u64>(pointer), bytes, Access::read);
+  return shared_region().allows(reinterpret_cast<u64>(pointer), bytes, Access::read);
 }
 
 __attribute__((always_inline)) inline void check_access(const void* pointer, u64 bytes,
@@ -165,7 +189,7 @@ __attribute__((always_inline)) inline void check_access(const void* pointer, u64
     trap("is misaligned: it %s %llu bytes at %llu past a multiple of that", verb(access), bytes,
          address % alignment);
   if (is_shared(pointer, bytes))
-    mark_shared(static_cast<const char*>(pointer) - shared, bytes, access);
+    mark_shared(static_cast<const char*>(pointer) - shared, bytes, access, current->index + 1);
   else
     check_global(address, bytes, access);
 }

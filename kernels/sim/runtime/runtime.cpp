@@ -7,6 +7,7 @@
 
 #include "sim/runtime/copies.h"
 #include "sim/runtime/instructions.h"
+#include "sim/runtime/warpgroups.h"
 
 namespace sim {
 
@@ -52,6 +53,7 @@ static void run_blocks() {
   for (launch.block = launch.blocks - 1; launch.block >= 0; launch.block--) {
     memset(shared, POISON, shared_bytes);
     forget_copies();
+    forget_products();
     start_threads();
     do forget_shared_accesses();
     while (run_to_barrier());
@@ -71,9 +73,10 @@ bool farm_sim_is_allocated(u64 address, u64 bytes) {
   return sim::region_at(address).allows(address, bytes, sim::Access::write);
 }
 
+// After the `count` arguments come the extents of the first few, which are the buffers.
 // Returns what went wrong, or null. The text lasts until the next launch.
 const char* farm_sim_launch(const sim::Entry* entry, int blocks, int threads, int shared_bytes,
-                            const u64* arguments, int count) {
+                            const u64* arguments, int count, int extents) {
   if (count != entry->arguments) return "the number of arguments is not the kernel's";
   if (blocks < 1 || threads < 1 || threads > sim::MAX_THREADS || shared_bytes < 0 ||
       shared_bytes > sim::MAX_SHARED_BYTES)
@@ -81,7 +84,7 @@ const char* farm_sim_launch(const sim::Entry* entry, int blocks, int threads, in
   if (!sim::map_stacks()) return "there is no memory for the threads' stacks";
   sim::launch = {entry, arguments, blocks, threads, 0};
   sim::shared_bytes = shared_bytes;
-  sim::grant_regions();
+  sim::grant_regions(reinterpret_cast<const sim::Extent*>(arguments + count), extents);
   sim::SignalGuard guard;
   if (sigsetjmp(sim::abandon_launch, 0)) return sim::fault;
   sim::run_blocks();

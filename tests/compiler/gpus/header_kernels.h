@@ -29,7 +29,63 @@ template <class T> DEVICE void product(const T* a, const T* b, float* c) {
 
 #if HALF_CORES
 KERNEL(WAVE) half_product(const half* a, const half* b, float* c) { product(a, b, c); }
+
+// c = a b, for 16 x 16 operands.
+KERNEL(WAVE) transposed_product(const half* a, const half* b, float* c) {
+  using Core = MatrixCore<half>;
+  half* tiles = reinterpret_cast<half*>(shared_memory());
+  int lane = thread_index();
+  await_previous_kernel();
+  allow_next_kernel();
+  for (int i = lane; i < 256; i += WAVE) tiles[i] = a[i], tiles[256 + i] = b[i];
+  barrier();
+  Core::C sum = {};
+  auto left = Core::load_a([=](int row, int k) { return tiles + row * 16 + k; }, lane);
+  auto right = Core::load_b_transposed([=](int k, int n) { return tiles + 256 + k * 16 + n; }, lane);
+  Core::multiply_add(sum, left, right);
+  UNROLL for (int i = 0; i < Core::COUNT; i++)
+    c[Core::row(lane, i) * 16 + Core::column(lane, i)] = sum.v[i];
+}
 #endif
+
+#if GROUP_CORES
+// c = a b', for a of 64 x 64 and b of N x 64. Only the first `Awaited` 16s of k reach c.
+template <int N, int Awaited = 4> DEVICE void group_product(const half* a, const half* b, float* c) {
+  using Core = GroupCore<N>;
+  char* tiles = shared_memory();
+  for (int i = thread_index(); i < (64 + N) * 8; i += 128) {
+    int row = i / 8, chunk = i % 8;
+    copy16(tiles + row * 128 + (chunk ^ row % 8) * 16, i < 512 ? a + i * 8 : b + (i - 512) * 8, true);
+  }
+  copy_commit();
+  copy_wait<0>();
+  fence_async_shared();
+  barrier();
+  typename Core::C sum = {};
+  Core::pin(sum);
+  group_begin();
+  UNROLL for (int step = 0; step < 4; step++) {
+    Core::multiply_add(sum, tiles + 32 * step, tiles + 64 * 128 + 32 * step);
+    group_commit();
+  }
+  group_wait<4 - Awaited>();
+  Core::pin(sum);
+  UNROLL for (int i = 0; i < Core::COUNT; i++)
+    c[Core::row(thread_index(), i) * N + Core::column(thread_index(), i)] = sum.v[i];
+  group_wait<0>();
+}
+
+#define GROUP_PRODUCT(name, ...)                                                                   \
+  KERNEL(128) name(const half* a, const half* b, float* c) { group_product<__VA_ARGS__>(a, b, c); }
+GROUP_PRODUCT(n32_product, 32)
+GROUP_PRODUCT(n64_product, 64)
+GROUP_PRODUCT(n96_product, 96)
+GROUP_PRODUCT(n128_product, 128)
+GROUP_PRODUCT(n192_product, 192)
+GROUP_PRODUCT(n256_product, 256)
+GROUP_PRODUCT(early_product, 32, 3)
+#endif
+
 #if FLOAT_CORES
 KERNEL(WAVE) float_product(const float* a, const float* b, float* c) { product(a, b, c); }
 #endif

@@ -9,20 +9,24 @@ import pytest
 
 from compiler.architectures import GPUS
 from tests.compiler.gpus.kernels import AMD, kernels_of, simulate
+from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
 from tests.compiler.gpus.toolchains import real_toolchain
 
-ARCHITECTURES = (*AMD, "sm_80")
+ARCHITECTURES = (*AMD, "sm_80", "sm_90")
+GROUP_WIDTHS = (32, 64, 96, 128, 192, 256)
 SOURCE = Path(__file__).with_name("header_kernels.h").read_text()
 
 
 def unit(architecture):
     card = GPUS[architecture]
-    macros = (
-        f"#define HALF_CORES {card.matrix_cores:d}\n"
-        f"#define FLOAT_CORES {card.fp32_matrix_cores:d}\n"
-    )
-    names = ["exchange", "count", "convert", "functions"]
-    names += ["half_product"] * card.matrix_cores + ["float_product"] * card.fp32_matrix_cores
+    names, macros = ["exchange", "count", "convert", "functions"], ""
+    for macro, present, kernels in (
+        ("HALF_CORES", card.matrix_cores, ["half", "transposed"]),
+        ("FLOAT_CORES", card.fp32_matrix_cores, ["float"]),
+        ("GROUP_CORES", card.warpgroups, ["early", *(f"n{n}" for n in GROUP_WIDTHS)]),
+    ):
+        macros += f"#define {macro} {present:d}\n"
+        names += [f"{each}_product" for each in kernels if present]
     return macros + SOURCE, names
 
 
@@ -49,6 +53,24 @@ def test_matrix_cores_multiply(architecture, dtype):
     expected = a.astype(np.float32) @ b.T.astype(np.float32)
     expected[:, 15] = 0  # The kernel marks the copies of b's last row as not valid.
     np.testing.assert_array_equal(product(architecture, a, b), expected)
+
+
+@pytest.mark.parametrize("architecture", [a for a in ARCHITECTURES if GPUS[a].matrix_cores])
+def test_the_right_operand_may_be_stored_transposed(architecture):
+    a, b = np.random.default_rng(0).integers(-9, 10, (2, 16, 16)).astype(np.float16)
+    c, wave = np.empty((16, 16), np.float32), GPUS[architecture].wave
+    module(architecture).run("transposed_product", a, b, c, threads=wave, shared_bytes=1024)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b)
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "depth"), [*((f"n{n}", n, 64) for n in GROUP_WIDTHS), ("early", 32, 48)]
+)
+def test_warpgroups_multiply_what_has_been_waited_for(name, n, depth):
+    both = np.random.default_rng(0).integers(-9, 10, (64 + n, 64)).astype(np.float16)
+    a, b, c = both[:64], both[64:], np.empty((64, n), np.float32)
+    module("sm_90").run(f"{name}_product", a, b, c, threads=128, shared_bytes=both.nbytes)
+    np.testing.assert_array_equal(c, a[:, :depth].astype(np.float32) @ b[:, :depth].T)
 
 
 @pytest.mark.parametrize(("architecture", "expected"), [("gfx90a", 0), ("gfx942", 2**-15)])
@@ -111,3 +133,6 @@ def test_the_real_compiler_takes_the_header(architecture):
     code = real_toolchain(architecture).build(kernels_of(architecture, source, names))
     assert set(code.kernels) == set(names)
     assert all(used.registers > 0 and used.spills == 0 for used in code.kernels.values())
+    listings = disassemble(architecture, code.image)
+    with_cores = {name for name in names if uses_matrix_cores(listings[name])}
+    assert with_cores == {name for name in names if name.endswith("product")}

@@ -16,9 +16,9 @@ DEVICE float deep(i64 n) { volatile float pad[64] = {}; return n ? deep(n + 1) +
 
 # Each runs as 64 threads with 100 floats in x, n = 100, and 64 floats of shared memory.
 FAULTS = {
-    "write_past_end": ("x[n] = 1;", "writes 4 bytes at offset 400 of the allocation of argument 0"),
-    "read_past_padding": ("x[0] = x[128];", "reads 4 bytes at offset 512 of the allocation"),
-    "read_before_start": ("x[0] = x[-1];", "reads 4 bytes at offset -4 of the allocation"),
+    "write_past_end": ("x[n] = 1;", "writes 4 bytes at offset 400 of argument 0"),
+    "read_past_padding": ("x[0] = x[128];", "reads 4 bytes at offset 512 of argument 0"),
+    "read_before_start": ("x[0] = x[-1];", "reads 4 bytes at offset -4 of argument 0"),
     "wild_pointer": ("x[n << 35] = 1;", "out of bounds"),
     "past_shared": ("S[T + 1] = 1;", "thread 63 .* offset 256 of shared memory, which has 256"),
     "atomic_past_end": ("atomic_add(x + n, 1.f);", "out of bounds: it updates"),

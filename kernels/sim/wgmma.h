@@ -1,0 +1,20 @@
+// Takes the place of arch/wgmma.h.
+#pragma once
+
+#include "sim/ptx.h"
+
+namespace isa {
+
+using sim::wgmma_commit_group;
+using sim::wgmma_fence;
+
+inline void fence_proxy_async() {}
+inline void pin(float&) {}
+
+template <int Pending> void wgmma_wait_group() { sim::wgmma_wait_group(Pending); }
+
+template <int Count> void wgmma_m64k16(float (&d)[Count], u64 a, u64 b) {
+  sim::wgmma_m64k16(2 * Count, d, a, b);
+}
+
+} // namespace isa

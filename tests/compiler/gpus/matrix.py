@@ -1,0 +1,105 @@
+"""Compiles models for cards that are not there, and checks the machine code.
+
+    python -m tests.compiler.gpus.matrix [SOURCE...] [--architecture A,B] [--precision P,Q]
+
+Every model must compile. No matmul, convolution or attention kernel may keep anything in scratch
+memory, and each must use the matrix cores where the card has them for its operands' type.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+from dataclasses import dataclass, field
+
+import compiler
+import model_zoo
+from compiler.architectures import GPUS, Vendor
+from compiler.ir.types import F16, F32
+from compiler.toolchains.hsaco import read_kernels
+from tests.compiler.gpus.kernels import AMD
+from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
+
+TILED_KINDS = ("matmul", "conv", "attention")
+PRECISIONS = ("fp32", "fp16")
+
+
+@dataclass
+class Inspection:
+    kernels: int = 0
+    tiled: int = 0
+    on_matrix_cores: int = 0
+    most_registers: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def inspect(model, architecture, precision, shapes=None):
+    card = GPUS[architecture]
+    target = f"{'hip' if card.vendor is Vendor.AMD else 'cuda'}:{architecture}"
+    try:
+        program = compiler.compile(model, target, precision, shapes)
+    except compiler.Error as error:
+        return Inspection(problems=[f"{error.category}: {error}"])
+    compiled = program._compiled
+    launches = {each.kernel.name: each for each in compiled.body.main.launches()}
+    instructions, scratch_bytes = {}, {}
+    for code in compiled.code:
+        if any(launches[name].kernel.kind in TILED_KINDS for name in code.kernels):
+            instructions |= disassemble(architecture, code.image)
+        if card.vendor is Vendor.AMD:
+            scratch_bytes |= {each.name: each.scratch_bytes for each in read_kernels(code.image)}
+
+    found = Inspection(kernels=len(program.kernels))
+    has_cores = {F16: card.matrix_cores, F32: card.fp32_matrix_cores}
+    for kernel in program.kernels:
+        if kernel.shared_bytes > card.shared_bytes:
+            found.problems.append(f"{kernel.name} needs {kernel.shared_bytes} bytes of LDS")
+        if kernel.kind not in TILED_KINDS:
+            continue
+        found.tiled += 1
+        found.most_registers = max(found.most_registers, kernel.registers)
+        if kernel.spills or scratch_bytes.get(kernel.name):
+            found.problems.append(
+                f"{kernel.name} spills {kernel.spills} registers "
+                f"({scratch_bytes.get(kernel.name, 4 * kernel.spills)} bytes of scratch)"
+            )
+        if uses_matrix_cores(instructions[kernel.name]):
+            found.on_matrix_cores += 1
+        elif has_cores.get(launches[kernel.name].buffers[0].dtype):  # Its left operand.
+            found.problems.append(f"{kernel.name} has no matrix instruction")
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sources", nargs="*", metavar="SOURCE", help="as for `farm sweep`")
+    parser.add_argument("--architecture", default=",".join((*AMD, "sm_80", "sm_90")))
+    parser.add_argument("--precision", default=",".join(PRECISIONS))
+    arguments = parser.parse_args()
+    cells = list(
+        itertools.product(arguments.architecture.split(","), arguments.precision.split(","))
+    )
+    settings = model_zoo.Settings.from_environment()
+    references, failures = model_zoo.resolve(arguments.sources, settings), 0
+    for reference in references:
+        with model_zoo.fetch(reference, settings) as model:
+            shapes = model_zoo.pinned_shapes(model, model_zoo.InputHints())
+            for architecture, precision in cells:
+                started = time.perf_counter()
+                found = inspect(model.path, architecture, precision, shapes)
+                failures += bool(found.problems)
+                print(
+                    f"{'FAIL' if found.problems else 'ok  '} {model.name} {architecture} "
+                    f"{precision}: {found.kernels} kernels, {found.tiled} tiled "
+                    f"({found.on_matrix_cores} on matrix cores, at most {found.most_registers} "
+                    f"registers), {time.perf_counter() - started:.1f} s",
+                    *(f"       {problem}" for problem in found.problems),
+                    sep="\n",
+                    flush=True,
+                )
+    print(f"{len(references) * len(cells) - failures} of {len(references) * len(cells)} hold")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
