@@ -19,6 +19,7 @@ from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
 from model_zoo.errors import FetchError
@@ -176,6 +177,9 @@ def _retried(
         asked: float | None = None
         try:
             return action()
+        except OfflineModeIsEnabled:
+            message = f"cannot {what}: HF_HUB_OFFLINE is set on this node"
+            raise FetchError(message, "download", transient=True) from None
         except (httpx.HTTPError, httpx.InvalidURL, _Corrupt) as error:
             cause = str(error) or type(error).__name__
             if (response := getattr(error, "response", None)) is not None:

@@ -5,6 +5,7 @@ It has the libraries loaded and never touches a GPU, so a fresh process costs a 
 
 import errno
 import os
+import re
 import select
 import signal
 import socket
@@ -30,6 +31,10 @@ _HEARTBEAT_S = 1.0
 _DESCRIBE_S = 300.0
 _FETCH_S = 2 * 3600.0
 _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+# Where CUDA returns an error, ROCm prints one of these and aborts.
+_AMD_GPU_FAULT = re.compile(
+    r"Memory access fault by GPU.*|HSA_STATUS_ERROR_\w+.*|HW Exception by GPU.*"
+)
 
 
 class _OwnerGone(Exception):
@@ -171,7 +176,10 @@ def _abrupt_end(outcome: Outcome, limits: Limits) -> dict[str, Any]:
     if (number := -outcome.exit_code) > 0:
         name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
         message = f"killed by {name} ({signal.strsignal(number)})"
-    return {"status": Status.CRASH, "category": Category.CRASH, "message": message, "signal": name}
+    crash = {"status": Status.CRASH, "category": Category.CRASH, "message": message, "signal": name}
+    if fault := _AMD_GPU_FAULT.search(outcome.log):
+        crash |= {"category": Category.DEVICE, "message": f"a kernel faulted: {fault[0]}"}
+    return crash
 
 
 def _disk_is_full(fields: dict[str, Any], log: str) -> bool:

@@ -1,0 +1,78 @@
+"""`farm doctor`."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from functools import partial
+from typing import Annotated
+
+import typer
+
+import compiler
+from farm.commands.options import Database, Format, TextOrJson, print_json
+from farm.config import load_config
+from farm.doctor import checks, selftest
+from farm.doctor.findings import Finding, State, examine
+from farm.errors import GateFailed, UsageError
+from farm.sweep.plan import zoo_settings
+
+_DESCRIBE_SECONDS = 60.0
+
+
+def doctor(
+    self_test: Annotated[
+        bool,
+        typer.Option("--self-test", help="Instead, check every kernel template against `ref`."),
+    ] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="T", help="What to test: auto (the default), hip, cuda, cpu, sim:ARCH."
+        ),
+    ] = None,
+    db: Database = None,
+    output: Format = TextOrJson.TEXT,
+) -> None:
+    """Say what this machine has, and how to mend what is missing."""
+    if self_test:
+        return _self_test(target or "auto", output)
+    if target is not None:
+        raise UsageError("--target goes with --self-test")
+    config = load_config()
+    _show(checks.findings(config, db or config.db, zoo_settings(config)), output)
+    return None
+
+
+def _self_test(target: str, output: TextOrJson) -> None:
+    try:
+        compiler.check_target(target)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    device = examine("Target", partial(_describe, target), _DESCRIBE_SECONDS)
+    if device.state is not State.OK:
+        raise UsageError(f"cannot test {target}: {device.detail}")
+    shown = _show(itertools.chain([device], selftest.self_test(target)), output)
+    if failed := [each.subject for each in shown if each.state is State.PROBLEM]:
+        raise GateFailed(f"the self-test failed: {', '.join(failed)}")
+
+
+def _describe(target: str) -> tuple[State, str]:
+    try:
+        found = compiler.describe_target(target)
+    except compiler.Error as error:
+        return State.PROBLEM, str(error)
+    if not found.runnable:
+        return State.PROBLEM, f"it only compiles; sim:{found.arch} runs its kernels"
+    return State.OK, f"{found.name} on {found.hardware}, with {found.toolchain}"
+
+
+def _show(findings: Iterable[Finding], output: TextOrJson) -> list[Finding]:
+    """Text comes line by line, so that it is plain what is taking long."""
+    shown = []
+    for finding in findings:
+        shown.append(finding)
+        if output is TextOrJson.TEXT:
+            print(f"{finding.state:8} {finding.subject:17} {finding.detail}", flush=True)
+    if output is TextOrJson.JSON:
+        print_json([dataclasses.asdict(finding) for finding in shown])
+    return shown

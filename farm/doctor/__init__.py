@@ -1,0 +1,1 @@
+"""`farm doctor`: what this machine has, and whether its device computes what `ref` does."""

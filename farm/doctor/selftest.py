@@ -1,0 +1,40 @@
+"""Runs each specimen on a target, and on `ref`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import compiler
+from farm import verdicts
+from farm.doctor.findings import Finding, State, examine
+from farm.doctor.specimens import SPECIMENS, Specimen
+
+PRECISIONS = ("fp32", "fp16")
+
+_SECONDS = 120.0
+
+
+def self_test(target: str) -> Iterator[Finding]:
+    """A fault may leave a GPU's context unusable, so each check has a process of its own."""
+    for make in SPECIMENS:
+        for precision in PRECISIONS:
+            look = partial(check, make(), target, precision)
+            yield examine(f"{make.__name__} {precision}", look, _SECONDS)
+
+
+def check(specimen: Specimen, target: str, precision: str) -> tuple[State, str]:
+    try:
+        reference = compiler.compile(specimen.model, "ref").run(specimen.feed)
+        program = compiler.compile(specimen.model, target, precision)
+        # The first run launches kernels one by one; later ones replay a graph.
+        runs = [program.run(specimen.feed) for _ in range(3)]
+    except compiler.Error as error:
+        return State.PROBLEM, str(error)
+    worst = 0.0
+    for outputs in runs:
+        for port, actual, expected in zip(program.outputs, outputs, reference, strict=True):
+            difference = verdicts.compare(actual, expected, verdicts.TOLERANCES[precision])
+            if difference.problem:
+                return State.PROBLEM, f"output {port.name!r} {difference.problem}"
+            worst = max(worst, difference.rel_error or 0)
+    kinds = ", ".join(sorted({kernel.kind for kernel in program.kernels}))
+    return State.OK, f"error {worst:.0e} ({kinds})"

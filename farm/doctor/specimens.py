@@ -1,0 +1,168 @@
+"""Small models that between them use every kernel template.
+
+Their sizes are no multiples of any tile, and large enough for several blocks.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx.parser
+from onnx import numpy_helper
+
+from model_zoo import Array
+
+
+@dataclass(frozen=True)
+class Specimen:
+    model: onnx.ModelProto
+    feed: dict[str, Array]
+
+
+def _specimen(
+    body: str, feed: dict[str, Array], outputs: str, weights: dict[str, Array] | None = None
+) -> Specimen:
+    """`body` is in ONNX's text syntax."""
+    results = ", ".join(outputs.split())
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    model = onnx.parser.parse_model(f"{header} specimen () => ({results}) {{ {body} }}")
+    for name, array in feed.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
+    for name, array in (weights or {}).items():
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return Specimen(model, feed)
+
+
+def _noise(*shape: int, scale: float = 1) -> Array:
+    """Exact in fp16, so that both precisions see the same order and the same ties."""
+    values = np.random.default_rng(shape).standard_normal(shape) * scale
+    return values.astype(np.float16).astype(np.float32)
+
+
+def _integers(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def elementwise() -> Specimen:
+    return _specimen(
+        """
+        sum = Add(x, row)
+        erf = Erf(sum)
+        smooth = Tanh(erf)
+        gate = Sigmoid(x)
+        gated = Mul(smooth, gate)
+        turned = Transpose<perm = [2, 0, 1]>(x)
+        picked = Gather<axis = 1>(x, indices)
+        """,
+        {"x": _noise(3, 70, 52), "row": _noise(52), "indices": _integers(5, -1, 0, 33)},
+        "gated turned picked",
+    )
+
+
+def reductions() -> Specimen:
+    return _specimen(
+        """
+        short = Softmax(x)
+        long = LayerNormalization(wide, scale)
+        columns = ReduceSum(x, first)
+        total = ReduceL2(wide)
+        best = ArgMax<axis = 1>(wide)
+        running = CumSum(wide, last)
+        pooled = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(image)
+        """,
+        {"x": _noise(150, 77), "wide": _noise(5, 9001), "image": _noise(1, 12, 15, 17)},
+        "short long columns total best running pooled",
+        {"scale": _noise(9001), "first": _integers(0), "last": np.array(1)},
+    )
+
+
+def matmul() -> Specimen:
+    return _specimen(
+        """
+        dense = Gemm(x, weight, bias)
+        active = Relu(dense)
+        batched = MatMul(left, right)
+        single = MatMul(vector, weight)
+        """,
+        {
+            "x": _noise(150, 200),
+            "left": _noise(3, 37, 45),
+            "right": _noise(3, 45, 29),
+            "vector": _noise(1, 200),
+        },
+        "active batched single",
+        {"weight": _noise(200, 136, scale=0.1), "bias": _noise(136)},
+    )
+
+
+def convolution() -> Specimen:
+    return _specimen(
+        """
+        stem = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(image, first, bias)
+        active = Relu(stem)
+        depthwise = Conv<group = 40, pads = [1, 1, 1, 1]>(active, each)
+        grouped = Conv<group = 2, dilations = [2, 2]>(depthwise, halves)
+        larger = ConvTranspose<strides = [2, 2]>(grouped, up)
+        """,
+        {"image": _noise(2, 3, 29, 31)},
+        "larger",
+        {
+            "first": _noise(40, 3, 3, 3, scale=0.2),
+            "bias": _noise(40),
+            "each": _noise(40, 1, 3, 3, scale=0.3),
+            "halves": _noise(48, 20, 3, 3, scale=0.1),
+            "up": _noise(48, 24, 3, 3, scale=0.1),
+        },
+    )
+
+
+def attention() -> Specimen:
+    return _specimen(
+        """
+        turned = Transpose<perm = [0, 1, 3, 2]>(keys)
+        scores = MatMul(queries, turned)
+        scaled = Mul(scores, scale)
+        masked = Add(scaled, mask)
+        weights = Softmax(masked)
+        mixed = MatMul(weights, values)
+        """,
+        {
+            "queries": _noise(1, 2, 70, 64),
+            "keys": _noise(1, 2, 150, 64),
+            "values": _noise(1, 2, 150, 64)[:, ::-1].copy(),
+            "mask": np.where(_noise(1, 1, 70, 150) > 1, np.float32(-1e4), np.float32(0)),
+        },
+        "mixed",
+        {"scale": np.array(0.125, np.float32)},
+    )
+
+
+def selection() -> Specimen:
+    corners = np.abs(_noise(1, 300, 2, scale=40)).round()
+    return _specimen(
+        """
+        largest, places = TopK(x, k)
+        positive = Greater(x, zero)
+        where = NonZero(positive)
+        kept = NonMaxSuppression(boxes, scores, k, overlap)
+        tally = ScatterElements<reduction = "add">(counts, bins, amounts)
+        """,
+        {
+            "x": _noise(3, 5000),
+            "boxes": np.concatenate([corners, corners + 15], axis=2),
+            "scores": _noise(1, 2, 300),
+            "counts": _noise(50),
+            "bins": np.arange(700) * 7 % 50,
+            "amounts": _noise(700),
+        },
+        "largest places where kept tally",
+        {
+            "k": _integers(100),
+            "zero": np.array(0, np.float32),
+            "overlap": np.array([0.31], np.float32),
+        },
+    )
+
+
+SPECIMENS = (elementwise, reductions, matmul, convolution, attention, selection)
