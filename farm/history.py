@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from itertools import accumulate
 
 import pandas as pd
 
+from farm.diagnose.git import lineage
 from farm.errors import UsageError
 from farm.store import Store
 from reports.analysis import Report, analyse
@@ -14,7 +16,7 @@ from reports.findings import Change, Run
 from reports.known import KnownFailures
 from reports.rows import COLUMNS, FAMILY, Filter, Series, current_rows, prepare, records
 from reports.triage import Group, Past, group_failures
-from reports.when import WhenError, Window, choose_window, find_runs
+from reports.when import WhenError, Window, choose_window, find_runs, is_time
 
 _BASELINE_ROWS = 60_000
 """A small farm's whole history fits in this. A large one's baseline is counted in days."""
@@ -65,9 +67,7 @@ class History:
 
     def of_model(self, model: str, since: str | None, only: Filter) -> Report:
         """A report on all of one model's results."""
-        with usage_errors():
-            window = Window(self.runs, [], "so far")
-            window = window if since is None else choose_window(self.runs, since, None, self.now)
+        window = Window(self.runs, [], "so far") if since is None else self._choose(since, None)
         frame = prepare(self._store.frame(COLUMNS, models=[model]))
         known = self._known()
         return analyse(frame, window, known, self._past(frame, known), only)
@@ -112,9 +112,19 @@ class History:
     def _known(self) -> KnownFailures:
         return KnownFailures(self._store.known_failures(), self.now)
 
-    def _window(self, since: str | None, until: str | None, only: Filter) -> Window:
+    def _choose(self, since: str | None, until: str | None) -> Window:
         with usage_errors():
-            window = choose_window(self.runs, since, until, self.now)
+            return choose_window(self.runs, self._swept(since), self._swept(until), self.now)
+
+    def _swept(self, when: str | None) -> str | None:
+        """A git revision that was never swept stands for its nearest ancestor that was."""
+        if when is None or find_runs(self.runs, when) or is_time(when, self.now):
+            return when
+        swept = {run.commit[:7]: run.commit for run in self.runs if run.commit}
+        return next((swept[sha[:7]] for sha in lineage(when) if sha[:7] in swept), when)
+
+    def _window(self, since: str | None, until: str | None, only: Filter) -> Window:
+        window = self._choose(since, until)
         if since is not None or not window.inside:
             return window
         # The latest run of interest, and the one that it repeats in part if it is a rerun.
@@ -164,8 +174,9 @@ class History:
         lacking = set(firsts.loc[~firsts["run"].isin(baseline), "model"])
         if not (older and lacking):
             return frame
-        more = self._store.frame(_BRIEF, runs=[run.name for run in older], models=lacking)
-        more = more.groupby(FAMILY, dropna=False).tail(_BASELINE_DAYS.days)
+        sizes = (min(self._stored[run.name].jobs, 2 * len(lacking)) for run in reversed(older))
+        reach = sum(total <= _BASELINE_ROWS for total in accumulate(sizes, initial=0))
+        more = self._store.frame(_BRIEF, runs=[run.name for run in older[-reach:]], models=lacking)
         return prepare(pd.concat([more, *parts])) if len(more) else frame
 
     def _past(self, frame: pd.DataFrame, known: KnownFailures) -> Past:

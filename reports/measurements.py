@@ -96,7 +96,8 @@ def _measured(frame: pd.DataFrame, usable: "pd.Series[bool]", column: str) -> pd
     rows = frame[["series", "inside"]].assign(value=frame[column])
     rows = rows[usable & np.isfinite(rows["value"]) & (rows["value"] >= 0)]
     inside = rows.groupby("series")["inside"]
-    return rows.loc[inside.transform("last").astype(bool) & (inside.transform("size") > 1)]
+    wanted: pd.Series[bool] = inside.transform("last") & (inside.transform("size") > 1)
+    return rows[wanted]
 
 
 def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> Iterator[Change]:

@@ -98,6 +98,14 @@ def find_runs(runs: Sequence[Run], text: str) -> list[int]:
     return [place for place, run in enumerate(runs) if run.commit in commits]
 
 
+def is_time(text: str, now: datetime) -> bool:
+    try:
+        _moment(text, now)
+    except WhenError:
+        return False
+    return True
+
+
 def parse_expiry(text: str, now: datetime) -> datetime:
     """A span from now, or the end of a date."""
     if "ago" not in text and (span := _span(text.strip().lower())) is not None:

@@ -101,8 +101,6 @@ def compile_(
     with open_subject(model, load_config(config), input_dim, output=output) as subject:
         if subject.saved is not None:
             raise UsageError(f"{model} is compiled already")
-        if input_dim and not subject.pins:
-            raise UsageError("--input-dim names an input twice; leave it out to serve every shape")
         _check_writable(save, subject)
         with _writing(dump):
             program, seconds = subject.program(
@@ -186,7 +184,7 @@ def verify(
         return diagnose.verify_supervised(examined, input_dim, inputs, options, per_node, output)
     build = Build(target=target, precision=precision, dynamic=dynamic, options=options)
     with open_subject(
-        model, settings, input_dim, inputs, model_source=origin, output=output
+        model, settings, input_dim, inputs, model_source=origin, several_shapes=True, output=output
     ) as subject:
         program, _ = subject.program(build)
         expectation = subject.expectation()

@@ -8,6 +8,7 @@ import pytest
 from farm import history
 from farm.cli import main
 from farm.store import Store
+from tests.diagnose.repository import make_history
 from tests.reports.simulation import failure, row, series, verdicts
 
 
@@ -68,14 +69,21 @@ def test_a_span_counts_back_from_now(farm):
     assert models(farm.json("report", "--since", "7d")["regressions"]) == ["earlier", "lately"]
 
 
+def test_a_commit_that_was_not_swept_stands_for_its_last_ancestor_that_was(farm):
+    commits = make_history("", "", "", "")
+    rows = verdicts("PF-F", "earlier") + verdicts("PP-F", "lately")
+    farm.load([each | {"commit": commits[int(each["run"][1:])]} for each in rows])
+    assert models(farm.json("report", "--since", "HEAD~1")["regressions"]) == ["lately"]
+
+
 def test_without_since_a_filter_finds_the_latest_run_that_it_matches(farm):
     farm.load(verdicts("PF"), [row(2, target="cuda")])
     assert models(farm.json("report", "--target", "cpu")["regressions"]) == ["net"]
 
 
 def test_a_job_that_is_swept_seldom_keeps_its_baseline(farm, monkeypatch):
-    monkeypatch.setattr(history, "_BASELINE_ROWS", 1)
-    farm.load(verdicts("P" + "-" * 40 + "F", "seldom"), verdicts("P" * 42, "nightly"))
+    monkeypatch.setattr(history, "_BASELINE_ROWS", 20)
+    farm.load(verdicts("P" + "-" * 20 + "F", "seldom"), *(verdicts("P" * 22, m) for m in "abc"))
     report = farm.json("report")
     assert (models(report["regressions"]), report["new"]) == (["seldom"], [])
 
@@ -123,6 +131,8 @@ def test_triage_filters_and_dates_from_the_whole_history(farm):
     assert (groups["internal"]["first_run"], groups["internal"]["last_run"]) == ("n1", "n16")
     for flags in (["--new"], ["--stage", "run"], ["--category", "crash"], ["--model", "n*"]):
         assert [group["models"] for group in farm.json("triage", *flags)] == [["new"]]
+    assert farm.json("triage", "--since", "1h") == []
+    assert len(farm.json("triage", "--since", "n3")) == 2
     assert "No failures in run n5" in farm("triage", "--run", "n5")
 
 

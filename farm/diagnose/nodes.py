@@ -1,0 +1,250 @@
+"""The first ONNX node that goes wrong, and whether its code or its precision is to blame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from farm import verdicts
+from farm.diagnose.cutting import Anatomy, Piece, Values, name_node
+from farm.diagnose.recording import dissect, evaluate, recordings
+from farm.diagnose.search import shortest
+from farm.diagnose.trials import Trials, works
+from farm.errors import GateFailed
+from farm.results import Result, Status
+from model_zoo import Array, Value
+from model_zoo.skeleton import default_opset
+
+_FP16_MAX = 65504.0
+_MOST_ROOTS = 5
+_EXPLAINED = 5
+"""Rounding explains an error if the reference, rounded alike, comes within this factor of it."""
+
+
+class Blame(StrEnum):
+    """From the most to the least likely to be why the model fails."""
+
+    FAILS = "fails"
+    WRONG_KERNEL = "wrong_kernel"
+    OVERFLOW = "overflow"
+    ROUNDING = "rounding"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    node: onnx.NodeProto
+    position: int
+    blame: Blame
+    evidence: str
+    message: str
+    together_with: Sequence[onnx.NodeProto]
+    """The nodes before it without which, given exact inputs, it is right."""
+
+
+@dataclass(frozen=True)
+class NodeError:
+    node: onnx.NodeProto
+    rel_error: float | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Examination:
+    nodes: int
+    culprit: Culprit | None
+    errors: Sequence[NodeError]
+    """Of each node, when every value is made an output. Empty if that could not be run."""
+
+
+def examine(trials: Trials, whole: Result) -> Examination:
+    """`whole` is the result of the job as it is."""
+    anatomy = dissect(trials)
+    live = [node for node in range(len(anatomy.nodes)) if not anatomy.is_constant(node)]
+    for values in recordings(trials, anatomy):
+        study = _Study(trials, anatomy, values)
+        trials.tell("checking every node's output")
+        shown = [name for node in live for name in anatomy.writes[node] if name in values]
+        exposed = trials.run_piece(anatomy.cut(study.everything, values, shown=shown))
+        errors = study.errors(exposed)
+        if works(whole):
+            return Examination(len(anatomy.nodes), None, errors)
+        if suspects := study.roots(exposed) or study.boundary():
+            culprits = [culprit for node in suspects if (culprit := study.blame(node))]
+            if culprits:
+                culprit = min(culprits, key=lambda each: list(Blame).index(each.blame))
+                return Examination(len(anatomy.nodes), culprit, errors)
+    raise GateFailed(f"the failure does not repeat on a recorded input: {whole.message}")
+
+
+class _Study:
+    """One input's run through the model."""
+
+    def __init__(self, trials: Trials, anatomy: Anatomy, values: Values) -> None:
+        self._trials, self._anatomy, self._values = trials, anatomy, values
+        self.everything = range(len(anatomy.nodes))
+        self._results: dict[tuple[int, ...], Result] = {}
+
+    def errors(self, exposed: Result) -> list[NodeError]:
+        by_name = {output.name: output for output in exposed.outputs}
+        errors = []
+        for node, names in zip(self._anatomy.nodes, self._anatomy.writes, strict=True):
+            if found := [by_name[name] for name in names if name in by_name]:
+                worst = max((o.rel_error for o in found if o.rel_error is not None), default=None)
+                errors.append(NodeError(node, worst, all(output.passed for output in found)))
+        return errors
+
+    def roots(self, exposed: Result) -> list[int]:
+        """Nodes with right inputs and a wrong output, from which a wrong result descends.
+
+        None if the model's own outputs came out right: making every value an output keeps nodes
+        from being merged, and so hides the faults that merging brings.
+        """
+        anatomy = self._anatomy
+        wrong = {output.name for output in exposed.outputs if not output.passed}
+        ends = [anatomy.producer[name] for name in anatomy.outputs if name in wrong]
+        upstream = sorted({node for end in ends for node in anatomy.ancestors(end)})
+        return [
+            node
+            for node in upstream
+            if wrong.intersection(anatomy.writes[node]) and wrong.isdisjoint(anatomy.reads[node])
+        ][:_MOST_ROOTS]
+
+    def boundary(self) -> list[int]:
+        """The node with which the beginning of the model starts to fail."""
+        if not self.everything or works(self._run(self.everything)):
+            return []
+        length = shortest(len(self.everything), lambda n: not works(self._run(range(n))))
+        return [length - 1]
+
+    def blame(self, node: int) -> Culprit | None:
+        line = self._anatomy.ancestors(node)
+        if works(self._run([node])) and works(self._run(line)):
+            line = list(range(node + 1))  # It may be merged with a sibling.
+            if works(self._run(line)):
+                return None
+        nodes = line[-shortest(len(line), lambda n: not works(self._run(line[-n:]))) :]
+        result = self._run(nodes)
+        blame, evidence = self._explain(nodes, result)
+        return Culprit(
+            node=self._anatomy.nodes[node],
+            position=node + 1,
+            blame=blame,
+            evidence=evidence,
+            message=(result.message or "").partition("\n")[0],
+            together_with=[self._anatomy.nodes[each] for each in nodes[:-1]],
+        )
+
+    def _run(self, nodes: Sequence[int]) -> Result:
+        if (key := tuple(nodes)) not in self._results:
+            result = self._trials.run_piece(self._anatomy.cut(nodes, self._values))
+            self._trials.tell(f"nodes {nodes[0] + 1} to {nodes[-1] + 1}: {result.status}")
+            self._results[key] = result
+        return self._results[key]
+
+    def _explain(self, nodes: Sequence[int], result: Result) -> tuple[Blame, str]:
+        if result.status is not Status.INACCURATE:
+            return Blame.FAILS, f"it ends in {result.status} at stage {result.stage}"
+        piece = self._anatomy.cut(nodes, self._values)
+        half = self._trials.job.precision == "fp16"
+        wrong_anyway = half and not works(self._trials.run_piece(piece, precision="fp32"))
+        half &= not wrong_anyway
+        error = self._error_of_rounding(piece, half)
+        precision = "fp16" if half else "fp32"
+        if error is None:
+            return Blame.WRONG_KERNEL, "but no reference could tell what rounding alone would do"
+        if half and error * _EXPLAINED >= (result.rel_error or 1):
+            name, peak = self._largest(nodes)
+            if peak > _FP16_MAX:
+                return Blame.OVERFLOW, f"{name!r} reaches {peak:.3g}, and fp16 ends at 65504"
+        rounding = f"rounding to {precision} alone gives the reference an error of {error:.2g}"
+        if error * _EXPLAINED >= (result.rel_error or 1):
+            return Blame.ROUNDING, rounding
+        elsewhere = "it is right at fp32, but " if half else "it is wrong at fp32 too, and "
+        return Blame.WRONG_KERNEL, elsewhere * (half or wrong_anyway) + rounding
+
+    def _error_of_rounding(self, piece: Piece, half: bool) -> float | None:
+        outputs = evaluate(self._trials, _rounded(piece, half))
+        if not piece.expected or outputs.keys() != piece.expected.keys():
+            return None
+        differences = [verdicts.compare(outputs[name], piece.expected[name], 0) for name in outputs]
+        return max(np.inf if d.rel_error is None else d.rel_error for d in differences)
+
+    def _largest(self, nodes: Sequence[int]) -> tuple[str, float]:
+        anatomy = self._anatomy
+        peaks = {}
+        for name in (n for node in nodes for n in (*anatomy.reads[node], *anatomy.writes[node])):
+            value = self._values[name] if name in self._values else anatomy.weight(name)
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                peaks[name] = float(np.abs(value[np.isfinite(value)]).max(initial=0))
+        return max(peaks.items(), key=lambda item: item[1], default=("", 0.0))
+
+
+def _rounded(piece: Piece, half: bool) -> Piece:
+    """The piece as a faultless engine would see it: at fp16, or with fp32's last bit in doubt."""
+    random = np.random.default_rng(0)
+
+    def disturbed(array: Array) -> Array:
+        if array.dtype != np.float32:
+            return array
+        if half:
+            with np.errstate(over="ignore"):
+                return array.astype(np.float16).astype(np.float32)
+        # Whole numbers are exact, and some of them are scales or exponents that must stay so.
+        nudged = np.nextafter(
+            array, random.choice(np.array([-np.inf, np.inf], np.float32), array.shape)
+        )
+        return np.where(array == np.round(array), array, nudged)
+
+    def fed(value: Value) -> Value:
+        return disturbed(value) if isinstance(value, np.ndarray) else value
+
+    model = onnx.ModelProto()
+    model.CopyFrom(piece.model)
+    for tensor in model.graph.initializer:
+        array = disturbed(numpy_helper.to_array(tensor))
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    if half:
+        _store_as_half(model)
+    return Piece(model, {name: fed(value) for name, value in piece.feed.items()}, {})
+
+
+def _store_as_half(model: onnx.ModelProto) -> None:
+    """Send every fp32 result through fp16 and back."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    ports = [*inferred.value_info, *inferred.output]
+    floats = {p.name for p in ports if p.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
+    types: Sequence[object] = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+    if (default_opset(model) or 0) < 6:
+        types = ("FLOAT16", "FLOAT")
+    nodes = list(model.graph.node)
+    del model.graph.node[:]
+    for node in nodes:
+        names = [name for name in node.output if name in floats]
+        node.output[:] = [f"{name} (exact)" if name in floats else name for name in node.output]
+        model.graph.node.append(node)
+        for name in names:
+            down = helper.make_node("Cast", [f"{name} (exact)"], [f"{name} (half)"], to=types[0])
+            up = helper.make_node("Cast", [f"{name} (half)"], [name], to=types[1])
+            model.graph.node.extend([down, up])
+
+
+def describe(culprit: Culprit, nodes: int) -> list[str]:
+    verdict = {
+        Blame.FAILS: "It cannot be compiled or run",
+        Blame.WRONG_KERNEL: "A wrong kernel or rewrite",
+        Blame.OVERFLOW: "fp16 overflow",
+        Blame.ROUNDING: "Rounding, not a wrong kernel",
+    }[culprit.blame]
+    lines = [
+        f"The first node to go wrong is {name_node(culprit.node)} ({culprit.position} of {nodes}).",
+        culprit.message,
+        f"{verdict}: {culprit.evidence}.",
+    ]
+    if others := culprit.together_with:
+        more = f" and {len(others) - 4} before them" if len(others) > 4 else ""
+        names = ", ".join(map(name_node, others[-4:]))
+        lines.append(f"Alone, on exact inputs, it is right. It takes {names}{more} too.")
+    return lines
