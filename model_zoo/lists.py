@@ -30,7 +30,8 @@ def read_list(path: Path) -> list[Item]:
         raise SourceError(f"{path} is not text; save the list as text or CSV")
     lines = [_without_comment(line) for line in io.StringIO(text, newline=None)]
     try:
-        items = _column(lines) or _cells(lines)
+        column = _column(lines)
+        items = _cells(lines) if column is None else column
     except csv.Error as error:
         raise SourceError(f"{path} is not a list of models: {error}") from None
     if not items:
@@ -50,7 +51,7 @@ def _decode(data: bytes) -> str:
 
 
 def _without_comment(line: str) -> str:
-    if re.match(r"""\s*(#|"?sep=."?\s*$)""", line):
+    if re.match(r"""\s*(#|```|"?sep=."?\s*$)""", line):
         return ""
     return line if '"' in line else re.sub(r"\s#\s.*", "", line)
 
@@ -60,7 +61,7 @@ def _rows(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
     return [(reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in r]) for r in reader]
 
 
-def _column(lines: list[str]) -> list[Item]:
+def _column(lines: list[str]) -> list[Item] | None:
     """The cells under a known heading. Title rows above it are passed over."""
     for separator in sorted(_SEPARATORS, key="".join(lines).count, reverse=True):
         rows = _rows(lines, separator)
@@ -73,7 +74,7 @@ def _column(lines: list[str]) -> list[Item]:
                     for line, row in rows[index + 1 :]
                     if len(row) > column and row[column] and row != cells
                 ]
-    return []
+    return None
 
 
 def _cells(lines: list[str]) -> list[Item]:

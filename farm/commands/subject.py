@@ -1,5 +1,6 @@
 """What a one-model command works on: a model or a saved program, with the user's settings."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -45,8 +46,8 @@ class Subject:
     name: str
     config: Config
     hints: InputHints
-    pins: dict[str, Shape]
-    """The shapes of `--input-dim`, if it gives one set."""
+    dims: Sequence[dict[str, Shape]]
+    """The sets of shapes that `--input-dim` gives. A single one is compiled in."""
 
     source: str | None
     model: Model | None
@@ -57,7 +58,7 @@ class Subject:
     def shapes(self, dynamic: bool = False) -> dict[str, Shape] | None:
         assert self.model is not None
         needed = model_zoo.pinned_shapes(self.model, self.hints) or {}
-        return needed | ({} if dynamic else self.pins) or None
+        return needed | ({} if dynamic or len(self.dims) != 1 else self.dims[0]) or None
 
     def program(self, build: Build) -> "tuple[compiler.Program, float | None]":
         """The program, and the seconds that it took to compile unless it was saved."""
@@ -103,10 +104,13 @@ def open_subject(
     values: Sequence[str] | None = None,
     *,
     model_source: str | None = None,
+    several_shapes: bool = False,
     output: TextOrJson = TextOrJson.TEXT,
 ) -> Iterator[Subject]:
     """Within it, every failure becomes one line and an exit code, and a row if JSON is wanted."""
     shape_sets, given = parse_dims(dims or ()), parse_values(values or ())
+    if len(shape_sets) > 1 and not several_shapes:
+        raise UsageError("--input-dim names an input twice, which only `farm verify` takes")
     with _failures_reported(output), ExitStack() as stack:
         is_program = Path(source).is_file() and compiler.is_saved_program(source)
         saved = compiler.load(source) if is_program else None
@@ -129,7 +133,7 @@ def open_subject(
             name=source if saved or not model else model.name,
             config=config,
             hints=hints,
-            pins=shape_sets[0] if len(shape_sets) == 1 else {},
+            dims=shape_sets,
             source=origin,
             model=model,
             saved=saved,
@@ -210,6 +214,8 @@ def _failures_reported(output: TextOrJson) -> Iterator[None]:
     except verdicts.NoReference as error:
         raise failure(UsageError, "verify", "reference", error) from None
     except compiler.Error as error:
+        if error.category is compiler.Category.INTERNAL:
+            traceback.print_exc()
         raise failure(
             _BLAME.get(error.category, GateFailed), error.stage, error.category, error
         ) from error

@@ -1,5 +1,6 @@
 """The rule for one output: a tensor, a sequence, a map or an absent optional."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,10 @@ from model_zoo import Array
 
 PEAK_FACTOR = 10
 """No single element may be further off than this many tolerances of the largest value."""
+
+# Outputs reach hundreds of megabytes, so they are widened to doubles a block at a time.
+_BLOCK = 1 << 14
+_WORST = 1e30  # JSON has no infinity.
 
 
 @dataclass(frozen=True)
@@ -79,39 +84,53 @@ def _compare_tensors(actual: Array, expected: Array, tolerance: float) -> Differ
         return Difference(problem=f"has type {types}")
     if _type_name(expected) == "string":
         return _exactly(np.array(_texts(actual) != _texts(expected)), Difference(0.0, 0.0))
-    out, ref = widened(actual), widened(expected)
+    errors, unlike, reference_is_zero = _measure(actual.ravel(), expected.ravel())
     if is_exact(expected):
-        return _exactly(actual != expected, _errors(out, ref))
-    finite = np.isfinite(ref) & np.isfinite(out)
-    if not finite.all():
-        unlike = ~finite & (out != ref) & ~(np.isnan(out) & np.isnan(ref))
-        if unlike.any():
-            count = f"{np.count_nonzero(unlike)} of {unlike.size} values"
-            problem = f"and the reference differ in NaNs or infinities: {count}"
-            return Difference(problem=problem, non_finite=True)
-        out, ref = out[finite], ref[finite]
-    errors = _errors(out, ref)
+        return _exactly(actual != expected, errors)
+    if unlike:
+        count = f"{unlike} of {expected.size} values"
+        problem = f"and the reference differ in NaNs or infinities: {count}"
+        return Difference(problem=problem, non_finite=True)
     assert errors.rel_error is not None and errors.max_error is not None
-    off_zero = errors.max_error > 0 and not ref.any()
-    peak_limit = PEAK_FACTOR * tolerance
-    if errors.rel_error <= tolerance and errors.max_error <= peak_limit and not off_zero:
+    limit = 0 if reference_is_zero else tolerance
+    if errors.rel_error <= limit and errors.max_error <= PEAK_FACTOR * limit:
         return errors
     return replace(
         errors,
-        problem=f"differs from the reference: relative RMS error {errors.rel_error:.3g} "
-        f"(limit {tolerance:.3g}), largest error {errors.max_error:.3g} (limit {peak_limit:.3g})",
+        problem=f"differs from the reference: relative RMS error {errors.rel_error:.3g} (limit "
+        f"{limit:.3g}), largest error {errors.max_error:.3g} (limit {PEAK_FACTOR * limit:.3g})",
     )
 
 
-def _errors(out: Array, ref: Array) -> Difference:
-    """Errors relative to the reference or, where that is all zeros, to the output."""
-    scale = ref if ref.any() else out
-    peak = float(np.abs(scale).max(initial=0))
-    if not peak:
-        return Difference(0.0, 0.0)
-    with np.errstate(over="ignore"):
-        error = np.minimum(np.abs(out - ref) / peak, 1e30)  # JSON has no infinity.
-    return Difference(rms(error) / rms(scale / peak), float(error.max()))
+@dataclass
+class _Magnitude:
+    peak: float = 0.0
+    norm: float = 0.0
+
+    def add(self, block: Array) -> None:
+        self.peak = max(self.peak, float(np.abs(block).max(initial=0)))
+        self.norm = math.hypot(self.norm, rms(block) * math.sqrt(block.size / _BLOCK))
+
+
+def _measure(actual: Array, expected: Array) -> tuple[Difference, int, bool]:
+    """The finite values' errors, how many others don't coincide, and whether the reference is 0.
+
+    Errors are relative to the reference or, where that is all zeros, to themselves.
+    """
+    error, reference, unlike = _Magnitude(), _Magnitude(), 0
+    for start in range(0, expected.size, _BLOCK):
+        out, ref = (widened(tensor[start : start + _BLOCK]) for tensor in (actual, expected))
+        finite = np.isfinite(ref) & np.isfinite(out)
+        if not finite.all():
+            unlike += int(np.sum(~finite & (out != ref) & ~(np.isnan(out) & np.isnan(ref))))
+            out, ref = out[finite], ref[finite]
+        # Halved, so that the difference of two huge doubles is finite.
+        error.add(out / 2 - ref / 2)
+        reference.add(ref / 2)
+    scale = reference if reference.peak else error
+    ratios = ((error.norm, scale.norm), (error.peak, scale.peak))
+    rel_error, max_error = (min(a / b, _WORST) if b else 0.0 for a, b in ratios)
+    return Difference(rel_error, max_error), unlike, not reference.peak
 
 
 def _exactly(unequal: Array, errors: Difference) -> Difference:

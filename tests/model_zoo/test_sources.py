@@ -156,6 +156,13 @@ def test_bare_names_in_a_list_are_the_zoos_and_a_wrong_one_is_named_by_line(hub,
         names("@list")
 
 
+@pytest.mark.parametrize("content", ["", "\n# none\n", "source,note\n,\n"])
+def test_a_list_without_models_is_refused(tmp_path, content):
+    (tmp_path / "list").write_text(content)
+    with pytest.raises(SourceError, match="is empty"):
+        names("@list")
+
+
 @pytest.mark.parametrize(("text", "size"), [("12", 12), ("2k", 2048), ("1.5 GiB", 3 << 29)])
 def test_sizes(text, size):
     assert model_zoo.parse_size(text) == size
