@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from compiler.codegen.context import Context
 from compiler.codegen.cpu_gemm import generate_cpu_gemm
-from compiler.codegen.gpu_gemm import generate_gpu_gemm
+from compiler.codegen.gpu_gemm import generate_attention, generate_gpu_gemm
 from compiler.codegen.nests import generate_nest
-from compiler.codegen.ordered import generate_cumulative, generate_scatter
+from compiler.codegen.ordered import generate_compact, generate_cumulative, generate_scatter
+from compiler.codegen.sorting import generate_top_k
+from compiler.codegen.suppression import generate_suppression
 from compiler.errors import Error
 from compiler.ir import primitives as p
 from compiler.plan import Launch
@@ -16,8 +18,12 @@ from compiler.schedule.fusion import Group
 Generator = Callable[[Context, Group], list[Launch]]
 
 _TEMPLATES: dict[type, Generator] = {
+    p.Attention: generate_attention,
     p.Scatter: generate_scatter,
     p.Cumulative: generate_cumulative,
+    p.Compact: generate_compact,
+    p.TopK: generate_top_k,
+    p.Suppress: generate_suppression,
 }
 
 

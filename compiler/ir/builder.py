@@ -40,6 +40,11 @@ class Builder(Emitter):
     def __init__(self, parent: Self | None = None) -> None:
         super().__init__(parent)
         self._reads: dict[Value, list[Dim]] = dict(parent._reads) if parent else {}
+        self._positions: dict[Value, Value] = dict(parent._positions) if parent else {}
+
+    def absorb(self, region: Self) -> None:
+        super().absorb(region)
+        self._reads.update(region._reads)
 
     # Sources, and the way from tensors back to dimensions.
 
@@ -86,6 +91,13 @@ class Builder(Emitter):
             self.emit_all(p.Read(symbols), x)
             self._reads[x] = list(symbols)
         return list(self._reads[x])
+
+    def nonzero(self, mask: Value) -> Value:
+        """Where a boolean vector is true. Asked again, it gives the same tensor and length."""
+        if mask not in self._positions:
+            count = Symbol(f"the number of elements that {self.origin} finds")
+            self._positions[mask] = self.emit(p.NonZero(count), mask)
+        return self._positions[mask]
 
     # Checks.
 

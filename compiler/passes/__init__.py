@@ -14,6 +14,9 @@ from compiler.passes.expansion import expand_primitives
 from compiler.passes.precision import choose_precision
 from compiler.passes.rewriting import Goal
 from compiler.passes.siblings import merge_sibling_matmuls
+from compiler.passes.attention import recognise_attention
+from compiler.passes.splitting import split_long_reductions
+from compiler.passes.strides import fold_strides_into_channels
 from compiler.passes.weights import fold_into_weights
 
 Pass = Callable[[Graph, Goal], Graph]
@@ -22,6 +25,9 @@ _OPTIONAL: tuple[Pass, ...] = (
     simplify_algebra,
     fold_into_weights,
     merge_sibling_matmuls,
+    recognise_attention,
+    fold_strides_into_channels,
+    split_long_reductions,
 )
 _REQUIRED: tuple[Pass, ...] = (
     expand_primitives,
@@ -30,19 +36,22 @@ _REQUIRED: tuple[Pass, ...] = (
 )
 
 PASSES = tuple(each.__name__ for each in _OPTIONAL)
-"""The passes that `Options.skip_passes` may name."""
+"""The passes that can be left out."""
+
+REQUIRED_PASSES = tuple(each.__name__ for each in _REQUIRED)
+"""Those that follow, and that code generation depends on."""
 
 
 def optimize(
     graph: Graph, precision: str, architecture: Architecture | None, options: Options
 ) -> Graph:
     """`architecture` is None for the `ref` target."""
-    if unknown := sorted(options.skip_passes - set(PASSES)):
-        raise ValueError(f"no optional pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
     goal = Goal(precision == "fp16", architecture)
     for number, run in enumerate((*_OPTIONAL, *_REQUIRED), 1):
         name = run.__name__
         if name in options.skip_passes:
+            if name in REQUIRED_PASSES:
+                break
             continue
         try:
             graph = run(graph, goal)

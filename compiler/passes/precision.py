@@ -50,7 +50,7 @@ def _mark(graph: Graph) -> None:
     for node in graph.nodes:
         for region in node.op.regions:
             _mark(region)
-        if isinstance(node.op, p.Contraction) and node.inputs[0].dtype == F32:
+        if isinstance(node.op, p.Conv | p.MatMul) and node.inputs[0].dtype == F32:
             half = all(_suits_half(value) for value in node.inputs)
             node.op = dataclasses.replace(node.op, half=half)
         if len(node.outputs) == 1 and node.outputs[0].dtype == F32:
@@ -74,7 +74,7 @@ def _roundable(graph: Graph) -> set[Value]:
             continue
         if not leads.isdisjoint(node.outputs):
             leads.update(floats)
-        if isinstance(node.op, p.NonMaxSuppression):
+        if isinstance(node.op, p.NonMaxSuppression | p.Suppress):
             exact.add(node.inputs[0])
         elif _discretises(node) or not exact.isdisjoint(node.outputs):
             exact.update(floats)

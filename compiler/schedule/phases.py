@@ -29,8 +29,8 @@ def into_phases(
     ready: dict[Value | Symbol, int] = {}
 
     def earliest(values: Iterable[Value], nodes: Iterable[Node]) -> int:
-        symbols = (symbol for node in nodes for symbol in node.symbols())
-        number = max((ready.get(each, 0) for each in (*values, *symbols)), default=0)
+        needs: list[Value | Symbol] = [*values, *(s for node in nodes for s in node.symbols())]
+        number = max((ready.get(each, 0) for each in needs), default=0)
         phases.extend(Phase() for _ in range(number + 1 - len(phases)))
         return number
 

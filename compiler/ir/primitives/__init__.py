@@ -1,6 +1,6 @@
 """The operations that all of ONNX is decomposed into, each with its type rule and its meaning."""
 
-from compiler.ir.primitives.contractions import Contraction, Conv, MatMul
+from compiler.ir.primitives.contractions import Attention, Contraction, Conv, MatMul
 from compiler.ir.primitives.control import Fail, If, Loop, Read, Relation, Require
 from compiler.ir.primitives.elementwise import Bitcast, Cast, Elementwise, Op
 from compiler.ir.primitives.index_maps import (
@@ -13,7 +13,14 @@ from compiler.ir.primitives.index_maps import (
     Transpose,
 )
 from compiler.ir.primitives.reductions import Cumulative, Reduce, Window, WindowReduce, identity
-from compiler.ir.primitives.selection import NonMaxSuppression, NonZero, Scatter, TopK
+from compiler.ir.primitives.selection import (
+    Compact,
+    NonMaxSuppression,
+    NonZero,
+    Scatter,
+    Suppress,
+    TopK,
+)
 from compiler.ir.primitives.sources import Constant, Iota, Sizes
 
 VIEWS = (Reshape, Transpose, Broadcast, Slice)
@@ -21,9 +28,11 @@ VIEWS = (Reshape, Transpose, Broadcast, Slice)
 
 __all__ = [
     "VIEWS",
+    "Attention",
     "Bitcast",
     "Broadcast",
     "Cast",
+    "Compact",
     "Concat",
     "Constant",
     "Contraction",
@@ -47,6 +56,7 @@ __all__ = [
     "Scatter",
     "Sizes",
     "Slice",
+    "Suppress",
     "Take",
     "TopK",
     "Transpose",

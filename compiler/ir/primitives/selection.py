@@ -1,6 +1,7 @@
 """Primitives in which the data decides what goes where."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from compiler.ir.dims import Bindings, Dim, Symbol
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.primitives.elementwise import Op, numpy_function, widened
 from compiler.ir.primitives.index_maps import check_indices
-from compiler.ir.types import BOOL, F32, I64, Array, TensorType, is_integer
+from compiler.ir.types import BOOL, F32, I32, I64, Array, TensorType, is_integer
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,39 @@ class NonMaxSuppression(Primitive):
             )
         ]
         return [np.array(rows, I64).reshape(-1, 3)]
+
+
+@dataclass(frozen=True)
+class Compact(Primitive):
+    """`NonZero` once its `count` is known. The second input has how many are true in each tile."""
+
+    TILE: ClassVar[int] = 1 << 14
+    count: Dim
+
+    def infer(self, inputs: Types) -> Types:
+        return [TensorType(I64, (self.count,))]
+
+    def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
+        return [np.flatnonzero(inputs[0])]
+
+
+@dataclass(frozen=True)
+class Suppress(Primitive):
+    """The part of `NonMaxSuppression` whose size is known ahead. From the same inputs it gives, for
+    each batch and class, `limit` int32s: the boxes that are kept, and then -1."""
+
+    limit: Dim
+
+    def infer(self, inputs: Types) -> Types:
+        return [TensorType(I32, (*inputs[1].shape[:2], self.limit))]
+
+    def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
+        boxes, scores, overlap, floor = inputs
+        result = np.full((*scores.shape[:2], sizes(self.limit)), -1, I32)
+        for batch, kind in np.ndindex(scores.shape[:2]):
+            kept = _keep(boxes[batch], scores[batch, kind], overlap, floor, sizes(self.limit))
+            result[batch, kind, : len(kept)] = kept
+        return [result]
 
 
 def _keep(boxes: Array, scores: Array, overlap: Array, floor: Array, limit: int) -> list[int]:
