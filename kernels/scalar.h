@@ -3,6 +3,8 @@
 #ifndef KERNELS_SCALAR_H
 #define KERNELS_SCALAR_H
 
+#define RESTRICT __restrict__
+
 #define DEFINE_BITCAST(name, From, To) \
   DEVICE To name(From x) {             \
     union {                            \

@@ -202,7 +202,7 @@ class _Hooks:
         batch = body.parameter("batch", self.product.batches)
         with body.block(body.top, "for (ix row = top; row < top + count; row++)") as scope:
             line = f"({self.ctype}*)matrix + (row - top) * stride"
-            scope.items.append(f"{self.ctype}* __restrict__ line = {line};")
+            scope.items.append(f"{self.ctype}* RESTRICT line = {line};")
             row = body.variable(Term("row", "ix", scope), rows)
             column = body.parameter("left", columns) + body.add_lanes(scope, widest, "width")
             yield Elements(self.context, self.group, body), scope, batch, row, column

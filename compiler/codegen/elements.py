@@ -83,7 +83,9 @@ class Elements:
                 return self.at(inputs[0], behind, guard)
             case p.Elementwise():
                 operands = [self.at(x, aligned(index, x), guard) for x in inputs]
-                return body.let(ctype, scalars.operation(op.op, inputs[-1].dtype), *operands)
+                rough = scalars.ROUGH.get(op.op) if value.narrow and body.gpu else None
+                template = rough or scalars.operation(op.op, inputs[-1].dtype)
+                return body.let(ctype, template, *operands)
             case p.Cast() | p.Bitcast():
                 convert = scalars.cast if isinstance(op, p.Cast) else scalars.bitcast
                 template = convert(inputs[0].dtype, op.dtype)
@@ -158,7 +160,7 @@ class Elements:
         wrong = body.both(guard, body.let("i32", "!{}", valid))
         if isinstance(wrong, Term):
             status = body.function.buffer(STATUS, written=True)
-            number = body.function.argument(self.context.fault(user.node and user.node.origin))
+            number = body.function.argument(self.context.fault(user.origin))
             body.write(f"if ({{}}) *{status} = (i32){number};", wrong, scope=wrong.scope)
         return body.variable(body.let("ix", "{} ? (ix){} : 0", valid, wrapped), size)
 
@@ -168,7 +170,8 @@ class Elements:
         combine = op.op if isinstance(op, p.WindowReduce) else Op.ADD
         total = Accumulator(self.body, self.scope, combine, value.dtype)
         with ExitStack() as loops:
-            scope, guard = self.scope, True
+            scope = self.scope
+            guard: Guard = True
             if isinstance(op, p.Conv | p.WindowReduce):
                 scope, taps = self._nest(loops, scope, op.window.size)
                 places = under_window(op.window, index[2:], taps)
@@ -203,7 +206,7 @@ class Elements:
         return scope, tuple(index)
 
     def _skip_unless(self, scope: Scope, guard: Guard) -> Guard:
-        """A CPU branches around padding. A GPU does better with all of a window's loads in flight."""
+        """A CPU branches around padding. A GPU does better with all the loads in flight."""
         if self.body.gpu or isinstance(guard, bool) or guard.varies:
             return guard
         self.body.write("if (!{}) continue;", guard, scope=scope)

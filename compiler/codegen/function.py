@@ -5,12 +5,17 @@ from collections.abc import Sequence
 
 from compiler.architectures import Architecture
 from compiler.codegen.scalars import stored_as
+from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Origin
 from compiler.plan import Buffer, Kernel, Launch
 
 NAME = "@"
 """Stands for the kernel's name in its source, from which the name is derived."""
+
+_PREFETCHED_BYTES = 128 << 10
+"""A larger weight is likely a table, of which little is read."""
+_PREFETCHED_TILES = 8 << 20
 
 
 class Function:
@@ -40,12 +45,25 @@ class Function:
 
     def parameters(self) -> list[str]:
         """Complete only once every body is written."""
-        restrict = "__restrict__"
-        buffers = [
-            f"{'' if buffer in self._written else 'const '}{stored_as(buffer.dtype)}* {restrict} {name}"
-            for buffer, name in self._buffers.items()
-        ]
+        buffers = [f"{self._pointer_to(buffer)} {name}" for buffer, name in self._buffers.items()]
         return [*buffers, *(f"i64 {name}" for name, _ in self._sizes.values())]
+
+    def _pointer_to(self, buffer: Buffer) -> str:
+        if buffer in self._written:
+            return f"{stored_as(buffer.dtype)}* RESTRICT"
+        # A GPU's compiler may move a restricted load anywhere, even before `take_turn`.
+        settled = buffer.contents is not None or not self.architecture.is_gpu
+        return f"const {stored_as(buffer.dtype)}*{' RESTRICT' * settled}"
+
+    def _prologue(self, threads: int, takes_turn: bool) -> str:
+        """While a GPU kernel waits for the one before it, its weights are on their way."""
+        most = _PREFETCHED_TILES if takes_turn else _PREFETCHED_BYTES
+        lines = [
+            f"  prefetch_weight({name}, {buffer.bytes}, {threads});\n"
+            for buffer, name in self._buffers.items()
+            if buffer.contents is not None and dims.is_at_most(buffer.bytes, most)
+        ]
+        return "".join(lines) + ("" if takes_turn else "  take_turn();\n")
 
     def unpacked(self) -> str:
         """The start of a CPU function that has `arguments`."""
@@ -64,10 +82,13 @@ class Function:
         shared_bytes: int = 0,
         headers: Sequence[str] = (),
         preamble: str = "",
+        takes_turn: bool = False,
     ) -> Launch:
+        """`takes_turn` says that a GPU kernel's template calls `take_turn` itself."""
         if self.architecture.is_gpu:
             headers = headers or ["gpu/gpu.h"]
             head = f"KERNEL({threads}) {NAME}({', '.join(self.parameters())}) {{\n"
+            head += self._prologue(threads, takes_turn)
         else:
             head = f"void {NAME}(const i64* arguments, i64 first, i64 end, void* workspace) {{\n"
             head += self.unpacked()

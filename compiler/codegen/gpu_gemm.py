@@ -1,98 +1,162 @@
-"""Matmul and convolution on a GPU: the operands and the epilogue for `kernels/gpu/gemm.h`."""
+"""Products on a GPU: the hooks for `kernels/gpu/gemm.h` and `kernels/gpu/attention.h`."""
 
-import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from compiler.codegen import scalars
-from compiler.codegen.body import Body, Term
+from compiler.codegen.body import Body, Scope, Term
 from compiler.codegen.context import Context
 from compiler.codegen.elements import Elements
 from compiler.codegen.function import Function
 from compiler.codegen.nests import gpu_width
-from compiler.codegen.tilings import choose_tilings, uses_matrix_cores
+from compiler.codegen.tilings import Sums, choose_tilings
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
-from compiler.ir.types import arithmetic_type
 from compiler.plan import Launch
-from compiler.schedule.contractions import CHUNK_BYTES, Product
-from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import unflatten
+from compiler.schedule.contractions import (
+    ATTENTION_ROWS,
+    CHUNK_BYTES,
+    Operand,
+    Product,
+    attention_tile,
+)
+from compiler.schedule.fusion import Group, is_weight
+from compiler.schedule.indexing import Index, aligned
 
 
 def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
-    assert group.anchor is not None
-    architecture, product, function = (
-        context.architecture,
-        Product(group.anchor),
-        context.function(group),
-    )
+    hooks, architecture = _Hooks(context, group), context.architecture
+    product, function = hooks.product, hooks.function
     lanes = gpu_width(group, product.columns)
+    text = hooks.operands("left", "right") + hooks.epilogue(product.columns, lanes)
     chunks = product.depth * product.dtype.itemsize // CHUNK_BYTES
-    hooks = "".join(_operand(context, function, product, side) for side in (0, 1))
-    hooks += _epilogue(context, group, function, lanes)
     sizes = ", ".join(map(function.size, (product.rows, product.columns, chunks)))
-    sums = "MatrixSums" if uses_matrix_cores(architecture, product) else "PlainSums"
+    weights = _flag(is_weight(product.node.inputs[1]))
     launches = []
-    for tiling, enabled in choose_tilings(architecture, product):
-        shape = f"Tiling<{sums}, {', '.join(map(str, dataclasses.astuple(tiling)))}>"
+    for tiling, enabled in choose_tilings(architecture, product, lanes):
         down = dims.ceil_div(product.rows, tiling.rows)
         across = dims.ceil_div(product.columns, tiling.columns)
         launches.append(
             function.launch(
-                "conv" if isinstance(group.anchor.op, p.Conv) else "matmul",
-                f"{hooks}  gemm<{shape}, {lanes}>(left, right, {sizes}, finish);\n",
+                "conv" if isinstance(product.node.op, p.Conv) else "matmul",
+                f"{text}  gemm<{tiling}, {lanes}, {weights}>(left, right, {sizes}, finish);\n",
                 product.batches * down * across * enabled,
-                threads=tiling.waves * architecture.wave,
-                shared_bytes=tiling.shared_bytes(arithmetic_type(product.dtype).itemsize),
-                headers=["gpu/gemm.h"],
+                threads=tiling.threads(architecture),
+                shared_bytes=tiling.shared_bytes(product),
+                headers=["gpu/gemm.h", *["gpu/group_sums.h"] * (tiling.sums is Sums.GROUP)],
+                takes_turn=True,
             )
         )
     return launches
 
 
-def _operand(context: Context, function: Function, product: Product, side: int) -> str:
-    """Splits an element's address into what its row gives and what its depth gives."""
-    value, chunk = product.node.inputs[side], CHUNK_BYTES // product.dtype.itemsize
-    axes = [] if side else product.padded_axes
-    by_row, by_depth = Body(function), Body(function)
-    batch = by_row.parameter("batch", product.batches)
-    row = by_row.parameter("row", product.columns if side else product.rows)
-    depths = unflatten(
-        by_depth.parameter("chunk", product.depth // chunk) * chunk, product.depth_shape
+def generate_attention(context: Context, group: Group) -> list[Launch]:
+    hooks, architecture = _Hooks(context, group), context.architecture
+    product, function = hooks.product, hooks.function
+    op, width = product.node.op, product.node.inputs[2].shape[-1]
+    assert isinstance(op, p.Attention)
+    lanes = next(n for n in (4, 2, 1) if dims.is_multiple(product.columns, n))
+    text = hooks.operands("q", "k", "v") + hooks.score(lanes) + hooks.epilogue(width, 8)
+    waves = ATTENTION_ROWS // 16
+    settings = f"{waves}, {product.depth}, {width}, {lanes}, {_flag(op.zero_if_masked)}"
+    sizes = ", ".join(map(function.size, (product.rows, product.columns)))
+    launch = function.launch(
+        "attention",
+        f"{text}  attention<{settings}>(q, k, v, {sizes}, score, finish);\n",
+        product.batches * dims.ceil_div(product.rows, ATTENTION_ROWS),
+        threads=waves * architecture.wave,
+        shared_bytes=attention_tile(architecture, product.depth, width) or 0,
+        headers=["gpu/attention.h"],
+        takes_turn=True,
     )
-    index = (product.right if side else product.left)(batch, row, depths)
-    source, offset = context.layouts.address(value, index)
-    row_parts, depth_parts = [], []
-    for whole in (offset, *(index[axis] for axis in axes)):
-        terms = [c * dims.product(monomial) for monomial, c in dims.terms_of(whole)]
-        depth_parts.append(sum(term for term in terms if not by_depth.is_fixed(term)))
-        row_parts.append(whole - depth_parts[-1])
-        assert by_row.is_fixed(depth_parts[-1]), "the layout left a row and a depth entangled"
-    place = f"Place<{len(axes)}>"
-    limits = ", ".join(function.size(value.shape[axis]) for axis in axes)
-    return (
-        f"  auto {'right' if side else 'left'} = operand({function.buffer(context.buffer(source))},\n"
-        f"  [=](ix batch, ix row) {{\n{_returning(by_row, place, row_parts)}  }},\n"
-        f"  [=](ix chunk) {{\n{_returning(by_depth, place, depth_parts)}  }},\n"
-        f"  {place}{{0, {{{limits}}}}});\n"
-    )
+    return [launch]
+
+
+def _flag(value: bool) -> str:
+    return str(value).lower()
+
+
+class _Hooks:
+    """Each method gives the definitions of local variables of the kernel."""
+
+    def __init__(self, context: Context, group: Group) -> None:
+        assert group.anchor is not None
+        self.context, self.group = context, group
+        self.product = Product(group.anchor)
+        self.function: Function = context.function(group)
+
+    def operands(self, *names: str) -> str:
+        named = zip(names, self.product.operands(), strict=True)
+        return "".join(f"  auto {name} = {self._operand(each)};\n" for name, each in named)
+
+    def _operand(self, operand: Operand) -> str:
+        """Splits an element's address into what its row gives and what its depth gives."""
+        function, chunk = self.function, CHUNK_BYTES // self.product.dtype.itemsize
+        by_row, by_depth = Body(function), Body(function)
+        index = operand.chunk_index(
+            by_row.parameter("batch", self.product.batches),
+            by_row.parameter("row", operand.rows),
+            by_depth.parameter("chunk", dims.product(operand.depth_shape) // chunk) * chunk,
+        )
+        source, offset = self.context.layouts.address(operand.value, index)
+        row_parts, depth_parts = [], []
+        for whole in (offset, *(index[axis] for axis in operand.padded_axes)):
+            terms = [c * dims.product(monomial) for monomial, c in dims.terms_of(whole)]
+            depth_parts.append(sum(term for term in terms if not by_depth.is_fixed(term)))
+            row_parts.append(whole - depth_parts[-1])
+            assert by_row.is_fixed(depth_parts[-1]), "the layout left a row and a depth entangled"
+        place = f"Place<{len(operand.padded_axes)}>"
+        limits = ", ".join(function.size(operand.value.shape[i]) for i in operand.padded_axes)
+        return (
+            f"operand({function.buffer(self.context.buffer(source))},\n"
+            f"  [=](ix batch, ix row) {{\n{_returning(by_row, place, row_parts)}  }},\n"
+            f"  [=](ix chunk) {{\n{_returning(by_depth, place, depth_parts)}  }},\n"
+            f"  {place}{{0, {{{limits}}}}})"
+        )
+
+    def epilogue(self, columns: Dim, lanes: int) -> str:
+        with self._run(columns, lanes) as run:
+            run.elements.finish(run.scope, run.index, run.sums)
+        return run.definition("finish")
+
+    def score(self, lanes: int) -> str:
+        with self._run(self.product.columns, lanes) as run:
+            factors = self.product.node.inputs[3:]
+            scale, shift = (run.elements.at(x, aligned(run.index, x)) for x in factors)
+            run.elements.body.write(
+                "{0} = {0} * {1} + {2};", run.sums, scale, shift, scope=run.scope
+            )
+        return run.definition("score")
+
+    @contextmanager
+    def _run(self, columns: Dim, lanes: int) -> Iterator["_Run"]:
+        body, ctype = Body(self.function), scalars.computed_as(self.product.dtype)
+        batch = body.parameter("batch", self.product.batches)
+        row = body.parameter("row", self.product.rows)
+        with body.block(body.top) as scope:
+            column = body.parameter("run", columns // lanes) * lanes + body.add_lanes(scope, lanes)
+            sums = Term(f"sums.v[{'l' if lanes > 1 else 0}]", ctype, scope, varies=lanes > 1)
+            index = self.product.result(batch, row, column)
+            yield _Run(Elements(self.context, self.group, body), scope, index, sums, lanes)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A hook that is given the sums of a few neighbouring columns of one row."""
+
+    elements: Elements
+    scope: Scope
+    index: Index
+    sums: Term
+    lanes: int
+
+    def definition(self, name: str) -> str:
+        parameters = f"ix batch, ix row, ix run, Pack<{self.sums.ctype}, {self.lanes}>& sums"
+        return f"  auto {name} = [=]({parameters}) {{\n{self.elements.body.text()}  }};\n"
 
 
 def _returning(body: Body, place: str, parts: list[Dim]) -> str:
     offset, *at = (body.index(part).text for part in parts)
     return f"{body.text()}  return {place}{{{offset}, {{{', '.join(at)}}}}};\n"
-
-
-def _epilogue(context: Context, group: Group, function: Function, lanes: int) -> str:
-    assert group.anchor is not None
-    product, body = Product(group.anchor), Body(function)
-    batch, row = body.parameter("batch", product.batches), body.parameter("row", product.rows)
-    ctype = scalars.computed_as(product.dtype)
-    with body.block(body.top) as scope:
-        column = body.parameter("run", product.columns // lanes) * lanes + body.add_lanes(
-            scope, lanes
-        )
-        total = Term("sums.v[l]" if lanes > 1 else "sums.v[0]", ctype, scope, varies=lanes > 1)
-        Elements(context, group, body).finish(scope, product.result(batch, row, column), total)
-    parameters = f"ix batch, ix row, ix run, const Pack<{ctype}, {lanes}>& sums"
-    return f"  auto finish = [=]({parameters}) {{\n{body.text()}  }};\n"

@@ -69,13 +69,13 @@ def generate_nest(context: Context, group: Group) -> list[Launch]:
     )
     if not context.architecture.is_gpu:
         return [_CpuNest(context, group, space).launch()]
-    width = gpu_width(group, space.inner_size)
+    width, wave = gpu_width(group, space.inner_size), context.architecture.wave
     runs = space.row_length // width if space.lanes_along_row else space.row_length
     if isinstance(runs, int):
-        return [_GpuNest(context, group, space, width, _team(space, runs)).launch(1)]
+        return [_GpuNest(context, group, space, width, _team(space, runs, wave)).launch(1)]
     long = dims.if_less(_LONG_ROW, runs)
     return [
-        _GpuNest(context, group, space, width, context.architecture.wave).launch(1 - long),
+        _GpuNest(context, group, space, width, wave).launch(1 - long),
         _GpuNest(context, group, space, width, _LARGEST_TEAM).launch(long),
     ]
 
@@ -87,11 +87,13 @@ def gpu_width(group: Group, size: Dim) -> int:
     return next(n for n in (8, 4, 2, 1) if n <= widest and dims.is_multiple(size, n))
 
 
-def _team(space: _Space, runs: int) -> int:
+def _team(space: _Space, runs: int, wave: int) -> int:
     """Enough threads that each has a few loads to wait for at once."""
     each = 2 if space.lanes_along_row else 8
     if runs <= (1 if space.lanes_along_row else 16):
         return 1
+    if space.lanes_along_row and wave <= runs <= 4 * wave:
+        return wave
     return min(1 << (math.ceil(runs / each) - 1).bit_length(), _LARGEST_TEAM)
 
 
@@ -199,7 +201,7 @@ class _CpuNest(_Nest):
         return self.function.launch(self.kind, body.text(), dims.ceil_div(units, each))
 
     def _width(self, length: Dim) -> int:
-        """Short runs where lanes keep sums or must agree on a side of a boundary; else long ones."""
+        """Short runs where lanes keep sums or must agree on a side of a boundary, else long."""
         parts = [
             x.shape[node.op.axis]
             for node in self.group.nodes

@@ -109,6 +109,15 @@ _LIBRARY = {Op.ABS: "fabs", Op.ROUND: "rint", Op.REM: "fmod"}
 _OWN_IN_FP32 = (Op.EXP, Op.TANH, Op.ERF, Op.SIGMOID)
 
 
+ROUGH = {
+    Op.DIV: "rough_div({0}, {1})",
+    Op.EXP: "rough_exp({0})",
+    Op.TANH: "rough_tanh({0})",
+    Op.ERF: "rough_erf({0})",
+}
+"""Quicker fp32 operations for a GPU, whose error is far below the rounding to fp16."""
+
+
 def operation(op: Op, dtype: DType) -> str:
     """`dtype` is that of the operands."""
     if op is Op.SELECT:

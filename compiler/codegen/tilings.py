@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 
 from compiler.architectures import Architecture
 from compiler.ir import dims
@@ -15,10 +16,19 @@ _ROWS_TRIED = [1 << n for n in range(4, 19)]
 _TYPICAL_SIZE = 128
 
 
+class Sums(StrEnum):
+    """The classes in `kernels/gpu/` that multiply tiles."""
+
+    PLAIN = "PlainSums"
+    MATRIX = "MatrixSums"
+    GROUP = "GroupSums"
+
+
 @dataclass(frozen=True)
 class Tiling:
     """The arguments of `Tiling` in `kernels/gpu/gemm.h`."""
 
+    sums: Sums
     rows: int
     columns: int
     down: int
@@ -26,51 +36,75 @@ class Tiling:
     deep: int
     row_bytes: int
     stages: int
+    lag: int = 0
 
-    @property
-    def waves(self) -> int:
-        return self.down * self.across * self.deep
+    def threads(self, architecture: Architecture) -> int:
+        team = architecture.wave * (4 if self.sums is Sums.GROUP else 1)
+        return self.down * self.across * self.deep * team
 
-    def shared_bytes(self, sum_bytes: int) -> int:
+    def shared_bytes(self, product: Product) -> int:
         pipeline = self.stages * (self.rows + self.columns) * self.row_bytes
-        return max(pipeline, self.deep * self.rows * (self.columns + 8) * sum_bytes)
+        sums = self.deep * self.rows * (self.columns + 8)
+        return max(pipeline, sums * arithmetic_type(product.dtype).itemsize)
+
+    def __str__(self) -> str:
+        return f"Tiling<{', '.join(map(str, dataclasses.astuple(self)))}>"
 
 
 _TILINGS = (
-    Tiling(128, 128, 2, 4, 1, 128, 3),
-    Tiling(128, 64, 2, 2, 1, 128, 3),
-    Tiling(128, 32, 4, 1, 1, 128, 3),
-    Tiling(128, 16, 4, 1, 1, 128, 3),
-    Tiling(64, 64, 2, 2, 1, 128, 4),
-    Tiling(64, 32, 2, 1, 2, 256, 4),
-    Tiling(32, 32, 1, 1, 4, 256, 5),
-    Tiling(16, 32, 1, 1, 4, 512, 4),
-    Tiling(16, 16, 1, 1, 4, 512, 4),
+    Tiling(Sums.GROUP, 128, 256, 2, 1, 1, 128, 4, 1),
+    Tiling(Sums.GROUP, 128, 192, 2, 1, 1, 128, 5, 1),
+    Tiling(Sums.GROUP, 128, 128, 2, 1, 1, 128, 3),
+    Tiling(Sums.GROUP, 128, 96, 2, 1, 1, 128, 4),
+    Tiling(Sums.GROUP, 128, 64, 2, 1, 1, 128, 4),
+    Tiling(Sums.GROUP, 128, 32, 2, 1, 1, 128, 4),
+    Tiling(Sums.GROUP, 64, 128, 1, 1, 1, 128, 4),
+    Tiling(Sums.GROUP, 64, 96, 1, 1, 1, 128, 5),
+    Tiling(Sums.GROUP, 64, 64, 1, 1, 1, 128, 6),
+    Tiling(Sums.GROUP, 64, 32, 1, 1, 1, 128, 8),
+    Tiling(Sums.MATRIX, 128, 128, 2, 4, 1, 128, 3),
+    Tiling(Sums.MATRIX, 128, 64, 2, 2, 1, 128, 3),
+    Tiling(Sums.MATRIX, 128, 32, 4, 1, 1, 128, 3),
+    Tiling(Sums.MATRIX, 128, 16, 4, 1, 1, 128, 3),
+    Tiling(Sums.MATRIX, 64, 64, 2, 2, 1, 128, 4),
+    Tiling(Sums.MATRIX, 64, 64, 2, 2, 2, 256, 3),
+    Tiling(Sums.MATRIX, 64, 48, 2, 1, 4, 256, 4),
+    Tiling(Sums.MATRIX, 64, 32, 2, 1, 4, 256, 4),
+    Tiling(Sums.MATRIX, 64, 32, 4, 1, 1, 128, 4),
+    Tiling(Sums.MATRIX, 32, 32, 2, 2, 1, 128, 6),
+    Tiling(Sums.MATRIX, 32, 32, 1, 1, 4, 256, 6),
+    Tiling(Sums.MATRIX, 32, 32, 1, 1, 8, 512, 3),
+    Tiling(Sums.MATRIX, 16, 32, 1, 1, 8, 512, 4),
+    Tiling(Sums.MATRIX, 16, 16, 1, 1, 8, 512, 6),
+    Tiling(Sums.PLAIN, 128, 128, 4, 2, 1, 128, 3),
+    Tiling(Sums.PLAIN, 128, 96, 4, 2, 1, 128, 3),
+    Tiling(Sums.PLAIN, 128, 64, 4, 1, 1, 128, 3),
+    Tiling(Sums.PLAIN, 128, 32, 4, 1, 1, 128, 3),
+    Tiling(Sums.PLAIN, 64, 64, 2, 1, 4, 256, 3),
+    Tiling(Sums.PLAIN, 64, 64, 2, 2, 1, 128, 3),
+    Tiling(Sums.PLAIN, 64, 48, 2, 1, 4, 256, 3),
+    Tiling(Sums.PLAIN, 64, 32, 2, 1, 4, 256, 3),
+    Tiling(Sums.PLAIN, 32, 48, 1, 1, 8, 256, 4),
+    Tiling(Sums.PLAIN, 32, 32, 1, 1, 8, 256, 4),
+    Tiling(Sums.PLAIN, 32, 24, 1, 1, 8, 256, 4),
+    Tiling(Sums.PLAIN, 16, 32, 1, 1, 8, 512, 3),
+    Tiling(Sums.PLAIN, 16, 16, 1, 1, 8, 512, 3),
 )
-_PLAIN_TILINGS = (
-    Tiling(128, 128, 4, 2, 1, 128, 3),
-    Tiling(128, 64, 4, 2, 1, 128, 3),
-    Tiling(128, 32, 4, 1, 1, 128, 3),
-    Tiling(64, 64, 2, 2, 2, 128, 4),
-    Tiling(64, 32, 2, 1, 4, 256, 3),
-    Tiling(32, 32, 1, 1, 8, 256, 4),
-    Tiling(16, 32, 1, 1, 8, 512, 3),
-    Tiling(16, 16, 1, 1, 8, 512, 3),
-)
 
 
-def uses_matrix_cores(architecture: Architecture, product: Product) -> bool:
-    if product.dtype == F16:
-        return architecture.matrix_cores
-    return product.dtype == F32 and architecture.fp32_matrix_cores
+def _usable_sums(architecture: Architecture, product: Product) -> list[Sums]:
+    if product.dtype == F16 and architecture.matrix_cores:
+        return [Sums.MATRIX, *[Sums.GROUP] * architecture.warpgroups]
+    return [Sums.MATRIX if product.dtype == F32 and architecture.fp32_matrix_cores else Sums.PLAIN]
 
 
-def choose_tilings(architecture: Architecture, product: Product) -> list[tuple[Tiling, Dim]]:
+def choose_tilings(
+    architecture: Architecture, product: Product, lanes: int
+) -> list[tuple[Tiling, Dim]]:
     """Each tiling with a flag that is 1 for the sizes at which it is the one to launch."""
-    options = _options(architecture, product)
+    options = ranked(architecture, product, lanes)
     if isinstance(product.rows * product.batches, int):
-        rows, batches = _guess(product.rows), _guess(product.batches)
-        return [(min(options, key=lambda t: _cycles(architecture, product, t, rows, batches)), 1)]
+        return [(options[0], 1)]
     if product.batch_shape and not isinstance(product.batches, int):
         measure = product.batches * product.rows
         cases = [(_guess(product.rows), max(n // _guess(product.rows), 1)) for n in _ROWS_TRIED]
@@ -86,6 +120,13 @@ def choose_tilings(architecture: Architecture, product: Product) -> list[tuple[T
             beyond = dims.if_less(_ROWS_TRIED[i] * 3 // 2, measure) if i + 1 < len(winners) else 0
             flags[tiling], reached = flags.get(tiling, 0) + reached - beyond, beyond
     return [(tiling, flag) for tiling, flag in flags.items() if flag != 0]
+
+
+def ranked(architecture: Architecture, product: Product, lanes: int) -> list[Tiling]:
+    """The tilings that fit, the quickest first."""
+    rows, batches = _guess(product.rows), _guess(product.batches)
+    options = _options(architecture, product, lanes)
+    return sorted(options, key=lambda t: _cycles(architecture, product, t, rows, batches))
 
 
 def _best_few(costs: dict[Tiling, list[float]]) -> list[Tiling]:
@@ -110,19 +151,24 @@ def _guess(dim: Dim) -> int:
     return max(sizes(dim), 1)
 
 
-def _options(architecture: Architecture, product: Product) -> list[Tiling]:
-    matrix = uses_matrix_cores(architecture, product)
-    sum_bytes = arithmetic_type(product.dtype).itemsize
-    step_bytes = 16 * product.dtype.itemsize if matrix else 16
+def _options(architecture: Architecture, product: Product, lanes: int) -> list[Tiling]:
+    """The tilings that fit the card, each with no more stages than it can hold and use."""
     options = []
-    for tiling in _TILINGS if matrix else _PLAIN_TILINGS:
+    for tiling in _TILINGS:
+        if tiling.sums not in _usable_sums(architecture, product):
+            continue
+        stages, fewest = tiling.stages, 2 + tiling.lag
         if isinstance(product.depth, int):
             steps = -(-product.depth * product.dtype.itemsize // tiling.row_bytes)
-            tiling = dataclasses.replace(tiling, stages=max(min(tiling.stages, steps + 1), 2))
-        while tiling.stages > 2 and tiling.shared_bytes(sum_bytes) > architecture.shared_bytes:
-            tiling = dataclasses.replace(tiling, stages=tiling.stages - 1)
-        fits = tiling.shared_bytes(sum_bytes) <= architecture.shared_bytes
-        if fits and tiling.row_bytes // tiling.deep >= step_bytes:
+            stages = min(stages, steps + 1 + tiling.lag)
+        fitting = architecture.shared_bytes // ((tiling.rows + tiling.columns) * tiling.row_bytes)
+        tiling = dataclasses.replace(tiling, stages=max(min(stages, fitting), fewest))
+        step_bytes = 16 * (1 if tiling.sums is Sums.PLAIN else product.dtype.itemsize)
+        if (
+            tiling.shared_bytes(product) <= architecture.shared_bytes
+            and tiling.row_bytes // tiling.deep >= step_bytes
+            and tiling.columns // lanes <= tiling.threads(architecture)
+        ):
             options.append(tiling)
     return options
 
@@ -138,7 +184,9 @@ def _cycles(
     area, depth = tiling.rows * tiling.columns, tiling.row_bytes // product.dtype.itemsize
     fetched = (tiling.rows + tiling.columns) * tiling.row_bytes
     reread = (tiling.rows * tiling.across + tiling.columns * tiling.down) * tiling.row_bytes
-    if uses_matrix_cores(architecture, product):
+    if tiling.sums is Sums.GROUP:
+        step = max(fetched / 40, area * depth / 1800)
+    elif tiling.sums is Sums.MATRIX:
         step = max(fetched / 40, (fetched + reread) / 128, area * depth / 1200)
     else:
         step = max(fetched / 40, area * depth / 110 + reread / 64)

@@ -29,6 +29,15 @@ class Emitter:
         """An emitter for a branch or a loop's body."""
         return type(self)(self)
 
+    def absorb(self, region: Self) -> None:
+        """Take over the nodes of a region that turned out to run always."""
+        self._nodes += region._nodes
+        self._known.update(region._known)
+
+    def defines_any(self, symbols: frozenset[Symbol]) -> bool:
+        """Whether one of `symbols` has a value only inside this region."""
+        return any(not symbols.isdisjoint(node.op.defines) for node in self._nodes)
+
     def emit(self, op: Primitive, *inputs: Value) -> Value:
         (value,) = self.emit_all(op, *inputs)
         return value

@@ -109,6 +109,10 @@ class Value:
         return self.node.op if self.node else None
 
     @property
+    def origin(self) -> Origin | None:
+        return self.node.origin if self.node else None
+
+    @property
     def inputs(self) -> tuple[Value, ...]:
         """The operands of the node that computes it."""
         return self.node.inputs if self.node else ()

@@ -42,7 +42,7 @@ def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | 
         per_filter = b.reshape(scale, (1, scale.size))
     else:
         return None
-    b.origin = x.node.origin if x.node else None
+    b.origin = x.origin
     scaled = b.emit(x.op, source, b.mul(weights, per_filter))
     b.origin = b.node.origin
     return scaled if bias is None else b.add(scaled, b.mul(bias, scale))

@@ -10,6 +10,8 @@ from compiler.runtime.driver import Call, Card, Driver, Handle
 _DLPACK_CUDA = 2
 _ORDINAL = 0
 _NAME_BYTES = 256
+_FIRST_WITH_OVERLAP = 9
+"""From this generation on a kernel starts before the one in front ends; see `take_turn`."""
 
 
 @cache
@@ -50,20 +52,20 @@ def _context() -> Handle:
     return _check(_api().cuDevicePrimaryCtxRetain(_device()), "to make a context")
 
 
+def _attribute(name: str) -> int:
+    which = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_check(_api().cuDeviceGetAttribute(which, _device()), "to describe the GPU"))
+
+
 def find_card() -> Card:
     api = _api()
-
-    def attribute(name: str) -> int:
-        which = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_check(api.cuDeviceGetAttribute(which, _device()), "to describe the GPU"))
-
     name = _check(api.cuDeviceGetName(_NAME_BYTES, _device()), "to name the GPU")
     version = _check(api.cuDriverGetVersion(), "to give its version")
-    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    major, minor = _attribute("COMPUTE_CAPABILITY_MAJOR"), _attribute("COMPUTE_CAPABILITY_MINOR")
     return Card(
         name=name.partition(b"\0")[0].decode().strip(),
         architecture=f"sm_{major}{minor}",
-        units=attribute("MULTIPROCESSOR_COUNT"),
+        units=_attribute("MULTIPROCESSOR_COUNT"),
         driver_version=f"CUDA {version // 1000}.{version % 1000 // 10}",
     )
 
@@ -78,6 +80,10 @@ class CudaDriver(Driver):
             flags = int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._stream = _check(api.cuStreamCreate(flags), "to make a stream")
         self.stream = int(self._stream)
+        self._edge = api.CUgraphEdgeData()
+        if _attribute("COMPUTE_CAPABILITY_MAJOR") >= _FIRST_WITH_OVERLAP:
+            self._edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            self._edge.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
 
     def __enter__(self) -> None:
         _check(self._api.cuCtxPushCurrent(self._context), "to enter its context")
@@ -156,15 +162,19 @@ class CudaDriver(Driver):
         try:
             node = api.CUDA_KERNEL_NODE_PARAMS()
             node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-            after: list[Handle] = []
+            nodes: list[Handle] = []
             for call, blocks in launches:
                 node.func = call.function
                 node.gridDimX = blocks
                 node.blockDimX = call.threads
                 node.sharedMemBytes = call.shared_bytes
                 node.kernelParams = call.parameters
-                added = api.cuGraphAddKernelNode(graph, after, len(after), node)
-                after = [_check(added, "to add a kernel to a graph")]
+                added = api.cuGraphAddKernelNode(graph, [], 0, node)
+                nodes.append(_check(added, "to add a kernel to a graph"))
+            if count := len(nodes) - 1:
+                edges = [self._edge] * count
+                chained = api.cuGraphAddDependencies(graph, nodes[:-1], nodes[1:], edges, count)
+                _check(chained, "to order a graph's kernels")
             return _check(api.cuGraphInstantiate(graph, 0), "to instantiate a graph")
         finally:
             api.cuGraphDestroy(graph)

@@ -1,8 +1,9 @@
 """A matmul or a convolution, seen as a batch of matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from compiler.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
@@ -13,6 +14,9 @@ from compiler.schedule.indexing import Index, unflatten
 CHUNK_BYTES = 16
 """What a GPU thread copies into a tile at once."""
 
+ATTENTION_ROWS = 64
+"""The queries of one block."""
+
 
 def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
     """Whether the matrix template computes it. Otherwise it is a loop in an ordinary kernel."""
@@ -20,7 +24,33 @@ def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
         return False
     if isinstance(op, p.Conv):
         return op.groups == 1 or w.shape[1] != 1
-    return isinstance(op, p.MatMul)
+    return isinstance(op, p.MatMul | p.Attention)
+
+
+def attention_tile(architecture: Architecture, depth: Dim, width: Dim) -> int | None:
+    """The shared memory that `kernels/gpu/attention.h` needs, if it takes heads of these sizes."""
+    if not all(isinstance(n, int) and n % 8 == 0 and 0 < n <= 128 for n in (depth, width)):
+        return None
+    row_bytes = 128 if dims.is_at_most(dims.maximum(depth, width), 64) else 256
+    needed = (ATTENTION_ROWS + 4 * 64) * row_bytes + ATTENTION_ROWS * (64 + 4) * 4
+    return needed if needed <= architecture.shared_bytes else None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of a product, as rows that each run along the depth."""
+
+    value: Value
+    rows: Dim
+    depth_shape: Shape
+    depth_axis: int
+    """The value's axis along which the depth runs fastest."""
+    index: Callable[[Dim, Dim, Index], Index]
+    """From a batch, a row and an index in `depth_shape`."""
+    padded_axes: Sequence[int] = ()
+
+    def chunk_index(self, batch: Dim, row: Dim, k: Dim) -> Index:
+        return self.index(batch, row, unflatten(k, self.depth_shape))
 
 
 @dataclass(frozen=True)
@@ -74,9 +104,20 @@ class Product:
         w = self.node.inputs[1]
         return w.shape[0] // self._conv.groups if self._conv else w.shape[-1]
 
-    def depth_axis(self, operand: int) -> int:
-        """The operand's axis along which the depth runs fastest."""
-        return 1 if self._conv else self.node.inputs[operand].rank - 1 - operand
+    def operands(self) -> list[Operand]:
+        """Left and right. Attention is the product of its scores, and V comes third."""
+        x, w, *more = self.node.inputs
+        axes = (1, 1) if self._conv else (x.rank - 1, w.rank - 2)
+        operands = [
+            Operand(x, self.rows, self.depth_shape, axes[0], self.left, self.padded_axes),
+            Operand(w, self.columns, self.depth_shape, axes[1], self.right),
+        ]
+        for v in more[:1]:
+            operands.append(Operand(v, self.columns, v.shape[-1:], v.rank - 1, self._value))
+        return operands
+
+    def _value(self, batch: Dim, key: Dim, depths: Index) -> Index:
+        return (*unflatten(batch, self.batch_shape), key, *depths)
 
     def left(self, batch: Dim, row: Dim, depths: Index) -> Index:
         """`depths` is an index in `depth_shape`. For a convolution the result may be padding."""

@@ -23,6 +23,7 @@ _DEEPEST_REPEAT = 12
 
 _POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
 _SOURCES = (p.Constant, p.Sizes, p.Iota)
+_MEMORYLESS = (*_SOURCES, *_POINTWISE, *p.VIEWS)
 _GATHERS = (p.Pad, p.Concat, p.Take)
 _READ_ONCE = (p.Reshape, p.Transpose, p.Slice, p.Pad, p.Concat, p.Scatter, p.Cumulative)
 _ANCHORS = (p.Contraction, p.WindowReduce)
@@ -105,9 +106,8 @@ class _Fuser:
         if isinstance(op, p.Constant):
             if value.size == 1:
                 self.synthetic.add(value)
-        elif isinstance(op, (*_SOURCES, *_POINTWISE, *p.VIEWS)):
-            if self.synthetic.issuperset(node.inputs):
-                self.synthetic.add(value)
+        elif isinstance(op, _MEMORYLESS) and self.synthetic.issuperset(node.inputs):
+            self.synthetic.add(value)
         if isinstance(op, p.Reduce):
             self.summary[value] = node
         elif isinstance(op, _POINTWISE):
@@ -145,9 +145,9 @@ class _Fuser:
             for access in accesses:
                 access.group.reads[value] = None
             return
-        if value not in self.stored and node not in self.epilogues:
-            if not self._can_inline(node, accesses):
-                self.stored.add(value)
+        decided = value in self.stored or node in self.epilogues
+        if not decided and not self._can_inline(node, accesses):
+            self.stored.add(value)
         if value in self.stored:
             for access in accesses:
                 access.group.reads[value] = None
@@ -156,7 +156,7 @@ class _Fuser:
             self.repeat_depth.pop(value, None)
             if isinstance(node.op, p.Reduce):
                 self._adopt(group, node)
-            elif not isinstance(node.op, (*_POINTWISE, *_SOURCES, *p.VIEWS, *_GATHERS)):
+            elif not isinstance(node.op, (*_MEMORYLESS, *_GATHERS)):
                 group.anchor = group.anchor or node
         for group in dict.fromkeys(access.group for access in accesses):
             group.nodes.append(node)
@@ -179,9 +179,9 @@ class _Fuser:
             return all(len(access.route) < _MOST_NODES for access in accesses)
         if any(len(each.group.nodes) + len(each.group.reads) > load for each in accesses):
             return False
-        if value in self.summary and len(accesses) == 1 and not accesses[0].route:
-            if self._adopt(accesses[0].group, self.summary[value]):
-                return True
+        in_place = value in self.summary and len(accesses) == 1 and not accesses[0].route
+        if in_place and self._adopt(accesses[0].group, self.summary[value]):
+            return True
         if not isinstance(op, (*_POINTWISE, *_GATHERS)):
             return False
         if len(accesses) == 1 and not accesses[0].repeats:

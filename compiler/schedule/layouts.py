@@ -13,9 +13,9 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Graph, Node, Primitive, Types, Value
 from compiler.ir.types import F16, DType
-from compiler.schedule.contractions import CHUNK_BYTES, Product, is_tiled
+from compiler.schedule.contractions import CHUNK_BYTES, Operand, Product, is_tiled
 from compiler.schedule.hosting import Placement
-from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view, unflatten
+from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class _Assigner:
             self.layouts.stored.add(value)
 
     def add_device_node(self, node: Node) -> None:
-        if isinstance(node.op, p.Conv | p.MatMul):
+        if isinstance(node.op, p.Contraction):
             self._lay_out_operands(node)
         self.layouts.nodes.append(node)
         self.layouts.orders[node.outputs[0]] = self._inherited(node)
@@ -115,7 +115,7 @@ class _Assigner:
 
     def _copy(self, value: Value, order: Order, narrow: bool) -> Value:
         if (value, order, narrow) not in self._copies:
-            node = Node.of(Copy(), [value], [value.type], value.node and value.node.origin)
+            node = Node.of(Copy(), [value], [value.type], value.origin)
             copy = self._copies[value, order, narrow] = node.outputs[0]
             copy.narrow = narrow
             self.layouts.nodes.append(node)
@@ -124,23 +124,22 @@ class _Assigner:
         return self._copies[value, order, narrow]
 
     def _lay_out_operands(self, node: Node) -> None:
-        product, (x, w) = Product(node), node.inputs
+        product, (x, w, *_) = Product(node), node.inputs
         narrow = product.dtype != x.dtype
         if not is_tiled(node.op, x, w):
             if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
                 node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), narrow))
         elif self.architecture.is_gpu:
-            node.inputs = tuple(self._tileable(product, operand, narrow) for operand in (0, 1))
+            tiled = [self._tileable(product, each, narrow) for each in product.operands()]
+            node.inputs = (*tiled, *node.inputs[len(tiled) :])
 
-    def _tileable(self, product: Product, operand: int, narrow: bool) -> Value:
+    def _tileable(self, product: Product, operand: Operand, narrow: bool) -> Value:
         """The operand as a view of memory in which each chunk of its depth is contiguous."""
-        value = product.node.inputs[operand]
-        chunk = CHUNK_BYTES // product.dtype.itemsize
-        batch = Symbol.below("batch", product.batches)
-        outer = Symbol.below("outer", product.columns if operand else product.rows)
-        step, lane = Symbol.below("step", product.depth // chunk), Symbol.below("lane", chunk)
-        depths = unflatten(step * chunk + lane, product.depth_shape)
-        index = (product.right if operand else product.left)(batch, outer, depths)
+        value, chunk = operand.value, CHUNK_BYTES // product.dtype.itemsize
+        batch, outer = Symbol.below("batch", product.batches), Symbol.below("row", operand.rows)
+        step = Symbol.below("step", dims.product(operand.depth_shape) // chunk)
+        lane = Symbol.below("lane", chunk)
+        index = operand.chunk_index(batch, outer, step * chunk + lane)
         source, at = self.layouts.address(value, index)
         start = at - lane
         fits = lane not in dims.symbols_of(start) and dims.is_multiple(start, chunk)
@@ -152,7 +151,7 @@ class _Assigner:
         if fits and not mixed and storage_type(source) == product.dtype and not is_weight:
             self.layouts.stored.add(source)
             return value
-        return self._copy(value, with_innermost(value.rank, product.depth_axis(operand)), narrow)
+        return self._copy(value, with_innermost(value.rank, operand.depth_axis), narrow)
 
     def _inherited(self, node: Node) -> Order:
         (value,), op, orders = node.outputs, node.op, self.layouts.orders

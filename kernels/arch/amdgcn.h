@@ -54,6 +54,7 @@ DEVICE void barrier() {
 
 DEVICE void allow_next_kernel() {}
 DEVICE void await_previous_kernel() {}
+DEVICE void prefetch(const void*) {}
 
 extern __attribute__((shared, aligned(128))) char dynamic_shared[];
 DEVICE char* shared_memory() { return dynamic_shared; }

@@ -28,6 +28,8 @@ DEVICE void allow_next_kernel() {}
 DEVICE void await_previous_kernel() {}
 #endif
 
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 // NVRTC still declares a ballot of its own, which no card since Volta has.
 #define ballot wave_ballot
 DEVICE u64 ballot(bool vote) { return __ballot_sync(~0u, vote); }

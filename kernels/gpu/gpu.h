@@ -11,6 +11,37 @@ DEVICE float tanh_f32(float x) { return tanhf(x); }
 DEVICE float erf_f32(float x) { return erff(x); }
 DEVICE float sigmoid_f32(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -1.44269504f)); }
 
+// For results that are stored as fp16: errors of about 1e-6, of the result or of 1.
+DEVICE float rough_div(float a, float b) { return a * fast_reciprocal(b); }
+DEVICE float rough_exp(float x) { return fast_exp2(x * 1.44269504f); }
+DEVICE float rough_tanh(float x) {
+  float far = 1.0f - 2.0f * fast_reciprocal(fast_exp2(x * 2.88539008f) + 1.0f);
+  return fabsf(x) < 0.01f ? x : far;
+}
+// Abramowitz and Stegun's formula 7.1.26.
+DEVICE float rough_erf(float x) {
+  float t = fast_reciprocal(1.0f + 0.3275911f * fabsf(x));
+  float tail = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
+  tail = t * (0.254829592f + t * (-0.284496736f + t * tail)) * fast_exp2(x * x * -1.44269504f);
+  return copysignf(1.0f - tail, x);
+}
+
+#define ROLLED _Pragma("unroll 1")
+
+// A kernel may start before the one in front of it ends. Until it has taken its turn it touches
+// no global memory but weights.
+DEVICE void take_turn() {
+  await_previous_kernel();
+  allow_next_kernel();
+}
+
+// The grid's threads together ask the cache for a weight, ahead of its use.
+DEVICE void prefetch_weight(const void* weight, int bytes, int threads) {
+  ROLLED for (int line = block_index() * threads + thread_index(); line < (bytes + 127) / 128;
+              line += block_count() * threads)
+    prefetch(static_cast<const char*>(weight) + line * 128);
+}
+
 DEVICE int smaller(int a, int b) { return a < b ? a : b; }
 
 // N neighbouring elements, which move with the widest loads and stores.

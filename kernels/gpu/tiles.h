@@ -23,51 +23,68 @@ template <> struct SumOf<half> { typedef float Type; };
 template <class T> DEVICE T widen(T x) { return x; }
 DEVICE float widen(half x) { return half_to_float(x); }
 
-// A wave's ROWS x COLUMNS of sums, on the matrix cores.
+// What sums have in common whose team is one wave, and whose products are done when they return.
+struct WaveSums {
+  static constexpr int TEAM = WAVE;
+  static constexpr bool ASYNCHRONOUS = false;
+  static DEVICE void publish() {}
+  template <int PENDING> DEVICE void wait() {}
+};
+
+// ROWS x COLUMNS of sums on the matrix cores.
 template <class T, int ROWS, int COLUMNS>
-struct MatrixSums {
+struct MatrixSums : WaveSums {
   typedef MatrixCore<T> Core;
-  static constexpr int STEP = Core::K, DOWN = ROWS / 16, ACROSS = COLUMNS / 16;
+  static constexpr int DOWN = ROWS / 16, ACROSS = COLUMNS / 16;
   typename Core::C sums[DOWN][ACROSS] = {};
 
-  template <class Operand>
-  DEVICE void add(Operand left, Operand right, int k, int lane) {
-    typename Core::B b[ACROSS];
-    UNROLL for (int j = 0; j < ACROSS; j++) {
-      auto at = [&](int row, int i) { return right.from_row(j * 16).at(row, k + i); };
-      b[j] = Core::load_b(at, lane);
-    }
-    UNROLL for (int i = 0; i < DOWN; i++) {
-      auto at = [&](int row, int j) { return left.from_row(i * 16).at(row, k + j); };
-      typename Core::A a = Core::load_a(at, lane);
-      UNROLL for (int j = 0; j < ACROSS; j++) Core::multiply_add(sums[i][j], a, b[j]);
+  // Adds the products of DEPTH elements of the depth, from `first` on.
+  template <int DEPTH, class Operand>
+  DEVICE void add(Operand left, Operand right, int first, int lane) {
+    UNROLL for (int step = 0; step < DEPTH; step += Core::K) {
+      int k = first + step;
+      typename Core::B b[ACROSS];
+      UNROLL for (int j = 0; j < ACROSS; j++) {
+        auto at = [&](int row, int c) { return right.from_row(j * 16).at(row, k + c); };
+        b[j] = Core::load_b(at, lane);
+      }
+      UNROLL for (int i = 0; i < DOWN; i++) {
+        auto at = [&](int row, int c) { return left.from_row(i * 16).at(row, k + c); };
+        typename Core::A a = Core::load_a(at, lane);
+        UNROLL for (int j = 0; j < ACROSS; j++) Core::multiply_add(sums[i][j], a, b[j]);
+      }
     }
   }
 
-  template <int DEPTH, class Operand>
-  DEVICE void add_all(Operand left, Operand right, int first, int lane) {
-    UNROLL for (int k = 0; k < DEPTH; k += STEP) add(left, right, first + k, lane);
+  // For 16 rows: lane r has the factor of row r.
+  DEVICE void scale_rows(float factor, int lane) {
+    UNROLL for (int e = 0; e < Core::COUNT; e++) {
+      float mine = shuffle(factor, Core::row(lane, e));
+      UNROLL for (int j = 0; j < ACROSS; j++) sums[0][j].v[e] *= mine;
+    }
   }
 
   DEVICE void write(float* to, int stride, int lane) const {
     UNROLL for (int i = 0; i < DOWN; i++)
       UNROLL for (int j = 0; j < ACROSS; j++)
-        UNROLL for (int e = 0; e < Core::COUNT; e++)
-          to[(i * 16 + Core::row(lane, e)) * stride + j * 16 + Core::column(lane, e)] = sums[i][j].v[e];
+        UNROLL for (int e = 0; e < Core::COUNT; e++) {
+          int row = i * 16 + Core::row(lane, e), column = j * 16 + Core::column(lane, e);
+          to[row * stride + column] = sums[i][j].v[e];
+        }
   }
 };
 
 // The same with ordinary multiply-adds, for the types and the cards that have no matrix cores.
 // Eight lanes lie side by side, so that each load of a chunk is free of bank conflicts.
 template <class T, int ROWS, int COLUMNS>
-struct PlainSums {
+struct PlainSums : WaveSums {
   typedef typename SumOf<T>::Type Sum;
   static constexpr int STEP = 16 / sizeof(T), TALL = WAVE / 8;
   static constexpr int DOWN = ROWS / TALL, ACROSS = COLUMNS / 8;
   Sum sums[DOWN][ACROSS] = {};
 
   template <int DEPTH, class Operand>
-  DEVICE void add_all(Operand left, Operand right, int first, int lane) {
+  DEVICE void add(Operand left, Operand right, int first, int lane) {
     _Pragma("unroll 2") for (int k = first; k < first + DEPTH; k += STEP) {
       Pack<T, STEP> b[ACROSS];
       UNROLL for (int j = 0; j < ACROSS; j++)

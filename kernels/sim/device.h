@@ -24,6 +24,7 @@ inline void barrier(const char* file = __builtin_FILE(), int line = __builtin_LI
 
 inline void allow_next_kernel() {}
 inline void await_previous_kernel() {}
+inline void prefetch(const void*) {}
 
 inline int popcount(u64 bits) { return __builtin_popcountll(bits); }
 inline float half_to_float(half x) { return sim::half_to_float(x.bits); }

@@ -140,9 +140,16 @@ int cuGraphDestroy(void *graph) { return destroy(GRAPH, graph); }
 int cuGraphAddKernelNode(Work **added, Graph *graph, Work **after, size_t count, const Node *node) {
   NEED(GRAPH, graph, 1);
   *added = &graph->work[graph->count];
-  if (count != (graph->count > 0) || (count && after[0] != *added - 1)) return INVALID_VALUE;
+  if (count) return INVALID_VALUE;
   graph->count++;
   return prepare(node, *added);
+}
+// The only graph that the runtime makes is a chain in the order of its nodes.
+int cuGraphAddDependencies(Graph *graph, Work **from, Work **to, const void *edges, size_t count) {
+  NEED(GRAPH, graph, 1);
+  for (size_t i = 0; i < count; i++)
+    if (from[i] != &graph->work[i] || to[i] != from[i] + 1) return INVALID_VALUE;
+  return count + 1 == (size_t)graph->count ? 0 : INVALID_VALUE;
 }
 int cuGraphInstantiateWithFlags(Graph **result, Graph *graph, uint64_t flags) {
   NEED(GRAPH, graph, 1);

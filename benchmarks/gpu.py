@@ -1,0 +1,223 @@
+"""Our compiler beside PyTorch on one NVIDIA GPU, timed the same way in one run.
+
+    python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32] [--peer P]
+
+Shapes are pinned, inputs and outputs stay on the device, and a time is the median wall clock around
+a synchronised call. The peer is replayed as a CUDA graph: `compiled` is torch.compile with frozen
+weights, and `graph` is eager PyTorch. fp32 is IEEE on both sides. Our outputs are checked against
+ONNX Runtime's by the farm's rule.
+
+The floor is the larger of the model's operations over the card's best matmul rate and of its
+weights, input and output over its copy rate; both rates are measured here. Cases compile side by
+side, in processes of their own, and take the GPU in turns to be timed.
+
+Needs torch, torchvision, timm and transformers.
+"""
+
+import argparse
+import fcntl
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import replicas
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import compiler
+from farm.verdicts import TOLERANCES, compare
+
+MODELS = "resnet50,mobilenet-v2,vit-base,bert-base,gpt2"
+DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass
+class Case:
+    model: str
+    batch: int
+    precision: str
+    passed: bool = False
+    kernels: int = 0
+    ours_ms: float = 0
+    peer_ms: float = 0
+    floor_ms: float = 0
+    cold_s: float = 0
+    warm_s: float = 0
+    peer_compile_s: float = 0
+    ours_mb: float = 0
+    eager_mb: float = 0
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    scratch: str
+    peer: str
+    flops: dict[str, float]
+    bandwidth: float
+
+    @contextmanager
+    def gpu(self, alone: bool) -> Iterator[None]:
+        with Path(self.scratch, "gpu.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            yield
+
+
+def median_ms(step: Callable[[], object]) -> float:
+    times = []
+    for _ in range(110):
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[10:]) * 1e3
+
+
+def replayed_ms(step: Callable[[], object]) -> float:
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return median_ms(lambda: (graph.replay(), torch.cuda.synchronize()))
+
+
+def measure_ours(case: Case, setup: Setup, x: np.ndarray) -> None:
+    path, feed = setup.folder / case.model / "model.onnx", {"input": x}
+
+    expected = replicas.reference(path).run(None, feed)
+    with setup.gpu(alone=False):
+        seconds = []
+        for _cache in ("cold", "warm"):
+            started = time.perf_counter()
+            program = compiler.compile(path, "cuda", case.precision, {"input": x.shape})
+            weights = program.peak_device_bytes
+            outputs = program.run(feed)
+            seconds.append(time.perf_counter() - started)
+        case.cold_s, case.warm_s = seconds
+    with setup.gpu(alone=True):
+        on_device = program.to_device(feed)
+        case.ours_ms = median_ms(lambda: program.run(on_device))
+    tolerance = TOLERANCES[case.precision]
+    pairs = zip(outputs, expected, strict=True)
+    case.passed = not any(compare(*pair, tolerance).problem for pair in pairs)
+    case.kernels = len(program.profile(feed))
+    case.ours_mb = (program.peak_device_bytes - weights) / 1e6
+
+
+@torch.no_grad()
+def measure_peer(case: Case, setup: Setup, x: torch.Tensor) -> None:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    dtype = DTYPES[case.precision]
+    with setup.gpu(alone=False):
+        model, x = replicas.build(case.model).to("cuda", dtype), x.cuda()
+        if x.is_floating_point():
+            model = model.to(memory_format=torch.channels_last)
+            x = x.to(dtype, memory_format=torch.channels_last)
+        with FlopCounterMode(display=False) as counter:
+            moved = model(x).nbytes + x.nbytes + _streamed_bytes(model)
+        seconds = counter.get_total_flops() / setup.flops[case.precision], moved / setup.bandwidth
+        case.floor_ms = max(seconds) * 1e3
+        # cuDNN's trials took memory in the first call, which is no part of running the model.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() - x.nbytes
+        model(x)
+        case.eager_mb = (torch.cuda.max_memory_allocated() - before) / 1e6
+        step = model
+        if setup.peer == "compiled":
+            started = time.perf_counter()
+            step = torch.compile(model, options={"freezing": True})
+            step(x)
+            torch.cuda.synchronize()
+            case.peer_compile_s = time.perf_counter() - started
+    with setup.gpu(alone=True):
+        case.peer_ms = replayed_ms(lambda: step(x))
+
+
+def _streamed_bytes(model: torch.nn.Module) -> int:
+    """The weights that every call reads: all but the embedding tables."""
+    layers = [m for m in model.modules() if not isinstance(m, torch.nn.Embedding)]
+    return sum(p.nbytes for layer in layers for p in layer.parameters(recurse=False))
+
+
+def measure(case: Case, setup: Setup) -> Case:
+    warnings.simplefilter("ignore")
+    for cache in ("FARM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[cache] = tempfile.mkdtemp(dir=setup.scratch)
+    torch.set_num_threads(2)
+    replica = replicas.REPLICAS[case.model]
+    x = replica.sample((case.batch, *replica.shapes[0][1:]))
+    measure_peer(case, setup, x)
+    measure_ours(case, setup, x.numpy())
+    return case
+
+
+def ceilings() -> tuple[dict[str, float], float]:
+    """Operations a second at each precision, and bytes a second."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    flops = {}
+    for precision, dtype in DTYPES.items():
+        a = torch.randn(4096, 4096, device="cuda", dtype=dtype)
+        flops[precision] = 2 * 4096**3 / replayed_ms(lambda a=a: a @ a) * 1e3
+    block = torch.rand(1 << 28, device="cuda")
+    return flops, 2 * block.nbytes / replayed_ms(block.clone) * 1e3
+
+
+def report(cases: list[Case], peer: str) -> None:
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, peer: {peer}")
+    print("| model | precision | batch | verdict | launches | ours, ms | peer, ms | ratio | floor, ms "
+          "| cold, s | warm, s | peer's compile, s | ours, MB | eager, MB |")  # fmt: skip
+    print("|---" * 14 + "|")
+    for c in cases:
+        cells = [c.model, c.precision, c.batch, "pass" if c.passed else "FAIL", c.kernels]
+        cells += [f"{c.ours_ms:.3f}", f"{c.peer_ms:.3f}", f"{c.peer_ms / c.ours_ms:.2f}"]
+        cells += [f"{c.floor_ms:.3f}", f"{c.cold_s:.2f}", f"{c.warm_s:.2f}"]
+        cells += [f"{c.peer_compile_s:.1f}", f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
+        print("| " + " | ".join(map(str, cells)) + " |")
+    for (precision, batch), group in itertools.groupby(cases, lambda c: (c.precision, c.batch)):
+        mean = statistics.geometric_mean(c.peer_ms / c.ours_ms for c in group)
+        print(f"{precision}, batch {batch}: geometric mean of the ratios {mean:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", default=MODELS)
+    parser.add_argument("--batches", default="1,32")
+    parser.add_argument("--precisions", default="fp16,fp32")
+    parser.add_argument("--peer", choices=["compiled", "graph"], default="compiled")
+    parser.add_argument("--replicas", type=Path, default=os.environ.get("FARM_REPLICAS"))
+    parser.add_argument("--jobs", type=int, default=5)
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    models, spawn = args.models.split(","), multiprocessing.get_context("spawn")
+    settings = itertools.product(args.precisions.split(","), args.batches.split(","), models)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool,
+    ):
+        setup = Setup(args.replicas or Path(scratch), scratch, args.peer, *ceilings())
+        missing = [name for name in models if not (setup.folder / name / "model.onnx").exists()]
+        list(pool.map(replicas.export, missing, itertools.repeat(setup.folder)))
+        todo = [Case(model, int(batch), precision) for precision, batch, model in settings]
+        cases = list(pool.map(measure, todo, itertools.repeat(setup)))
+    report(cases, args.peer)
+    if args.json:
+        args.json.write_text(json.dumps([asdict(case) for case in cases], indent=1))
+    raise SystemExit(not all(case.passed for case in cases))
+
+
+if __name__ == "__main__":
+    main()
