@@ -2,7 +2,8 @@
 
 A tensor is one array. A sequence is two: all of its elements in one vector, and an int64 table
 with a row for each, holding its rank and then its sizes, filled up with ones to `MAX_RANK`. An
-optional is a boolean scalar, then its content, or a stand-in where it has none.
+optional is a boolean scalar, then its content, or a stand-in where it has none. An output tensor
+whose rank only a run decides is a sequence of one.
 """
 
 import math
@@ -48,6 +49,11 @@ class Port:
     kind: Kind = Kind.TENSOR
     required: bool = True
     """False for an input that has an initializer as its default."""
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the graph holds it as a vector and a table."""
+        return self.kind.is_sequence or self.shape is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +180,11 @@ def _pack(port: Port, given: Any) -> list[Array]:
 
 def _result(port: Port, arrays: Iterator[Any]) -> Any:
     present = bool(next(arrays)) if port.kind.is_optional else True
-    content = _unpack(next(arrays), next(arrays)) if port.kind.is_sequence else next(arrays)
+    if not port.is_packed:
+        content = next(arrays)
+    else:
+        elements = _unpack(next(arrays), next(arrays))
+        content = elements if port.kind.is_sequence else elements[0]
     return content if present else None
 
 

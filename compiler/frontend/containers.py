@@ -25,8 +25,8 @@ class Packed:
 
     data: Value
     table: Value
-    rank: int | None
-    """The rank of every element, where that is known."""
+    ranks: frozenset[int]
+    """Those that an element may have."""
 
     @property
     def dtype(self) -> DType:

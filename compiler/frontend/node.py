@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from onnx import AttributeProto, TypeProto
+from onnx import AttributeProto, GraphProto, TypeProto
 
 from compiler.errors import Category, Error
 from compiler.frontend import tensors
 from compiler.frontend.containers import Item, describe
 from compiler.frontend.external import ExternalData
+from compiler.ir import dims
+from compiler.ir.builder import Builder
+from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.types import Array, DType
 
@@ -24,6 +27,23 @@ def invalid(message: str) -> Error:
 def unsupported(message: str) -> Error:
     """The node is valid, but asks for something that the compiler does not do."""
     return Error(Category.UNSUPPORTED_ATTRIBUTE, message)
+
+
+@dataclass(frozen=True)
+class Inline:
+    """An importer's answer that the node's outputs are those of one of its subgraphs."""
+
+    attribute: str
+
+
+class Context(Protocol):
+    """What an importer may ask of the translation that it is part of."""
+
+    def decide(self, condition: Dim) -> bool: ...
+
+    def require(self, value: Dim, wanted: int, message: str) -> None: ...
+
+    def call(self, attribute: str, b: Builder, arguments: Sequence[Item]) -> list[Item]: ...
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,8 @@ class Node:
     outputs: Sequence[str]
     attributes: Mapping[str, AttributeProto]
     external: ExternalData
+    decoded: dict[str, Array]
+    context: Context
 
     # Inputs and outputs.
 
@@ -69,6 +91,33 @@ class Node:
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
+
+    # Control flow.
+
+    def decide(self, condition: Dim) -> bool:
+        """Whether a dimension that is 0 or 1 is 1. Use it only where a rank depends on it.
+
+        If only a run can tell, the program branches, and this node is imported once for each
+        answer. So are the nodes after it, until their results agree in rank again.
+        """
+        return self.context.decide(condition)
+
+    def case(self, value: Dim, candidates: Sequence[int], what: str) -> int:
+        """`value` as an integer. A symbolic one is decided among `candidates`."""
+        if isinstance(value, int):
+            return value
+        possible = [n for n in candidates if dims.is_equal(value, n) is not False]
+        if not possible:
+            raise Error(Category.SHAPE, f"{what} is {value}, and must be one of {list(candidates)}")
+        for candidate in possible[:-1]:
+            if self.decide(dims.if_equal(value, candidate)):
+                return candidate
+        self.context.require(value, possible[-1], f"{what} is none of {possible}")
+        return possible[-1]
+
+    def call(self, attribute: str, b: Builder, arguments: Sequence[Item]) -> list[Item]:
+        """The outputs of a subgraph, built with `b`."""
+        return self.context.call(attribute, b, arguments)
 
     # Attributes.
 
@@ -121,9 +170,17 @@ class Node:
     def array(self, name: str) -> Array:
         """A tensor attribute, dense or sparse."""
         found = _given(name, self._find(name, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR))
-        if found.type == AttributeProto.TENSOR:
-            return tensors.decode(found.t, self.external)
-        return tensors.decode_sparse(found.sparse_tensor, self.external)
+        if name not in self.decoded:
+            self.decoded[name] = (
+                tensors.decode(found.t, self.external)
+                if found.type == AttributeProto.TENSOR
+                else tensors.decode_sparse(found.sparse_tensor, self.external)
+            )
+        return self.decoded[name]
+
+    def graph(self, name: str) -> GraphProto:
+        """For what a subgraph declares. `call` builds it."""
+        return _given(name, self._find(name, AttributeProto.GRAPH)).g
 
     def type_proto(self, name: str) -> TypeProto:
         return _given(name, self._find(name, AttributeProto.TYPE_PROTO)).tp

@@ -21,10 +21,10 @@ import onnx.defs
 
 from compiler.frontend import ops
 from compiler.frontend.containers import Item
-from compiler.frontend.node import Node
+from compiler.frontend.node import Inline, Node
 from compiler.ir.builder import Builder
 
-Importer: TypeAlias = Callable[[Builder, Node], Item | Sequence[Item | None]]
+Importer: TypeAlias = Callable[[Builder, Node], Item | Sequence[Item | None] | Inline]
 """It returns the node's outputs in order. One that the node does not ask for may be None."""
 
 _F = TypeVar("_F", bound=Importer)

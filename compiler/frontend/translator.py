@@ -1,0 +1,194 @@
+"""Walks blocks, and calls each node's importer."""
+
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx
+from onnx import TypeProto
+
+from compiler.errors import Category, Error
+from compiler.frontend import limits, paths
+from compiler.frontend.blocks import Block, Step
+from compiler.frontend.containers import Item, Maybe
+from compiler.frontend.node import Inline, Node, invalid
+from compiler.frontend.parser import Parser
+from compiler.frontend.paths import Fork, Path, Tree
+from compiler.frontend.tensors import code_of
+from compiler.ir.builder import Builder
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Value, expect
+from compiler.ir.primitives import Relation
+
+_ILL_TYPED = (Category.SHAPE, Category.INVALID_MODEL)
+_LEAST_WORK = 20_000
+
+
+class AlreadyRefused(Error):
+    """The translation has reached a node that is among the parser's blockers."""
+
+    def __init__(self) -> None:
+        super().__init__(Category.UNSUPPORTED_OPERATOR, "the node is refused")
+
+
+class _Undecided(Exception):
+    def __init__(self, condition: Dim) -> None:
+        self.condition = condition
+
+
+class Translator:
+    def __init__(self, parser: Parser, size: int) -> None:
+        self._parser = parser
+        self._work_left = _LEAST_WORK + min(limits.MAX_COPIES * size, 4 * limits.MAX_NODES)
+
+    def run(self, block: Block, path: Path, arguments: Sequence[Item | None]) -> Tree:
+        """Translates `block` in the scope of `path`. Forks that do not join stay open."""
+        self.enter(block, path, arguments)
+        tree: Tree = path
+        for position in range(len(block.steps)):
+            tree = self.advance(block, tree, position)
+        return tree
+
+    def enter(self, block: Block, path: Path, arguments: Sequence[Item | None]) -> None:
+        """An input without an argument is its initializer, or else is left out."""
+        path.scope.update(dict.fromkeys(block.inputs))
+        path.scope.update((name, path.builder.constant(a)) for name, a in block.constants.items())
+        given = zip(block.inputs, arguments, strict=False)
+        path.scope.update((name, item) for name, item in given if item is not None)
+
+    def advance(self, block: Block, tree: Tree, position: int) -> Tree:
+        tree = self._step(tree, block.steps[position])
+        if isinstance(tree, Fork):
+            tree = paths.joined(tree, lambda name: block.last_use.get(name, -1) > position)
+            message = f"branches that differ in rank leave over {limits.MAX_PATHS} cases open"
+            expect(len(list(paths.leaves(tree))) <= limits.MAX_PATHS, message, Category.LIMIT)
+        return tree
+
+    def _step(self, tree: Tree, step: Step) -> Tree:
+        if isinstance(tree, Fork):
+            return self._step_both(tree, step)
+        self._work_left -= 1
+        b = tree.builder
+        outer, b.origin = b.origin, step.origin or b.origin
+        try:
+            message = "nested loops and branches make too many copies of their nodes"
+            expect(self._work_left >= 0, message, Category.LIMIT)
+            return self._import(tree, step)
+        except _Undecided as undecided:
+            return self._step_both(tree.fork(undecided.condition), step)
+        except Error as error:
+            if step.origin and not error.operator:
+                error.operator, error.node = step.origin.operator, step.origin.name
+            raise
+        except Exception as error:
+            if step.origin is None:
+                raise
+            message = f"{type(error).__name__}: {error}"
+            raise Error(
+                Category.INTERNAL, message, operator=step.origin.operator, node=step.origin.name
+            ) from error
+        finally:
+            b.origin = outer
+
+    def _step_both(self, fork: Fork, step: Step) -> Tree:
+        errors: dict[bool, Error] = {}
+        for taken in (True, False):
+            try:
+                if taken:
+                    fork.then = self._step(fork.then, step)
+                else:
+                    fork.otherwise = self._step(fork.otherwise, step)
+            except Error as error:
+                if error.category not in _ILL_TYPED:
+                    raise
+                if errors:
+                    raise errors[True] from None
+                errors[taken] = error
+        return paths.without_branch(fork, *errors.popitem()) if errors else fork
+
+    def _import(self, path: Path, step: Step) -> Tree:
+        if step.refused:
+            raise AlreadyRefused
+        items = path.lookup(step.inputs)
+        if step.schema and step.origin:
+            step.schema.check_types(items)
+        if step.importer is None:
+            body = step.callee or self._parser.standard_body(step, list(map(_type_proto, items)))
+            tree = self.run(body, Path(path.builder, ChainMap(), path.facts), items)
+            return paths.returned(tree, path, body.outputs, list(filter(None, step.outputs)))
+        node = Node(
+            step.operator,
+            step.origin.name if step.origin else "",
+            step.opset,
+            items,
+            step.outputs,
+            step.attributes,
+            self._parser.external,
+            step.decoded,
+            _Context(self, path, step),
+        )
+        results = step.importer(path.builder, node)
+        if isinstance(results, Inline):
+            branch = step.subgraphs[results.attribute]
+            tree = self.run(branch, path.nested(), _arguments(branch, ()))
+            if len(branch.outputs) != len(step.outputs):
+                raise invalid(f"{results.attribute} and the node differ in their number of outputs")
+            return paths.returned(tree, path, branch.outputs, step.outputs)
+        results = results if isinstance(results, list | tuple) else [results]
+        for index, name in enumerate(step.outputs):
+            if name:
+                if index >= len(results) or results[index] is None:
+                    raise invalid(f"the node has no output {index} to call {name!r}")
+                path.scope[name] = results[index]
+        return path
+
+
+@dataclass(frozen=True)
+class _Context:
+    translator: Translator
+    path: Path
+    step: Step
+
+    def decide(self, condition: Dim) -> bool:
+        if isinstance(condition, int):
+            return condition != 0
+        if condition in self.path.facts:
+            return self.path.facts[condition]
+        if 1 - condition in self.path.facts:
+            return not self.path.facts[1 - condition]
+        raise _Undecided(condition)
+
+    def require(self, value: Dim, wanted: int, message: str) -> None:
+        self.path.builder.require(value, Relation.EQUAL, wanted, message)
+
+    def call(self, attribute: str, b: Builder, arguments: Sequence[Item]) -> list[Item]:
+        block = self.step.subgraphs[attribute]
+        tree = self.translator.run(block, self.path.nested(b), _arguments(block, arguments))
+        return outputs_of(block, tree)
+
+
+def outputs_of(block: Block, tree: Tree) -> list[Item]:
+    """Closes the forks that are still open at the end of `block`."""
+    path = paths.root(paths.joined(tree, set(block.outputs).__contains__, force=True))
+    outputs = [item for item in path.lookup(block.outputs) if item is not None]
+    expect(len(outputs) == len(block.outputs), "an output has no value", Category.INVALID_MODEL)
+    return outputs
+
+
+def _arguments(block: Block, arguments: Sequence[Item]) -> Sequence[Item]:
+    lacking = [name for name in block.inputs[len(arguments) :] if name not in block.constants]
+    if lacking or len(arguments) > len(block.inputs):
+        raise invalid(f"a subgraph has {len(block.inputs)} inputs, and is given {len(arguments)}")
+    return arguments
+
+
+def _type_proto(item: Item | None) -> TypeProto:
+    if item is None:
+        return TypeProto()
+    if isinstance(item, Value):
+        shape = [size if isinstance(size, int) else None for size in item.shape]
+        return onnx.helper.make_tensor_type_proto(code_of(item.dtype), shape)
+    if isinstance(item, Maybe):
+        return onnx.helper.make_optional_type_proto(_type_proto(item.content))
+    element = onnx.helper.make_tensor_type_proto(code_of(item.dtype), None)
+    return onnx.helper.make_sequence_type_proto(element)
