@@ -96,8 +96,9 @@ def find_shifts(
     shifts = []
     for row, starts in zip(rows.tolist(), steps, strict=True):
         fit = _Fit(row, values[row], float(noise[row]), starts)
-        shift = fit.drift(penalty, least) or fit.step(int(opens[row]), least) or fit.jump(least)
-        if shift:
+        step = fit.step(int(opens[row]), least)
+        # A step names a commit, so a ramp must fit clearly better to take its place.
+        if shift := fit.drift(penalty, least, margin=5 if step else 1.5) or step or fit.jump(least):
             shifts.append(shift)
     return _corroborate(shifts, values.shape[1])
 
@@ -262,10 +263,10 @@ class _Fit:
                     )
         return None
 
-    def drift(self, penalty: float, least: float) -> Shift | None:
-        """A ramp that is still going, where it explains the last steps better than they do."""
+    def drift(self, penalty: float, least: float, margin: float) -> Shift | None:
+        """A ramp that is still going, where it costs `margin` less than the last steps do."""
         rises = np.diff(self.levels)
-        best, most = None, 0.0
+        best, most = None, margin
         for segment in reversed(range(len(rises))):
             if rises[segment] * rises[-1] < 0:
                 break
@@ -276,9 +277,9 @@ class _Fit:
             stairs = np.repeat(self.levels[segment:], np.diff(self.edges[segment:]))
             usable = np.abs(values - stairs) < (_OUTLIER + 1) * self.noise
             onset, ramp = _fit_ramp(values, usable)
-            # One step and one ramp have as many parameters; a tie goes to the step.
+            # One step and one ramp have as many parameters; further steps pay.
             saving = self._cost(values - stairs) - self._cost(values - ramp)
-            saving += penalty * (len(rises) - segment - 1) - 1
+            saving += penalty * (len(rises) - segment - 1)
             if saving > most and abs(ramp[-1] - ramp[0]) >= 1.5 * least:
                 sigmas = float(np.std(ramp) * math.sqrt(len(ramp)) / self.noise)
                 before, after = float(ramp[0]), float(ramp[-1])

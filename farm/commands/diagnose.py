@@ -198,12 +198,12 @@ def _bisect_passes(subject: Examined, output: TextOrJson) -> None:
 
     with open_trials(subject.jobs[0], subject.settings, _tell) as trials:
         failure, cause = _first_failure(trials, subject.jobs, None)
-        found = bisect_passes(trials, compiler.PASSES, failure, cause)
+        found = bisect_passes(trials, compiler.PASSES, compiler.REQUIRED_PASSES, cause)
     if output is TextOrJson.JSON:
         print_json({"pass": found.name, "evidence": found.evidence} | _row(failure))
         return
     title = f"The guilty pass is {found.name}" if found.name else "No pass is guilty"
-    emit([Section(title, [found.evidence[0].upper() + found.evidence[1:] + "."])])
+    emit([Section(title, [found.evidence])])
 
 
 def _print_commit(found: commits.GuiltyCommit, output: TextOrJson) -> None:

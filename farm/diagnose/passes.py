@@ -16,46 +16,52 @@ class GuiltyPass:
 
 
 def bisect_passes(
-    trials: Trials, passes: Sequence[str], failure: Result, cause: Cause
+    trials: Trials, optional: Sequence[str], required: Sequence[str], cause: Cause
 ) -> GuiltyPass:
-    """`passes` are those that may be left out, in the order in which they run."""
+    """Both lists are in running order. Leaving out a required pass has NumPy run what precedes."""
+    if cause.stage in (Stage.FETCH, Stage.PARSE):
+        return GuiltyPass(None, "It fails in the importer, before any pass.")
+    if shows(_without(trials, optional), cause):
+        return _among_required(trials, optional, required, cause)
 
-    def run(kept: Sequence[str]) -> Result:
-        skipped = [name for name in passes if name not in kept]
-        result = trials.run(skip_passes=frozenset(skipped))
-        trials.tell(f"without {', '.join(skipped)}: {result.status}")
-        return result
-
-    bare = run([])
-    if shows(bare, cause):
-        return _beyond_the_optional(trials, bare, cause)
-    name = passes[shortest(len(passes), lambda count: shows(run(passes[:count]), cause)) - 1]
-    without = run([each for each in passes if each != name])
-    evidence = "the failure appears when it joins the passes before it; without it alone, the job "
-    if works(without):
-        evidence += "passes"
-    else:
-        evidence += (
-            "still fails" if shows(without, cause) else f"fails otherwise: {without.message}"
-        )
-    if failure.pass_name not in (None, name):
-        evidence += f". The error itself is raised later, in {failure.pass_name}"
+    count = shortest(len(optional), lambda n: shows(_without(trials, optional[n:]), cause))
+    name = optional[count - 1]
+    alone = _without(trials, [name])
+    outcome = "passes" if works(alone) else "still fails"
+    evidence = f"The failure appears with this pass. With all the others, the job {outcome}."
+    if works(_without(trials, [*optional[count:], required[0]])):
+        evidence += " Its graph is right in NumPy, so it may only expose a fault of a later stage."
     return GuiltyPass(name, evidence)
 
 
-def _beyond_the_optional(trials: Trials, bare: Result, cause: Cause) -> GuiltyPass:
-    if bare.stage in (Stage.FETCH, Stage.PARSE):
-        return GuiltyPass(None, "it fails in the importer, before any pass")
-    verified = trials.run(skip_passes=trials.job.skip_passes, verify_passes=True)
+def _among_required(
+    trials: Trials, optional: Sequence[str], required: Sequence[str], cause: Cause
+) -> GuiltyPass:
+    bare = frozenset(optional)
+    verified = trials.run(skip_passes=bare, verify_passes=True)
     if verified.pass_name:
-        return GuiltyPass(verified.pass_name, f"with the graph checked, {verified.message}")
-    evidence = "it fails without every optional pass"
-    if trials.job.target == "ref":
-        return GuiltyPass(None, evidence)
-    on_ref = trials.run(target="ref")
-    trials.tell(f"on target ref: {on_ref.status}")
-    if shows(on_ref, cause):
-        return GuiltyPass(None, f"{evidence}, and on ref too: look at the importer")
-    if works(on_ref):
-        evidence += f", and passes on ref: look at {bare.target}'s lowering, kernels and runtime"
-    return GuiltyPass(None, evidence)
+        return GuiltyPass(verified.pass_name, f"The error is raised there: {verified.message}")
+    previous = None
+    for name in (*required, None):
+        # There is no pass to stop at after the last, but the ref target has no code generation.
+        result = (
+            trials.run(skip_passes=bare | {name})
+            if name
+            else trials.run(skip_passes=bare, target="ref")
+        )
+        trials.tell(f"in NumPy, after {previous or 'the import'}: {result.status}")
+        if shows(result, cause):
+            if previous is None:
+                return GuiltyPass(None, "The graph is wrong as it is imported.")
+            return GuiltyPass(
+                previous, "In NumPy, the graph is right before it and fails after it."
+            )
+        previous = name
+    place = f"the code generation, kernels and runtime of {verified.target}"
+    return GuiltyPass(None, f"In NumPy, no pass brings the failure. Look at {place}.")
+
+
+def _without(trials: Trials, passes: Sequence[str]) -> Result:
+    result = trials.run(skip_passes=frozenset(passes))
+    trials.tell(f"without {', '.join(passes)}: {result.status}")
+    return result
