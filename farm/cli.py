@@ -1,6 +1,7 @@
 """The `farm` command. Only the module of the command that is called gets imported."""
 
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -43,6 +44,8 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # cron's locale may not have a model's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = typer.main.get_command(_application(called=arguments[0]))
         code = command.main(arguments, prog_name="farm", standalone_mode=False)

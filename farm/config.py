@@ -1,5 +1,7 @@
 """farm.toml. Its top-level keys are the flags of `farm sweep`, and a flag overrides its key."""
 
+# ruff: noqa: RUF009 (`_key` makes a dataclass field)
+
 import dataclasses
 import difflib
 import math

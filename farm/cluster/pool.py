@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -76,10 +75,9 @@ class Pool:
         self._dispatcher = dispatcher
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []
-        self._nodes: dict[str, str] = {}
+        self._nodes: set[str] = set()
         self._refusals: list[Unusable] = []
         self._surveyed_at = self._manned_at = time.monotonic()
-        self._models = ray.put(request.models)
 
         has_gpus = any(node["Resources"].get("GPU") for node in _live_nodes())
         automatic = request.target == "auto" and request.engine == OWN_ENGINE
@@ -146,9 +144,8 @@ class Pool:
     def _slots_of(self, node: dict[str, Any]) -> list[_Slot]:
         request = self._request
         host = node["NodeManagerHostname"]
-        twins = Counter(self._nodes.values())[host]
-        name = f"{host} ({twins + 1})" if twins else host
-        self._nodes[node["NodeID"]] = host
+        name = host if request.embedded else f"{host} ({node['NodeID'][:6]})"
+        self._nodes.add(node["NodeID"])
 
         cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
         if request.embedded:
@@ -169,7 +166,7 @@ class Pool:
             num_gpus=int(self._gpu),
             scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
         ).remote(slot.share, self._request.engine_folder)
-        self._call(slot, slot.actor.holdings.remote(self._models))
+        self._call(slot, slot.actor.holdings.remote(self._request.models))
 
     def _dismiss(self, slot: _Slot) -> None:
         if slot.actor is not None:
@@ -290,7 +287,7 @@ def _unfit(why: str) -> Unusable:
 
 def _live_nodes() -> list[dict[str, Any]]:
     try:
-        return [node for node in ray.nodes() if node["Alive"]]
+        return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     except RayError as error:
         raise FarmError(f"the cluster's head does not answer: {_last_line(error)}") from None
 

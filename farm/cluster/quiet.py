@@ -45,7 +45,7 @@ def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
     """A Ray of this process's own, on loopback, which ends with it however it ends."""
     _silence()
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with _temp_dir() as folder:
+    with temp_dir() as folder:
         try:
             _init(
                 address="local",
@@ -85,7 +85,7 @@ def node(
     if join is None:
         _check_free(host, port)
     found = _gpu_count()
-    with _temp_dir() as folder:
+    with temp_dir() as folder:
         parameters = RayParams(
             node_ip_address=host,
             gcs_address=join,
@@ -96,7 +96,7 @@ def node(
             object_store_memory=_OBJECT_STORE_BYTES,
             temp_dir=folder,
             include_dashboard=False,
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
             dashboard_agent_listen_port=0,
         )
@@ -107,6 +107,12 @@ def node(
             yield started
         finally:
             started.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+
+
+def census() -> tuple[int, int]:
+    """The cores and the GPUs of the Ray that this process has started or joined."""
+    resources = ray.cluster_resources()
+    return int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
 
 
 def _silence() -> None:
@@ -189,8 +195,8 @@ def _check_free(host: str, port: int) -> None:
 
 
 @contextmanager
-def _temp_dir() -> Iterator[str]:
-    """A folder for Ray's sockets and logs. Those of processes that were killed are removed."""
+def temp_dir() -> Iterator[str]:
+    """A folder for Ray's sockets, logs or shipment. Those of processes that were killed are removed."""
     parent = Path(tempfile.gettempdir())
     prefix = f"farm-ray-{os.getpid()}-"
     if len(os.fsencode(parent / prefix)) + 8 > _LONGEST_TEMP_DIR:

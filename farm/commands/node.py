@@ -44,5 +44,5 @@ def start(
             signal.signal(number, lambda *_: stop.set())
         print(f"This node is up. Sweep with --address {node.gcs_address}", flush=True)
         while not stop.wait(1):
-            if dead := [name for name, _ in node.dead_processes()]:
+            if dead := [name for name, _ in node.dead_processes()]:  # type: ignore[no-untyped-call]
                 raise FarmError(f"this node has stopped: Ray's {' and '.join(dead)} ended")

@@ -8,13 +8,14 @@ from typing import Annotated
 import model_zoo
 from farm.commands.options import Database
 from farm.commands.reporting import Since, emit
-from farm.commands.sweep import Address, ConfigFile, flag, start_run, stored_config
+from farm.commands.sweep import Address, ConfigFile, flag, stored_config
 from farm.config import Config, load_config
 from farm.errors import GateFailed, UsageError
 from farm.history import suspect_jobs
 from farm.store import Run, Store
 from farm.sweep import plan
 from farm.sweep.code import find_engine
+from farm.sweep.launch import start_run
 from reports.findings import Change
 from reports.formats.document import Section, counted
 from reports.rows import FAMILY, Series

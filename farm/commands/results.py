@@ -1,7 +1,6 @@
 """`farm results` and `farm import`."""
 
 import json
-from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +10,6 @@ import typer
 from farm.commands.options import Database, open_store, print_json
 from farm.commands.reporting import emit
 from farm.importing import read_runs
-from farm.store import Store
 from farm.store.queries import COLUMNS
 from farm.sweep.display import outcome
 from reports.formats.data import to_csv
@@ -35,18 +33,14 @@ def results(
 ) -> None:
     """Print the rows of a run."""
     with open_store(db) as store:
-        runs = store.runs() if every else [store.run(name) for name in run or [None]]
-        rows = json_rows(store, [each.name for each in runs])
+        runs = store.runs() if every else list(map(store.run, run or ())) or [store.run()]
+        rows = store.rows([each.name for each in runs])
     if output is RowFormat.JSON:
         print_json(rows)
     elif output is RowFormat.CSV:
         emit(to_csv(COLUMNS, ({name: _cell(row[name]) for name in COLUMNS} for row in rows)))
     else:
         emit([_table(each.name, rows) for each in runs])
-
-
-def json_rows(store: Store, runs: Collection[str]) -> list[dict[str, Any]]:
-    return [row | {"started": row["started"].isoformat()} for row in store.rows(runs)]
 
 
 def _cell(value: object) -> object:

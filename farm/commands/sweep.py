@@ -10,7 +10,6 @@ import typer
 
 import model_zoo
 from farm.commands.options import Database, Format, TextOrJson, print_json
-from farm.commands.results import json_rows
 from farm.config import Config, covers, load_config, parse_config
 from farm.errors import GateFailed, UsageError
 from farm.jobs import Job
@@ -18,8 +17,9 @@ from farm.results import Status
 from farm.store import Run, RunState, Store
 from farm.store.database import Missing
 from farm.sweep import plan
-from farm.sweep.code import EngineCode, find_engine
+from farm.sweep.code import find_engine
 from farm.sweep.display import outcome, summary
+from farm.sweep.launch import drive, start_run
 from farm.sweep.recorder import state_now
 from farm.text import one_line
 from reports.formats.document import counted
@@ -120,36 +120,15 @@ def _start(
     jobs = plan.plan_jobs(config, models, history_of(config))
     _remark_on_unused(config, models)
     if dry_run:
-        return _describe(config, jobs, output)
+        _describe(config, jobs, output)
+        return None
     if not jobs:
         print(f"No job last ended as {' or '.join(config.last_status)}.", file=sys.stderr)
-        return print_json([]) if output is TextOrJson.JSON else None
+        if output is TextOrJson.JSON:
+            print_json([])
+        return None
     with Store.open(config.db) as store:
         return start_run(store, config, engine, jobs, name=name, commit=commit)
-
-
-def start_run(
-    store: Store,
-    config: Config,
-    engine: EngineCode,
-    jobs: Sequence[Job],
-    *,
-    name: str | None = None,
-    commit: str | None = None,
-    rerun_of: str | None = None,
-) -> Run:
-    if name is not None and (not name or name != one_line(name, 200)):
-        raise UsageError("a run's name is one line of at most 200 characters")
-    if name in {run.name for run in store.runs()}:
-        raise UsageError(f"there is a run {name!r} already: add --resume, or give another name")
-
-    from farm.sweep.driver import Driver, new_run  # Ray takes a second to import.
-
-    run = new_run(config, engine, name=name, commit=commit, jobs=len(jobs))
-    run = dataclasses.replace(run, rerun_of=rerun_of)
-    driver = Driver(store, config, engine, run, dict(enumerate(jobs)))
-    driver.sweep(resumed=False)
-    return driver.run
 
 
 def _resume(
@@ -166,7 +145,8 @@ def _resume(
     if state_now(run) is RunState.RUNNING:
         raise UsageError(f"the run {run.name} is still live, as process {run.pid} on {run.host}")
     if dry_run:
-        return _describe(config, list(jobs.values()), output)
+        _describe(config, list(jobs.values()), output)
+        return None
     if not jobs:
         print(f"No job of the run {one_line(run.name)} is missing.", file=sys.stderr)
         if run.state in (RunState.RUNNING, RunState.INTERRUPTED):
@@ -181,11 +161,8 @@ def _resume(
             f"or add --commit {run.commit} if the code is the same"
         )
 
-    from farm.sweep.driver import Driver
-
     jobs = {number: dataclasses.replace(job, target=config.target) for number, job in jobs.items()}
-    Driver(store, config, engine, run, jobs).sweep(resumed=True)
-    return run
+    return drive(store, config, engine, run, jobs, resumed=True)
 
 
 def _run_to_resume(store: Store, name: str | None, sources: Sequence[str] | None) -> Run:
@@ -202,8 +179,7 @@ def _run_to_resume(store: Store, name: str | None, sources: Sequence[str] | None
 
 def stored_config(run: Run) -> Config:
     """The settings with which a run began."""
-    unset = ([], {}, None)
-    given = {key: value for key, value in run.options.items() if value not in unset}
+    given = {key: value for key, value in run.options.items() if value not in ([], {}, None)}
     return parse_config({key: given[key] for key in given.keys() & _KEYS})
 
 
@@ -229,10 +205,11 @@ def _describe(config: Config, jobs: Sequence[Job], output: TextOrJson) -> None:
     download = model_zoo.download_size(models, plan.zoo_settings(config))
     if output is TextOrJson.JSON:
         listed = [{"name": m.name, "source": m.source, "size": m.size} for m in models]
-        return print_json({"jobs": len(jobs), "download_bytes": download, "models": listed})
+        print_json({"jobs": len(jobs), "download_bytes": download, "models": listed})
+        return
     for model in models:
         print(f"{model_zoo.format_size(model.size):>9}  {one_line(model.name)}")
-    return print(
+    print(
         f"{counted(len(jobs), 'job')} for {counted(len(models), 'model')}; "
         f"{model_zoo.format_size(download)} to download"
     )
@@ -242,7 +219,7 @@ def conclude(store: Store, run: Run, output: TextOrJson) -> int:
     """Prints a run's rows or its summary. Returns how many jobs did not pass."""
     counts = store.status_counts([run.name])[run.name]
     if output is TextOrJson.JSON:
-        print_json(json_rows(store, [run.name]))
+        print_json(store.rows([run.name]))
     else:
         failures = (
             f"{one_line(row['model'])} {row['precision']}: {row['status']}: {outcome(row)}"

@@ -130,7 +130,7 @@ def _gpu_name(target: str) -> str:
 def _load(request: Request) -> onnx.ModelProto:
     """The interface has no word for precision, so for fp16 the model itself is converted."""
     try:
-        model = onnx.load(request.path, format="protobuf")
+        model: onnx.ModelProto = onnx.load(request.path, format="protobuf")
     except (DecodeError, onnx.checker.ValidationError) as error:
         raise Refusal(Category.INVALID_MODEL, f"cannot read the model: {error}") from error
     if request.precision == "fp32":

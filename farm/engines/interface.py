@@ -54,6 +54,9 @@ class Refusal(Exception):
     pass_name: str | None = None
     blockers: tuple[Blocker, ...] = ()
 
+    def __str__(self) -> str:
+        return self.message
+
 
 class Compiled(ABC):
     @abstractmethod

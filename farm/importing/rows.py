@@ -20,7 +20,7 @@ REQUIRED = ("run", "started", "model", "target", "precision", "status")
 
 _MEASURED = ("compile_s", "latency_ms", "rel_error")
 _OF_RUN = {"run": str, "commit": str, "dirty": bool, "rerun_of": str}
-_NAMES = ("run", "model")  # These may be called "none" or "NA".
+_NAMES = ("run", "model")
 _LOWER_CASE = ("target", "precision", "stage", "category")
 _LONGEST_NAME = 500  # PostgreSQL indexes no more than 2,700 bytes of a row.
 _SMALL = ("cores", "recompiles", "spills", "attempts")
@@ -45,7 +45,7 @@ def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
         numbers = (record.values.get(name) for record in table.records for name in _MEASURED)
         mark = decimal_mark(numbers, table.separator)
         for record in table.records:
-            _gather(runs, record.place, *_row(record, mark))
+            _gather(runs, record.place, *_row(record, mark, is_json=table.separator is None))
     return [(each.run, [result for _, result in each.results.values()]) for each in runs.values()]
 
 
@@ -57,11 +57,13 @@ def _check_names(record: Record) -> None:
             raise UsageError(f"{record.place}: unknown field {name}; did you mean {close[0]}?")
 
 
-def _row(record: Record, mark: str | None) -> tuple[Run, Result]:
+def _row(record: Record, mark: str | None, *, is_json: bool) -> tuple[Run, Result]:
     kinds = types_of(Result) | _OF_RUN
     fields: dict[str, Any] = {}
     for name, raw in record.values.items():
-        if is_nothing(raw) and not (name in _NAMES and isinstance(raw, str) and raw.strip()):
+        # JSON has a null of its own, and a model may be called "none" or "NA".
+        literal = name in _NAMES or (is_json and kinds.get(name) in (str, str | None))
+        if is_nothing(raw) and not (literal and isinstance(raw, str) and raw.strip()):
             continue
         if name == "started":
             fields[name] = _read(record, name, lambda value: _instant(str(value)))

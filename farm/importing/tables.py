@@ -31,7 +31,7 @@ def read_table(text: str, name: str, required: Collection[str]) -> Table:
         raise UsageError(f"{name} is empty")
     if re.match(r'\s*(\[\s*([{\[\]"\d]|$)|\{)', text):
         return Table(list(_json_records(text, name)))
-    if "\0" in text or text.startswith("PK\x03\x04"):
+    if "\0\0\0" in text[:100] or text.startswith("PK\x03\x04"):
         raise UsageError(f"{name} is not text: save it as CSV or JSON")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separator = _separator(text, name, required)

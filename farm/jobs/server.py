@@ -142,7 +142,7 @@ class Server:
             self._tell(Progress(Stage(outcome.fields.get("stage") or first)))
 
         outcome = watch(detached, limits, tick)
-        fields = {"stage": first} | outcome.fields
+        fields: dict[str, Any] = {"stage": first} | outcome.fields
         if outcome.ending is not Ending.RETURNED:
             fields |= _abrupt_end(outcome, limits) | {"stage": fields["stage"] or Stage.VERIFY}
         if "status" in fields and not fields["status"].ok:

@@ -149,7 +149,7 @@ def failures_reported(report: Report) -> Iterator[None]:
     except Exception as error:
         fields = _classify(error)
         if fields["category"] == Category.INTERNAL:
-            traceback.print_exc()
+            traceback.print_exception(error.__cause__ if isinstance(error, Refusal) else error)
         report(**fields)
 
 

@@ -28,7 +28,7 @@ _LOG_BYTES = 6000
 
 # Leads the child's process group, and kills it when the watcher's end of the pipe closes. Unlike
 # a parent-death signal, that also reaches the C compilers that the child has started.
-_TETHER = ("/bin/sh", "-c", "read _; kill -KILL 0")
+_TETHER = ("/bin/sh", "-c", 'read _; rm -rf -- "$0"; kill -KILL 0')
 
 
 class Ending(Enum):
@@ -65,7 +65,7 @@ def watch(
     kills_before = _kernel_oom_kills()
     with (
         tempfile.TemporaryDirectory(prefix="farm-job-", ignore_cleanup_errors=True) as scratch,
-        subprocess.Popen(_TETHER, stdin=subprocess.PIPE, process_group=0) as tether,
+        subprocess.Popen([*_TETHER, scratch], stdin=subprocess.PIPE, process_group=0) as tether,
     ):
         child = _Child(work, limits, scratch, tether)
         try:

@@ -72,7 +72,8 @@ def read_rows(
         .where(runs.c.name.in_(names), results.c.status.not_in(fine))
         .order_by(runs.c.started, runs.c.id, results.c.model, results.c.precision.desc())
     )
-    return [dict(row) for row in connection.execute(query).mappings()]
+    rows = connection.execute(query).mappings()
+    return [{**row, "started": row["started"].isoformat()} for row in rows]
 
 
 def read_frame(

@@ -47,6 +47,10 @@ class Store:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drops its connections. Used again, it makes new ones."""
         self._database.close()
 
     def runs(self) -> list[Run]:
@@ -89,7 +93,7 @@ class Store:
             return read_frame(connection, columns, selection)
 
     def rows(self, runs: Collection[str], *, failed: bool = False) -> list[dict[str, Any]]:
-        """Every field of the results of those runs; with `failed`, of those that did not pass."""
+        """The results of those runs, ready for JSON; with `failed`, those that did not pass."""
         with self._database.reading() as connection:
             return read_rows(connection, runs, failed)
 
@@ -115,7 +119,7 @@ class Store:
             partition_by=(results.c.model, results.c.precision), order_by=recent.c.started.desc()
         )
         ranked = (
-            sa.select(results.c["model", "precision", "status", "duration_s"], age.label("age"))
+            sa.select(*results.c["model", "precision", "status", "duration_s"], age.label("age"))
             .join_from(results, recent, results.c.run_id == recent.c.id)
             .where(results.c.engine == engine, results.c.target == (target or results.c.target))
             .subquery()
@@ -251,7 +255,9 @@ def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> 
 def _insert_results(connection: sa.Connection, run_id: int, new: Sequence[Result]) -> None:
     brief, bulky = [], []
     for result in new:
-        row = {key: None if value in ([], {}) else value for key, value in _plain(result).items()}
+        row: dict[str, Any] = {
+            key: None if value in ([], {}) else value for key, value in _plain(result).items()
+        }
         bulky.append({name: row.pop(name) for name in schema.DETAIL_FIELDS})
         brief.append(
             row | {"run_id": run_id, "signature": signature_key(*(row[k] for k in _CAUSE))}

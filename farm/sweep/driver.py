@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-import shlex
 import signal
 import socket
-import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import count
@@ -15,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import model_zoo
-from farm import provenance
 from farm.cluster import quiet
 from farm.cluster.dispatch import Dispatcher
 from farm.cluster.pool import GPU_TARGETS, Pool, Request
 from farm.config import Config
 from farm.engines import Device
-from farm.errors import FarmError, UsageError
+from farm.errors import UsageError
 from farm.jobs import Job, Supervisor
 from farm.jobs.messages import Unusable
 from farm.results import Result
@@ -36,32 +34,6 @@ from reports.formats.document import counted
 _QUEUEING_S = 30.0
 
 
-def new_run(
-    config: Config, engine: EngineCode, *, name: str | None, commit: str | None, jobs: int
-) -> Run:
-    """Not yet stored. Without a name, it gets one as it is."""
-    revision = provenance.Revision(commit) if commit else engine.revision()
-    options = {
-        key: str(value.absolute()) if isinstance(value, Path) else value
-        for key, value in vars(config).items()
-        if key != "db"  # It may hold a password.
-    }
-    if engine.is_users:
-        options["engine_folder"] = str(engine.location.parent)
-    return Run(
-        name=name or "",
-        started=datetime.now(UTC),
-        state=RunState.RUNNING,
-        commit=revision.commit,
-        dirty=revision.dirty,
-        versions=provenance.versions(),
-        options=options,
-        jobs=jobs,
-        host=socket.gethostname(),
-        pid=os.getpid(),
-    )
-
-
 class Driver:
     def __init__(
         self, store: Store, config: Config, engine: EngineCode, run: Run, jobs: Mapping[int, Job]
@@ -73,9 +45,11 @@ class Driver:
         self._jobs = jobs
         self._models = list({job.model.name: job.model for job in jobs.values()}.values())
         self._display = Display([job.model.name for job in jobs.values()], run.jobs)
-        self._stopping = False
+        self._stopping = threading.Event()
 
-    def sweep(self, *, resumed: bool) -> None:
+    def sweep(
+        self, *, resumed: bool, stop: signal.Signals, on_start: Callable[[Run], None]
+    ) -> None:
         """A run is stored once a worker is up, so a sweep that cannot start leaves none."""
         self._recorder = Recorder(self._store, self.run.name, self._display.notice)
         local = (model for model in self._models if model.origin is model_zoo.Origin.LOCAL)
@@ -85,7 +59,8 @@ class Driver:
             on_result=self._record,
             on_notice=self._display.notice,
         )
-        with self._ray(), self._signals_noted(), self._display:
+        with self._ray(), self._display:
+            signal.signal(stop, lambda *_: self._stopping.set())  # Heeded between two results.
             pool = Pool(self._request(), dispatcher)
             try:
                 device = self._first_device(pool)
@@ -93,6 +68,7 @@ class Driver:
                     self._take_over()
                 else:
                     self._store_run(device)
+                on_start(self.run)
                 self._display.notice(
                     f"Run {self.run.name}: {counted(len(self._jobs), 'job')} on {device.target} "
                     f"({device.hardware}), {counted(pool.size, 'worker')}"
@@ -102,7 +78,6 @@ class Driver:
                 pool.close()
 
     def _work(self, pool: Pool, dispatcher: Dispatcher) -> None:
-        resume = f"`farm sweep --resume --run {shlex.quote(self.run.name)}` finishes it"
         try:
             while dispatcher.remaining:
                 self._step(pool)
@@ -111,11 +86,8 @@ class Driver:
             while not self._recorder.end(RunState.FINISHED):
                 self._stop_if_asked()
                 time.sleep(1)
-        except BaseException as error:
+        except BaseException:
             self._recorder.abandon()
-            if isinstance(error, FarmError):
-                raise FarmError(f"{error}; the run is interrupted, and {resume}") from None
-            self._display.notice(f"The run is interrupted; {resume}")
             raise
 
     def _step(self, pool: Pool, *, feed: bool = True) -> None:
@@ -157,7 +129,7 @@ class Driver:
         self._recorder = Recorder(self._store, self.run.name, self._display.notice)
 
     def _take_over(self) -> None:
-        if not self._store.take_over(self.run, socket.gethostname(), os.getpid()):
+        if not self._store.take_over(self.run, socket.gethostname(), os.getppid()):
             raise UsageError(f"another sweep has just resumed the run {self.run.name}")
 
     def _request(self) -> Request:
@@ -183,7 +155,7 @@ class Driver:
                 yield
             return
         with (
-            tempfile.TemporaryDirectory(prefix="farm-code-") as folder,
+            quiet.temp_dir() as folder,
             quiet.joined(self._config.address, shipment(self._engine, Path(folder))),
         ):
             yield
@@ -198,26 +170,8 @@ class Driver:
             raise UsageError(f"cannot sweep on {self._config.target}: {found.message}")
         return True
 
-    @contextmanager
-    def _signals_noted(self) -> Iterator[None]:
-        """The first asks for an orderly stop, between two results. The second is not so patient."""
-
-        def note(*_: object) -> None:
-            self._stop_if_asked()
-            self._stopping = True
-
-        numbers: Sequence[int] = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
-            numbers = [*numbers, signal.SIGHUP]
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
     def _stop_if_asked(self) -> None:
-        if self._stopping:
+        if self._stopping.is_set():
             raise KeyboardInterrupt
 
 

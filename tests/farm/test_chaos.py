@@ -16,7 +16,7 @@ from tests.farm.postgres import PASSWORD, postgres_server
 JOBS = 200
 FAULTS = {
     "segfault": ("crash", "crash"),
-    "gpu_fault": ("crash", "crash"),
+    "gpu_fault": ("crash", "device"),
     "hang": ("timeout", "timeout"),
     "hog": ("oom", "oom"),
     "babble": ("error", "internal"),

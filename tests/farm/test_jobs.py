@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import secrets
 import sys
@@ -8,9 +9,11 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+import compiler
 import model_zoo
 from farm.jobs import Job, Supervisor, SupervisorLost, machine
 from farm.jobs.messages import Share
+from tests.environment import need
 from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
 
 MARK = secrets.token_hex(8)
@@ -68,7 +71,7 @@ def test_a_pass_carries_its_measurements(run):
 )
 def test_a_crash_has_its_signal_stage_and_last_output(run, fault, stage, signal, log):
     result = run(fault=fault)
-    assert (result.status, result.category) == ("crash", "crash")
+    assert (result.status, result.category) == ("crash", "device" if "gpu" in fault else "crash")
     assert (result.stage, result.signal) == (stage, signal)
     assert log in result.log
     assert (result.compile_s is not None) == (stage == "run")
@@ -188,3 +191,40 @@ def test_jobs_get_cores_of_their_own_and_wait_for_them(tmp_path, monkeypatch):
         assert not got
     late.join()
     assert len(set(got)) == 3
+
+
+def test_one_compile_serves_several_shapes(run):
+    result = run("Abs", "Tanh", shape=("n", "length"), engine="compiler", precision="fp16")
+    assert (result.status, result.recompiles) == ("pass", 0)
+    assert len({shapes["x"] for shapes in result.checked_shapes}) > 1
+    assert result.program_size > 0
+    assert result.code_hash
+    assert sum(result.stage_seconds.values()) <= result.compile_s
+
+
+def test_a_refused_model_lists_all_its_blockers(run):
+    result = run("Frobnicate", "Neg", "Defenestrate", engine="compiler")
+    assert (result.status, result.stage, result.category) == (
+        "error",
+        "parse",
+        "unsupported_operator",
+    )
+    assert {blocker.operator for blocker in result.blockers} == {"Frobnicate", "Defenestrate"}
+
+
+def test_passes_can_be_left_out_and_timing_too(run):
+    def code(**settings):
+        result = run("Neg", "Tanh", engine="compiler", timed=False, **settings)
+        return result.status, result.compile_s, result.latency_ms
+
+    assert code(skip_passes=frozenset(compiler.PASSES), verify_passes=True) == ("pass", None, None)
+    assert code(skip_passes=frozenset({"no_such_pass"}))[0] == "error"
+
+
+def test_a_card_that_is_not_there_gets_kernels_with_their_registers(run):
+    need(importlib.util.find_spec("cuda"), "the `cuda` extra")
+    result = run("Tanh", engine="compiler", target="cuda:sm_90")
+    assert (result.status, result.stage, result.latency_ms) == ("compiled", None, None)
+    (kernel,) = result.kernels
+    assert kernel.registers > 0
+    assert (kernel.spills, result.spills) == (0, 0)

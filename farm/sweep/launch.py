@@ -1,0 +1,162 @@
+"""Starts or resumes a run, with its driver in a child process.
+
+When its node or the cluster's head goes, Ray ends the process that it is in, at once and with
+exit code 1, which for the farm means a failed gate. The parent outlives that and says what it was.
+"""
+
+import multiprocessing
+import os
+import shlex
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from farm import provenance
+from farm.config import Config
+from farm.errors import FarmError, UsageError
+from farm.jobs import Job
+from farm.store import Run, RunState, Store
+from farm.sweep.code import EngineCode
+from farm.text import one_line
+
+# Ctrl-C reaches parent and child, and `kill` only the parent. So the child heeds only this one.
+_STOP = signal.SIGUSR1
+
+
+def start_run(
+    store: Store,
+    config: Config,
+    engine: EngineCode,
+    jobs: Sequence[Job],
+    *,
+    name: str | None = None,
+    commit: str | None = None,
+    rerun_of: str | None = None,
+) -> Run:
+    if name is not None and (not name or name != one_line(name, 200)):
+        raise UsageError("a run's name is one line of at most 200 characters")
+    if name in {run.name for run in store.runs()}:
+        raise UsageError(f"there is a run {name!r} already: add --resume, or give another name")
+    revision = provenance.Revision(commit) if commit else engine.revision()
+    options = {
+        key: str(value.absolute()) if isinstance(value, Path) else value
+        for key, value in vars(config).items()
+        if key != "db"  # It may hold a password.
+    }
+    if engine.is_users:
+        options["engine_folder"] = str(engine.location.parent)
+    run = Run(
+        name=name or "",
+        started=datetime.now(UTC),
+        state=RunState.RUNNING,
+        commit=revision.commit,
+        dirty=revision.dirty,
+        versions=provenance.versions(),
+        options=options,
+        jobs=len(jobs),
+        rerun_of=rerun_of,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+    )
+    return drive(store, config, engine, run, dict(enumerate(jobs)), resumed=False)
+
+
+def drive(
+    store: Store,
+    config: Config,
+    engine: EngineCode,
+    run: Run,
+    jobs: Mapping[int, Job],
+    *,
+    resumed: bool,
+) -> Run:
+    """Returns the run, under the name that it was stored with, once every job has a result."""
+    context = multiprocessing.get_context("fork")
+    news, telling = context.Pipe(duplex=False)
+
+    def child() -> None:
+        with _told(telling):
+            from farm.sweep.driver import Driver  # With it, Ray.
+
+            Driver(store, config, engine, run, jobs).sweep(
+                resumed=resumed, stop=_STOP, on_start=telling.send
+            )
+
+    store.close()  # A connection must not cross a fork.
+    process = context.Process(target=child)
+    process.start()
+    telling.close()
+    started: Run | None = None
+    ending: BaseException | None = FarmError("Ray stopped the sweep: its node or its head is gone")
+    with _forwarded(process) as asked_to_stop, suppress(EOFError):
+        while isinstance(message := news.recv(), Run):
+            started = message
+        ending = message
+    process.join()
+    if ending is not None and asked_to_stop.is_set():
+        ending = KeyboardInterrupt()
+    if started is None:
+        raise ending or AssertionError("a sweep ends well only after it has started")
+    if ending is None:
+        return started
+    resume = f"`farm sweep --resume --run {shlex.quote(started.name)}` finishes the run"
+    if isinstance(ending, KeyboardInterrupt):
+        print(f"Interrupted; {resume}", file=sys.stderr)
+        raise ending
+    raise FarmError(f"{ending}; {resume}")
+
+
+@contextmanager
+def _told(parent: Connection) -> Iterator[None]:
+    """The child's life: it dies with its parent, and tells the parent how it ended."""
+
+    def follow_parent() -> None:
+        process = multiprocessing.parent_process()
+        assert process is not None
+        process.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    signal.signal(_STOP, signal.default_int_handler)
+    for number in _stopping_signals():
+        signal.signal(number, lambda *_: None)
+    try:
+        yield
+    except FarmError as error:
+        parent.send(error)
+    except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into the second.
+        parent.send(KeyboardInterrupt())
+    except Exception as error:
+        parent.send(FarmError(f"the sweep failed with {type(error).__name__}: {error}"))
+        raise
+    else:
+        parent.send(None)
+
+
+@contextmanager
+def _forwarded(child: "multiprocessing.process.BaseProcess") -> Iterator[threading.Event]:
+    """The first signal asks for an orderly stop. The second is not so patient."""
+    asked = threading.Event()
+
+    def forward(*_: object) -> None:
+        assert child.pid is not None
+        os.kill(child.pid, signal.SIGKILL if asked.is_set() else _STOP)
+        asked.set()
+
+    before = {number: signal.signal(number, forward) for number in _stopping_signals()}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _stopping_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
