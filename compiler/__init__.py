@@ -7,7 +7,7 @@ outputs = program.run({"input": array})
 from compiler.errors import Category, Error, Stage
 from compiler.frontend.registry import OperatorSupport, operators
 from compiler.options import Options
-from compiler.passes import PASSES
+from compiler.passes import PASSES, REQUIRED_PASSES
 from compiler.pipeline import Summary, compile, load, read
 from compiler.program import KernelInfo, KernelTime, Program
 from compiler.runtime.dlpack import DeviceArray
@@ -17,6 +17,7 @@ from compiler.targets import TargetInfo, check_target, describe_target
 
 __all__ = [
     "PASSES",
+    "REQUIRED_PASSES",
     "Category",
     "DeviceArray",
     "Error",

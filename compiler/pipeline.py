@@ -90,7 +90,7 @@ def compile(
     with _stage(Stage.OPTIMIZE, options, seconds):
         graph = passes.optimize(graph, precision, resolved.architecture, options)
     with _stage(Stage.CODEGEN, options, seconds):
-        if resolved.architecture is None:
+        if resolved.architecture is None or set(options.skip_passes) & set(passes.REQUIRED_PASSES):
             compiled = Compiled(info, precision, signature, graph, (), _digest(format_graph(graph)))
             return Program(compiled, Interpreter(graph), seconds)
         plan, contents = weights.detach(codegen.lower(graph, resolved.architecture))
@@ -131,7 +131,7 @@ def _check_settings(target: str, precision: str, options: Options) -> None:
         raise ValueError(f"unknown precision {precision!r}: use {' or '.join(_PRECISIONS)}")
     if options.threads is not None and options.threads < 1:
         raise ValueError(f"threads must be at least 1, not {options.threads}")
-    if unknown := sorted(set(options.skip_passes) - set(passes.PASSES)):
+    if unknown := sorted(set(options.skip_passes) - {*passes.PASSES, *passes.REQUIRED_PASSES}):
         raise ValueError(f"unknown pass {unknown[0]!r}: use any of {', '.join(passes.PASSES)}")
     if options.dump:
         try:

@@ -187,7 +187,7 @@ class Program:
 
 def _device_flags(port: Port) -> list[bool]:
     """For each of the arrays that stand for the port, whether it can be on a device."""
-    content = [False, False] if port.kind.is_sequence else [port.dtype != STRING]
+    content = [False, False] if port.is_packed else [port.dtype != STRING]
     return [False, *content] if port.kind.is_optional else content
 
 

@@ -34,7 +34,9 @@ class Executor(Engine):
         addresses[STATUS] = device.status.ctypes.data
         self._main = BlockRunner(plan.main, Context(device, self._memory, addresses))
         # Launches have the weights' addresses already; other steps look them up like any buffer.
-        self._passed = {each: weights[each] for each in _passed_on(plan) if each in weights}
+        passed = _passed_on(plan)
+        self._passed = {each: weights[each] for each in passed if each in weights}
+        self._passed |= {b: Tensor.on_host(b.contents) for b in passed if b.contents is not None}
 
     def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
         with self._lock, self._device.current:
@@ -67,9 +69,8 @@ class Executor(Engine):
         return list(self._weights)
 
     def contents(self, weight: Buffer) -> Array:
-        tensor = self._weights[weight]
         with self._device.current:
-            return self._device.read([tensor])[0] if tensor.array is None else tensor.array
+            return self._device.read([self._weights[weight]])[0]
 
     def _start(self) -> None:
         if self.gpu and self.gpu.is_shared:

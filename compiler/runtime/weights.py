@@ -1,6 +1,7 @@
 """Takes the weights out of a plan, and puts them on a device once."""
 
 import dataclasses
+import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,28 +9,32 @@ from functools import cache
 
 import numpy as np
 
+from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.types import STRING, Array, DType
 from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, Plan, Step, Stretch
 from compiler.runtime.device import Device, Tensor, aligned
 
 # A piece fits in a core's cache, which is what makes a transposing copy fast.
 _PIECE_ELEMENTS = 1 << 18
+_WORTH_COLLECTING_BYTES = 32 << 20
 _SAMPLES = 64
 _MOST_LOOKALIKES = 4
 
 
 def detach(plan: Plan) -> tuple[Plan, dict[Buffer, Array]]:
-    """The plan with empty buffers for its weights, and their contents. Equal weights become one."""
+    """The plan with empty buffers for its weights, and their contents.
+
+    Equal weights become one. Strings stay in the plan, since they never go to a device.
+    """
     contents: dict[Buffer, Array] = {}
     lookalikes: dict[object, list[Buffer]] = {}
 
     @cache
     def emptied(buffer: Buffer) -> Buffer:
         array = buffer.contents
-        if array is None:
+        if array is None or buffer.dtype == STRING:
             return buffer
-        key = id(array) if array.dtype == STRING else (buffer.dtype, *_outline(array))
-        candidates = lookalikes.setdefault(key, [])
+        candidates = lookalikes.setdefault((buffer.dtype, *_outline(array)), [])
         for candidate in candidates[:_MOST_LOOKALIKES]:
             if _are_identical(contents[candidate], array):
                 return candidate
@@ -68,26 +73,40 @@ def _replace_in_step(step: Step, new: Callable[[Buffer], Buffer]) -> Step:
         return dataclasses.replace(step, launches=launches)
     inputs = tuple(map(new, step.inputs))
     if isinstance(step, Host):
-        return dataclasses.replace(step, inputs=inputs)
+        return dataclasses.replace(step, inputs=inputs, graph=_isolated(step.graph))
     if isinstance(step, Branch):
         then, otherwise = _replace_in_block(step.then, new), _replace_in_block(step.otherwise, new)
         return dataclasses.replace(step, inputs=inputs, then=then, otherwise=otherwise)
     return dataclasses.replace(step, inputs=inputs, body=_replace_in_block(step.body, new))
 
 
+def _isolated(graph: Graph) -> Graph:
+    """A copy whose parameters do not lead back, through their producers, to every weight."""
+    copies = {value: Value(value.type) for value in graph.params}
+    nodes = []
+    for node in graph.nodes:
+        inputs, types = [copies[each] for each in node.inputs], [v.type for v in node.outputs]
+        nodes.append(Node.of(node.op, inputs, types, node.origin))
+        copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    params, results = (
+        tuple(map(copies.__getitem__, each)) for each in (graph.params, graph.results)
+    )
+    return Graph(params, tuple(nodes), results)
+
+
 def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Buffer, Tensor]:
     """Empties `contents`, so that each host copy can go as soon as it has been converted."""
-    sizes = {b: a.size * b.dtype.itemsize for b, a in contents.items() if b.dtype != STRING}
+    sizes = {b: a.size * b.dtype.itemsize for b, a in contents.items()}
     with device.current:
         memory = device.allocate(sum(map(aligned, sizes.values())) + ALIGNMENT)
+    if memory.size >= _WORTH_COLLECTING_BYTES:
+        # Nodes and values form cycles, so dead graphs hold the host copies until a collection.
+        gc.collect()
     tensors: dict[Buffer, Tensor] = {}
     pending: deque[tuple[int, Array, DType] | None] = deque()
     address = memory.address
     for buffer in list(contents):
         array = contents.pop(buffer)
-        if buffer.dtype == STRING:
-            tensors[buffer] = Tensor.on_host(array)
-            continue
         tensors[buffer] = Tensor(buffer.dtype, array.shape, address, memory)
         pending.extend(_placed(_pieces(array), address, buffer.dtype))
         address += aligned(sizes[buffer])

@@ -1,6 +1,9 @@
+import gc
 import json
+import weakref
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import compiler
@@ -97,3 +100,26 @@ def test_a_dump_has_the_graphs_the_source_the_code_and_the_launches(tmp_path):
     assert {"buffer": plan["outputs"][0], "written": True} in launches[-1]["arguments"]
     assert plan["buffers"][plan["inputs"][0]]["bytes"] == 48
     assert any(buffer["place"] == "weights" for buffer in plan["buffers"])
+
+
+def test_a_host_read_does_not_keep_the_imported_weights_alive(monkeypatch):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        sized (float[3] x) => (int64[N] y) <float[3] w = {1, 2, 3}, int64 one = {1}> {
+          product = MatMul(x, w)
+          limit = Cast <to = 7> (product)
+          y = Range(one, limit, one)
+        }""")
+    arrays, lower = [], codegen.lower
+
+    def watch(graph, architecture):
+        constants = [node.op.array for node in graph.nodes if hasattr(node.op, "array")]
+        arrays.extend(weakref.ref(array) for array in constants if array.dtype == np.float32)
+        return lower(graph, architecture)
+
+    monkeypatch.setattr(codegen, "lower", watch)
+    program = compiler.compile(model)
+    gc.collect()
+    assert [array() for array in arrays] == [None]
+    assert program.run({"x": np.array([0, 0, 1], np.float32)})[0].tolist() == [1, 2]
+    assert program.host_reads == 1
