@@ -15,7 +15,7 @@ from compiler.frontend.tensors import code_of
 from compiler.ir.graph import Value
 from compiler.ir.types import DType
 
-_EARLY = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
+_EARLY = ("LayerNormalization", "ThresholdedRelu")
 """Runtimes took these before they were standard, so models use them in older opsets."""
 
 
@@ -108,6 +108,9 @@ def find_schema(domain: str, name: str, opset: int) -> Schema | None:
     if onnx.defs.has(name, opset, domain):
         return Schema(onnx.defs.get_schema(name, opset, domain))
     first = next(n for n in range(1, 1000) if onnx.defs.has(name, n, domain))
+    if name == "MeanVarianceNormalization":
+        # Its experimental forerunner had other attributes.
+        return None
     if name in _EARLY:
         return find_schema(domain, name, first)
     message = f"the operator first appears in opset {first}, and the model has opset {opset}"

@@ -62,10 +62,8 @@ def rms_normalization(b: Builder, node: Node) -> Value:
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(b: Builder, node: Node) -> Value:
     x = widen(b, node.input(0))
-    if node.opset < 9:
-        axes = tuple(range(1 if node.flag("across_channels") else 2, x.rank))
-    else:
-        axes = node.integers("axes") or tuple(range(x.rank))
+    default = [axis for axis in range(x.rank) if axis != 1 or node.flag("across_channels")]
+    axes = [normal_axis(axis, x.rank) for axis in node.integers("axes", default) or range(x.rank)]
     y = b.sub(x, mean(b, x, axes))
     if node.flag("normalize_variance", True):
         y = b.div(y, b.add(_root_mean_square(b, y, axes, 0), node.number("epsilon", 1e-9)))

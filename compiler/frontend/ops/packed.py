@@ -118,7 +118,7 @@ def _mxfp4(x: _Blocks) -> Value:
     return x.scaled(halved, x.looked_up(_DOUBLED_FP4, x.bits(1, 16, 4)))
 
 
-_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
+FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
     "gguf:q4_0": (32, 18, _q4_0),
     "gguf:q4_1": (32, 20, _q4_1),
     "gguf:q5_0": (32, 22, _q5_0),
@@ -145,7 +145,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
 
 @operator("DequantizePacked", since=29)
 def dequantize_packed(b: Builder, node: Node) -> Value:
-    (elements, size, decode), shape = node.choice("format", _FORMATS), node.integers("shape")
+    (elements, size, decode), shape = node.choice("format", FORMATS), node.integers("shape")
     if not shape or min(shape) < 0 or shape[-1] % elements:
         raise invalid(f"the shape {list(shape)} does not end in whole blocks of {elements}")
     count = dims.product(shape) // elements

@@ -80,11 +80,13 @@ def tf_idf_vectorizer(b: Builder, node: Node) -> Value:
     if len(columns) != counts.shape[0] or not all(0 <= c < MAX_SIZE for c in columns):
         raise invalid("ngram_indexes needs a column for each n-gram of the pool")
     mode = node.one_of("mode", "TF", "IDF", "TFIDF")
-    zeros = b.full((max(columns, default=-1) + 1, counts.shape[1]), 0, F32)
-    y = b.emit(p.Scatter(Op.ADD), zeros, b.constant(columns, I64), counts)
-    y = b.transpose(b.minimum(y, 1) if mode == "IDF" else y, (1, 0))
+    counts = b.minimum(counts, 1) if mode == "IDF" else counts
     if mode != "TF" and node.has("weights"):
-        y = b.mul(y, b.match(b.constant(node.numbers("weights"), F32), y.shape[1:], "weights"))
+        weights = b.constant(node.numbers("weights"), F32)
+        weights = b.match(weights, [len(columns)], "needs a weight for each n-gram of the pool")
+        counts = b.mul(counts, b.unsqueeze(weights, 1))
+    zeros = b.full((max(columns, default=-1) + 1, counts.shape[1]), 0, F32)
+    y = b.transpose(b.emit(p.Scatter(Op.ADD), zeros, b.constant(columns, I64), counts), (1, 0))
     return y if x.rank == 2 else b.squeeze(y, 0)
 
 
