@@ -4,6 +4,7 @@ program = compiler.compile("model.onnx", target="cpu", precision="fp32")
 outputs = program.run({"input": array})
 """
 
+from compiler import backend
 from compiler.errors import Category, Error, Stage
 from compiler.frontend.registry import OperatorSupport, operators
 from compiler.options import Options
@@ -30,6 +31,7 @@ __all__ = [
     "Stage",
     "Summary",
     "TargetInfo",
+    "backend",
     "check_target",
     "compile",
     "describe_target",

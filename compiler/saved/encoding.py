@@ -128,11 +128,12 @@ class Encoder:
 
     def _class_row(self, item: Any) -> Json:
         name = type(item).__name__
-        if _classes().get(name) != item.__class__:
+        cls = _classes().get(name)
+        if cls is not type(item):
             raise TypeError(f"a {name} cannot be saved")
         if isinstance(item, Enum):
             return ["enum", name, item.name]
-        fields = (each.name for each in dataclasses.fields(item) if each.init)
+        fields = (each.name for each in dataclasses.fields(cls) if each.init)
         return ["object", name, {field: self.encode(getattr(item, field)) for field in fields}]
 
 
