@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from compiler.frontend.idioms import clip, softplus_of
 from compiler.frontend.node import Node
 from compiler.frontend.operands import scalar, widened
 from compiler.frontend.registry import operator
@@ -41,11 +42,11 @@ def thresholded_relu(b: Builder, node: Node) -> Value:
 @operator("Clip")
 def clip_by_attributes(b: Builder, node: Node) -> Value:
     x = node.input(0)
-    return b.minimum(b.maximum(x, node.number("min", -np.inf)), node.number("max", np.inf))
+    return clip(b, x, node.number("min", -np.inf), node.number("max", np.inf))
 
 
 @operator("Clip", since=11)
-def clip(b: Builder, node: Node) -> Value:
+def clip_by_inputs(b: Builder, node: Node) -> Value:
     x = node.input(0)
     if low := node.optional(1):
         x = b.maximum(x, scalar(b, low))
@@ -77,7 +78,7 @@ def celu(b: Builder, node: Node, x: Value) -> Value:
 
 
 def _ramp(b: Builder, x: Value, slope: float, offset: float) -> Value:
-    return b.minimum(b.maximum(b.add(b.mul(x, slope), offset), 0), 1)
+    return clip(b, b.add(b.mul(x, slope), offset), 0, 1)
 
 
 @operator("HardSigmoid")
@@ -98,22 +99,16 @@ def swish(b: Builder, node: Node, x: Value) -> Value:
     return b.mul(x, b.apply(Op.SIGMOID, b.mul(x, node.number("alpha"))))
 
 
-def _softplus(b: Builder, x: Value) -> Value:
-    """`log(1 + exp(x))`, in a form that does not overflow."""
-    small = b.apply(Op.EXP, b.apply(Op.NEG, b.apply(Op.ABS, x)))
-    return b.add(b.maximum(x, 0), b.apply(Op.LOG1P, small))
-
-
 @operator("Softplus")
 @widened
 def softplus(b: Builder, node: Node, x: Value) -> Value:
-    return _softplus(b, x)
+    return softplus_of(b, x)
 
 
 @operator("Mish")
 @widened
 def mish(b: Builder, node: Node, x: Value) -> Value:
-    return b.mul(x, b.apply(Op.TANH, _softplus(b, x)))
+    return b.mul(x, b.apply(Op.TANH, softplus_of(b, x)))
 
 
 @operator("Softsign")

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from compiler.errors import Category
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import scalar, widen, widened
+from compiler.frontend.ops.randomness import uniform
 from compiler.frontend.ops.reductions import mean
 from compiler.frontend.registry import operator
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
+from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation, Window
 from compiler.ir.types import BOOL, F32
@@ -84,10 +85,12 @@ def local_response_normalization(b: Builder, node: Node, x: Value) -> Value:
 
 @operator("Dropout")
 def dropout(b: Builder, node: Node) -> list[Value]:
+    """In training mode its mask is seeded, as the random operators are."""
     x, ratio, training = node.input(0), node.optional(1), node.optional(2)
-    if training:
-        drops = b.less(0, widen(b, scalar(b, ratio))) if ratio else b.constant(True)
-        (active,) = b.read(b.apply(Op.AND, scalar(b, training), drops))
-        message = "dropping elements in training mode is not supported"
-        b.emit_all(p.Require(active, Relation.EQUAL, 0, message, Category.UNSUPPORTED_ATTRIBUTE))
-    return [x, b.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
+    if training is None or scalar_of(training) == 0:
+        return [x, b.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
+    wide = widen(b, x)
+    ratio = b.cast(scalar(b, ratio), wide.dtype) if ratio else b.scalar(0.5, wide.dtype)
+    ratio = b.where(scalar(b, training), ratio, 0)
+    kept = b.apply(Op.LE, ratio, uniform(b, node, x.shape, wide.dtype))
+    return [b.cast(b.where(kept, b.div(wide, b.sub(1, ratio)), 0), x.dtype), kept]
