@@ -24,7 +24,7 @@ def try_seed(seed, arguments):
     if arguments.show:
         print(onnx.printer.to_text(model), flush=True)
     failed = False
-    for target in arguments.target or ["ref", "cpu", "sim:gfx942"]:
+    for target in arguments.target:
         try:
             check(model, inputs, outputs, target, arguments.precision)
         except Exception as error:
@@ -45,10 +45,12 @@ def main():
     parser.add_argument("--steps", type=int, default=12, help="the most rules applied to a model")
     parser.add_argument("--show", action="store_true", help="print models and tracebacks")
     arguments = parser.parse_args()
+    arguments.target = arguments.target or ["ref", "cpu", "sim:gfx942"]
     # What the first compile loads is then loaded once, not in every child.
-    compiler.compile(generate(0)[0], "ref")
+    for target in arguments.target:
+        compiler.compile(generate(0)[0], target)
     failures = 0
-    for seed in range(arguments.first, arguments.first + arguments.count):
+    for done, seed in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
         child = multiprocessing.get_context("fork").Process(target=try_seed, args=(seed, arguments))
         child.start()
         child.join(_DEADLINE_SECONDS)
@@ -58,7 +60,8 @@ def main():
             child.kill()
             child.join()
         failures += child.exitcode != 0
-    print(f"{failures} of {arguments.count} seeds failed")
+        if done % 100 == 0 or done == arguments.count:
+            print(f"{failures} of {done} seeds failed", flush=True)
     return bool(failures)
 
 

@@ -11,7 +11,8 @@ _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3}
 
 def check(model, inputs, outputs, target, precision="fp32"):
     """One program serves all feeds."""
-    program = compiler.compile(model, target, precision, options=compiler.Options(verify=True))
+    options = compiler.Options(cache=False, threads=2, verify=True)
+    program = compiler.compile(model, target, precision, options=options)
     for feed in range(FEEDS):
         results = program.run({x.name: x.arrays[feed] for x in inputs})
         for x, result in zip(outputs, results, strict=True):
