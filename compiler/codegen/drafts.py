@@ -7,14 +7,24 @@ from dataclasses import dataclass
 from compiler.codegen.body import Body, Scope, Term
 from compiler.codegen.context import Context
 from compiler.codegen.elements import Elements
+from compiler.codegen.nests import gpu_width
 from compiler.ir import dims
 from compiler.ir.dims import Dim
+from compiler.ir.types import Shape
 from compiler.plan import Buffer, Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import Index
+from compiler.schedule.indexing import Index, Order, unflatten
 
 _THREADS = 128
 _TASK_ELEMENTS = 1 << 14
+_CPU_WIDTHS = (64, 32, 16, 8, 4, 1)
+
+
+def lane_width(context: Context, group: Group, size: Dim) -> int:
+    """Lanes that divide an axis of `size`."""
+    if context.architecture.is_gpu:
+        return gpu_width(group, size)
+    return next(width for width in _CPU_WIDTHS if dims.is_multiple(size, width))
 
 
 class Flat:
@@ -42,9 +52,18 @@ class Flat:
             self.elements.scope = scope
             yield scope, self.body.variable(Term("unit", "ix", scope), self._units)
 
+    @contextmanager
+    def run(self, shape: Shape, order: Order, width: int) -> Iterator[tuple[Scope, Index]]:
+        """For units that are runs of `width` elements, of a tensor that lies in `order`."""
+        with self.unit() as (scope, unit):
+            flat = unit * width + self.body.add_lanes(scope, width)
+            index = unflatten(flat, [shape[axis] for axis in order])
+            yield scope, tuple(index[order.index(axis)] for axis in range(len(shape)))
+
     def launch(self, kind: str, *headers: str, enabled: Dim = 1) -> Launch:
         blocks = dims.ceil_div(self._units, self._each) * enabled
         threads = _THREADS if self.body.gpu else 1
+        headers = ("gpu/gpu.h", *headers) if self.body.gpu else headers
         return self.function.launch(
             kind, self.body.text(), blocks, threads=threads, headers=headers
         )

@@ -7,6 +7,7 @@ from compiler.codegen.cpu_gemm import generate_cpu_gemm
 from compiler.codegen.gpu_gemm import generate_attention, generate_gpu_gemm
 from compiler.codegen.nests import generate_nest
 from compiler.codegen.ordered import generate_compact, generate_cumulative, generate_scatter
+from compiler.codegen.sampling import generate_roi_align
 from compiler.codegen.sorting import generate_top_k
 from compiler.codegen.suppression import generate_suppression
 from compiler.errors import Error
@@ -22,6 +23,7 @@ _TEMPLATES: dict[type, Generator] = {
     p.Scatter: generate_scatter,
     p.Cumulative: generate_cumulative,
     p.Compact: generate_compact,
+    p.RoiAlign: generate_roi_align,
     p.TopK: generate_top_k,
     p.Suppress: generate_suppression,
 }

@@ -4,7 +4,7 @@ from compiler.codegen import scalars
 from compiler.codegen.accumulators import Accumulator
 from compiler.codegen.body import Term
 from compiler.codegen.context import Context
-from compiler.codegen.drafts import Call, Flat
+from compiler.codegen.drafts import Call, Flat, lane_width
 from compiler.codegen.memory import store
 from compiler.codegen.nests import gpu_width
 from compiler.codegen.sorting import SCAN_BYTES
@@ -30,29 +30,30 @@ def generate_scatter(context: Context, group: Group) -> list[Launch]:
     root = group.root
     assert isinstance(root.op, p.Scatter)
     data, indices, updates = root.inputs
-    buffer = context.buffer(root)
+    buffer, order = context.buffer(root), context.layouts.orders[root]
+    # Lanes stay within a row, since two updates of different rows may go to one place.
+    width = lane_width(context, group, root.shape[order[-1]]) if root.rank > 1 else 1
 
-    copy = Flat(context, group, root.size)
-    with copy.unit() as (scope, unit):
-        element = copy.elements.at(data, unflatten(unit, root.shape))
-        store(copy.body, scope, buffer, unit, element)
+    copy = Flat(context, group, root.size // width, width)
+    with copy.run(root.shape, order, width) as (scope, index):
+        store(copy.body, scope, buffer, context.offset(root, index), copy.elements.at(data, index))
 
-    put = Flat(context, group, updates.size, work=None)
-    with put.unit() as (scope, unit):
-        index = unflatten(unit, updates.shape)
+    put = Flat(context, group, updates.size // width, work=None)
+    body = put.body
+    with put.run(updates.shape, order, width) as (scope, index):
         at = put.elements.position(root, indices, index[:1], 0, True)
-        place = put.body.index(context.offset(root, (at, *index[1:])))
-        target = f"{put.function.buffer(buffer, written=True)}[{{0}}]"
-        statement = _update(root.op.op, buffer.dtype, target, put.body.gpu)
-        exists = put.body.index(root.shape[0])
-        update = put.elements.at(updates, index)
-        put.body.write(f"if ({{2}} > 0) {statement};", place, update, exists, scope=scope)
+        place, update = context.offset(root, (at, *index[1:])), put.elements.at(updates, index)
+        with body.block(scope, f"if ({body.index(root.shape[0]).text} > 0)") as inner:
+            if root.op.op is None:
+                store(body, inner, buffer, place, update)
+            else:
+                target = f"{put.function.buffer(buffer, written=True)}[{{0}}]"
+                statement = _update(root.op.op, buffer.dtype, target, body.gpu)
+                body.write(f"{statement};", body.index(place), update, scope=inner)
     return [copy.launch("scatter"), put.launch("scatter")]
 
 
-def _update(op: Op | None, dtype: DType, target: str, gpu: bool) -> str:
-    if op is None:
-        return f"{target} = {scalars.encode(dtype).format('{1}')}"
+def _update(op: Op, dtype: DType, target: str, gpu: bool) -> str:
     if gpu and op is Op.ADD and dtype in (F32, I32):
         return f"atomic_add(&{target}, {{1}})"
     old = scalars.decode(dtype).format("old" if gpu else target)

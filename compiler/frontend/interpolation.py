@@ -55,9 +55,7 @@ def zero_outside(b: Builder, taps: Sequence[Tap], size: Dim) -> list[Tap]:
     ]
 
 
-def sample(
-    b: Builder, images: Value, image: Value, taps: Sequence[Sequence[Tap]], combine: Op = Op.ADD
-) -> Value:
+def sample(b: Builder, images: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> Value:
     """Samples [..., channels] of images [N, channels, ...], given the taps of each spatial axis.
 
     `image` says which image a sample is from; it and the taps broadcast to the samples' shape.
@@ -72,4 +70,4 @@ def sample(
             pixel = b.add(b.mul(pixel, size), tap.index)
         weight = functools.reduce(b.mul, [tap.weight for tap in corner])
         terms.append(b.mul(b.take(pixels, pixel), b.unsqueeze(b.cast(weight, images.dtype), -1)))
-    return functools.reduce(functools.partial(b.apply, combine), terms)
+    return functools.reduce(b.add, terms)

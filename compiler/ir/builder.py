@@ -95,7 +95,8 @@ class Builder(Emitter):
     def nonzero(self, mask: Value) -> Value:
         """Where a boolean vector is true. Asked again, it gives the same tensor and length."""
         if mask not in self._positions:
-            count = Symbol(f"the number of elements that {self.origin} finds")
+            most = min(dims.bounds(mask.size)[1], dims.MAX_SIZE)
+            count = Symbol(f"the number of elements that {self.origin} finds", 0, most)
             self._positions[mask] = self.emit(p.NonZero(count), mask)
         return self._positions[mask]
 

@@ -79,6 +79,16 @@ def fold(op: Primitive, inputs: Sequence[Value], types: Types) -> list[Primitive
     return [source_of(folded.ravel().tolist(), folded.shape, types[0].dtype)]
 
 
+def folds_on_dims(op: Primitive, dtypes: Sequence[DType]) -> bool:
+    """Whether `fold` takes it where its operands are small tensors of dimensions. `dtypes` are
+    theirs and its result's."""
+    if any(dtype not in _SIZE_TYPES for dtype in dtypes):
+        return False
+    if isinstance(op, p.Elementwise):
+        return op.op in _ON_DIMS and (op.op not in _LOGICAL or dtypes[0] == BOOL)
+    return isinstance(op, (*p.VIEWS, p.Concat, p.Cast, p.Reduce)) and not op.mentioned_symbols()
+
+
 def _limit(op: Primitive) -> int:
     # A broadcast or an iota costs a kernel nothing, and its contents would cost it loads.
     return MAX_SIZES * 16 if isinstance(op, p.Broadcast | p.Iota) else MAX_FOLDED_ELEMENTS

@@ -7,7 +7,7 @@ from compiler.errors import Category
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
-from compiler.ir.dims import Dim, Symbol, symbols_of
+from compiler.ir.dims import MAX_SIZE, Dim, Symbol, symbols_of
 from compiler.ir.emitter import close
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Value, expect
@@ -33,7 +33,8 @@ def branch(b: Builder, condition: Dim, then: Arm, otherwise: Arm) -> Sequence[Va
         shape = list(x.shape)
         for axis, size in enumerate(x.shape):
             if size != y.shape[axis] or not inner.isdisjoint(symbols_of(size)):
-                fresh.append(_result_size(b, axis))
+                most = max(dims.bounds(size)[1], dims.bounds(y.shape[axis])[1])
+                fresh.append(_result_size(b, axis, most))
                 shape[axis] = fresh[-1]
         types.append(x.type.with_shape(shape))
     op = p.If(condition, regions[0], regions[1], tuple(types), tuple(fresh))
@@ -83,8 +84,8 @@ def _loosened(b: Builder, before: TensorType, after: TensorType, fresh: list[Sym
     return before.with_shape(shape)
 
 
-def _result_size(b: Builder, axis: int) -> Symbol:
-    return Symbol(f"axis {axis} of a result of {b.origin or 'a region'}")
+def _result_size(b: Builder, axis: int, most: int = MAX_SIZE) -> Symbol:
+    return Symbol(f"axis {axis} of a result of {b.origin or 'a region'}", 0, min(most, MAX_SIZE))
 
 
 def _defined_in(*regions: Graph) -> set[Symbol]:

@@ -11,7 +11,9 @@ from compiler.options import Options
 from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.expansion import expand_primitives
+from compiler.passes.loops import stack_what_loops_append
 from compiler.passes.precision import choose_precision
+from compiler.passes.reads import read_at_the_source
 from compiler.passes.rewriting import Goal
 from compiler.passes.siblings import merge_sibling_matmuls
 from compiler.passes.attention import recognise_attention
@@ -27,6 +29,8 @@ _OPTIONAL: tuple[Pass, ...] = (
     merge_sibling_matmuls,
     recognise_attention,
     fold_strides_into_channels,
+    read_at_the_source,
+    stack_what_loops_append,
     split_long_reductions,
 )
 _REQUIRED: tuple[Pass, ...] = (

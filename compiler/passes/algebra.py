@@ -22,6 +22,7 @@ def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
         _lossless_cast,
         _broadcast_last,
         _merge_views,
+        _part_of_concat,
         _shared_matrix,
         _scale_after_matmul,
     )
@@ -109,6 +110,21 @@ def _merge_views(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value |
         return None
     source, shape = x.inputs[0] if isinstance(x.op, p.Reshape) else x, b.node.outputs[0].shape
     return source if source.shape == shape else b.emit(p.Reshape(shape), source)
+
+
+def _part_of_concat(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Detectors join the levels of their pyramids only to split them again."""
+    joined = inputs[0].op
+    if not isinstance(op, p.Slice) or not isinstance(joined, p.Concat):
+        return None
+    axis, start = joined.axis, op.starts[joined.axis]
+    for part in inputs[0].inputs if op.steps[axis] == 1 else ():
+        if start == 0 and op.shape[axis] == part.shape[axis]:
+            for each, bounds in enumerate(zip(op.starts, op.shape, op.steps, strict=True)):
+                part = part if each == axis else b.slice(part, each, *bounds)
+            return part
+        start -= part.shape[axis]
+    return None
 
 
 def _shared_matrix(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

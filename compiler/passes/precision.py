@@ -76,6 +76,8 @@ def _roundable(graph: Graph) -> set[Value]:
             leads.update(floats)
         if isinstance(node.op, p.NonMaxSuppression | p.Suppress):
             exact.add(node.inputs[0])
+        elif isinstance(node.op, p.RoiAlign) and exact.isdisjoint(node.outputs):
+            exact.add(node.inputs[1])
         elif _discretises(node) or not exact.isdisjoint(node.outputs):
             exact.update(floats)
     return leads - exact - set(graph.results)
@@ -95,6 +97,8 @@ def _kind(node: Node, operands: list[_Kind]) -> _Kind:
         return _Kind.LARGE if small and _magnitude(node.outputs[0]) > _LARGEST else _Kind.OTHER
     if op.regions:
         return _Kind.OTHER
+    if isinstance(op, p.RoiAlign):
+        return operands[0]
     if isinstance(op, p.Reduce) or (isinstance(op, p.Scatter) and op.op):
         return _Kind.STATISTIC
     if is_op(op, *_TAMING) or (is_op(op, Op.DIV) and operands[1] is _Kind.STATISTIC):

@@ -47,8 +47,11 @@ class Rewriter(Builder):
 Rule: TypeAlias = Callable[[Rewriter, Primitive, Sequence[Value]], Value | None]
 """Given a primitive with one result and its new inputs: the new result, or None to keep it."""
 
+RegionRule: TypeAlias = Callable[[Rewriter, Primitive, Sequence[Value]], Sequence[Value] | None]
+"""The same for a branch or a loop, with all of its results."""
 
-def rewrite(graph: Graph, *rules: Rule) -> Graph:
+
+def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Graph:
     """Apply to each node, in regions too, the first rule that takes it."""
     b = Rewriter(graph)
     new = {value: Value(value.type) for value in graph.params}
@@ -56,9 +59,10 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
         b.node, b.origin, op = node, node.origin, node.op
         inputs = [new[value] for value in node.inputs]
         if op.regions:
-            op = op.with_regions([rewrite(region, *rules) for region in op.regions])
+            op = op.with_regions([rewrite(each, *rules, regions=regions) for each in op.regions])
         try:
-            outputs = _rebuild(b, op, inputs, rules)
+            outputs = regions(b, op, inputs) if regions and op.regions else None
+            outputs = outputs or _rebuild(b, op, inputs, rules)
         except Error as error:
             if node.origin and not error.operator:
                 error.operator, error.node = node.origin.operator, node.origin.name

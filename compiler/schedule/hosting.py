@@ -8,6 +8,8 @@ from compiler.ir.types import STRING
 
 _MOST_ELEMENTS = 1024
 """In a tensor that counts as shape arithmetic."""
+_MOST_FETCHED = 1 << 16
+"""The elements of a parameter that is fetched whole, for the sake of a few."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ def place(graph: Graph) -> Placement:
     hosted: dict[Node, Graph] = {}
     for node in graph.nodes:
         if _needs_host(node):
-            hosted[node] = _with_arithmetic(node, arithmetic)
+            hosted[node] = _with_arithmetic(node, arithmetic, _views_of_parameter(node))
         elif _is_arithmetic(node, arithmetic):
             arithmetic.update(node.outputs)
     needed, nodes = set(graph.results), []
@@ -50,18 +52,37 @@ def _is_arithmetic(node: Node, arithmetic: set[Value]) -> bool:
     return small and plain and arithmetic.issuperset(node.inputs)
 
 
-def _with_arithmetic(last: Node, arithmetic: set[Value]) -> Graph:
+def _views_of_parameter(node: Node) -> list[Value]:
+    """The way from what a read needs back to a parameter, if it has only views.
+
+    The host fetches a tensor once, so a loop that reads one row in each iteration waits only in
+    the first.
+    """
+    if not isinstance(node.op, p.Read):
+        return []
+    views, (source,) = [], node.inputs
+    while isinstance(source.op, p.VIEWS):
+        views.append(source)
+        (source,) = source.inputs
+    small = not isinstance(source.size, int) or source.size <= _MOST_FETCHED
+    return views if source.node is None and small else []
+
+
+def _with_arithmetic(last: Node, arithmetic: set[Value], views: list[Value]) -> Graph:
+    def is_computed(value: Value) -> bool:
+        return value in arithmetic or value in views
+
     ordered: dict[Node, None] = {}
     pending = [last]
     while pending:
         missing = [
             value.node
             for value in pending[-1].inputs
-            if value in arithmetic and value.node and value.node not in ordered
+            if is_computed(value) and value.node and value.node not in ordered
         ]
         if missing:
             pending.extend(missing)
         else:
             ordered[pending.pop()] = None
-    params = dict.fromkeys(value for value in last.inputs if value not in arithmetic)
+    params = dict.fromkeys(x for node in ordered for x in node.inputs if not is_computed(x))
     return Graph(tuple(params), tuple(ordered), last.outputs)

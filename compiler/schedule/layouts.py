@@ -156,8 +156,10 @@ class _Assigner:
     def _inherited(self, node: Node) -> Order:
         (value,), op, orders = node.outputs, node.op, self.layouts.orders
         match op:
-            case p.Conv():
+            case p.Conv() | p.RoiAlign():
                 return with_innermost(value.rank, 1)
+            case p.Scatter():
+                return (0, *(axis for axis in orders[node.inputs[2]] if axis))
             case p.Transpose():
                 return tuple(op.order.index(axis) for axis in orders[node.inputs[0]])
             case p.Reshape():

@@ -66,7 +66,7 @@ def mtcnn():
     cells = net.Transpose(net.NonZero(net.Greater(faces, 0.6)))
     origins = net.to_float(net.Gather(cells, [2, 1, 2, 1], axis=1)) * 2.0
     shifts = net.GatherND(net.Transpose(net.conv(x, 4, 1), perm=[0, 2, 3, 1]), cells)
-    boxes = origins + [0.0, 0.0, 12.0, 12.0] + net.Tanh(shifts)
+    boxes = origins + np.float32([0, 0, 12, 12]) + net.Tanh(shifts)
     boxes = net.Gather(boxes, suppress(net, boxes, net.GatherND(faces, cells), 0.4))
     images = net.Expand([0], net.cut(net.Shape(boxes), 0, 1))
     crops = net.RoiAlign(image, boxes, images, output_height=12, output_width=12, sampling_ratio=2)

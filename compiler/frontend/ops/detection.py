@@ -2,9 +2,7 @@
 
 import math
 
-from compiler.frontend import interpolation
-from compiler.frontend.idioms import clip, of_rank, stack, unstack
-from compiler.frontend.interpolation import Tap
+from compiler.frontend.idioms import of_rank, unstack
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import read_one, scalar, widen
 from compiler.frontend.registry import operator
@@ -15,9 +13,6 @@ from compiler.ir.dims import MAX_SIZE, Dim, Symbol
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I64
-
-_SAMPLE_RANK = 5
-"""RoiAlign's samples are [box, bin row, bin column, row in the bin, column in the bin]."""
 
 
 @operator("NonMaxSuppression", since=10)
@@ -32,7 +27,8 @@ def non_max_suppression(b: Builder, node: Node) -> Value:
     per_class = 0 if limit is None else dims.clamp(read_one(b, limit), 0, MAX_SIZE)
     overlap = b.scalar(0, F32) if overlap is None else scalar(b, overlap)
     floor = b.scalar(-math.inf, F32) if floor is None else scalar(b, floor)
-    kept = Symbol(f"the number of boxes that {b.origin} keeps")
+    most = dims.bounds(batch * scores.shape[1] * dims.minimum(per_class, count))[1]
+    kept = Symbol(f"the number of boxes that {b.origin} keeps", 0, min(most, MAX_SIZE))
     return b.emit(p.NonMaxSuppression(per_class, kept), boxes, scores, overlap, floor)
 
 
@@ -45,53 +41,18 @@ def roi_align(b: Builder, node: Node) -> Value:
     ratio = node.integer("sampling_ratio")
     if min(bins) < 1 or ratio < 0:
         raise invalid("the output's size must be positive, and sampling_ratio not negative")
-    starts, extents = _spans(b, node, boxes)
-    steps = [b.div(extent, count) for extent, count in zip(extents, bins, strict=True)]
-    if ratio:
-        counts, most = [b.scalar(ratio, boxes.dtype)] * 2, list[Dim]([ratio] * 2)
-    else:
-        # Each box has its own number of samples. All get the greatest, and the excess is masked.
-        counts = [b.apply(Op.CEIL, step) for step in steps]
-        greatest = [b.reduce(Op.MAX, b.cast(n, I64), range(n.rank), keep=False) for n in counts]
-        most = b.read(b.maximum(stack(b, greatest), 1), 1, MAX_SIZE)
-    taps, used = [], []
-    for axis, (start, step, count) in enumerate(zip(starts, steps, counts, strict=True)):
-        number = b.cast(b.iota(most[axis], 3 + axis, _SAMPLE_RANK), boxes.dtype)
-        first = b.mul(b.cast(b.iota(bins[axis], 1 + axis, _SAMPLE_RANK), boxes.dtype), step)
-        within = b.div(b.mul(b.add(number, 0.5), step), b.maximum(count, 1))
-        taps.append(_taps(b, b.add(b.add(start, first), within), x.shape[2 + axis]))
-        used.append(b.less(number, count))
-    combine = node.choice("mode", {"avg": Op.ADD, "max": Op.MAX})
-    image = b.unsqueeze(image, *range(1, _SAMPLE_RANK))
-    samples = interpolation.sample(b, widen(b, x), image, taps, combine)
-    if not ratio:
-        mask = b.unsqueeze(b.apply(Op.AND, *used), -1)
-        samples = b.where(mask, samples, p.identity(combine, samples.dtype))
-    y = b.reduce(combine, samples, [3, 4])
-    total = b.unsqueeze(b.mul(*(b.maximum(count, 0) for count in counts)), -1)
-    if combine is Op.ADD:
-        y = b.div(y, b.maximum(total, 1))
-    elif not ratio:
-        y = b.where(b.equal(total, 0), 0, y)
-    return b.cast(b.move_axis(b.squeeze(y, 3, 4), -1, 1), x.dtype)
+    op = p.RoiAlign(node.choice("mode", {"avg": Op.ADD, "max": Op.MAX}), bins, ratio)
+    return b.cast(b.emit(op, widen(b, x), _spans(b, node, boxes), image), x.dtype)
 
 
-def _spans(b: Builder, node: Node, boxes: Value) -> tuple[list[Value], list[Value]]:
-    """The boxes' starts and extents on the feature map, down and then across."""
+def _spans(b: Builder, node: Node, boxes: Value) -> Value:
+    """The boxes' starts and extents on the feature map, each down and then across."""
     modes = {"half_pixel": True, "output_half_pixel": False}
     centred = node.choice("coordinate_transformation_mode", modes, "output_half_pixel")
     boxes = b.sub(b.mul(boxes, node.number("spatial_scale")), 0.5 if centred else 0)
-    left, top, right, bottom = unstack(b, b.unsqueeze(boxes, *range(1, _SAMPLE_RANK)), -1)
-    extents = [b.sub(bottom, top), b.sub(right, left)]
-    return [top, left], extents if centred else [b.maximum(each, 1) for each in extents]
-
-
-def _taps(b: Builder, place: Value, size: Dim) -> list[Tap]:
-    """A sample within one element of the image takes its edge; one further out is zero."""
-    near = b.equal(place, clip(b, place, -1, size))
-    taps = interpolation.linear_taps(b, clip(b, place, 0, size - 1))
-    taps = [Tap(tap.index, b.where(near, tap.weight, 0)) for tap in taps]
-    return interpolation.edge_outside(b, taps, size)
+    starts, ends = (b.slice(boxes, 1, at, 2, -1) for at in (1, 3))
+    extents = b.sub(ends, starts)
+    return b.cast(b.concat([starts, extents if centred else b.maximum(extents, 1)], 1), F32)
 
 
 @operator("MaxRoiPool")

@@ -12,7 +12,7 @@ from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation
-from compiler.ir.types import BOOL, I64, STRING, Shape, is_float
+from compiler.ir.types import BOOL, I64, STRING, Shape, is_float, replaced
 
 _COMBINE = {"none": None, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op.MAX}
 _ON_BOOLEANS: dict[Op | None, Op] = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
@@ -93,29 +93,47 @@ def gather_nd(b: Builder, node: Node) -> Value:
 
 @operator("Scatter", "ScatterElements")
 def scatter_elements(b: Builder, node: Node) -> Value:
-    x, indices, _ = node.inputs(3)
-    flat = _element_index(b, x, indices, node.integer("axis"))
-    return _scatter(b, node, b.reshape(x, [x.size]), flat)
+    x, indices, updates = node.inputs(3)
+    axis = normal_axis(node.integer("axis"), x.rank)
+    if slabs := _slab_indices(b, x, indices, axis):
+        updates = b.match(updates, indices.shape, "the updates do not fit the indices")
+        y = _scatter(b, node, b.move_axis(x, axis, 0), slabs, b.move_axis(updates, axis, 0))
+        return b.move_axis(y, 0, axis)
+    flat = _element_index(b, x, indices, axis)
+    return b.reshape(_scatter(b, node, b.reshape(x, [x.size]), flat, updates), x.shape)
+
+
+def _slab_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value | None:
+    """The vector that `indices` only repeats over the other axes, if it covers them whole."""
+    same = indices.rank == x.rank and replaced(indices.shape, axis) == replaced(x.shape, axis)
+    if not same or not isinstance(indices.op, p.Broadcast):
+        return None
+    (vector,), length = indices.inputs, indices.shape[axis]
+    if any(size != 1 for size in replaced(vector.shape, axis)):
+        return None
+    return b.broadcast(b.reshape(vector, [vector.size]), [length])
 
 
 @operator("ScatterND")
 def scatter_nd(b: Builder, node: Node) -> Value:
-    return _scatter(b, node, *_rows(b, node, 0))
-
-
-def _scatter(b: Builder, node: Node, rows: Value, indices: Value) -> Value:
     x, _, updates = node.inputs(3)
+    return b.reshape(_scatter(b, node, *_rows(b, node, 0), updates), x.shape)
+
+
+def _scatter(b: Builder, node: Node, rows: Value, indices: Value, updates: Value) -> Value:
     updates = b.match(updates, indices.shape + rows.shape[1:], "the updates do not fit the indices")
     updates = b.reshape(updates, (indices.size, *rows.shape[1:]))
     indices = b.reshape(indices, [indices.size])
     reduction = node.one_of("reduction", *_COMBINE, "mean", default="none")
-    if reduction != "none" and (x.dtype == STRING or (x.dtype == BOOL and reduction == "mean")):
-        raise invalid(f"cannot take the {reduction} of {x.dtype.name}")
+    if reduction != "none" and (
+        rows.dtype == STRING or (rows.dtype == BOOL and reduction == "mean")
+    ):
+        raise invalid(f"cannot take the {reduction} of {rows.dtype.name}")
     if reduction == "mean":
-        return b.reshape(b.cast(_scatter_mean(b, rows, indices, updates), x.dtype), x.shape)
+        return b.cast(_scatter_mean(b, rows, indices, updates), rows.dtype)
     op = _COMBINE[reduction]
-    op = _ON_BOOLEANS.get(op, op) if x.dtype == BOOL else op
-    return b.reshape(b.emit(p.Scatter(op), rows, indices, updates), x.shape)
+    op = _ON_BOOLEANS.get(op, op) if rows.dtype == BOOL else op
+    return b.emit(p.Scatter(op), rows, indices, updates)
 
 
 def _scatter_mean(b: Builder, rows: Value, indices: Value, updates: Value) -> Value:

@@ -13,6 +13,7 @@ from compiler.ir.primitives.index_maps import (
     Transpose,
 )
 from compiler.ir.primitives.reductions import Cumulative, Reduce, Window, WindowReduce, identity
+from compiler.ir.primitives.sampling import RoiAlign
 from compiler.ir.primitives.selection import (
     Compact,
     NonMaxSuppression,
@@ -53,6 +54,7 @@ __all__ = [
     "Relation",
     "Require",
     "Reshape",
+    "RoiAlign",
     "Scatter",
     "Sizes",
     "Slice",

@@ -1,4 +1,4 @@
-"""The kernels in which the data decides what goes where, at sizes that reach each of their paths."""
+"""The kernels in which the data decides what goes where, at sizes that reach each path."""
 
 import numpy as np
 import pytest

@@ -1,0 +1,87 @@
+"""Turns a tensor that a loop extends in each iteration into a stacked output.
+
+Extending it copies all that it has so far, which is quadratic. It is how `torch.cat` in a scripted
+loop is exported.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim, Symbol
+from compiler.ir.folding import scalar_of
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.types import replaced
+from compiler.passes.rewriting import Goal, Rewriter, rewrite
+
+_Item = TypeVar("_Item")
+
+
+def stack_what_loops_append(graph: Graph, goal: Goal) -> Graph:
+    if not any(isinstance(node.op, p.Loop) for node in graph.walk()):
+        return graph
+    return rewrite(graph, regions=_stacked)
+
+
+def _stacked(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    if not isinstance(op, p.Loop):
+        return None
+    slot = next((slot for slot in range(op.carried) if _only_grows(op, slot)), None)
+    if slot is None:
+        return None
+    initial, param, grown = inputs[slot], op.body.params[slot], op.body.results[1 + slot]
+    assert isinstance(grown.op, p.Concat)
+    axis, part = grown.op.axis, grown.inputs[1]
+    # Off the joined axis its sizes never change, so they are known before the loop.
+    for size, actual in zip(
+        replaced(param.shape, axis), replaced(initial.shape, axis), strict=True
+    ):
+        if size in op.fresh:
+            _define(b, size, actual)
+    fresh = [symbol for symbol in op.fresh if symbol not in param.shape]
+    count: Dim = dims.maximum(op.trips, 0)
+    if len(op.types) > op.carried:
+        count = op.types[op.carried].shape[0]
+    elif scalar_of(op.body.results[0]) != 1:
+        fresh.append(count := Symbol(f"the number of iterations of {b.origin}"))
+    body = Graph(
+        _without(op.body.params, slot),
+        tuple(node for node in op.body.nodes if node is not grown.node),
+        (*_without(op.body.results, 1 + slot), part),
+    )
+    types = (*_without(op.types, slot), part.type.with_shape((count, *part.shape)))
+    loop = p.Loop(op.trips, op.iteration, body, op.carried - 1, types, tuple(fresh))
+    others = _without(inputs, slot)
+    *results, stack = _stacked(b, loop, others) or b.emit_all(loop, *others)
+    shape = replaced(part.shape, axis, count * part.shape[axis])
+    whole = b.concat([initial, b.reshape(b.move_axis(stack, 0, axis), shape)], axis)
+    _define(b, param.shape[axis], whole.shape[axis])
+    return [*results[:slot], b.emit(p.Reshape(param.shape), whole), *results[slot:]]
+
+
+def _only_grows(loop: p.Loop, slot: int) -> bool:
+    """Whether the body appends a fixed length to a carried value, and never looks at it."""
+    param, grown = loop.body.params[slot], loop.body.results[1 + slot]
+    if not isinstance(grown.op, p.Concat) or len(grown.inputs) != 2 or grown.inputs[0] is not param:
+        return False
+    users, length = loop.body.users(), param.shape[grown.op.axis]
+    return (
+        users[param] == [grown.node]
+        and users[grown] == [None]
+        and length in loop.fresh
+        and isinstance(grown.inputs[1].shape[grown.op.axis], int)
+        and not any(length in node.symbols() for node in loop.body.nodes if node is not grown.node)
+        and not any(
+            length in dims.symbols_of(*x.shape) for x in loop.body.results if x is not grown
+        )
+    )
+
+
+def _define(b: Rewriter, symbol: Dim, size: Dim) -> None:
+    assert isinstance(symbol, Symbol)
+    b.emit_all(p.Read((symbol,)), b.sizes([size]))
+
+
+def _without(items: Sequence[_Item], at: int) -> tuple[_Item, ...]:
+    return (*items[:at], *items[at + 1 :])
