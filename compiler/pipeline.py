@@ -54,7 +54,7 @@ class Summary:
 def read(model: Model, shapes: Shapes | None = None) -> Summary:
     """Imports a model and goes no further."""
     with During(Stage.PARSE):
-        imported = frontend.import_model(model, shapes)
+        imported = frontend.import_model(model, shapes, mapped=True)
         signature, text = imported.signature, format_graph(imported.graph)
     return Summary(signature.inputs, signature.outputs, imported.opsets, imported.operators, text)
 
@@ -79,10 +79,14 @@ def compile(
         resolved = targets.resolve(target)
         info = resolved.describe(resolved.toolchain_description())
     seconds: dict[str, float] = {}
+    skips_required = bool(set(options.skip_passes) & set(passes.REQUIRED_PASSES))
+    interpreted = resolved.architecture is None or skips_required
 
     # Each stage's input is dropped as soon as it can be, since all of them hold the weights.
     with _stage(Stage.PARSE, options, seconds):
-        imported = frontend.import_model(model, shapes)
+        # A device gets its own copy of the weights. Other programs keep the graph's.
+        uploads = resolved.is_runnable and not interpreted
+        imported = frontend.import_model(model, shapes, mapped=uploads)
         graph, signature = imported.graph, imported.signature
         del imported
         if options.dump:
@@ -90,7 +94,7 @@ def compile(
     with _stage(Stage.OPTIMIZE, options, seconds):
         graph = passes.optimize(graph, precision, resolved.architecture, options)
     with _stage(Stage.CODEGEN, options, seconds):
-        if resolved.architecture is None or set(options.skip_passes) & set(passes.REQUIRED_PASSES):
+        if resolved.architecture is None or interpreted:
             compiled = Compiled(info, precision, signature, graph, (), _digest(format_graph(graph)))
             return Program(compiled, Interpreter(graph), seconds)
         plan, contents = weights.detach(codegen.lower(graph, resolved.architecture))

@@ -1,6 +1,7 @@
-"""Tensor data that lies in files beside the model."""
+"""Tensor data that protobuf has not decoded: in files beside the model, or in its own."""
 
 import mmap
+import re
 from pathlib import Path
 
 from onnx import TensorProto
@@ -9,16 +10,29 @@ from compiler.errors import Category, Error
 
 LFS_POINTER = b"version https://git-lfs"
 
+OWN_FILE = "compiler.bytes"
+"""The key of the entry that `wire` gives a tensor: the span of its data in the model's bytes."""
+
+
+def map_file(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        empty = not file.read(1)
+        return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
 
 class ExternalData:
     """Maps each file once, and opens none outside the model's folder."""
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
+    def __init__(self, model: Path | None, own: memoryview) -> None:
+        self._model, self._own = model, own
         self._mapped: dict[str, memoryview] = {}
 
-    def read(self, tensor: TensorProto) -> memoryview:
+    def read(self, tensor: TensorProto) -> memoryview | None:
+        """None where the tensor holds its data itself."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
+        if tensor.data_location != TensorProto.EXTERNAL:
+            span = re.fullmatch("([0-9]+) ([0-9]+)", str(entries.get(OWN_FILE)))
+            return self._own[int(span[1]) : int(span[2])] if span else None
         location = entries.get("location", "")
         if location not in self._mapped:
             self._mapped[location] = self._map(location)
@@ -38,14 +52,12 @@ class ExternalData:
             path = self._confined(location)
             if not path.is_file():
                 raise _refusal(location, "is missing")
-            with path.open("rb") as file:
-                head = file.read(len(LFS_POINTER))
-                if head == LFS_POINTER:
-                    raise _refusal(location, "is a Git LFS pointer: run `git lfs pull`")
-                whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if head else b""
+            data = map_file(path)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise _refusal(location, f"cannot be read: {error}") from None
-        return memoryview(whole)
+        if data[: len(LFS_POINTER)] == LFS_POINTER:
+            raise _refusal(location, "is a Git LFS pointer: run `git lfs pull`")
+        return data
 
     def _confined(self, location: str) -> Path:
         if self._model is None:

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from onnx import ModelProto
+
 from compiler.errors import Category, Error, Stage
 from compiler.frontend import packing, paths
 from compiler.frontend.blocks import Block, Step
 from compiler.frontend.containers import Item, Listed
+from compiler.frontend.external import ExternalData
 from compiler.frontend.loading import Model, load_model
 from compiler.frontend.parser import Parser
 from compiler.frontend.paths import Fork, Path, Tree
@@ -33,10 +36,12 @@ class Imported:
     """How many nodes of each operator the file has."""
 
 
-def import_model(model: Model, shapes: Shapes | None = None) -> Imported:
+def import_model(model: Model, shapes: Shapes | None = None, *, mapped: bool = False) -> Imported:
+    """With `mapped`, the graph's constants are views of the model's file. That saves reading it,
+    but whatever is kept must be copied, since the user may overwrite the file."""
     blockers: list[Error] = []
     try:
-        return _import(model, shapes or {}, blockers)
+        return _import(*load_model(model, mapped), shapes or {}, blockers)
     except AlreadyRefused:
         pass
     except Error as error:
@@ -44,8 +49,9 @@ def import_model(model: Model, shapes: Shapes | None = None) -> Imported:
     raise _refusal(blockers)
 
 
-def _import(model: Model, shapes: Shapes, blockers: list[Error]) -> Imported:
-    proto, external = load_model(model)
+def _import(
+    proto: ModelProto, external: ExternalData, shapes: Shapes, blockers: list[Error]
+) -> Imported:
     parser = Parser(proto, external, blockers)
     block, b = parser.main(), Builder()
     expect(bool(block.outputs), "the graph has no outputs", Category.INVALID_MODEL)

@@ -176,7 +176,8 @@ class Node:
                 if found.type == AttributeProto.TENSOR
                 else tensors.decode_sparse(found.sparse_tensor, self.external)
             )
-        return self.decoded[name]
+        # Only constants may stay views of the model's file; a primitive would keep its array.
+        return self.decoded[name] if self.operator == "Constant" else self.decoded[name].copy()
 
     def graph(self, name: str) -> GraphProto:
         """For what a subgraph declares. `call` builds it."""

@@ -92,7 +92,9 @@ def normal_axes(b: Builder, axes: Sequence[Dim], rank: int) -> list[Dim]:
 
 def axis_flags(b: Builder, axes: Sequence[Dim], rank: int) -> list[Dim]:
     """For each axis, 1 where it is among `axes` and 0 where not. None may be named twice."""
-    flags = [dims.maximum(0, *(dims.if_equal(axis, i) for axis in axes)) for i in range(rank)]
+    flags: list[Dim] = [int(i in axes) for i in range(rank)]
+    if static(axes) is None:
+        flags = [dims.maximum(0, *(dims.if_equal(axis, i) for axis in axes)) for i in range(rank)]
     b.require(sum(flags), Relation.EQUAL, len(axes), "an axis is named twice")
     return flags
 

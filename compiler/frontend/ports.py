@@ -67,7 +67,7 @@ def read_inputs(
         inputs.ports.append(port)
         inputs.items[info.name] = _parameters(b, port, inputs.params)
         if default is not None:
-            inputs.defaults[name] = default
+            inputs.defaults[name] = default.copy()
     return inputs
 
 

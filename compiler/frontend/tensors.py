@@ -34,12 +34,10 @@ def code_of(dtype: DType) -> int:
 
 
 def decode(tensor: TensorProto, external: ExternalData) -> Array:
-    """The tensor's contents. Raw bytes are used in place, and external ones are mapped."""
+    """The tensor's contents. Raw bytes are used in place, aligned or not."""
     dtype, shape = dtype_of(tensor.data_type), _shape(tensor)
-    stored: bytes | memoryview | None = None
-    if tensor.data_location == TensorProto.EXTERNAL:
-        stored = external.read(tensor)
-    elif tensor.HasField("raw_data") and dtype != STRING:
+    stored: bytes | memoryview | None = external.read(tensor)
+    if stored is None and tensor.HasField("raw_data") and dtype != STRING:
         stored = tensor.raw_data
     try:
         if stored is None:
@@ -47,11 +45,10 @@ def decode(tensor: TensorProto, external: ExternalData) -> Array:
         if _is_packed(dtype):
             whole = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(stored))
             return onnx.numpy_helper.to_array(whole)
-        array = np.frombuffer(stored, dtype).reshape(shape)
+        return np.frombuffer(stored, dtype).reshape(shape)
     except (ValueError, TypeError, IndexError, OverflowError) as error:
         message = f"the data of tensor {tensor.name!r} is not {dtype.name}{list(shape)}: {error}"
         raise Error(Category.INVALID_MODEL, message) from None
-    return array if array.flags.aligned else array.copy()
 
 
 def decode_sparse(sparse: SparseTensorProto, external: ExternalData) -> Array:

@@ -104,10 +104,9 @@ class Builder(Emitter):
 
     def require(self, left: Dim, relation: Relation, right: Dim, message: str) -> None:
         """Refuse the model now if the relation cannot hold, or a run in which it does not."""
-        check = p.Require(left, relation, right, message)
         holds = relation.holds(left, right)
         if holds is None:
-            self.emit_all(check)
+            self.emit_all(p.Require(left, relation, right, message))
         elif not holds:
             raise Error(Category.SHAPE, f"{message}: {left} {relation.value} {right}")
 
@@ -123,7 +122,8 @@ class Builder(Emitter):
 
     def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
         shape = tuple(shape)
-        self.require(dims.product(shape), Relation.EQUAL, x.size, "a reshape changes the size")
+        if shape != x.shape:
+            self.require(dims.product(shape), Relation.EQUAL, x.size, "a reshape changes the size")
         return self._reshape(x, shape)
 
     def _reshape(self, x: Value, shape: Shape) -> Value:
@@ -165,6 +165,8 @@ class Builder(Emitter):
         """One-way broadcasting, as `numpy.broadcast_to`."""
         shape = tuple(shape)
         x = self.with_rank(x, len(shape))
+        if x.shape == shape:
+            return x
         for actual, wanted in zip(x.shape, shape, strict=True):
             self.require(actual, Relation.BROADCASTS, wanted, "shapes do not broadcast")
         if x.shape != shape and isinstance(x.op, p.Broadcast):
@@ -176,7 +178,10 @@ class Builder(Emitter):
 
     def common_shape(self, *shapes: Shape) -> Shape:
         """What `shapes` broadcast to, provided that they do."""
-        rank = max(map(len, shapes))
+        longest = max(shapes, key=len)
+        if all(shape == longest[len(longest) - len(shape) :] for shape in shapes):
+            return longest
+        rank = len(longest)
         columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
         return tuple(
             dims.broadcast(*(a for a in sizes if not any(_is_capped(a, b) for b in sizes)))

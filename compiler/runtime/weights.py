@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from compiler.ir.graph import Graph, Node, Value
+from compiler.ir.primitives import Constant
 from compiler.ir.types import STRING, Array, DType
 from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, Plan, Step, Stretch
 from compiler.runtime.device import Device, Tensor, aligned
@@ -81,12 +82,14 @@ def _replace_in_step(step: Step, new: Callable[[Buffer], Buffer]) -> Step:
 
 
 def _isolated(graph: Graph) -> Graph:
-    """A copy whose parameters do not lead back, through their producers, to every weight."""
+    """A copy whose parameters do not lead back, through their producers, to every weight, and
+    whose constants are not views of the model's file."""
     copies = {value: Value(value.type) for value in graph.params}
     nodes = []
     for node in graph.nodes:
         inputs, types = [copies[each] for each in node.inputs], [v.type for v in node.outputs]
-        nodes.append(Node.of(node.op, inputs, types, node.origin))
+        op = Constant(node.op.array.copy()) if isinstance(node.op, Constant) else node.op
+        nodes.append(Node.of(op, inputs, types, node.origin))
         copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
     params, results = (
         tuple(map(copies.__getitem__, each)) for each in (graph.params, graph.results)

@@ -16,7 +16,7 @@ from compiler.ir.types import BOOL, F64, is_float, value_range
 _REAL = {
     name: Op(name.lower())
     for name in (
-        *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid"),
+        *("Sqrt", "Exp", "Expm1", "Log1p", "Erf", "Sigmoid"),
         *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
         *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
         *("Floor", "Ceil", "Round"),

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from compiler.errors import Category, Error
 from compiler.frontend.containers import Item
+from compiler.frontend.idioms import clip
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import widen
 from compiler.frontend.registry import operator
@@ -30,6 +31,7 @@ from compiler.ir.types import (
     arithmetic_type,
     is_float,
     is_integer,
+    value_range,
 )
 
 _EXPONENT_ONLY: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -88,14 +90,18 @@ def convert(b: Builder, x: Value, dtype: DType, saturate: bool = True, mode: str
             return _power_of_two(b, b.cast(x, F32), saturate, mode)
         if saturate and dtype.name.startswith("float8"):
             largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-            x = b.minimum(b.maximum(x, -largest), largest)
+            x = clip(b, x, -largest, largest)
+    if is_float(x.dtype) and is_integer(dtype) and dtype != arithmetic_type(dtype):
+        # ONNX leaves floats outside 4 or 2 bits undefined. Its tests expect ml_dtypes' answer, 0.
+        x = widen(b, x)
+        x = b.where(b.equal(x, clip(b, x, *value_range(dtype))), x, 0)
     return b.cast(x, dtype)
 
 
 def _power_of_two(b: Builder, x: Value, saturate: bool, mode: str) -> Value:
     """The format is an fp32's exponent field, with 255 for NaN."""
     size = b.apply(Op.ABS, x)
-    bits = b.emit(p.Bitcast(I32), b.minimum(b.maximum(size, 2.0**-126), 2.0**127))
+    bits = b.emit(p.Bitcast(I32), clip(b, size, 2.0**-126, 2.0**127))
     exponent = b.apply(Op.SHR, b.add(bits, _ROUNDING[mode]), _MANTISSA_BITS)
     # 2**-127 is the least that the format holds, and a subnormal fp32.
     rounds_to_least = {
@@ -104,7 +110,7 @@ def _power_of_two(b: Builder, x: Value, saturate: bool, mode: str) -> Value:
         "up": b.apply(Op.LE, size, 2.0**-127),
     }
     exponent = b.where(rounds_to_least[mode], 0, exponent)
-    held = size if saturate else b.minimum(b.maximum(size, 2.0**-127), 2.0**127)
+    held = size if saturate else clip(b, size, 2.0**-127, 2.0**127)
     return b.emit(
         p.Bitcast(_EXPONENT_ONLY), b.cast(b.where(b.equal(size, held), exponent, 255), U8)
     )

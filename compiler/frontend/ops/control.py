@@ -27,6 +27,13 @@ def conditional(b: Builder, node: Node) -> Inline:
     return Inline("then_branch" if node.decide(read_one(b, node.input(0))) else "else_branch")
 
 
+class _RankChanged(Error):
+    def __init__(self, before: Value, after: Value) -> None:
+        super().__init__(
+            Category.SHAPE, f"a carried value changes from {before.type} to {after.type}"
+        )
+
+
 class _Changed(Exception):
     """A carried value leaves the body in a form that it did not have on entering."""
 
@@ -45,6 +52,9 @@ def _repeat(b: Builder, trips: Dim, initial: Sequence[Item], body: _Body) -> lis
         state, stacked = results[: len(forms)], results[len(forms) :]
         plain[:] = [not isinstance(item, Maybe) for item in state]
         pairs = [packing.align(b, f, inner, x) for f, x in zip(forms, state, strict=True)]
+        for before, after in pairs:
+            if isinstance(before, Value) and isinstance(after, Value) and before.rank != after.rank:
+                raise _RankChanged(before, after)
         if [_outline(form) for form in forms] != [_outline(form) for form, _ in pairs]:
             raise _Changed([form for form, _ in pairs])
         carried = [x for _, item in pairs for x in packing.tensors_of(inner, item)]
@@ -106,7 +116,29 @@ def loop(b: Builder, node: Node) -> list[Item]:
             raise Error(Category.INVALID_MODEL, "the loop never ends")
         return [proceed, *results]
 
-    return _repeat(b, trips, initial, body)
+    try:
+        return _repeat(b, trips, initial, body)
+    except _RankChanged as error:
+        if error.operator:
+            raise
+        return _with_first_trip_apart(b, node, trips, initial, body)
+
+
+def _with_first_trip_apart(
+    b: Builder, node: Node, trips: Dim, initial: list[Item], body: _Body
+) -> list[Item]:
+    """For a carried value that starts as a stand-in of another rank, such as a scalar zero."""
+    runs = node.decide(dims.if_less(0, trips))
+    proceed, *results = body(b if runs else b.region(), 0, initial)
+    state, first = results[: len(initial)], list(map(_tensor, results[len(initial) :]))
+    if not runs:
+        return [*initial, *(packing.blank(b, x.dtype, (0,) * (x.rank + 1)) for x in first)]
+    more = (trips - 1) * read_one(b, _tensor(proceed))
+    results = _repeat(b, more, state, lambda inner, i, carried: body(inner, i + 1, carried))
+    stacks = []
+    for x, rest in zip(first, map(_tensor, results[len(state) :]), strict=True):
+        stacks.append(b.concat([b.unsqueeze(x, 0), b.reshape(rest, (rest.shape[0], *x.shape))], 0))
+    return [*results[: len(state)], *stacks]
 
 
 def _reversed(b: Builder, x: Value) -> Value:

@@ -24,7 +24,8 @@ from compiler.ir.types import F32, F64, I32, I64, U64, DType, Shape
 
 def uniform(b: Builder, node: Node, shape: Sequence[Dim], dtype: DType, stream: int = 0) -> Value:
     """fp32 or fp64 numbers from 0 up to 1, by SplitMix64. Streams are independent."""
-    seed = repr(node.number("seed")) if node.has("seed") else node.outputs[0]
+    given = node.integer if node.operator == "Dropout" else node.number
+    seed = repr(given("seed")) if node.has("seed") else node.outputs[0]
     key = int.from_bytes(hashlib.sha256(f"{stream} {seed}".encode()).digest()[:8])
     bits = b.add(b.mul(b.cast(b.iota(dims.product(shape)), U64), 0x9E3779B97F4A7C15), key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

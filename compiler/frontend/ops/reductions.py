@@ -9,6 +9,7 @@ from compiler.frontend.operands import axes_of, axis_flags, widen, widened, with
 from compiler.frontend.ops.arithmetic import is_nan
 from compiler.frontend.registry import operator
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation
@@ -102,7 +103,41 @@ def softmax(b: Builder, x: Value, axes: Axes) -> Value:
 
 def log_softmax(b: Builder, x: Value, axes: Axes) -> Value:
     shifted = b.sub(x, b.reduce(Op.MAX, x, axes))
-    return b.sub(shifted, b.apply(Op.LOG, b.reduce(Op.ADD, b.apply(Op.EXP, shifted), axes)))
+    return b.sub(shifted, _log_of_total(b, shifted, axes))
+
+
+def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
+    """`log(sum(exp(shifted)))` where the largest element is 0. Its 1 is kept out of the sum, in
+    which it would swallow the small terms that a confident prediction's loss consists of."""
+    is_peak = b.equal(shifted, 0)
+    others = b.reduce(Op.ADD, b.where(is_peak, 0, b.apply(Op.EXP, shifted)), axes)
+    peaks = b.reduce(Op.ADD, b.cast(is_peak, shifted.dtype), axes)
+    return b.apply(Op.LOG1P, b.add(others, b.sub(peaks, 1)))
+
+
+def _made_by(x: Value, kind: type[p.Reduce | p.Elementwise], op: Op) -> Value | None:
+    """`x`, or what it is a cast of, if that is the result of such a node."""
+    x = x.inputs[0] if isinstance(x.op, p.Cast) and is_float(x.inputs[0].dtype) else x
+    return (
+        x
+        if isinstance(x.op, p.Reduce | p.Elementwise) and x.op.op is op and type(x.op) is kind
+        else None
+    )
+
+
+@operator("Log")
+def log(b: Builder, node: Node) -> Value:
+    """A LogSoftmax that is spelled out keeps the precision of the operator."""
+    x = node.input(0)
+    total = _made_by(x, p.Reduce, Op.ADD)
+    powers = total and _made_by(total.inputs[0], p.Elementwise, Op.EXP)
+    shifted = powers and _made_by(powers.inputs[0], p.Elementwise, Op.SUB)
+    peak = shifted and _made_by(shifted.inputs[1], p.Reduce, Op.MAX)
+    if total and shifted and peak and isinstance(total.op, p.Reduce):
+        scores, axes = widen(b, shifted.inputs[0]), total.op.axes
+        if peak.op == p.Reduce(Op.MAX, axes) and peak.inputs[0] is scores:
+            return b.cast(_log_of_total(b, widen(b, shifted), axes), x.dtype)
+    return b.apply(Op.LOG, x)
 
 
 def _hardmax(b: Builder, x: Value, axes: Axes) -> Value:

@@ -48,17 +48,29 @@ def _reshape(b: Builder, x: Value, entries: Sequence[Dim], zero_copies: bool) ->
     b.require(sum(inferred), Relation.AT_MOST, 1, "only one size may be -1")
     pairs = list(zip(sizes, inferred, strict=True))
     given = dims.product(size if flag == 0 else dims.maximum(size, flag) for size, flag in pairs)
-    rest = dims.exact_div(x.size, given)
-    rest = x.size // given if rest is None else rest
+    rest = _inferred(x.shape, [size for size, flag in pairs if flag != 1], given)
     return b.reshape(x, [n if flag == 0 else dims.maximum(n, flag * rest) for n, flag in pairs])
 
 
+def _inferred(old: Shape, sizes: Sequence[Dim], given: Dim) -> Dim:
+    """What -1 stands for. Beside an empty axis, it is what the other axes leave."""
+    if given == 0:
+        old, given = tuple(n for n in old if n != 0), dims.product(n for n in sizes if n != 0)
+        given = 1 if given == 0 else given
+    exact = dims.exact_div(dims.product(old), given)
+    return dims.product(old) // given if exact is None else exact
+
+
 def _may_be_special(entry: Dim) -> bool:
-    """Whether an entry may stand for "copy" or "infer". One computed from sizes means itself."""
+    """Whether an entry may stand for "copy" or "infer".
+
+    One that is computed from sizes means itself, unless a condition chooses it.
+    """
     if isinstance(entry, int):
         return entry < 1
     from_data = any(dims.bounds(each) != (0, dims.MAX_SIZE) for each in dims.symbols_of(entry))
-    return from_data and not dims.is_at_most(0, entry)
+    chosen = any(dims.bounds(atom) == (0, 1) for term, _ in dims.terms_of(entry) for atom in term)
+    return (from_data or chosen) and not dims.is_at_most(0, entry)
 
 
 def flatten_at(b: Builder, x: Value, axis: int) -> Value:

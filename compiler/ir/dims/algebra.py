@@ -118,6 +118,8 @@ def maximum(*dims: Dim) -> Dim:
 
 
 def _extreme(function: Function, dims: tuple[Dim, ...]) -> Dim:
+    if not any(isinstance(dim, Expr) for dim in dims):
+        return function([dim for dim in dims if not isinstance(dim, Expr)])
     sign = 1 if function is Function.MAX else -1
     kept: list[Dim] = []
     for dim in dims:

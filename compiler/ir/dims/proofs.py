@@ -20,6 +20,8 @@ _EFFORT = 24
 
 
 def is_at_most(a: Dim, b: Dim) -> bool | None:
+    if bounds(a)[1] <= bounds(b)[0]:
+        return True
     if nonnegative(b - a):
         return True
     return False if nonnegative(a - b - 1) else None
@@ -32,6 +34,10 @@ def is_less(a: Dim, b: Dim) -> bool | None:
 def is_equal(a: Dim, b: Dim) -> bool | None:
     if a == b:
         return True
+    if isinstance(b, int) and not isinstance(a, Expr):
+        return False
+    if isinstance(b, int) and isinstance(a, Symbol) and a.extent is None:
+        return None if bounds(a)[0] <= b <= bounds(a)[1] else False
     return False if nonnegative(a - b - 1) or nonnegative(b - a - 1) else None
 
 

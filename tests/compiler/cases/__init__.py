@@ -1,0 +1,1 @@
+"""Small models, each a graph pattern that has broken a real compiler."""

@@ -1,0 +1,1 @@
+from tests.compiler.operators.conftest import target  # noqa: F401
