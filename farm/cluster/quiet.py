@@ -11,6 +11,7 @@ import re
 import secrets
 import shutil
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +56,8 @@ def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 _temp_dir=folder,
             )
-            yield
+            with _tethered(folder):
+                yield
         finally:
             ray.shutdown()
 
@@ -104,7 +106,8 @@ def node(
             ensure_token_if_auth_enabled(create_token_if_missing=False)
             started = Node(parameters, head=join is None, shutdown_at_exit=False)
         try:
-            yield started
+            with _tethered(folder):
+                yield started
         finally:
             started.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
 
@@ -113,6 +116,24 @@ def census() -> tuple[int, int]:
     """The cores and the GPUs of the Ray that this process has started or joined."""
     resources = ray.cluster_resources()
     return int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+
+
+@contextmanager
+def _tethered(folder: str) -> Iterator[None]:
+    """If this process is killed, Ray's go at once. Its agents would stay for another minute."""
+    pids = [str(process.pid) for process in psutil.Process().children(recursive=True)]
+    script = 'read _; kill -KILL "$@"; rm -rf -- "$0"'
+    with subprocess.Popen(
+        ["/bin/sh", "-c", script, folder, *pids],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as tether:
+        try:
+            yield
+        finally:
+            tether.kill()
 
 
 def _silence() -> None:
@@ -196,7 +217,7 @@ def _check_free(host: str, port: int) -> None:
 
 @contextmanager
 def temp_dir() -> Iterator[str]:
-    """A folder for Ray's sockets, logs or shipment. Those of processes that were killed are removed."""
+    """A folder for Ray's sockets, logs or shipment. Those of killed processes are removed."""
     parent = Path(tempfile.gettempdir())
     prefix = f"farm-ray-{os.getpid()}-"
     if len(os.fsencode(parent / prefix)) + 8 > _LONGEST_TEMP_DIR:

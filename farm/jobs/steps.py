@@ -90,7 +90,7 @@ class Steps:
             outputs.append(copy.deepcopy(given))
         if self.job.timed and not self.device.simulated:
             samples = self._sample(compiled, feeds[0], seconds[0])
-            report(latency_ms=statistics.median(samples), latency_samples_ms=samples)
+            report(latency_ms=round(statistics.median(samples), 9), latency_samples_ms=samples)
 
         report(stage=Stage.VERIFY, **compiled.facts(), **_peak_memory())
         verdict = verdicts.judge(expectation, outputs, self.job.precision, self.job.tolerance)

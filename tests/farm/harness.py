@@ -115,8 +115,9 @@ class Farm:
 
     def assert_no_process_is_left(self):
         with suppress(AssertionError):
-            wait_for(lambda: not marked_processes(self.mark), "processes to end", 60)
-        assert [process.cmdline() for process in marked_processes(self.mark)] == []
+            wait_for(lambda: not marked_processes(self.mark), "processes to end", 40)
+        left = marked_processes(self.mark)
+        assert not left, left
 
     def close(self):
         for process in self.started:
