@@ -2,25 +2,29 @@
 
 import ctypes
 import os
+import subprocess
+import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from compiler.architectures import Architecture
 from compiler.errors import Category, Error
 from compiler.plan import Kernel
+from compiler.toolchains import hiprtc_call
 from compiler.toolchains.hsaco import read_kernels
 from compiler.toolchains.sources import KERNELS
 from compiler.toolchains.toolchain import CodeObject, Resources, Toolchain
 
 INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
 
+_IN_THIS_PROCESS = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Installation:
-    bindings: Any
     library: Path
     version: str
     architectures: frozenset[str]
@@ -43,7 +47,7 @@ def find_hiprtc() -> Installation:
     library = _loaded_file("libhiprtc.so")
     # hiprtcVersion says 9.0 in every release, while the file's name has the build.
     version = library.name.partition(".so.")[2] or f"of {library.stat().st_size} bytes"
-    return Installation(hiprtc, library, version, _known_architectures(library.parent))
+    return Installation(library, version, _known_architectures(library.parent))
 
 
 def loader_complaint(error: RuntimeError) -> str:
@@ -87,7 +91,6 @@ class Hiprtc(Toolchain):
                 f"{self.description} does not know {architecture.name}: "
                 "point ROCM_PATH at a newer ROCm",
             )
-        self._hiprtc = installation.bindings
         self.flags = (
             f"--offload-arch={architecture.name}",
             "-std=c++17",
@@ -98,7 +101,7 @@ class Hiprtc(Toolchain):
         )
 
     def build(self, kernels: Sequence[Kernel]) -> CodeObject:
-        image = self._compile(self.source(kernels))
+        image = self._compile(self.source(kernels).encode())
         metadata = read_kernels(image)
         for kernel in metadata:
             if kernel.wave != self.architecture.wave:
@@ -112,30 +115,26 @@ class Hiprtc(Toolchain):
             {k.name: Resources(k.registers, k.spills, k.shared_bytes) for k in metadata},
         )
 
-    def _compile(self, source: str) -> bytes:
-        hiprtc = self._hiprtc
-        # hip-python keeps every `bytes` and `str` that it is given for ever, but not a buffer.
-        text = bytearray(source.encode() + b"\0")
-        (program,) = self._check(hiprtc.hiprtcCreateProgram(text, b"kernels.hip", 0, [], []))
+    def _compile(self, source: bytes) -> bytes:
+        """hipRTC builds one unit at a time in a process, so other threads get a process each."""
+        options = [*self.flags, f"-I{KERNELS}"]
+        if not _IN_THIS_PROCESS.acquire(blocking=False):
+            return self._compile_elsewhere(source, options)
         try:
-            options = [os.fsencode(flag) for flag in (*self.flags, f"-I{KERNELS}")]
-            (status,) = hiprtc.hiprtcCompileProgram(program, len(options), options)
-            if status:
-                log = self._fetch(
-                    hiprtc.hiprtcGetProgramLogSize, hiprtc.hiprtcGetProgramLog, program
-                )
-                raise self.failure(log.rstrip(b"\0").decode(errors="replace") or status.name)
-            return self._fetch(hiprtc.hiprtcGetCodeSize, hiprtc.hiprtcGetCode, program)
+            return hiprtc_call.compile_source(source, options)
+        except hiprtc_call.CompileError as error:
+            raise self.failure(str(error)) from None
         finally:
-            hiprtc.hiprtcDestroyProgram(program.createRef())
+            _IN_THIS_PROCESS.release()
 
-    def _fetch(self, get_size: Any, get: Any, program: Any) -> bytes:
-        (size,) = self._check(get_size(program))
-        contents = bytearray(size + 1)
-        self._check(get(program, contents))
-        return bytes(contents[:size])
-
-    def _check(self, returned: tuple[Any, ...]) -> tuple[Any, ...]:
-        if returned[0]:
-            raise self.failure(returned[0].name)
-        return returned[1:]
+    def _compile_elsewhere(self, source: bytes, options: Sequence[str]) -> bytes:
+        done = subprocess.run(
+            [sys.executable, "-P", hiprtc_call.__file__, *options],
+            input=source,
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+        if done.returncode:
+            log = done.stderr.decode(errors="replace")
+            raise self.failure(log or f"exit status {done.returncode}")
+        return done.stdout

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -101,14 +102,10 @@ def has_card_on_bus(vendor: str, devices: Path = Path("/sys/bus/pci/devices")) -
 def _ray(address: str | None, gpus_found: list[str]) -> Look:
     from farm.cluster import quiet
 
-    # isort: split
-    import ray  # Only now: Ray reads its quiet settings as it is imported.
-
     with quiet.joined(address, []) if address else quiet.embedded():
-        resources = ray.cluster_resources()
-    cores, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
+        cores, gpus = quiet.census()
     where = f"the cluster at {address}" if address else "this machine"
-    detail = f"Ray {ray.__version__} sees {cores} cores and {gpus} GPUs on {where}"
+    detail = f"Ray {version('ray')} sees {cores} cores and {gpus} GPUs on {where}"
     if gpus_found and not gpus and not address:
         return State.PROBLEM, (
             f"{detail}, so a sweep uses only the first {gpus_found[0]}: check access to "

@@ -1,0 +1,103 @@
+"""The HIP driver, through the real hip-python, and the hipRTC toolchain."""
+
+import dataclasses
+import inspect
+import os
+import subprocess
+import sys
+
+import pytest
+
+from compiler.architectures import GPUS, Vendor
+from compiler.errors import Category, Error
+from compiler.toolchains import hiprtc
+from compiler.toolchains.hiprtc import Hiprtc, find_hiprtc
+from compiler.toolchains.hsaco import Argument, read_kernels
+from tests.compiler.gpus import hip_session, standin
+from tests.compiler.gpus.kernels import kernels_of
+from tests.compiler.gpus.machine_code import disassemble
+from tests.compiler.gpus.test_headers import unit
+from tests.compiler.gpus.toolchains import real_toolchain
+
+SESSIONS = [
+    name
+    for name, function in inspect.getmembers(hip_session, inspect.isfunction)
+    if function.__module__ == hip_session.__name__ and not name.startswith("_")
+]
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return os.environ | standin.install(tmp_path_factory.mktemp("rocm"))
+
+
+@pytest.mark.parametrize("name", SESSIONS)
+def test_on_the_standin(environment, name):
+    command = [sys.executable, "-m", hip_session.__name__, name]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def build(architecture, source):
+    return real_toolchain(architecture).build(kernels_of(architecture, source, ["f"]))
+
+
+def test_an_architecture_that_hiprtc_does_not_know_is_refused_before_it_ends_the_process():
+    real_toolchain("gfx942")
+    with pytest.raises(Error, match=r"hipRTC .* does not know gfx9999: .* newer ROCm") as raised:
+        Hiprtc(dataclasses.replace(GPUS["gfx942"], name="gfx9999"))
+    assert raised.value.category is Category.TOOLCHAIN
+
+
+def test_a_failed_build_quotes_the_first_complaint():
+    with pytest.raises(Error, match=r"hipRTC .* failed: .*undeclared identifier 'absent'"):
+        build("gfx942", "KERNEL(64) f(float* x) { *x = absent; }")
+
+
+def test_a_build_beside_another_gets_a_process_and_the_same_result():
+    source = "KERNEL(64) f(float* x) { *x = expf(*x); }"
+    alone = build("gfx942", source)
+    with hiprtc._IN_THIS_PROCESS:
+        beside = build("gfx942", source)
+        with pytest.raises(Error, match="undeclared identifier 'absent'"):
+            build("gfx942", "KERNEL(64) f(float* x) { *x = absent; }")
+    assert beside.kernels == alone.kernels
+    assert disassemble("gfx942", beside.image) == disassemble("gfx942", alone.image)
+
+
+def test_metadata_has_the_arguments_and_the_bounds():
+    (kernel,) = read_kernels(
+        build("gfx1100", "KERNEL(96) f(int* x, i64 n) { x[n] = block_count(); }").image
+    )
+    assert (kernel.name, kernel.wave, kernel.max_threads, kernel.spills) == ("f", 32, 96, 0)
+    assert kernel.arguments == (Argument(0, 8, True), Argument(8, 8, False))
+
+
+def test_spills_and_static_lds_are_reported():
+    code = build(
+        "gfx1100",
+        """KERNEL(64) f(volatile float* x) {
+          __attribute__((shared)) volatile float tile[100];
+          float held[300];
+          UNROLL for (int i = 0; i < 300; i++) held[i] = x[i];
+          tile[thread_index()] = 1;
+          UNROLL for (int i = 0; i < 300; i++) x[i] = held[299 - i];
+        }""",
+    )
+    used = code.kernels["f"]
+    assert (used.registers, used.shared_bytes) == (256, 400)
+    assert used.spills >= 300 - 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", GPUS)
+def test_every_listed_card_builds_or_is_refused_by_name(architecture):
+    card = GPUS[architecture]
+    real_toolchain("gfx942" if card.vendor is Vendor.AMD else "sm_80")
+    if card.vendor is Vendor.AMD and architecture not in find_hiprtc().architectures:
+        with pytest.raises(Error, match=f"does not know {architecture}"):
+            Hiprtc(card)
+    else:
+        source, names = unit(architecture)
+        code = real_toolchain(architecture).build(kernels_of(architecture, source, names))
+        assert set(code.kernels) == set(names)
