@@ -35,13 +35,15 @@ def main() -> None:
                 start = time.perf_counter()
                 printed = subprocess.check_output(DRY_RUN, env=environment, cwd=empty)
                 seconds.append(time.perf_counter() - start)
+    processor = os.times().children_user + os.times().children_system
     plan = json.loads(printed)
     names = {model["name"] for model in plan["models"]}
     listed = sum(path.endswith(".onnx") for path, _, _ in rows)
     print(
         f"{listed} models listed, {len(names)} names, {plan['jobs']} jobs, "
         f"{format_size(plan['download_bytes'])} to download\n"
-        f"median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s"
+        f"median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s; "
+        f"{processor / len(seconds):.2f} s of processor time a run"
     )
 
 
