@@ -10,13 +10,13 @@ from compiler.ir.verify import verify
 from compiler.options import Options
 from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
+from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
 from compiler.passes.loops import stack_what_loops_append
 from compiler.passes.precision import choose_precision
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.rewriting import Goal
 from compiler.passes.siblings import merge_sibling_matmuls
-from compiler.passes.attention import recognise_attention
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
 from compiler.passes.weights import fold_into_weights

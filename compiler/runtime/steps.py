@@ -14,6 +14,7 @@ from compiler.ir.evaluate import bind_shape, evaluate
 from compiler.ir.graph import Graph
 from compiler.ir.types import STRING, Array
 from compiler.plan import Block, Branch, Buffer, Host, Launch, Repeat, Step, Stretch
+from compiler.runtime.checks import Checks
 from compiler.runtime.device import Device, Routine, Tensor
 from compiler.runtime.memory import Memory
 from compiler.runtime.stretch import Binder, Layout
@@ -167,7 +168,9 @@ class _SizesRunner:
         inner = {symbol for node in nodes for symbol in node.op.defines}
         inner |= {node.op.iteration for node in nodes if isinstance(node.op, p.Loop)}
         self._symbols = tuple({symbol for node in nodes for symbol in node.symbols()} - inner)
-        self._outcome = lru_cache(_MOST_REMEMBERED)(partial(_outcome, step.graph, self._symbols))
+        checks = Checks(step.graph, self._symbols) if Checks.cover(step.graph) else None
+        outcome = partial(_outcome, step.graph, checks, self._symbols)
+        self._outcome = lru_cache(_MOST_REMEMBERED)(outcome)
 
     def run(self, frame: Frame) -> None:
         tensors, defined = self._outcome(*map(frame.sizes.values.__getitem__, self._symbols))
@@ -178,8 +181,10 @@ class _SizesRunner:
 
 
 def _outcome(
-    graph: Graph, symbols: Sequence[Symbol], *values: int
+    graph: Graph, checks: Checks | None, symbols: Sequence[Symbol], *values: int
 ) -> tuple[list[Tensor], list[tuple[Symbol, int]]]:
+    if checks and (defined := checks.passed(*values)) is not None:
+        return [], defined
     sizes = Bindings()
     sizes.values.update(zip(symbols, values, strict=True))
     tensors = [Tensor.on_host(array) for array in evaluate(graph, [], sizes)]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from compiler.errors import Category, Error
-from compiler.ir.dims import MAX_SIZE, Bindings, Dim, symbols_of
+from compiler.ir.dims import MAX_SIZE, Dim, formulas, symbols_of
 from compiler.ir.types import DType
 from compiler.plan import Buffer, Stretch
 from compiler.runtime.device import Words, aligned
@@ -51,8 +51,8 @@ class Binder:
             words.append(number(launch.blocks))
             words += [number(fixed[each]) if each in fixed else each for each in launch.buffers]
             words += map(number, launch.sizes)
-        self._dims = list(index)
-        self.symbols = tuple(symbols_of(*self._dims))
+        self.symbols = tuple(symbols_of(*index))
+        self._numbers = formulas(list(index), self.symbols)
 
         place = {each: len(index) + at for at, slot in enumerate(stretch.slots) for each in slot}
         local = {*place, *stretch.creates}
@@ -64,9 +64,7 @@ class Binder:
 
     def lay_out(self, *values: int) -> Layout:
         """`values` are those of `symbols`."""
-        sizes = Bindings()
-        sizes.values.update(zip(self.symbols, values, strict=True))
-        numbers = [dim if type(dim) is int else sizes(dim) for dim in self._dims]
+        numbers = self._numbers(*values)
         value = numbers.__getitem__
         self._check(max(map(value, self._largest), default=0), MAX_SIZE, "elements")
         self._check(max(map(value, self._blocks), default=0), self._max_blocks, "blocks")

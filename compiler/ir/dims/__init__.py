@@ -34,6 +34,7 @@ from compiler.ir.dims.expr import (
     symbols_of,
     terms_of,
 )
+from compiler.ir.dims.formulas import formulas
 from compiler.ir.dims.proofs import is_at_most, is_equal, is_less, is_multiple
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "ceil_div",
     "clamp",
     "exact_div",
+    "formulas",
     "if_equal",
     "if_less",
     "is_at_most",
