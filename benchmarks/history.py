@@ -65,6 +65,8 @@ def simulate(path, nights, models):
 
     # A tenth of the models fail, most until some night. A few break, or slow, in the last week.
     fails_until = np.where(random.random(models) < 0.15, random.integers(0, 2 * nights, models), 0)
+    fails_until = np.repeat(fails_until, 2)
+    fails_until[1::48] = 2 * nights  # Some fail at fp16 alone.
     fails_from = np.full(jobs, nights)
     fails_from[random.choice(jobs, 3)] = nights - 2
     slows_from = np.full(jobs, nights)
@@ -79,7 +81,7 @@ def simulate(path, nights, models):
         what = [night + 1, name, "hip", ("fp32", "fp16")[half], "compiler", "a simulated GPU", 8]
         what += ["onnxruntime", shapes, digests[job // 2], f"zoo:{name}", f"{job}-{night // 3}"]
         what += [50_000 + job, 0, 0]
-        if night < fails_until[job // 2] or night >= fails_from[job]:
+        if night < fails_until[job] or night >= fails_from[job]:
             failure = fault(job, noise[0])
             return [*what, *failure, signature_key(name, *failure), None, None, None]
         latency = base[job] * noise[0] * (1.2 if night >= slows_from[job] else 1)

@@ -59,7 +59,7 @@ class Project:
             litter = shutil.ignore_patterns("__pycache__")
             shutil.copytree(ROOT / name, self.path / name, ignore=litter)
         shutil.copy(ROOT / ".gitignore", self.path)
-        self.git("init")
+        self.git("init", "--initial-branch=main")
 
     def git(self, *arguments):
         command = ["git", "-c", "user.name=farm", "-c", "user.email=farm@example.invalid"]

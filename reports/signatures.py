@@ -51,7 +51,10 @@ def causes(
         parts = [(category, part) for part in _split_blockers(category, message or "")]
     found: dict[tuple[str, str], Cause] = {}
     for kind, text in parts:
-        pattern = _pattern(_without_model(_headline(text), model))
+        line = _headline(text)
+        if kind == "invalid_model":  # The broken rule is the cause, at whichever operator.
+            line = re.sub(r"^\w+ node (['\"]).*?\1: ", "", line)
+        pattern = _pattern(_without_model(line, model))
         found.setdefault((kind, pattern), Cause(stage or "unknown", kind, pattern or status, text))
     return list(found.values())
 
@@ -129,7 +132,10 @@ _SUBSTITUTIONS = [
         (r"\b[a-z]+://\S*[^\s:,;.)]", "<path>"),
         (rf"(?i:\b({_OF_THE_MODEL})) (?=\S*[\d_/.][\w/]|\S*\d)[^\s,;()]*[^\s,;:().]", r"\1 <name>"),
         (r"(?<![\w.~/-])(?:[A-Za-z]:\\|[\w.~-]*/)[^\s:,;()'\"]+", "<path>"),
-        (r"(?<![\w.-])[\w.-]+\.(?:onnx|pb|npz|bin|data|so|cu|cpp|hip|py|c|h|tar\.gz)\b", "<path>"),
+        (
+            r"(?:<name>|(?<![\w.-])[\w.-]+)\.(?:onnx|pb|npz|bin|data|so|cu|cpp|hip|py|c|h|tar\.gz)\b",
+            "<path>",
+        ),
         (r"\b0x[0-9a-fA-F]+\b(?!x)|\b(?=[a-f]*\d)[0-9a-f]{7,}(?:-[0-9a-f]{4,})*\b", "<n>"),
         (r"\b\d+(?:x(?:\d+|\?|[A-Z]\b))+", "<shape>"),
         (_NUMBER + _UNIT + r"(?!\w)", "<n>"),
@@ -143,6 +149,7 @@ _SHAPE = re.compile(
     rf"|\((?:{_DIMENSION},)+(?:{_DIMENSION})?\)|(?<!\w)\(\)"
 )
 _NODE = re.compile(r"(?: (?:at|in|for|of))? ?\(node:? <name>\)|(?: (?:at|in|for|of))? node <name>")
+_CHAIN = re.compile(r"\b(?:\w+ )?<name>(?: -> (?:(?:\w+ )?<name>|\.\.\.))+")
 _REPEATED = re.compile(r"(<\w+>)(?:(?:, | and |, and | )\1)+")
 
 
@@ -155,7 +162,7 @@ def _pattern(line: str) -> str:
     line = _WORD_WITH_DIGIT.sub(_word_with_digit, line)
     line = _SHAPE.sub("<shape>", line)
     # One fault hits named and unnamed nodes alike, and any number of outputs.
-    line = _NODE.sub("", line)
+    line = _CHAIN.sub("<nodes>", _NODE.sub("", line))
     line = _REPEATED.sub(r"\1", " ".join(line.split()))
     return "; ".join(dict.fromkeys(line.split("; ")))[:_LONGEST_PATTERN]
 

@@ -64,6 +64,15 @@ def test_the_models_own_name_is_removed_but_not_a_word_that_it_shares():
     assert key("bad shape", model="shape") == key("bad shape")
 
 
+def test_an_invalid_model_is_grouped_by_the_rule_that_it_breaks():
+    def invalid(message, model="net"):
+        return key(message, model, "invalid_model")
+
+    short = invalid("Relu node 't': a cycle: Relu 't' -> Neg 'y' -> Relu 't'")
+    assert short == invalid("Abs node 'a': a cycle: Abs 'a' -> Exp 'b' -> Sin 'c' -> Abs 'a'")
+    assert invalid("my net.onnx is empty", "my net") == invalid("net.onnx is empty")
+
+
 def test_stored_signatures_keep_their_value():
     assert key("Conv node 'c1': no kernel for 3 groups") == "4417095fd4"
 
