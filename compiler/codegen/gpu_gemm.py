@@ -20,6 +20,7 @@ from compiler.schedule.contractions import (
     CHUNK_BYTES,
     Operand,
     Product,
+    attention_keys,
     attention_tile,
 )
 from compiler.schedule.fusion import Group, is_weight
@@ -59,8 +60,8 @@ def generate_attention(context: Context, group: Group) -> list[Launch]:
     assert isinstance(op, p.Attention)
     lanes = next(n for n in (4, 2, 1) if dims.is_multiple(product.columns, n))
     text = hooks.operands("q", "k", "v") + hooks.score(lanes) + hooks.epilogue(width, 8)
-    waves = ATTENTION_ROWS // 16
-    settings = f"{waves}, {product.depth}, {width}, {lanes}, {_flag(op.zero_if_masked)}"
+    waves, keys = ATTENTION_ROWS // 16, attention_keys(architecture)
+    settings = f"{waves}, {keys}, {product.depth}, {width}, {lanes}, {_flag(op.zero_if_masked)}"
     sizes = ", ".join(map(function.size, (product.rows, product.columns)))
     launch = function.launch(
         "attention",

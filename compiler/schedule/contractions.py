@@ -27,12 +27,18 @@ def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
     return isinstance(op, p.MatMul | p.Attention)
 
 
+def attention_keys(architecture: Architecture) -> int:
+    """The keys in a tile. Cards with little shared memory are short of registers too."""
+    return 64 if architecture.shared_bytes > 64 << 10 else 32
+
+
 def attention_tile(architecture: Architecture, depth: Dim, width: Dim) -> int | None:
     """The shared memory that `kernels/gpu/attention.h` needs, if it takes heads of these sizes."""
     if not all(isinstance(n, int) and n % 8 == 0 and 0 < n <= 128 for n in (depth, width)):
         return None
     row_bytes = 128 if dims.is_at_most(dims.maximum(depth, width), 64) else 256
-    needed = (ATTENTION_ROWS + 4 * 64) * row_bytes + ATTENTION_ROWS * (64 + 4) * 4
+    keys = attention_keys(architecture)
+    needed = (ATTENTION_ROWS + 4 * keys) * row_bytes + ATTENTION_ROWS * (keys + 4) * 4
     return needed if needed <= architecture.shared_bytes else None
 
 

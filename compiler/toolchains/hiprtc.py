@@ -98,6 +98,8 @@ class Hiprtc(Toolchain):
             "-fno-strict-aliasing",
             "--hiprtc-no-builtin-header",
             "-nogpuinc",
+            # It moves WMMA past barriers and branches, away from its operands, which then spill.
+            *("-mllvm", "-disable-machine-sink"),
         )
 
     def build(self, kernels: Sequence[Kernel]) -> CodeObject:

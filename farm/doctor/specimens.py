@@ -117,7 +117,7 @@ def convolution() -> Specimen:
     )
 
 
-def attention() -> Specimen:
+def attention(head: int = 64) -> Specimen:
     return _specimen(
         """
         turned = Transpose<perm = [0, 1, 3, 2]>(keys)
@@ -128,9 +128,9 @@ def attention() -> Specimen:
         mixed = MatMul(weights, values)
         """,
         {
-            "queries": _noise(1, 2, 70, 64),
-            "keys": _noise(1, 2, 150, 64),
-            "values": _noise(1, 2, 150, 64)[:, ::-1].copy(),
+            "queries": _noise(1, 2, 70, head),
+            "keys": _noise(1, 2, 150, head),
+            "values": _noise(1, 2, 150, head)[:, ::-1].copy(),
             "mask": np.where(_noise(1, 1, 70, 150) > 1, np.float32(-1e4), np.float32(0)),
         },
         "mixed",

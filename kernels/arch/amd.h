@@ -21,6 +21,7 @@ template <class R> DEVICE R load(const void* address) { return *static_cast<cons
 // Halves of one column, from row `first` down, two to a register.
 template <int N, class At> DEVICE Words<N> load_column(At at, int first, int column) {
   Words<N> words;
+  column = opaque(column); // Or every element's address is kept in a register through the loop.
   UNROLL for (int i = 0; i < N; i++) {
     u32 low = at(first + 2 * i, column)->bits, high = at(first + 2 * i + 1, column)->bits;
     words.v[i] = low | high << 16;

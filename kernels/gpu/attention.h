@@ -7,15 +7,13 @@
 
 #include "gpu/operands.h"
 
-constexpr int ATTENTION_KEYS = 64;
-
 // DEPTH and WIDTH are those of Q and of V. `score(batch, query, run, products)` turns a run of
 // LANES products into logits, and LANES divides `keys`.
-template <int WAVES, int DEPTH, int WIDTH, int LANES, bool ZERO_IF_MASKED, class Q, class K, class V,
-          class Score, class Finish>
+template <int WAVES, int KEYS, int DEPTH, int WIDTH, int LANES, bool ZERO_IF_MASKED, class Q,
+          class K, class V, class Score, class Finish>
 DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish finish) {
   typedef MatrixCore<half> Core;
-  constexpr int THREADS = WAVES * WAVE, ROWS = WAVES * 16, KEYS = ATTENTION_KEYS;
+  constexpr int THREADS = WAVES * WAVE, ROWS = WAVES * 16;
   constexpr int ROW_BYTES = DEPTH > 64 || WIDTH > 64 ? 256 : 128;
   constexpr int STEPS = (DEPTH + 15) / 16, ACROSS = (WIDTH + 15) / 16;
   constexpr int SHARERS = WAVE / 16, MINE = KEYS / SHARERS, STRIDE = KEYS + 4;

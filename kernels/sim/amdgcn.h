@@ -12,6 +12,8 @@ inline u32 ds_bpermute_b32(int address, u32 word) {
   return sim::read_lane(word, static_cast<u32>(address) / 4 % WAVE);
 }
 
+inline int opaque(int value) { return value; }
+
 #if defined(__gfx90a__)
 inline Floats<4> mfma_f32_16x16x16_f16(Words<2> a, Words<2> b, Floats<4> c) {
   return sim::mfma_f32_16x16x16_f16_cdna2(a, b, c);

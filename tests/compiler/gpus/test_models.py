@@ -84,6 +84,16 @@ def test_tiled_kernels_use_the_matrix_cores_and_spill_nothing(architecture, prec
         assert (found.on_matrix_cores > 0) == has_cores
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "gfx1201"])
+def test_attention_with_the_widest_heads_is_fused_right_and_spills_nothing(architecture):
+    real_toolchain(architecture)
+    specimen = attention(head=128)
+    state, detail = selftest.check(specimen, f"sim:{architecture}", "fp16")
+    assert state is State.OK and "attention" in detail, detail
+    assert inspect(specimen.model, architecture, "fp16").problems == []
+
+
 def assert_compiles(model, shapes):
     for architecture in ("gfx942", "gfx1100"):
         real_toolchain(architecture)
