@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
@@ -68,11 +68,14 @@ class _Slot:
 class Pool:
     """Nodes that join during a sweep get workers too."""
 
-    def __init__(self, request: Request, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, request: Request, dispatcher: Dispatcher, on_notice: Callable[[str], None]
+    ) -> None:
         self.device: Device | None = None
         """What the target came to on the first worker that was up."""
         self._request = request
         self._dispatcher = dispatcher
+        self._on_notice = on_notice
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []
         self._nodes: set[str] = set()
@@ -237,6 +240,7 @@ class Pool:
             self._lose(slot, f"no word from its worker for {self._request.node_timeout_s:g} s")
 
     def _lose(self, slot: _Slot, why: str) -> None:
+        self._on_notice(f"{slot.site.name}: {why}")
         slot.failed_starts += not slot.ready
         self._dismiss(slot)
         ticket, slot.ticket = slot.ticket, None

@@ -30,7 +30,7 @@ from farm.text import storable
 _HEARTBEAT_S = 1.0
 _DESCRIBE_S = 300.0
 _FETCH_S = 2 * 3600.0
-_DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+_DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "its disk is full")
 # Where CUDA returns an error, ROCm prints one of these and aborts.
 _AMD_GPU_FAULT = re.compile(
     r"Memory access fault by GPU.*|HSA_STATUS_ERROR_\w+.*|HW Exception by GPU.*"
@@ -116,7 +116,7 @@ class Server:
             limits = Limits(seconds=job.timeout_s, memory_bytes=memory_bytes, cores=cores)
             no_reference = None
             if steps.device.runnable:
-                fields = self._watch(steps.reference, limits, Stage.VERIFY)
+                fields = self._watch(steps.reference, _for_reference(limits), Stage.VERIFY)
                 if fields.get("status") is Status.INFRA:
                     return fields
                 no_reference = _why_no_reference(fields)
@@ -161,6 +161,12 @@ class Server:
         if writable and (progress != self._told or now - self._told_at > _HEARTBEAT_S):
             self._owner.send(progress)
             self._told, self._told_at = progress, now
+
+
+def _for_reference(limits: Limits) -> Limits:
+    """The job's, unless they are too tight for ONNX Runtime even to load."""
+    seconds, memory_bytes = max(limits.seconds, 10), max(limits.memory_bytes, 1 << 30)
+    return Limits(seconds=seconds, memory_bytes=memory_bytes, cores=limits.cores)
 
 
 def _abrupt_end(outcome: Outcome, limits: Limits) -> dict[str, Any]:

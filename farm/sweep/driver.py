@@ -61,7 +61,7 @@ class Driver:
         )
         with self._ray(), self._display:
             signal.signal(stop, lambda *_: self._stopping.set())  # Heeded between two results.
-            pool = Pool(self._request(), dispatcher)
+            pool = Pool(self._request(), dispatcher, self._display.notice)
             try:
                 device = self._first_device(pool)
                 if resumed:
@@ -111,7 +111,7 @@ class Driver:
         return pool.device
 
     def _record(self, number: int, result: Result) -> None:
-        # A job that was lost before it began still says `auto`.
+        # The result of a lost job has the target that was asked for, which may be `auto`.
         self._recorder.add(number, dataclasses.replace(result, target=self.run.options["target"]))
         self._display.result(result)
 
@@ -151,7 +151,8 @@ class Driver:
     @contextmanager
     def _ray(self) -> Iterator[None]:
         if self._config.address is None:
-            with quiet.embedded(at_least_one_gpu=self._sees_a_gpu()):
+            self._settle_target()
+            with quiet.embedded(at_least_one_gpu=self._config.target in GPU_TARGETS):
                 yield
             return
         with (
@@ -160,15 +161,16 @@ class Driver:
         ):
             yield
 
-    def _sees_a_gpu(self) -> bool:
-        """The engine's word beats Ray's, and its error says more than that Ray has no GPU."""
-        if self._config.target not in GPU_TARGETS or self._engine.is_users:
-            return False
+    def _settle_target(self) -> None:
+        """On whether there is a GPU to use, the engine's word beats Ray's, and says more."""
+        target = self._config.target
+        if target not in ("auto", *GPU_TARGETS) or self._engine.is_users:
+            return
         with Supervisor() as supervisor:
-            found = supervisor.describe(self._engine.name, self._config.target)
+            found = supervisor.describe(self._engine.name, target)
         if isinstance(found, Unusable):
-            raise UsageError(f"cannot sweep on {self._config.target}: {found.message}")
-        return True
+            raise UsageError(f"cannot sweep on {target}: {found.message}")
+        self._config = dataclasses.replace(self._config, target=found.target)
 
     def _stop_if_asked(self) -> None:
         if self._stopping.is_set():

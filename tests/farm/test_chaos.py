@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from contextlib import suppress
 
 import psutil
@@ -50,7 +49,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
     for name in expected:
         write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "dawdle")
     (farm.folder / "farm.toml").write_text(
-        'node_timeout = 8\n[models.hang]\ntimeout = 3\n[models.hog]\nmemory = "600M"\n'
+        'node_timeout = 10\n[models.hang]\ntimeout = 3\n[models.hog]\nmemory = "600M"\n'
     )
 
     with postgres_server() as server, Store.open(url := server.new_database()) as store:
@@ -73,6 +72,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
         driver = farm.start(*sweep, "models")
         go_on(driver)
         wait_for(lambda: workers_of(other), "a worker")[0].kill()
+        wait_for(lambda: "its worker died" in driver.err(), "the driver to miss the worker")
         go_on(driver)
 
         server.crash()
@@ -80,10 +80,11 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
         server.start()
         go_on(driver)
 
-        wait_for(lambda: workers_of(other), "a worker")
+        wait_for(lambda: any(w.children() for w in workers_of(other)), "a new worker")
         go_on(driver, 10)
+        missed = driver.err().count("no word")
         send(frozen := family(other), signal.SIGSTOP)
-        time.sleep(10)
+        wait_for(lambda: driver.err().count("no word") > missed, "the driver to miss the node")
         send(frozen, signal.SIGCONT)
 
         os.killpg(driver.pid, signal.SIGINT)

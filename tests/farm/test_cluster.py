@@ -8,7 +8,7 @@ import pytest
 
 from farm.cluster import environment
 from tests.environment import ROOT
-from tests.farm.harness import FAULTY, WITH_FAULTY, write_model
+from tests.farm.harness import FAULTY, WITH_FAULTY, marked_processes, wait_for, write_model
 
 
 def test_the_method_that_holds_rays_metadata_probe_is_still_the_one_replaced():
@@ -93,3 +93,14 @@ def test_a_cluster_runs_the_drivers_code_and_sets_a_broken_node_aside(farm):
     refused = farm.run(*sweep, RAY_AUTH_TOKEN=secrets.token_hex(32), code=2)
     assert "no valid token" in refused.err()
     assert len(farm.json("runs")) == 1
+
+
+@pytest.mark.slow
+def test_a_sweep_that_loses_its_own_node_exits_3_and_says_how_to_go_on(farm):
+    write_model(farm.folder / "m.onnx", fault="gated")
+    driver = farm.start("sweep", "m.onnx", "--run", "night", *WITH_FAULTY)
+    wait_for(lambda: "Run night" in driver.err(), "the run to start")
+    next(p for p in marked_processes(farm.mark) if p.name() == "raylet").kill()
+    assert driver.wait(timeout=200) == 3
+    assert "`farm sweep --resume --run night` finishes the run" in driver.err()
+    farm.assert_no_process_is_left()

@@ -142,6 +142,7 @@ def test_a_bad_file_is_a_result_that_names_the_cause(supervisor, tmp_path, conte
     assert cause in result.message
 
 
+@pytest.mark.slow
 def test_a_model_that_hangs_the_reference_too_is_a_timeout(supervisor, tmp_path):
     def value(name, kind=TensorProto.FLOAT, shape=(1,)):
         return helper.make_tensor_value_info(name, kind, shape)
