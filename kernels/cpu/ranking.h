@@ -45,16 +45,41 @@ DEVICE void offer(Ranking* best, u64 key, ix index) {
   }
 }
 
-// Leaves the entries best first.
-static inline void settle(Ranking* best) {
-  Entry* entries = best->entries;
-  if (best->count < best->capacity) make_heap(entries, best->count);
-  for (ix last = best->count - 1; last > 0; last--) {
+static inline void heap_sort(Entry* entries, ix count) {
+  make_heap(entries, count);
+  for (ix last = count - 1; last > 0; last--) {
     Entry moved = entries[last];
     entries[last] = entries[0];
     sink(entries, last, 0, moved);
   }
 }
+
+// Returns the pivot's place. Each entry is swapped whichever side it is on: that needs no branch.
+static inline ix partition(Entry* entries, ix count, ix pivot_at) {
+  Entry pivot = entries[pivot_at];
+  entries[pivot_at] = entries[count - 1];
+  ix better = 0;
+  for (ix i = 0; i < count - 1; i++) {
+    Entry entry = entries[i];
+    entries[i] = entries[better], entries[better] = entry;
+    better += precedes(entry, pivot);
+  }
+  entries[count - 1] = entries[better], entries[better] = pivot;
+  return better;
+}
+
+// Short parts, and those that `tries` pivots have not made short, are left to the heap.
+static inline void quick_sort(Entry* entries, ix count, int tries) {
+  for (; count > 4 && tries > 0; tries--) {
+    ix split = partition(entries, count, (u64)(count + tries) * 0x9e3779b97f4a7c15ull % count);
+    quick_sort(entries, split, tries - 1);
+    entries += split + 1, count -= split + 1;
+  }
+  heap_sort(entries, count);
+}
+
+// Leaves the entries best first.
+DEVICE void settle(Ranking* best) { quick_sort(best->entries, best->count, 64); }
 
 // The boxes kept so far: four rows of `capacity` coordinates, so that tests against them vectorise.
 typedef struct {
