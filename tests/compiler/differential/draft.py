@@ -22,9 +22,11 @@ NOISE = 1e-5
 
 F32, I32, I64, BOOL = map(np.dtype, (np.float32, np.int32, np.int64, np.bool_))
 
-_MOST_ELEMENTS = 30_000
+RARE_TYPES = tuple(map(np.dtype, (np.float16, np.float64, np.int8, np.uint8, np.int16)))
+
+_MOST_ELEMENTS = 40_000
 _SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8)
-_AROUND_TILES = (15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 130, 257, 1030)
+_AROUND_TILES = (15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 130, 257, 1030, 9001)
 
 
 class Rejected(Exception):
@@ -100,6 +102,9 @@ class Draft:
             return self.random.choice(self._symbols)
         return fixed(0 if self.chance(0.01) else self.length())
 
+    def dtype(self):
+        return self.choice(F32, F32, F32, F32, F32, F32, I32, I64, self.random.choice(RARE_TYPES))
+
     def axis(self, x):
         require(x.rank)
         return self.random.randrange(-x.rank, x.rank)
@@ -115,7 +120,7 @@ class Draft:
         if fitting and not self.chance(0.03):
             return fitting[-1] if self.chance(0.65) else self.random.choice(fitting)
         shape = [self.size() for _ in range(self.random.choice([r for r in ranks if r < 6]))]
-        return self.input(shape, dtype or self.choice(F32, F32, F32, F32, I32, I64))
+        return self.input(shape, dtype or self.dtype())
 
     def like(self, shape, dtype=F32, exact=False):
         """Any tensor of that type: an existing one, a constant or an input."""
@@ -146,10 +151,8 @@ class Draft:
 
     def _contents(self, shape, dtype):
         require(math.prod(shape) <= _MOST_ELEMENTS)
-        whole = self.numbers.integers(-6, 7, shape)
-        return np.asarray(
-            whole > 0 if dtype == BOOL else whole / 4 if dtype == F32 else whole, dtype
-        )
+        whole = self.numbers.integers(0 if dtype.kind == "u" else -6, 7, shape)
+        return np.asarray({"b": whole > 0, "f": whole / 4}.get(dtype.kind, whole), dtype)
 
     # Growing the model.
 
@@ -191,10 +194,9 @@ class Draft:
             require(array.size <= _MOST_ELEMENTS and array.shape == shadow.shape)
             require(array.ndim == arrays[0].ndim <= 6)
             require((np.abs(array.astype(np.float64)) < 1000).all())
-        is_float = arrays[0].dtype == F32
-        x = Tensor(
-            name, arrays, shadows, not is_float or (exact and all(map(_has_few_bits, arrays)))
-        )
+        exact = arrays[0].dtype.kind != "f" or (exact and all(map(_has_few_bits, arrays)))
+        x = Tensor(name, arrays, shadows, exact)
+        require(x.exact or x.dtype == F32)
         if not x.exact:
             for feed, shadow in enumerate(shadows):
                 noise = self.numbers.choice([-NOISE, NOISE], shadow.shape) * x.scale(feed)
@@ -227,7 +229,7 @@ def declared(x, shape):
 
 
 def _has_few_bits(array):
-    return array.dtype != F32 or bool(((array * 16 % 1 == 0) & (np.abs(array) < 64)).all())
+    return array.dtype.kind != "f" or bool(((array * 16 % 1 == 0) & (np.abs(array) < 64)).all())
 
 
 def _names_used(node):

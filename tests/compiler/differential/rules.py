@@ -10,6 +10,7 @@ from tests.compiler.differential.draft import (
     F32,
     I32,
     I64,
+    RARE_TYPES,
     Draft,
     Rejected,
     fixed,
@@ -40,7 +41,7 @@ def generate(seed, most_steps=12):
 
 
 def _numeric(g, **traits):
-    return g.pick(g.choice(F32, F32, F32, F32, F32, I32, I64), **traits)
+    return g.pick(g.dtype(), **traits)
 
 
 def _some_axes(g, x):
@@ -85,7 +86,7 @@ def division(g):
     x = _numeric(g)
     divisor = g.add("Add", g.add("Abs", g.partner(x)), g.constant(1, x.dtype))
     divisor = g.add("Neg", divisor) if g.chance(0.3) else divisor
-    if x.dtype == F32 or g.chance(0.5):
+    if x.dtype.kind == "f" or g.chance(0.5):
         g.add("Div", x, divisor, exact=False)
     else:
         g.add("Mod", x, divisor, fmod=g.choice(0, 1))
@@ -109,7 +110,10 @@ def rounding(g):
     if x.dtype == F32 and g.chance(0.4):
         g.add(g.choice("Floor", "Ceil", "Round", "Sign"), x)
     else:
-        g.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(g.choice(F32, F32, I32, I64, BOOL)))
+        dtype = g.choice(g.dtype(), g.dtype(), BOOL, g.random.choice(RARE_TYPES))
+        # A float that is outside an integer type's range has no defined result.
+        require(x.dtype.kind != "f" or dtype.kind == "f" or dtype.itemsize > 1 or dtype == BOOL)
+        g.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
 
 # Views.
@@ -274,6 +278,7 @@ def ordering(g):
 @rule(6)
 def reduce(g):
     x = _numeric(g)
+    require(x.dtype.kind == "f" or x.dtype.itemsize > 2)
     axes, kind = _some_axes(g, x), g.choice("Sum", "Sum", "Max", "Min", "Mean", "L1", "SumSquare")
     if kind in ("Max", "Min", "Mean"):
         _filled(x, axes)
@@ -314,7 +319,7 @@ def normalize(g):
 
 @rule(6)
 def matmul(g):
-    x = g.pick(g.choice(F32, F32, F32, F32, F32, F32, I32), range(1, 5))
+    x = g.pick(g.dtype(), range(1, 5))
     batch = [g.choice(size, size, fixed(1)) for size in x.shape[:-2]] if g.chance(0.4) else []
     for _ in range(g.choice(1, 1, 1, 2, 3)):
         if x.rank > 1 and g.chance(0.2):
