@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto
 
-from compiler.frontend.node import invalid
+from compiler.frontend.node import attributed, invalid
 from compiler.frontend.registry import Importer
 from compiler.frontend.schemas import Schema
 from compiler.ir.graph import Origin
@@ -24,6 +24,7 @@ class Step:
     """None inside the function body of a standard operator, whose node answers for it."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    opsets: Mapping[str, int] = field(default_factory=dict)
     opset: int = 0
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     subgraphs: dict[str, Block] = field(default_factory=dict)
@@ -67,10 +68,8 @@ class Block:
                 if name in step.inputs:
                     break
                 block = next(each for each in step.subgraphs.values() if name in each.free)
-            error = invalid(f"{'input' if step else 'output'} {name!r} is never defined")
-            if user:
-                error.operator, error.node = user.operator, user.name
-            raise error
+            kind = "input" if step else "output"
+            raise attributed(invalid(f"{kind} {name!r} is never defined"), user)
 
 
 def _producers(steps: Sequence[Step], given: Sequence[str]) -> dict[str, int]:
@@ -83,9 +82,8 @@ def _producers(steps: Sequence[Step], given: Sequence[str]) -> dict[str, int]:
     for position, step in enumerate(steps):
         for name in filter(None, step.outputs):
             if name in producers:
-                error = invalid(f"{name!r} is defined twice; a name may be assigned only once")
-                error.operator, error.node = step.operator, step.origin and step.origin.name
-                raise error
+                message = f"{name!r} is defined twice; a name may be assigned only once"
+                raise attributed(invalid(message), step.origin)
             producers[name] = position
     return producers
 
@@ -102,8 +100,4 @@ def _ordered(steps: Sequence[Step], producers: Mapping[str, int]) -> Sequence[St
         members = [steps[position] for position in cycle.args[1]]
         shown = " -> ".join(str(step.origin) for step in members[:6])
         error = invalid(f"the graph has a cycle: {shown}{' ...' if len(members) > 6 else ''}")
-        error.operator, error.node = (
-            members[0].operator,
-            members[0].origin and members[0].origin.name,
-        )
-        raise error from None
+        raise attributed(error, members[0].origin) from None

@@ -13,7 +13,7 @@ from compiler.frontend.external import ExternalData
 from compiler.ir import dims
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim
-from compiler.ir.graph import Value
+from compiler.ir.graph import Origin, Value
 from compiler.ir.types import Array, DType
 
 _T = TypeVar("_T")
@@ -22,6 +22,13 @@ _T = TypeVar("_T")
 def invalid(message: str) -> Error:
     """The node breaks a rule of ONNX. The importer's caller adds which node it is."""
     return Error(Category.INVALID_MODEL, message)
+
+
+def attributed(error: Error, origin: Origin | None) -> Error:
+    """`error`, naming `origin` as its place unless it has one."""
+    if origin and not error.operator:
+        error.operator, error.node = origin.operator, origin.name
+    return error
 
 
 def unsupported(message: str) -> Error:

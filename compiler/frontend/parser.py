@@ -13,7 +13,7 @@ from compiler.errors import Category, Error
 from compiler.frontend import limits
 from compiler.frontend.blocks import Block, Step
 from compiler.frontend.external import ExternalData
-from compiler.frontend.node import invalid
+from compiler.frontend.node import attributed, invalid
 from compiler.frontend.registry import find_importer, has_body
 from compiler.frontend.schemas import find_schema
 from compiler.frontend.tensors import decode, decode_sparse
@@ -79,7 +79,7 @@ class Parser:
         if not body.node:
             message = "the operator is not supported with these inputs and attributes"
             raise Error(Category.UNSUPPORTED_ATTRIBUTE, message)
-        return self._function(body, step, _Setting(self.opsets, {}, standard=True))
+        return self._function(body, step, _Setting(step.opsets, {}, standard=True))
 
     def _graph(self, graph: GraphProto, setting: _Setting) -> Block:
         constants: dict[str, Array] = {}
@@ -99,6 +99,9 @@ class Parser:
             raise invalid(f"function {function.name!r} has only {counts}")
         arguments = {**{each.name: each for each in function.attribute_proto}, **call.attributes}
         opsets = {**caller.opsets, **_opsets(function.opset_import)}
+        if caller.standard and call.subgraphs:
+            # The body holds the model's own nodes, as that of SequenceMap does.
+            opsets |= caller.opsets
         setting = replace(caller, opsets=opsets, arguments=arguments, calls=(*caller.calls, name))
         # A body need not define the outputs that its call leaves out.
         outputs = [
@@ -133,9 +136,7 @@ class Parser:
         except Error as error:
             if setting.standard or error.category is Category.LIMIT:
                 raise
-            if not error.operator:
-                error.operator, error.node = operator, name
-            self._blockers.append(error)
+            self._blockers.append(attributed(error, origin))
             step.refused = True
         return step
 
@@ -155,7 +156,7 @@ class Parser:
             if attribute.type == AttributeProto.GRAPH:
                 step.subgraphs[name] = self._graph(attribute.g, setting)
         # ONNX Runtime takes its own operators from models that do not import their domain.
-        step.opset = setting.opsets.get(domain, 1)
+        step.opsets, step.opset = setting.opsets, setting.opsets.get(domain, 1)
         step.importer = find_importer(domain, step.operator, step.opset)
         step.schema = find_schema(domain, step.operator, step.opset)
         if step.importer is None and not (step.schema and has_body(step.schema.proto)):

@@ -15,6 +15,7 @@ from typing import TypeAlias
 from compiler.errors import Error
 from compiler.frontend import packing
 from compiler.frontend.containers import Item, Maybe
+from compiler.frontend.node import attributed
 from compiler.ir import dims, regions
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
@@ -120,8 +121,7 @@ def joined(tree: Tree, is_needed: Callable[[str], bool], *, force: bool = False)
     try:
         _join(tree, then, otherwise, list(names))
     except Error as error:
-        if tree.origin and not error.operator:
-            error.operator, error.node = tree.origin.operator, tree.origin.name
+        attributed(error, tree.origin)
         raise
     return tree.base
 

@@ -11,7 +11,7 @@ from compiler.errors import Category, Error
 from compiler.frontend import limits, paths
 from compiler.frontend.blocks import Block, Step
 from compiler.frontend.containers import Item, Maybe
-from compiler.frontend.node import Inline, Node, invalid
+from compiler.frontend.node import Inline, Node, attributed, invalid
 from compiler.frontend.parser import Parser
 from compiler.frontend.paths import Fork, Path, Tree
 from compiler.frontend.tensors import code_of
@@ -77,16 +77,13 @@ class Translator:
         except _Undecided as undecided:
             return self._step_both(tree.fork(undecided.condition), step)
         except Error as error:
-            if step.origin and not error.operator:
-                error.operator, error.node = step.origin.operator, step.origin.name
+            attributed(error, step.origin)
             raise
         except Exception as error:
             if step.origin is None:
                 raise
-            message = f"{type(error).__name__}: {error}"
-            raise Error(
-                Category.INTERNAL, message, operator=step.origin.operator, node=step.origin.name
-            ) from error
+            bug = Error(Category.INTERNAL, f"{type(error).__name__}: {error}")
+            raise attributed(bug, step.origin) from error
         finally:
             b.origin = outer
 
@@ -134,12 +131,12 @@ class Translator:
             if len(branch.outputs) != len(step.outputs):
                 raise invalid(f"{results.attribute} and the node differ in their number of outputs")
             return paths.returned(tree, path, branch.outputs, step.outputs)
-        results = results if isinstance(results, list | tuple) else [results]
+        outputs = list(results) if isinstance(results, Sequence) else [results]
         for index, name in enumerate(step.outputs):
             if name:
-                if index >= len(results) or results[index] is None:
+                if index >= len(outputs) or (item := outputs[index]) is None:
                     raise invalid(f"the node has no output {index} to call {name!r}")
-                path.scope[name] = _within_limits(results[index])
+                path.scope[name] = _within_limits(item)
         return path
 
 

@@ -2,9 +2,8 @@
 where they lie, and saying where a file ends too soon."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from google.protobuf.descriptor import Descriptor
 from onnx import ModelProto, TensorProto
 
 from compiler.frontend.external import OWN_FILE
@@ -57,7 +56,7 @@ def without_weights(data: memoryview) -> bytes:
     return _stripped(data, 0, len(data), ModelProto.DESCRIPTOR, _DEEPEST)
 
 
-def _stripped(data: memoryview, start: int, end: int, message: Descriptor, depth: int) -> bytes:
+def _stripped(data: memoryview, start: int, end: int, message: Any, depth: int) -> bytes:
     parts: list[bytes | memoryview] = []
     for field in _fields(data, start, end):
         if field.number == 0:

@@ -5,6 +5,7 @@ is trivially redundant. Axes may be negative. A Python number or a `Dim` may sta
 and takes the type of the others.
 """
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -39,12 +40,14 @@ def normal_axis(axis: int, rank: int) -> int:
 class Builder(Emitter):
     def __init__(self, parent: Self | None = None) -> None:
         super().__init__(parent)
-        self._reads: dict[Value, list[Dim]] = dict(parent._reads) if parent else {}
+        self._reads: ChainMap[Value, list[Dim]] = (
+            parent._reads.new_child() if parent else ChainMap()
+        )
         self._positions: dict[Value, Value] = dict(parent._positions) if parent else {}
 
     def absorb(self, region: Self) -> None:
         super().absorb(region)
-        self._reads.update(region._reads)
+        self._reads.update(region._reads.maps[0])
 
     # Sources, and the way from tensors back to dimensions.
 

@@ -41,8 +41,8 @@ class _Changed(Exception):
         self.forms = forms
 
 
-def _repeat(b: Builder, trips: Dim, initial: Sequence[Item], body: _Body) -> list[Item]:
-    """`regions.loop` on the tensors of `initial`, which is widened until the body keeps its form."""
+def repeat(b: Builder, trips: Dim, initial: Sequence[Item], body: _Body) -> list[Item]:
+    """`regions.loop` on the tensors of `initial`, widened until the body keeps their form."""
     forms = [packing.packed(b, item) for item in initial]
     plain: list[bool] = []
 
@@ -117,7 +117,7 @@ def loop(b: Builder, node: Node) -> list[Item]:
         return [proceed, *results]
 
     try:
-        return _repeat(b, trips, initial, body)
+        return repeat(b, trips, initial, body)
     except _RankChanged as error:
         if error.operator:
             raise
@@ -134,7 +134,7 @@ def _with_first_trip_apart(
     if not runs:
         return [*initial, *(packing.blank(b, x.dtype, (0,) * (x.rank + 1)) for x in first)]
     more = (trips - 1) * read_one(b, _tensor(proceed))
-    results = _repeat(b, more, state, lambda inner, i, carried: body(inner, i + 1, carried))
+    results = repeat(b, more, state, lambda inner, i, carried: body(inner, i + 1, carried))
     stacks = []
     for x, rest in zip(first, map(_tensor, results[len(state) :]), strict=True):
         stacks.append(b.concat([b.unsqueeze(x, 0), b.reshape(rest, (rest.shape[0], *x.shape))], 0))
@@ -180,7 +180,7 @@ def _scan(
         elements = [_element(inner, x, iteration) for x in scanned]
         return [inner.constant(True), *_call_body(node, inner, [*carried, *elements], len(state))]
 
-    return list(map(_tensor, _repeat(b, scanned[0].shape[0], state, body)))
+    return list(map(_tensor, repeat(b, scanned[0].shape[0], state, body)))
 
 
 @operator("Scan", since=9)
@@ -222,4 +222,4 @@ def batched_scan(b: Builder, node: Node) -> list[Item]:
         ]
         return [inner.constant(True), *results[: len(state)], *padded]
 
-    return _repeat(b, scanned[0].shape[0], [], entry)
+    return repeat(b, scanned[0].shape[0], [], entry)

@@ -1,5 +1,7 @@
 """Operators that make a tensor from attributes, sizes or scalars."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from compiler.errors import Category
@@ -11,9 +13,9 @@ from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value, expect
 from compiler.ir.primitives import Op, Relation
-from compiler.ir.types import F32, F64, I64, STRING, is_float
+from compiler.ir.types import F32, F64, I64, STRING, DType, is_float
 
-_LITERALS = {
+_LITERALS: dict[str, tuple[Callable[[Node, str], object], DType]] = {
     "value_int": (Node.integer, I64),
     "value_ints": (Node.integers, I64),
     "value_float": (Node.number, F32),

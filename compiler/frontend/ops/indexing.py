@@ -20,7 +20,7 @@ _ON_BOOLEANS: dict[Op | None, Op] = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
 
 @operator("Gather")
 def gather(b: Builder, node: Node) -> Value:
-    return b.take(*node.inputs(2), node.integer("axis"))
+    return b.take(node.input(0), node.input(1), node.integer("axis"))
 
 
 def _flat_index(b: Builder, shape: Shape, coordinates: Sequence[Value], given: range) -> Value:

@@ -35,21 +35,35 @@ RANDOM = frozenset(
 )
 """Their expected values come from NumPy's generator, so only types and shapes are compared."""
 
-DISPUTED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts what ceil_mode overhangs as padding; ONNX Runtime does not, nor does the compiler"
+
+@dataclass(frozen=True)
+class Dispute:
+    """A test that the operator's definition does not decide. Where it fails, it is not counted as
+    passed, and must still come `within` of its expected values or, with None, of ONNX Runtime's."""
+
+    pattern: str
+    within: float | None
+    reason: str
+
+
+DISPUTES = (
+    Dispute(
+        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        None,
+        "it counts what ceil_mode overhangs as padding, unlike the compiler and ONNX Runtime",
     ),
-    **dict.fromkeys(
-        ["test_attention_4d_fp16_expanded", "test_attention_4d_causal_fp16_expanded"],
-        "it rounds to fp16 inside Softmax, which leaves up to 2 of 192 values 2 ulp away",
+    Dispute(
+        "test_attention_4d*_fp16_expanded",
+        5e-4,
+        "its tolerance is 1 to 2 ulp of fp16, and it rounds each step of Softmax to fp16",
     ),
-    **dict.fromkeys(
-        ["test_dft_inverse", "test_dft_inverse_opset19"],
+    Dispute(
+        "test_dft_inverse*",
+        3e-7,
         "where the exact result is 0 it expects NumPy's rounding error, 1.9e-7, within 1e-7",
     ),
-}
-"""Their expected values are not what the operator's definition gives. They count as not passed."""
+)
 
 
-def refusal_of(name):
-    return next((refusal for refusal in REFUSALS if fnmatch(name, refusal.pattern)), None)
+def listed(name, exceptions):
+    return next((each for each in exceptions if fnmatch(name, each.pattern)), None)

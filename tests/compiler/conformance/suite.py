@@ -12,7 +12,8 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import compiler
-from tests.compiler.conformance.exceptions import DISPUTED, RANDOM, refusal_of
+from tests.compiler.conformance.exceptions import DISPUTES, RANDOM, REFUSALS, listed
+from tests.compiler.references import open_session
 
 
 class Verdict(StrEnum):
@@ -45,7 +46,7 @@ def model_tests():
 
 
 def judge(case, target):
-    refusal = refusal_of(case.name)
+    refusal = listed(case.name, REFUSALS)
     try:
         verdict = _run(case, target)
     except compiler.Error as error:
@@ -53,12 +54,11 @@ def judge(case, target):
             return Outcome(case.name, Verdict.REFUSED, refusal.reason)
         return Outcome(case.name, Verdict.FAIL, f"{error.category}: {error}")
     except AssertionError as error:
-        if case.name in DISPUTED:
-            return Outcome(case.name, Verdict.DISPUTED, DISPUTED[case.name])
         return Outcome(case.name, Verdict.FAIL, "wrong answer: " + " ".join(str(error).split()))
     if refusal:
         return Outcome(case.name, Verdict.FAIL, "it is listed as refused, but is not")
-    return Outcome(case.name, verdict)
+    dispute = listed(case.name, DISPUTES) if verdict is Verdict.DISPUTED else None
+    return Outcome(case.name, verdict, dispute.reason if dispute else "")
 
 
 def _run(case, target):
@@ -67,24 +67,34 @@ def _run(case, target):
     if not prepared.program.target.runnable:
         return Verdict.COMPILED
     for inputs, expected in case.data_sets or _stored_data(Path(case.model_dir), model):
-        outputs, expected = prepared.run(list(map(_array, inputs))), list(map(_array, expected))
+        inputs, expected = list(map(_array, inputs)), list(map(_array, expected))
+        outputs = prepared.run(inputs)
         if case.name in RANDOM:
             assert [(y.dtype, y.shape) for y in outputs] == [(y.dtype, y.shape) for y in expected]
             return Verdict.RANDOM
-        _compare(expected, outputs, case)
+        try:
+            _compare(expected, outputs, case.rtol, case.atol)
+        except AssertionError:
+            if not (dispute := listed(case.name, DISPUTES)):
+                raise
+            if dispute.within is None:
+                feed = {x.name: array for x, array in zip(model.graph.input, inputs, strict=True)}
+                expected = open_session(model).run(None, feed)
+            _compare(expected, outputs, case.rtol, dispute.within or case.atol)
+            return Verdict.DISPUTED
     return Verdict.PASS
 
 
-def _compare(expected, outputs, case):
+def _compare(expected, outputs, rtol, atol):
     """ONNX's comparison takes a sequence apart by rows, which misses its length and shapes."""
     assert len(outputs) == len(expected)
     for output, wanted in zip(outputs, expected, strict=True):
         if isinstance(wanted, list):
-            _compare(wanted, output, case)
+            _compare(wanted, output, rtol, atol)
         elif wanted is None:
             assert output is None
         else:
-            Runner.assert_similar_outputs([wanted], [output], case.rtol, case.atol)
+            Runner.assert_similar_outputs([wanted], [output], rtol, atol)
 
 
 def _array(value):

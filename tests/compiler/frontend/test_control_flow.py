@@ -206,6 +206,15 @@ def test_a_symbolic_axis_splits_into_a_sequence(split, target):
     assert_matches_runtime(g, *feeds, target=target)
 
 
+def test_a_mapped_body_keeps_the_models_opset(target):
+    g = Graph()
+    g.inputs.append(helper.make_tensor_sequence_value_info("xs", TensorProto.FLOAT, [None, None]))
+    body = g.subgraph()
+    body.output(body.ReduceMax(body.input("x", F32, [None, None]), [1]), "y", F32, [None, 1])
+    g.result(g.SequenceMap("xs", body=body))
+    assert_matches_runtime(g.model(18), {"xs": [floats(2, 3), floats(4, 1)]}, target=target)
+
+
 def test_elements_that_differ_in_shape_do_not_stack():
     g = Graph()
     g.inputs.append(helper.make_tensor_sequence_value_info("xs", TensorProto.FLOAT, [None, None]))
