@@ -19,7 +19,11 @@ class Options:
     """Check the graph's invariants after each pass."""
 
     skip_passes: frozenset[str] = frozenset()
-    """Names, from `compiler.PASSES`, of passes to leave out."""
+    """Names, from `compiler.PASSES`, of passes to leave out.
+
+    For debugging, a name from `compiler.REQUIRED_PASSES` ends the pipeline before that pass, and
+    NumPy then evaluates the graph as it stands.
+    """
 
     dump: Path | None = None
     """A folder that receives each stage's graph, the kernel source and the code objects."""

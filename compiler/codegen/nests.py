@@ -26,6 +26,7 @@ from compiler.schedule.layouts import storage_type
 
 _THREADS = 128
 _LARGEST_TEAM = 512
+_BUSY_THREADS = 1 << 16
 _LONG_ROW = 512
 """In runs of lanes. A row of unknown length gets a wave up to this, and a block beyond."""
 _TASK_ELEMENTS = 1 << 14
@@ -70,6 +71,9 @@ def generate_nest(context: Context, group: Group) -> list[Launch]:
     if not context.architecture.is_gpu:
         return [_CpuNest(context, group, space).launch()]
     width, wave = gpu_width(group, space.inner_size), context.architecture.wave
+    # A window's loads wait for one another, so a small tensor needs threads more than wide loads.
+    while group.anchor and width > 2 and dims.is_less(group.root.size, width * _BUSY_THREADS):
+        width //= 2
     runs = space.row_length // width if space.lanes_along_row else space.row_length
     if isinstance(runs, int):
         return [_GpuNest(context, group, space, width, _team(space, runs, wave)).launch(1)]

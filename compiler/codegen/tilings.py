@@ -8,7 +8,7 @@ from enum import StrEnum
 from compiler.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Bindings, Dim
-from compiler.ir.types import F16, F32, arithmetic_type
+from compiler.ir.types import F16, F32, DType, arithmetic_type
 from compiler.schedule.contractions import Product
 
 _MOST_VARIANTS = 3
@@ -51,10 +51,19 @@ class Tiling:
         return f"Tiling<{', '.join(map(str, dataclasses.astuple(self)))}>"
 
 
+_RATES = {Sums.PLAIN: (104, 81), Sums.MATRIX: (2700, 168), Sums.GROUP: (6100, 114)}
+"""Products, and bytes of shared memory, in a cycle."""
+
 _TILINGS = (
     Tiling(Sums.GROUP, 128, 256, 2, 1, 1, 128, 4, 1),
     Tiling(Sums.GROUP, 128, 192, 2, 1, 1, 128, 5, 1),
+    Tiling(Sums.GROUP, 192, 192, 3, 1, 1, 128, 4, 1),
+    Tiling(Sums.GROUP, 192, 128, 3, 1, 1, 128, 5, 1),
+    Tiling(Sums.GROUP, 128, 128, 2, 1, 1, 128, 6, 1),
     Tiling(Sums.GROUP, 128, 128, 2, 1, 1, 128, 3),
+    Tiling(Sums.GROUP, 128, 64, 2, 1, 1, 128, 8, 1),
+    Tiling(Sums.GROUP, 64, 64, 1, 1, 2, 128, 6, 1),
+    Tiling(Sums.GROUP, 64, 64, 1, 1, 1, 128, 3),
     Tiling(Sums.GROUP, 128, 96, 2, 1, 1, 128, 4),
     Tiling(Sums.GROUP, 128, 64, 2, 1, 1, 128, 4),
     Tiling(Sums.GROUP, 128, 32, 2, 1, 1, 128, 4),
@@ -67,16 +76,16 @@ _TILINGS = (
     Tiling(Sums.MATRIX, 128, 32, 4, 1, 1, 128, 3),
     Tiling(Sums.MATRIX, 128, 16, 4, 1, 1, 128, 3),
     Tiling(Sums.MATRIX, 64, 64, 2, 2, 1, 128, 4),
-    Tiling(Sums.MATRIX, 64, 64, 2, 2, 2, 256, 3),
     Tiling(Sums.MATRIX, 64, 48, 2, 1, 4, 256, 4),
     Tiling(Sums.MATRIX, 64, 32, 2, 1, 4, 256, 4),
-    Tiling(Sums.MATRIX, 64, 32, 4, 1, 1, 128, 4),
+    Tiling(Sums.MATRIX, 32, 48, 1, 1, 8, 512, 4),
     Tiling(Sums.MATRIX, 32, 32, 2, 2, 1, 128, 6),
     Tiling(Sums.MATRIX, 32, 32, 1, 1, 4, 256, 6),
     Tiling(Sums.MATRIX, 32, 32, 1, 1, 8, 512, 3),
     Tiling(Sums.MATRIX, 16, 32, 1, 1, 8, 512, 4),
     Tiling(Sums.MATRIX, 16, 16, 1, 1, 8, 512, 6),
-    Tiling(Sums.PLAIN, 128, 128, 4, 2, 1, 128, 3),
+    Tiling(Sums.PLAIN, 128, 192, 2, 4, 1, 128, 3),
+    Tiling(Sums.PLAIN, 128, 128, 2, 2, 1, 128, 3),
     Tiling(Sums.PLAIN, 128, 96, 4, 2, 1, 128, 3),
     Tiling(Sums.PLAIN, 128, 64, 4, 1, 1, 128, 3),
     Tiling(Sums.PLAIN, 128, 32, 4, 1, 1, 128, 3),
@@ -92,10 +101,13 @@ _TILINGS = (
 )
 
 
-def _usable_sums(architecture: Architecture, product: Product) -> list[Sums]:
-    if product.dtype == F16 and architecture.matrix_cores:
-        return [Sums.MATRIX, *[Sums.GROUP] * architecture.warpgroups]
-    return [Sums.MATRIX if product.dtype == F32 and architecture.fp32_matrix_cores else Sums.PLAIN]
+def on_offer(architecture: Architecture, dtype: DType) -> list[Tiling]:
+    """The tilings that use the card's quickest way to multiply this type."""
+    if dtype == F16 and architecture.matrix_cores:
+        usable = [Sums.MATRIX, *[Sums.GROUP] * architecture.warpgroups]
+    else:
+        usable = [Sums.MATRIX if dtype == F32 and architecture.fp32_matrix_cores else Sums.PLAIN]
+    return [tiling for tiling in _TILINGS if tiling.sums in usable]
 
 
 def choose_tilings(
@@ -154,9 +166,7 @@ def _guess(dim: Dim) -> int:
 def _options(architecture: Architecture, product: Product, lanes: int) -> list[Tiling]:
     """The tilings that fit the card, each with no more stages than it can hold and use."""
     options = []
-    for tiling in _TILINGS:
-        if tiling.sums not in _usable_sums(architecture, product):
-            continue
+    for tiling in on_offer(architecture, product.dtype):
         stages, fewest = tiling.stages, 2 + tiling.lag
         if isinstance(product.depth, int):
             steps = -(-product.depth * product.dtype.itemsize // tiling.row_bytes)
@@ -176,18 +186,32 @@ def _options(architecture: Architecture, product: Product, lanes: int) -> list[T
 def _cycles(
     architecture: Architecture, product: Product, tiling: Tiling, rows: int, batches: int
 ) -> float:
-    """A multiprocessor's time: for each step, the slowest of its cache, its shared memory and its
-    arithmetic; and for each block, the wait to fill the pipeline and to write the result."""
+    """A multiprocessor's time: its blocks' work adds up, and their waiting overlaps.
+
+    The constants are a least-squares fit to `benchmarks/tilings.py` on an H100. Other cards share
+    them, and differ only in how many multiprocessors and how much shared memory they have.
+    """
     blocks = batches * -(-rows // tiling.rows) * -(-_guess(product.columns) // tiling.columns)
     turns = -(-blocks // architecture.units)
     steps = -(-_guess(product.depth) * product.dtype.itemsize // tiling.row_bytes)
-    area, depth = tiling.rows * tiling.columns, tiling.row_bytes // product.dtype.itemsize
-    fetched = (tiling.rows + tiling.columns) * tiling.row_bytes
+    area, threads = tiling.rows * tiling.columns, tiling.threads(architecture)
+    products_a_cycle, bytes_a_cycle = _RATES[tiling.sums]
+
+    fetching = (tiling.rows + tiling.columns) * tiling.row_bytes / 90
     reread = (tiling.rows * tiling.across + tiling.columns * tiling.down) * tiling.row_bytes
-    if tiling.sums is Sums.GROUP:
-        step = max(fetched / 40, area * depth / 1800)
-    elif tiling.sums is Sums.MATRIX:
-        step = max(fetched / 40, (fetched + reread) / 128, area * depth / 1200)
-    else:
-        step = max(fetched / 40, area * depth / 110 + reread / 64)
-    return turns * (steps * (step + 40) + area * tiling.deep / 16 + 300) + 1500
+    products = area * tiling.row_bytes // product.dtype.itemsize
+    step = math.hypot(fetching, products / products_a_cycle + reread / bytes_a_cycle)
+    work = steps * (step + 0.4 * threads) + 0.08 * area * tiling.deep + 60
+
+    stall = 85 * (1 - tiling.lag) + 256 / (tiling.stages - 1 - tiling.lag)
+    waiting = steps * stall + 22 * area / threads
+    together = min(_resident_blocks(architecture, product, tiling), turns)
+    return turns * work + -(-turns // together) * waiting / math.sqrt(together) + 2500
+
+
+def _resident_blocks(architecture: Architecture, product: Product, tiling: Tiling) -> int:
+    threads = tiling.threads(architecture)
+    sums = tiling.rows * tiling.columns * tiling.deep // threads
+    registers = min(sums * (2 if tiling.sums is Sums.PLAIN else 1) + 56, 255)
+    by_memory = architecture.shared_bytes // (tiling.shared_bytes(product) + 1024)
+    return max(min(by_memory, 2048 // threads, 65536 // (threads * registers)), 1)

@@ -16,10 +16,10 @@ _DEEPEST = 12
 
 
 def recognise_attention(graph: Graph, goal: Goal) -> Graph:
+    halved = (F32, F16) if goal.half else (F16,)
+
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-        if not isinstance(op, p.MatMul) or inputs[0].dtype not in (
-            (F32, F16) if goal.half else (F16,)
-        ):
+        if not isinstance(op, p.MatMul) or inputs[0].dtype not in halved:
             return None
         weights, v = inputs
         probabilities = _without_nan_guard(weights)
@@ -30,7 +30,7 @@ def recognise_attention(graph: Graph, goal: Goal) -> Graph:
         q, k = scores.product.inputs
         if scores.product.shape[-2:] != weights.shape[-2:] or q.dtype != v.dtype:
             return None
-        if not q.rank == k.rank or v.rank != weights.rank:
+        if q.rank != k.rank or v.rank != weights.rank:
             return None
         if not attention_tile(goal.architecture, q.shape[-1], v.shape[-1]):
             return None

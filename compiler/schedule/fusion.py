@@ -84,12 +84,17 @@ class _Fuser:
         """Computed from indices, sizes and scalars, without memory."""
         self.summary: dict[Value, Node] = {}
         """For a value that is a reduction or pointwise in one, that reduction."""
+        self.normalised: dict[Value, Node] = {}
+        """For a value that combines whole rows with their summary, the reduction."""
         self.groups: dict[Node, Group] = {}
         self.epilogues: dict[Node, Group] = {}
         self.accesses: dict[Value, dict[_Access, None]] = {}
         self.repeat_depth: dict[Value, int] = {}
 
     def run(self) -> dict[Node, Group]:
+        for node in self.nodes:
+            for x in node.inputs:
+                self.users.setdefault(x, []).append(node)
         for node in self.nodes:
             self._survey(node)
         for node in reversed(self.nodes):
@@ -101,8 +106,6 @@ class _Fuser:
 
     def _survey(self, node: Node) -> None:
         (value,), op = node.outputs, node.op
-        for x in node.inputs:
-            self.users.setdefault(x, []).append(node)
         if isinstance(op, p.Constant):
             if value.size == 1:
                 self.synthetic.add(value)
@@ -114,6 +117,10 @@ class _Fuser:
             for x in node.inputs:
                 if x in self.summary and x.shape == value.shape:
                     self.summary[value] = self.summary[x]
+                elif x in self.summary and self.summary[x].inputs[0].shape == value.shape:
+                    self.normalised[value] = self.summary[x]
+                elif x in self.normalised and x.shape == value.shape and len(self.users[x]) == 1:
+                    self.normalised[value] = self.normalised[x]
 
     def _grow_epilogue(self, anchor: Node) -> None:
         """Follow the anchor's result, to the last value through which all of its uses pass."""
@@ -179,9 +186,13 @@ class _Fuser:
             return all(len(access.route) < _MOST_NODES for access in accesses)
         if any(len(each.group.nodes) + len(each.group.reads) > load for each in accesses):
             return False
-        in_place = value in self.summary and len(accesses) == 1 and not accesses[0].route
-        if in_place and self._adopt(accesses[0].group, self.summary[value]):
-            return True
+        # What depends on a row's summary joins a kernel over those rows, or is the root of one.
+        if reduction := self.summary.get(value) or self.normalised.get(value):
+            in_place = len(accesses) == 1 and not accesses[0].route
+            if in_place and self._adopt(accesses[0].group, reduction):
+                return True
+            if value in self.normalised:
+                return False
         if not isinstance(op, (*_POINTWISE, *_GATHERS)):
             return False
         if len(accesses) == 1 and not accesses[0].repeats:

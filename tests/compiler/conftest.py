@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+SIMULATED = ["sim:sm_90", pytest.param("sim:gfx942", marks=pytest.mark.slow)]
+NAMED = os.environ.get("FARM_TEST_TARGET")
+
+
+@pytest.fixture(params=[NAMED] if NAMED else ["cpu", *SIMULATED])
+def target(request):
+    return request.param

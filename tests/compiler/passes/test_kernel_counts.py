@@ -1,0 +1,86 @@
+"""What speed rests on: how many kernels a block becomes."""
+
+import functools
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from compiler import codegen, frontend, passes
+from compiler.architectures import GPUS
+from tests.compiler import blocks
+from tests.compiler.checks import VERIFY, kernel_counts, launches
+from tests.compiler.network import Network
+from tests.environment import need
+
+
+def added_by_a_block(build):
+    """The kernels that a third block adds to two, so that inputs and outputs do not count."""
+    two, three = (Counter(kernel_counts(build(count))) for count in (2, 3))
+    return dict(three - two)
+
+
+@pytest.mark.parametrize("shape", [[2, 32, 14, 14], ["N", 32, "H", "W"]], ids=["pinned", "open"])
+@pytest.mark.parametrize(
+    ("block", "expected"),
+    [(blocks.bottleneck, {"conv": 3}), (blocks.inverted_residual, {"conv": 2, "direct": 1})],
+)
+def test_a_convolution_takes_its_norm_activation_and_residual(shape, block, expected):
+    def build(count):
+        net = Network()
+        x = net.input("x", shape, width=32)
+        return net.model(functools.reduce(lambda y, _: block(net, y), range(count), x))
+
+    assert added_by_a_block(build) == expected
+
+
+@pytest.mark.parametrize("sizes", [[2, 37], ["batch", "length"]], ids=["pinned", "open"])
+@pytest.mark.parametrize("spelling", blocks.ATTENTIONS)
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_a_transformer_layer_is_seven_kernels_however_it_is_spelled(sizes, spelling, spelled_out):
+    def build(count):
+        net = Network()
+        x = net.input("x", [*sizes, 64], width=64)
+        keep = net.Unsqueeze(net.Greater(net.cut(x, 0, 1), -1.0), [1])
+        keep = net.Transpose(keep, perm=[0, 1, 3, 2])
+        norm = functools.partial(blocks.spelled_layer_norm, net) if spelled_out else None
+        activation = blocks.tanh_gelu if spelled_out else blocks.gelu
+        for _ in range(count):
+            x = blocks.encoder_layer(net, x, keep, spelling, activation, norm)
+        return net.model(x)
+
+    assert added_by_a_block(build) == {"matmul": 4, "attention": 1, "reduce": 2}
+
+
+@pytest.mark.parametrize("stretched", [False, True])
+def test_reshape_cast_and_matmul_with_a_constant_weight_is_one_gemm(stretched):
+    net = Network()
+    x = net.Cast(net.Reshape(net.input("x", [4, 6 * 5 * 64]), [4, 6, 5, 64]), to=1)
+    weights = net.Cast(net.weights(64, 48).astype(np.float16), to=1)
+    weights = net.Expand(weights, [4, 6, 64, 48]) if stretched else weights
+    (launch,) = launches(net.model(net.Reshape(net.MatMul(x, weights), [120, 48])), "fp32")
+    assert launch.kernel.kind == "matmul"
+    assert [each.contents.size for each in launch.buffers if each.contents is not None] == [64 * 48]
+
+
+def test_shape_arithmetic_launches_nothing():
+    net = Network()
+    x = net.input("x", ["rows", "columns"])
+    half = net.Cast(net.Floor(net.to_float(net.cut(net.Shape(x), 1, 2)) * 0.5), to=7)
+    assert kernel_counts(net.model(net.Relu(net.Slice(x, [0], half, [1])))) == {"map": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("resnet50", 58), ("mobilenet-v2", 56), ("vit-base", 89), ("bert-base", 87), ("gpt2", 88)],
+)
+def test_whole_models_keep_their_launch_counts(name, most):
+    path = Path(os.environ.get("FARM_REPLICAS", "replicas"), name, "model.onnx")
+    need(path.exists(), "the replicas, in the folder that FARM_REPLICAS names")
+    shape = (1, 128) if name in ("bert-base", "gpt2") else (1, 3, 224, 224)
+    graph = frontend.import_model(path, {"input": shape}).graph
+    plan = codegen.lower(passes.optimize(graph, "fp16", GPUS["sm_90"], VERIFY), GPUS["sm_90"])
+    assert len(list(plan.main.launches())) <= most

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+import compiler
+from compiler.ir import primitives as p
+from tests.compiler import blocks
+from tests.compiler.checks import assert_right, launches, noise, optimized
+from tests.compiler.network import Network
+
+
+def operations(graph):
+    """What computes, without the weights and the checks."""
+    ops = [node.op for node in graph.nodes if not isinstance(node.op, p.Constant | p.Require)]
+    return [op.op if isinstance(op, p.Elementwise) else type(op).__name__ for op in ops]
+
+
+def test_batch_norm_and_padding_go_into_the_convolution():
+    net = Network()
+    x = net.Pad(net.input("x", [1, 8, 6, 6], width=8), [0, 0, 1, 0, 0, 0, 0, 2])
+    model = net.model(net.batch_norm(net.conv(x, 8)) * net.weights(8, 1, 1))
+    assert operations(optimized(model)) == ["Conv", "add"]
+    assert_right(model, "ref", "fp32", {"x": noise(1, 8, 6, 6)})
+
+
+def test_a_product_with_a_second_user_is_not_computed_twice():
+    net = Network()
+    y = net.conv(net.input("x", [1, 8, 6, 6], width=8), 8)
+    assert operations(optimized(net.model(y * net.weights(8, 1, 1), y))).count("Conv") == 1
+
+
+def test_only_casts_that_lose_nothing_cancel():
+    net = Network()
+    x = net.input("x", [4])
+    through_double, through_half = (net.Cast(net.Cast(x, to=to), to=1) for to in (11, 10))
+    assert operations(optimized(net.model(net.Neg(through_double)))) == ["neg"]
+    assert operations(optimized(net.model(through_half))) == ["Cast", "Cast"]
+
+
+@pytest.mark.parametrize("skipped", compiler.PASSES)
+def test_every_optional_pass_can_be_left_out(skipped):
+    net = Network()
+    x = net.input("x", [1, 5, 16], width=16)
+    model, feed = net.model(blocks.encoder_layer(net, x, np.ones(5, bool))), {"x": noise(1, 5, 16)}
+    options = compiler.Options(skip_passes=frozenset({skipped}), verify=True)
+    (without,) = compiler.compile(model, "ref", options=options).run(feed)
+    np.testing.assert_allclose(without, compiler.compile(model, "ref").run(feed)[0], atol=1e-4)
+
+
+def stored_types(model):
+    return [each.written[-1].dtype.name for each in launches(model)]
+
+
+def test_activations_between_products_are_stored_as_fp16():
+    net = Network()
+    x = net.input("x", [4, 16], width=16)
+    model = net.model(net.linear(net.Relu(net.linear(x, 16)), 16))
+    assert stored_types(model) == ["float16", "float16", "float32"]
+
+
+def test_what_follows_the_last_product_stays_fp32():
+    net = Network()
+    boxes = net.linear(net.input("x", [4, 16], width=16), 4) * 800.0
+    model = net.model(net.Softmax(boxes), net.ReduceMax(boxes, axes=[0]))
+    assert stored_types(model)[1:] == ["float32"] * 3
+
+
+def test_weights_outside_fp16_s_range_keep_their_product_in_fp32():
+    net = Network()
+    x = net.input("x", [4, 16])
+    model = net.model(*(net.Relu(net.MatMul(x, net.weights(16, 8, scale=s))) for s in (1e6, 1e-7)))
+    assert [n.op.half for n in optimized(model).nodes if isinstance(n.op, p.MatMul)] == [False] * 2
+
+
+def test_large_squares_and_masks_do_not_overflow_at_fp16(target):
+    net = Network()
+    y = net.linear(net.input("x", [3, 32], width=32), 32) * 1000.0
+    squares = y * y
+    normalised = y / net.Sqrt(net.ReduceMean(squares, axes=[1]) + net.ReduceMax(squares, axes=[0]))
+    masked = net.Softmax(normalised + np.float32([0, -1e9] * 16))
+    assert_right(net.model(net.linear(masked, 8)), target, "fp16", {"x": noise(3, 32)})
