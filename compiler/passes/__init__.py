@@ -12,7 +12,7 @@ from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
-from compiler.passes.loops import stack_what_loops_append
+from compiler.passes.loops import count_on_the_host, stack_what_loops_append
 from compiler.passes.precision import choose_precision
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.rewriting import Goal
@@ -29,6 +29,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     merge_sibling_matmuls,
     recognise_attention,
     fold_strides_into_channels,
+    count_on_the_host,
     read_at_the_source,
     stack_what_loops_append,
     split_long_reductions,

@@ -1,9 +1,6 @@
-"""Turns a tensor that a loop extends in each iteration into a stacked output.
+"""Carried values that a loop need not carry on the device: counters, and tensors that only grow."""
 
-Extending it copies all that it has so far, which is quadratic. It is how `torch.cat` in a scripted
-loop is exported.
-"""
-
+import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -11,17 +8,55 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.folding import scalar_of
-from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import replaced
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.ir.graph import Graph, Node, Primitive, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import I32, I64, replaced
+from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
 
 _Item = TypeVar("_Item")
 
 
+def count_on_the_host(graph: Graph, goal: Goal) -> Graph:
+    """A counter follows from the iteration, so a condition on it need not wait for the device."""
+    return rewrite(graph, regions=_counted) if _has_loop(graph) else graph
+
+
 def stack_what_loops_append(graph: Graph, goal: Goal) -> Graph:
-    if not any(isinstance(node.op, p.Loop) for node in graph.walk()):
-        return graph
-    return rewrite(graph, regions=_stacked)
+    """`torch.cat` in a scripted loop copies all that it has so far, which is quadratic."""
+    return rewrite(graph, regions=_stacked) if _has_loop(graph) else graph
+
+
+def _has_loop(graph: Graph) -> bool:
+    return any(isinstance(node.op, p.Loop) for node in graph.walk())
+
+
+def _counted(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    if not isinstance(op, p.Loop):
+        return None
+    params, counters = list(op.body.params), []
+    for slot, param in enumerate(params[: op.carried]):
+        if (step := _step(param, op.body.results[1 + slot])) is not None:
+            (start,) = b.read(inputs[slot])
+            sizes = p.Sizes((start + step * op.iteration,), (1,) * param.rank, param.dtype)
+            # The body's nodes go on using this value, which a node now computes.
+            param.node = Node(sizes, (), (param,), b.origin)
+            counters.append(param.node)
+            params[slot] = Value(param.type)
+    if not counters:
+        return None
+    body = rewrite(Graph(tuple(params), (*counters, *op.body.nodes), op.body.results))
+    return b.emit_all(dataclasses.replace(op, body=body), *inputs)
+
+
+def _step(param: Value, following: Value) -> int | None:
+    """The constant by which a carried integer changes in each iteration."""
+    if param.size != 1 or param.dtype not in (I32, I64) or not is_op(following.op, Op.ADD, Op.SUB):
+        return None
+    left, right = following.inputs
+    if right is param and is_op(following.op, Op.ADD):
+        left, right = right, left
+    step = scalar_of(right) if left is param else None
+    return None if step is None else int(step if is_op(following.op, Op.ADD) else -step)
 
 
 def _stacked(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Value] | None:

@@ -25,10 +25,11 @@ def read_at_the_source(graph: Graph, goal: Goal) -> Graph:
 
 
 def _derived(graph: Graph) -> set[Node]:
-    """The arithmetic that leads to reads. It ends at the tensors that are read instead."""
+    """The arithmetic that leads to reads and to loops' conditions. Its operands are read."""
     derived: set[Node] = set()
-    wanted: set[Value] = set()
-    for node in reversed(list(graph.walk())):
+    nodes = list(graph.walk())
+    wanted = {node.op.body.results[0] for node in nodes if isinstance(node.op, p.Loop)}
+    for node in reversed(nodes):
         if isinstance(node.op, p.Read):
             wanted.update(node.inputs)
         elif not wanted.isdisjoint(node.outputs) and _is_arithmetic(node):

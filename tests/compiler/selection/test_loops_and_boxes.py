@@ -85,3 +85,31 @@ def test_a_loop_over_boxes_waits_once_and_never_copies_what_it_has_appended(targ
     assert program.host_reads <= 1
     origins = [origin for each in program.profile(feeds[-1]) for origin in each.origins]
     assert not any(origin.startswith("Concat") for origin in origins)
+
+
+def test_a_while_loop_over_a_counter_does_not_wait_in_each_iteration(target):
+    net = Network()
+    x, start, end = net.input("x", ["N", 4]), *(net.input(n, [], np.int32) for n in ("from", "to"))
+
+    def body():
+        net.input("number", [], np.int64), net.input("going", [], bool)
+        at, total = net.input("at", [], np.int32), net.input("total", [4])
+        following = at + np.int32(2)
+        return net.Less(following, end), following, total + net.Gather(x, at), at
+
+    results = net.Loop(
+        None, net.Less(start, end), start, noise(4), body=net.subgraph(body), outputs=3
+    )
+    feeds = [
+        {"x": noise(20, 4), "from": np.array(first, "i4"), "to": np.array(last, "i4")}
+        for first, last in ((5, 5), (-3, 0), (1, 20))
+    ]
+    program = compare(net.model(*results), target, *feeds)
+    program.run(feeds[-1])
+    assert program.host_reads <= 1
+
+
+def test_an_lstm_never_waits_for_the_device(target):
+    net = Network()
+    y = net.LSTM(net.input("x", ["T", "N", 4]), noise(1, 32, 4), noise(1, 32, 8), hidden_size=8)
+    assert compare(net.model(y), target, {"x": noise(9, 2, 4)}).host_reads == 0
