@@ -20,6 +20,8 @@ REQUIRED = ("run", "started", "model", "target", "precision", "status")
 
 _MEASURED = ("compile_s", "latency_ms", "rel_error")
 _OF_RUN = {"run": str, "commit": str, "dirty": bool, "rerun_of": str}
+_KINDS = types_of(Result) | _OF_RUN
+_TEXTS = {name for name, kind in _KINDS.items() if kind in (str, str | None)}
 _NAMES = ("run", "model")
 _LOWER_CASE = ("target", "precision", "stage", "category")
 _LONGEST_NAME = 500  # PostgreSQL indexes no more than 2,700 bytes of a row.
@@ -52,23 +54,22 @@ def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
 def _check_names(record: Record) -> None:
     """Other columns are passed over, but a misspelt one would silently lose its values."""
     absent = [name for name in (*_MEASURED, "commit", "hardware") if name not in record.values]
-    for name in record.values.keys() - types_of(Result).keys() - {"started", *_OF_RUN}:
+    for name in record.values.keys() - {"started", *_KINDS}:
         if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
             raise UsageError(f"{record.place}: unknown field {name}; did you mean {close[0]}?")
 
 
 def _row(record: Record, mark: str | None, *, is_json: bool) -> tuple[Run, Result]:
-    kinds = types_of(Result) | _OF_RUN
     fields: dict[str, Any] = {}
     for name, raw in record.values.items():
         # JSON has a null of its own, and a model may be called "none" or "NA".
-        literal = name in _NAMES or (is_json and kinds.get(name) in (str, str | None))
+        literal = name in _NAMES or (is_json and name in _TEXTS)
         if is_nothing(raw) and not (literal and isinstance(raw, str) and raw.strip()):
             continue
         if name == "started":
             fields[name] = _read(record, name, lambda value: _instant(str(value)))
-        elif name in kinds:
-            fields[name] = _read(record, name, partial(_value, name, kinds[name], mark))
+        elif name in _KINDS:
+            fields[name] = _read(record, name, partial(_value, name, _KINDS[name], mark))
     if missing := [name for name in REQUIRED if name not in fields]:
         raise UsageError(f"{record.place} has no {', '.join(missing)}")
     if fields.get("latency_samples_ms"):

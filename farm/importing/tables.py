@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from farm.errors import UsageError
 
@@ -38,6 +39,7 @@ def read_table(text: str, name: str, required: Collection[str]) -> Table:
     return Table(list(_csv_records(text, name, separator, required)), separator)
 
 
+@lru_cache(maxsize=1024)
 def _field(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SERIES = ("model", "target", "precision", "engine", "hardware")
-_CAUSE = ("model", "status", "stage", "category", "message", "blockers")
 _RUN_FIELDS = [runs.c[field.name] for field in dataclasses.fields(Run)]
 
 
@@ -253,22 +252,27 @@ def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> 
 
 
 def _insert_results(connection: sa.Connection, run_id: int, new: Sequence[Result]) -> None:
-    brief, bulky = [], []
-    for result in new:
-        row: dict[str, Any] = {
-            key: None if value in ([], {}) else value for key, value in _plain(result).items()
-        }
-        bulky.append({name: row.pop(name) for name in schema.DETAIL_FIELDS})
-        brief.append(
-            row | {"run_id": run_id, "signature": signature_key(*(row[k] for k in _CAUSE))}
-        )
+    rows = [
+        {name: _plain(value) for name, value in vars(each).items() if value not in (None, (), {})}
+        for each in new
+    ]
+    bulky = [{name: row.pop(name, None) for name in schema.DETAIL_FIELDS} for row in rows]
+    # Only the columns that some row fills: an import has few, and each costs time.
+    common = dict.fromkeys(name for row in rows for name in row) | {"run_id": run_id}
+    brief = [common | row | {"signature": _signature(row)} for row in rows]
+    if not any(value for row in bulky for value in row.values()):
+        connection.execute(results.insert(), brief)
+        return
     insert = results.insert().returning(results.c.id, sort_by_parameter_order=True)
     ids = connection.scalars(insert, brief).all()
-    filled = [
-        row | {"result_id": id_} for id_, row in zip(ids, bulky, strict=True) if any(row.values())
-    ]
-    if filled:
-        connection.execute(details.insert(), filled)
+    connection.execute(
+        details.insert(), [row | {"result_id": id_} for id_, row in zip(ids, bulky, strict=True)]
+    )
+
+
+def _signature(row: Mapping[str, Any]) -> str | None:
+    told = (row.get(name) for name in ("stage", "category", "message", "blockers"))
+    return signature_key(row["model"], row["status"], *told)
 
 
 def _plain(value: Any) -> Any:

@@ -35,6 +35,9 @@ _QUEUEING_S = 30.0
 
 
 class Driver:
+    _recorder: Recorder
+    """From when the run is stored."""
+
     def __init__(
         self, store: Store, config: Config, engine: EngineCode, run: Run, jobs: Mapping[int, Job]
     ) -> None:
@@ -51,7 +54,6 @@ class Driver:
         self, *, resumed: bool, stop: signal.Signals, on_start: Callable[[Run], None]
     ) -> None:
         """A run is stored once a worker is up, so a sweep that cannot start leaves none."""
-        self._recorder = Recorder(self._store, self.run.name, self._display.notice)
         local = (model for model in self._models if model.origin is model_zoo.Origin.LOCAL)
         dispatcher = Dispatcher(
             self._jobs,
@@ -68,6 +70,7 @@ class Driver:
                     self._take_over()
                 else:
                     self._store_run(device)
+                self._recorder = Recorder(self._store, self.run.name, self._display.notice)
                 on_start(self.run)
                 self._display.notice(
                     f"Run {self.run.name}: {counted(len(self._jobs), 'job')} on {device.target} "
@@ -126,7 +129,6 @@ class Driver:
             except NameTaken:
                 if run.name:
                     raise
-        self._recorder = Recorder(self._store, self.run.name, self._display.notice)
 
     def _take_over(self) -> None:
         if not self._store.take_over(self.run, socket.gethostname(), os.getppid()):
