@@ -57,10 +57,10 @@ class _Writer:
         return result
 
     def _sum(self, dim: Expr) -> str:
-        terms = [
-            " * ".join(self.name(x) for x in (scale, *monomial) if x != 1 or not monomial)
-            for monomial, scale in terms_of(dim)
-        ]
+        terms = []
+        for monomial, scale in terms_of(dim):
+            factors = [self.name(scale)] if scale != 1 or not monomial else []
+            terms.append(" * ".join([*factors, *map(self.name, monomial)]))
         while len(terms) > _TERMS_IN_A_LINE:
             terms[-_TERMS_IN_A_LINE:] = [self._assign(" + ".join(terms[-_TERMS_IN_A_LINE:]))]
         return self._assign(" + ".join(terms))
