@@ -1,5 +1,10 @@
 """How large a model may be. Past any of these it is refused, with the category `limit`."""
 
+from collections.abc import Sequence
+
+from compiler.errors import Category, Error
+from compiler.ir.dims import MAX_SIZE
+
 MAX_NODES = 1_000_000
 """Nodes in all graphs, with each call of a function counted as its body."""
 
@@ -12,5 +17,19 @@ MAX_PATHS = 64
 MAX_COPIES = 100
 """How often the average node may be imported. Loops and branches import theirs more than once."""
 
+MAX_AXES = 32
+"""Of a tensor. Some operators split each in two, and NumPy has 64."""
+
+MAX_RUN_TIME_AXES = 12
+"""Of a tensor whose axes a run picks. The arithmetic on its sizes is cubic in their number."""
+
 NEWEST_OPSET = 29
 """Of ai.onnx. What a later version changes is not known, so it is not guessed."""
+
+
+def check_shape(shape: Sequence[object], subject: str) -> None:
+    if len(shape) > MAX_AXES:
+        raise Error(Category.LIMIT, f"{subject} has more than {MAX_AXES} axes")
+    for size in shape:
+        if isinstance(size, int) and size > MAX_SIZE:
+            raise Error(Category.LIMIT, f"an axis of {subject} is longer than {MAX_SIZE}: {size}")

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from compiler.errors import Category
+from compiler.frontend.limits import MAX_AXES, MAX_RUN_TIME_AXES
 from compiler.frontend.node import Node, invalid
 from compiler.ir import dims
 from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import Dim
-from compiler.ir.graph import Value
+from compiler.ir.graph import Value, expect
 from compiler.ir.primitives import Relation
 from compiler.ir.types import Shape, arithmetic_type, is_float, static
 from compiler.signature import MAX_RANK
@@ -48,6 +50,8 @@ def read_list(
     if x.rank > 1:
         raise invalid(f"a list of integers must have one axis, but is {x.type}")
     count = node.case(x.size, range(MAX_RANK + 1), "the length of a list of integers")
+    message = f"a list of {count} integers is longer than a tensor's {MAX_AXES} axes"
+    expect(count <= MAX_AXES, message, Category.LIMIT)
     return _within(b, b.read(b.reshape(x, [count]), low, high), low, high) if count else []
 
 
@@ -86,6 +90,8 @@ def axes_of(b: Builder, node: Node, position: int, rank: int | None) -> list[Dim
 def normal_axes(b: Builder, axes: Sequence[Dim], rank: int) -> list[Dim]:
     if (known := static(axes)) is not None:
         return [normal_axis(axis, rank) for axis in known]
+    message = f"a run may pick among {MAX_RUN_TIME_AXES} axes at most"
+    expect(max(rank, len(axes)) <= MAX_RUN_TIME_AXES, message, Category.LIMIT)
     _within(b, list(axes), -rank, rank - 1)
     return [dims.clamp(from_end(axis, rank), 0, rank - 1) for axis in axes]
 

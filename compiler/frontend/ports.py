@@ -9,13 +9,13 @@ from typing import TypeAlias
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from compiler.errors import Category, Error
-from compiler.frontend import packing
+from compiler.frontend import limits, packing
 from compiler.frontend.containers import Item, Listed, Maybe, Packed
 from compiler.frontend.node import invalid
 from compiler.frontend.parser import text_of
 from compiler.frontend.tensors import dtype_of
 from compiler.ir.builder import Builder
-from compiler.ir.dims import MAX_SIZE, Dim, Symbol
+from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Value, expect
 from compiler.ir.types import BOOL, I64, Array, TensorType
 from compiler.signature import MAX_RANK, Kind, Port
@@ -127,9 +127,7 @@ def _input_port(
         port = replace(port, shape=_pinned(port, pins))
     message = f"the model does not give the rank of input {name!r}: give its shape in `shapes`"
     expect(port.shape is not None or port.kind.is_sequence, message)
-    for size in port.shape or ():
-        message = f"an axis of input {name!r} is longer than {MAX_SIZE}"
-        expect(isinstance(size, str) or size <= MAX_SIZE, message, Category.LIMIT)
+    limits.check_shape(port.shape or (), f"input {name!r}")
     return port
 
 
@@ -150,7 +148,7 @@ def _pinned(port: Port, pins: Sequence[int | str | None]) -> tuple[int | str, ..
     shape = list(declared)
     for axis, (size, pin) in enumerate(zip(declared, wanted, strict=True)):
         if isinstance(size, str):
-            shape[axis] = size if pin in (None, -1, "") or pin is None else pin
+            shape[axis] = size if pin is None or pin in (-1, "") else pin
         elif isinstance(pin, int) and pin not in (-1, size):
             message = f"axis {axis} of input {port.name!r} is {size} in the model, not {pin}"
             raise Error(Category.SHAPE, message)

@@ -9,6 +9,7 @@ from onnx import SparseTensorProto, TensorProto
 
 from compiler.errors import Category, Error
 from compiler.frontend.external import ExternalData
+from compiler.frontend.limits import check_shape
 from compiler.ir.dims import MAX_SIZE
 from compiler.ir.graph import expect
 from compiler.ir.types import STRING, Array, DType
@@ -69,9 +70,8 @@ def decode_sparse(sparse: SparseTensorProto, external: ExternalData) -> Array:
 
 def _shape(tensor: TensorProto | SparseTensorProto) -> tuple[int, ...]:
     shape = tuple(tensor.dims)
-    if not all(0 <= size <= MAX_SIZE for size in shape):
-        category = Category.INVALID_MODEL if min(shape) < 0 else Category.LIMIT
-        raise Error(category, f"a tensor has shape {list(shape)}; sizes are 0 to {MAX_SIZE}")
+    expect(min(shape, default=0) >= 0, f"a tensor has shape {list(shape)}", Category.INVALID_MODEL)
+    check_shape(shape, "a tensor")
     return shape
 
 

@@ -16,7 +16,7 @@ from compiler.frontend.parser import Parser
 from compiler.frontend.paths import Fork, Path, Tree
 from compiler.frontend.tensors import code_of
 from compiler.ir.builder import Builder
-from compiler.ir.dims import MAX_SIZE, Dim
+from compiler.ir.dims import Dim
 from compiler.ir.graph import Value, expect
 from compiler.ir.primitives import Relation
 
@@ -136,7 +136,9 @@ class Translator:
             if name:
                 if index >= len(outputs) or (item := outputs[index]) is None:
                     raise invalid(f"the node has no output {index} to call {name!r}")
-                path.scope[name] = _within_limits(item)
+                if isinstance(item, Value):
+                    limits.check_shape(item.shape, "a result")
+                path.scope[name] = item
         return path
 
 
@@ -170,13 +172,6 @@ def outputs_of(block: Block, tree: Tree) -> list[Item]:
     outputs = [item for item in path.lookup(block.outputs) if item is not None]
     expect(len(outputs) == len(block.outputs), "an output has no value", Category.INVALID_MODEL)
     return outputs
-
-
-def _within_limits(item: Item) -> Item:
-    for size in item.shape if isinstance(item, Value) else ():
-        if isinstance(size, int) and size > MAX_SIZE:
-            raise Error(Category.LIMIT, f"an axis of {size} elements is longer than {MAX_SIZE}")
-    return item
 
 
 def _arguments(block: Block, arguments: Sequence[Item]) -> Sequence[Item]:

@@ -199,6 +199,11 @@ def test_an_axis_past_the_longest_is_refused(g):
     refusal(g.result(g.Tile(floats(4), [2**30])), "limit", "longer than")
 
 
+@pytest.mark.parametrize(("count", "cause"), [(20, "a run may pick"), (2**30, "longer than")])
+def test_too_many_axes_from_the_run_are_refused(g, count, cause):
+    refusal(g.result(g.Unsqueeze("x", g.input("axes", I64, [count]))), "limit", cause)
+
+
 def chain(length, link):
     g = Graph()
     x, flag = g.input("x", F32, ["n"]), g.input("flag", BOOL, [])

@@ -123,7 +123,7 @@ def test_pads_longer_than_the_axis_repeat_as_numpys_do(mode, target):
     ],
 )
 def test_an_index_outside_its_axis_is_an_error(operator, operands, attributes, target):
-    with pytest.raises(compiler.Error, match="outside|out of range"):
+    with pytest.raises(compiler.Error, match=r"outside|out of range"):
         OneNode(operator, floats(2, 3), *operands, **attributes).run(target)
 
 
