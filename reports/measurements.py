@@ -171,10 +171,10 @@ def _describe(
         confidence = Confidence.MEDIUM if max(before, after) >= 3 else Confidence.LOW
         confidence = Confidence.HIGH if established else confidence
         evidence.append(f"{before} run{'s' * (before > 1)} before and {after} after")
-    if now["code_hash"] and now["code_hash"] == old["code_hash"] and not shift.drift:
+    if not shift.drift and (alibi := _alibi(metric, shift, old, now)):
         # The runtime, a driver or the node may still be at fault, but only time can show that.
-        evidence.append("the generated code is unchanged")
-        confirmed &= metric.kind is Kind.ACCURACY or after >= 3 or _slower_compiler(metric, shift)
+        evidence.append(alibi)
+        confirmed &= after >= 3
     if now["rerun_of"] and after > 1:
         confirmed = True
         evidence.append("repeated in a rerun")
@@ -194,9 +194,15 @@ def _describe(
     )
 
 
-def _slower_compiler(metric: Noisy, shift: Shift) -> bool:
-    """A slow pass leaves the code as it was. A busy node seldom trebles a compile."""
-    return metric.kind is Kind.COMPILE_TIME and abs(shift.after - shift.before) > math.log(3)
+def _alibi(metric: Noisy, shift: Shift, old: Row, now: Row) -> str | None:
+    """A reason to think that a busy node changed this time, and the engine did not."""
+    factor = math.exp(abs(shift.after - shift.before))
+    # A slow pass leaves the code as it was, and a busy node seldom trebles a compile.
+    if metric.kind is Kind.ACCURACY or (metric.kind is Kind.COMPILE_TIME and factor > 3):
+        return None
+    if now["code_hash"]:
+        return "the generated code is unchanged" if now["code_hash"] == old["code_hash"] else None
+    return "the commit is the same" if now["commit"] == old["commit"] and factor < 1.45 else None
 
 
 def _rounded(value: float, offset: float) -> float:

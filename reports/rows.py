@@ -77,7 +77,9 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     if frame["shapes"].dtype == object:
         frame["shapes"] = _as_texts(frame["shapes"].tolist())
     for name in _LABELS:
-        frame[name] = frame[name].astype("category")
+        # As objects, since pandas checks each element of a string column on the way.
+        codes, labels = pd.factorize(frame[name].to_numpy(object))
+        frame[name] = pd.Categorical.from_codes(codes, pd.Index(labels, object))
     frame[_NUMBERS] = frame[_NUMBERS].astype(float)
     frame["lost"] = (frame["status"] == "infra") | (frame["category"] == "download")
     frame["failed"] = ~frame["lost"] & ~frame["status"].isin(WORKING)

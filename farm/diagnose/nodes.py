@@ -120,7 +120,8 @@ class _Study:
         return [length - 1]
 
     def blame(self, node: int) -> Culprit | None:
-        line = self._anatomy.ancestors(node)
+        anatomy = self._anatomy
+        line = anatomy.ancestors(node)
         if works(self._run([node])) and works(self._run(line)):
             line = list(range(node + 1))  # It may be merged with a sibling.
             if works(self._run(line)):
@@ -128,13 +129,17 @@ class _Study:
         nodes = line[-shortest(len(line), lambda n: not works(self._run(line[-n:]))) :]
         result = self._run(nodes)
         blame, evidence = self._explain(nodes, result)
+        if blame is Blame.OVERFLOW and (overflow := self._first_overflow(nodes)):
+            # An engine may keep a value wide until a later node reads it, so it shows late.
+            node = anatomy.producer.get(overflow[1], overflow[0])
+            nodes = [node]
         return Culprit(
-            node=self._anatomy.nodes[node],
+            node=anatomy.nodes[node],
             position=node + 1,
             blame=blame,
             evidence=evidence,
             message=(result.message or "").partition("\n")[0],
-            together_with=[self._anatomy.nodes[each] for each in nodes[:-1]],
+            together_with=[anatomy.nodes[n] for n in nodes[:-1] if not anatomy.is_constant(n)],
         )
 
     def _run(self, nodes: Sequence[int]) -> Result:
@@ -155,12 +160,11 @@ class _Study:
         precision = "fp16" if half else "fp32"
         if error is None:
             return Blame.WRONG_KERNEL, "but no reference could tell what rounding alone would do"
-        if half and error * _EXPLAINED >= (result.rel_error or 1):
-            name, peak = self._largest(nodes)
-            if peak > _FP16_MAX:
-                return Blame.OVERFLOW, f"{name!r} reaches {peak:.3g}, and fp16 ends at 65504"
         rounding = f"rounding to {precision} alone gives the reference an error of {error:.2g}"
         if error * _EXPLAINED >= (result.rel_error or 1):
+            if half and (overflow := self._first_overflow(nodes)):
+                _, name, peak = overflow
+                return Blame.OVERFLOW, f"{name!r} reaches {peak:.3g}, and fp16 ends at 65504"
             return Blame.ROUNDING, rounding
         elsewhere = "it is right at fp32, but " if half else "it is wrong at fp32 too, and "
         return Blame.WRONG_KERNEL, elsewhere * (half or wrong_anyway) + rounding
@@ -172,14 +176,17 @@ class _Study:
         differences = [verdicts.compare(outputs[name], piece.expected[name], 0) for name in outputs]
         return max(np.inf if d.rel_error is None else d.rel_error for d in differences)
 
-    def _largest(self, nodes: Sequence[int]) -> tuple[str, float]:
+    def _first_overflow(self, nodes: Sequence[int]) -> tuple[int, str, float] | None:
+        """The first node that reads or writes a value beyond fp16, the value, and its peak."""
         anatomy = self._anatomy
-        peaks = {}
-        for name in (n for node in nodes for n in (*anatomy.reads[node], *anatomy.writes[node])):
-            value = self._values[name] if name in self._values else anatomy.weight(name)
-            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-                peaks[name] = float(np.abs(value[np.isfinite(value)]).max(initial=0))
-        return max(peaks.items(), key=lambda item: item[1], default=("", 0.0))
+        for node in nodes:
+            for name in (*anatomy.reads[node], *anatomy.writes[node]):
+                value = self._values[name] if name in self._values else anatomy.weight(name)
+                if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                    peak = float(np.abs(value[np.isfinite(value)]).max(initial=0))
+                    if peak > _FP16_MAX:
+                        return node, name, peak
+        return None
 
 
 def _rounded(piece: Piece, half: bool) -> Piece:
@@ -246,5 +253,5 @@ def describe(culprit: Culprit, nodes: int) -> list[str]:
     if others := culprit.together_with:
         more = f" and {len(others) - 4} before them" if len(others) > 4 else ""
         names = ", ".join(map(name_node, others[-4:]))
-        lines.append(f"Alone, on exact inputs, it is right. It takes {names}{more} too.")
+        lines.append(f"Alone, on exact inputs, it is right. It goes wrong after {names}{more}.")
     return lines

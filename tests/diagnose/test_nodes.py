@@ -42,6 +42,26 @@ def test_fp16s_own_limits_are_told_from_a_wrong_kernel(farm, constant, first, se
 
 
 @pytest.mark.slow
+def test_an_overflow_is_laid_to_the_node_that_makes_the_value(farm):
+    text = """
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[64, 2] x) => (float[64, 2] y)
+        <float[1] k = {900}, float[2, 2] w = {300, -200, 100, 250}> {
+            s = Sin(x)
+            a = Mul(s, k)
+            [first] b = MatMul(a, w)
+            c = MatMul(b, w)
+            y = Tanh(c)
+        }
+    """
+    onnx.save(onnx.parser.parse_model(text), "large.onnx")
+    node = farm("verify large.onnx --per-node --target cpu --precision fp16", code=1)[
+        "first_bad_node"
+    ]
+    assert (node["name"], node["blame"]) == ("first", "overflow")
+
+
+@pytest.mark.slow
 def test_a_model_that_passes_gets_each_nodes_error(farm):
     found = farm(f"verify chain.onnx --per-node {ENGINES}:sound")
     assert found["first_bad_node"] is None

@@ -137,6 +137,12 @@ def test_a_rerun_settles_a_suspect(again, worse):
     assert (told(report.regressions), report.suspects) == (worse, [])
 
 
+@pytest.mark.parametrize(("after", "sure"), [(14, False), (20, True)])
+def test_without_a_code_hash_one_commit_makes_a_modest_change_a_suspect(after, sure):
+    report = report_on(series("latency_ms", [10, after], commit="abc1234"))
+    assert (len(report.regressions), len(report.suspects)) == (sure, not sure)
+
+
 def test_times_on_other_core_counts_are_not_compared():
     rows = [row(0, cores=16), row(1, cores=2, latency_ms=80, compile_s=9)]
     assert not report_on(rows).regressions
