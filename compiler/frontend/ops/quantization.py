@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from compiler.frontend.domains import MICROSOFT
 from compiler.frontend.idioms import of_rank, saturated
 from compiler.frontend.node import Node, invalid
-from compiler.frontend.operands import widen
+from compiler.frontend.operands import scalar, widen
 from compiler.frontend.ops.casts import convert
 from compiler.frontend.ops.convolution import convolve, per_channel
 from compiler.frontend.registry import operator
@@ -44,9 +44,11 @@ def per_tensor(b: Builder, x: Value) -> Value:
 
 def _spread(b: Builder, node: Node, parameter: Value, x: Value) -> Value:
     """A scale or zero point per tensor, per axis or per block, made to broadcast against `x`."""
-    if parameter.size == 1:
-        return b.reshape(parameter, ())
-    axis, block = normal_axis(node.integer("axis", 1), x.rank), node.integer("block_size", 0)
+    axis, block = node.integer("axis", 1), node.integer("block_size", 0)
+    # The axis means nothing for a scale per tensor, so a vector may leave it at 1.
+    if parameter.size == 1 or (axis == 1 and x.rank < 2):
+        return scalar(b, parameter)
+    axis = normal_axis(axis, x.rank)
     size = x.shape[axis]
     if block < 0:
         raise invalid("block_size is negative")

@@ -1,7 +1,7 @@
 """Resize and Upsample. Every mode is separable, so the axes are resized one after the other.
 
 Coordinates are computed in fp32, in the order of the standard's formulas: which neighbour is the
-nearest depends on how they round.
+nearest depends on how they round. Interpolated integers are the exception; see `_real_type`.
 """
 
 import math
@@ -21,7 +21,7 @@ from compiler.ir.dims import MAX_SIZE, Dim
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation
-from compiler.ir.types import F32, I64, is_float, is_integer, replaced
+from compiler.ir.types import F32, F64, I64, DType, is_float, is_integer, replaced
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _TRANSFORMS = (
@@ -67,7 +67,7 @@ def upsample(b: Builder, node: Node) -> Value:
         scales = b.constant([1, 1, node.number("height_scale"), node.number("width_scale")], F32)
     else:
         scales = b.constant(node.numbers("scales"), F32) if node.opset < 9 else node.input(1)
-    axes = _by_scales(b, x, list(range(x.rank)), scales)
+    axes = _by_scales(b, node, list(range(x.rank)), scales)
     return _resize(b, x, axes, _Method(node.choice("mode", _RADII)), None)
 
 
@@ -88,16 +88,25 @@ def resize(b: Builder, node: Node) -> Value:
         raise invalid("an axis is named twice")
     roi, scales, sizes = (_unless_empty(node.optional(index)) for index in (1, 2, 3))
     if sizes is not None:
-        axes = _by_sizes(b, node, x, indices, sizes)
+        axes = _by_sizes(b, node, indices, sizes)
     elif scales is not None:
-        axes = _by_scales(b, x, indices, scales)
+        axes = _by_scales(b, node, indices, scales)
     else:
         raise invalid("needs scales or sizes")
     if method.transform != "tf_crop_and_resize":
         return _resize(b, x, axes, method, None)
-    roi = b.constant([0] * len(axes) + [1] * len(axes), F32) if roi is None else b.cast(roi, F32)
+    roi = b.cast(roi or b.constant([0] * len(axes) + [1] * len(axes)), _real_type(node))
     ends = elements(b, b.match(roi, [2 * len(axes)], "roi needs a start and an end for each axis"))
     return _resize(b, x, axes, method, list(zip(ends, ends[len(axes) :], strict=False)))
+
+
+def _real_type(node: Node) -> DType:
+    """The type of scales and coordinates.
+
+    Integers are rounded after they are interpolated. With fp32 coordinates, a few in a thousand
+    pixels of a photograph would round the other way.
+    """
+    return F64 if is_integer(node.input(0).dtype) and node.choice("mode", _RADII) else F32
 
 
 def _unless_empty(x: Value | None) -> Value | None:
@@ -107,9 +116,9 @@ def _unless_empty(x: Value | None) -> Value | None:
 # The result's size.
 
 
-def _by_scales(b: Builder, x: Value, indices: list[int], scales: Value) -> list[_Axis]:
+def _by_scales(b: Builder, node: Node, indices: list[int], scales: Value) -> list[_Axis]:
     factors = elements(b, b.match(scales, [len(indices)], "needs one scale for each axis"))
-    sizes = [x.shape[index] for index in indices]
+    sizes = [node.input(0).shape[index] for index in indices]
     known = [_scaled(n, scalar_of(scale)) for n, scale in zip(sizes, factors, strict=True)]
     products = [
         b.cast(b.mul(scale, size), I64)
@@ -118,6 +127,7 @@ def _by_scales(b: Builder, x: Value, indices: list[int], scales: Value) -> list[
     ]
     read = iter(b.read(stack(b, products), 0, MAX_SIZE) if products else [])
     lengths = [next(read) if length is None else length for length in known]
+    factors = [b.cast(scale, _real_type(node)) for scale in factors]
     return [_Axis(*fields) for fields in zip(indices, sizes, lengths, factors, strict=True)]
 
 
@@ -137,13 +147,13 @@ def _scaled(size: Dim, scale: float | None) -> Dim | None:
     return None
 
 
-def _by_sizes(b: Builder, node: Node, x: Value, indices: list[int], given: Value) -> list[_Axis]:
+def _by_sizes(b: Builder, node: Node, indices: list[int], given: Value) -> list[_Axis]:
     policies = ("stretch", "not_larger", "not_smaller")
     policy = node.one_of("keep_aspect_ratio_policy", *policies, default="stretch")
     lengths = list(
         read_shape(b, node, b.match(given, [len(indices)], "needs a size for each axis"))
     )
-    sizes = [x.shape[index] for index in indices]
+    sizes = [node.input(0).shape[index] for index in indices]
     ratios = list(zip(lengths, sizes, strict=True))
     if policy != "stretch":
         top, bottom = ratios[0]
@@ -153,13 +163,13 @@ def _by_sizes(b: Builder, node: Node, x: Value, indices: list[int], given: Value
             top, bottom = dims.select(better, length, top), dims.select(better, size, bottom)
         lengths = [(2 * top * size + bottom) // (2 * bottom) for size in sizes]
         ratios = [(top, bottom)] * len(sizes)
-    scales = [_quotient(b, *ratio) for ratio in ratios]
+    scales = [_quotient(b, *ratio, _real_type(node)) for ratio in ratios]
     return [_Axis(*fields) for fields in zip(indices, sizes, lengths, scales, strict=True)]
 
 
-def _quotient(b: Builder, top: Dim, bottom: Dim) -> Value:
+def _quotient(b: Builder, top: Dim, bottom: Dim, dtype: DType) -> Value:
     whole = 1 if top == bottom else dims.exact_div(top, bottom)
-    return b.div(b.scalar(top, F32), bottom) if whole is None else b.scalar(whole, F32)
+    return b.div(b.scalar(top, dtype), bottom) if whole is None else b.scalar(whole, dtype)
 
 
 # Resampling.
@@ -187,7 +197,7 @@ def _resize(
         source = _sources(b, axis, method.transform, crop)
         if method.radius:
             y = _filtered(
-                b, widen(b, y) if is_float(y.dtype) else b.cast(y, F32), axis, source, method
+                b, widen(b, y) if is_float(y.dtype) else b.cast(y, F64), axis, source, method
             )
         else:
             y = _take(b, y, axis, _nearest(b, source, axis.scale, method.rounding))
@@ -217,7 +227,7 @@ def _repeats(axis: _Axis, method: _Method) -> int:
 
 def _sources(b: Builder, axis: _Axis, transform: str, crop: tuple[Value, Value] | None) -> Value:
     """Where in the input each element of the result lies."""
-    places = b.cast(b.iota(axis.length), F32)
+    places = b.cast(b.iota(axis.length), axis.scale.dtype)
     last, gaps = axis.size - 1, dims.maximum(axis.length - 1, 1)
     is_single = b.equal(axis.length, 1)
     if crop:
@@ -260,9 +270,9 @@ def _filtered(b: Builder, x: Value, axis: _Axis, source: Value, method: _Method)
         share = b.cast(_along(b, b.sub(source, below), axis, x.rank), x.dtype)
         first, second = _take(b, x, axis, below), _take(b, x, axis, b.add(below, 1))
         return b.add(b.mul(first, b.sub(1, share)), b.mul(second, share))
-    sharpness = b.minimum(axis.scale, 1) if method.antialias else b.scalar(1, F32)
+    sharpness = b.minimum(axis.scale, 1) if method.antialias else b.scalar(1, source.dtype)
     (reach,) = b.read(b.cast(b.apply(Op.CEIL, b.div(method.radius, sharpness)), I64), 1, MAX_SIZE)
-    taps = b.add(b.unsqueeze(below, 1), b.cast(b.sub(b.iota(2 * reach), reach - 1), F32))
+    taps = b.add(b.unsqueeze(below, 1), b.cast(b.sub(b.iota(2 * reach), reach - 1), source.dtype))
     distance = b.mul(b.apply(Op.ABS, b.sub(taps, b.unsqueeze(source, 1))), sharpness)
     weights = _weights(b, distance, method)
     if method.exclude_outside:

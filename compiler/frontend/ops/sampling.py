@@ -7,7 +7,7 @@ from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import read_shape, widen
 from compiler.frontend.ops.convolution import per_channel
 from compiler.frontend.registry import operator
-from compiler.frontend.windows import window_of
+from compiler.frontend.windows import spatial_shape, window_of
 from compiler.ir import dims
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim
@@ -22,9 +22,7 @@ _FAR = 2.0**40
 @operator("GridSample", since=16)
 def grid_sample(b: Builder, node: Node) -> Value:
     x, grid = node.inputs(2)
-    count, spatial = x.shape[0], x.shape[2:]
-    if not spatial:
-        raise invalid("the input has no spatial axis")
+    spatial, count = spatial_shape(x), x.shape[0]
     grid = of_rank(widen(b, grid), x.rank, "the grid")
     grid = b.match(
         grid, (count, *grid.shape[1:-1], len(spatial)), "the grid does not fit the input"
@@ -90,14 +88,12 @@ def affine_grid(b: Builder, node: Node) -> Value:
 def deform_conv(b: Builder, node: Node) -> Value:
     """The input is sampled into columns, which one matrix product then weighs."""
     x, w, offsets = (widen(b, each) for each in node.inputs(3))
-    if x.rank < 3:
-        raise invalid("the input has no spatial axis")
     groups, fields = node.integer("group"), node.integer("offset_group")
     if min(groups, fields) < 1:
         raise invalid("group and offset_group must be positive")
-    count, channels, *spatial = x.shape
-    window = window_of(node, x.shape[2:], of_rank(w, x.rank, "the weight").shape[2:])
-    out, rank = window.positions(x.shape[2:]), len(spatial)
+    spatial, (count, channels) = spatial_shape(x), x.shape[:2]
+    window = window_of(node, spatial, of_rank(w, x.rank, "the weight").shape[2:])
+    out, rank = window.positions(spatial), len(spatial)
     samples = (count * fields, *window.size, *out)
     offsets = b.reshape(offsets, (count * fields, *window.size, rank, *out))
     taps = []

@@ -119,9 +119,11 @@ def _pad_end(b: Builder, x: Value, axis: int, length: Dim) -> Value:
 def col2im(b: Builder, node: Node) -> Value:
     """Each element sums what covers it, an axis at a time, so nothing is added atomically."""
     x = of_rank(node.input(0), 3, "the input")
-    image = read_shape(b, node, node.input(1))
-    window = window_of(node, image, read_shape(b, node, node.input(2)))
-    counts, rank = window.positions(image), len(image)
+    rank = node.case(node.input(1).size, range(1, 4), "the number of spatial axes")
+    message = "needs a size for each spatial axis"
+    image, block = (read_shape(b, node, b.match(node.input(i), [rank], message)) for i in (1, 2))
+    window = window_of(node, image, block)
+    counts = window.positions(image)
     channels = x.shape[1] // dims.product(window.size)
     y = b.reshape(widen(b, x), (x.shape[0], channels, *window.size, *counts))
     for axis in reversed(range(rank)):
@@ -130,10 +132,10 @@ def col2im(b: Builder, node: Node) -> Value:
         tap = b.iota(taps, 1, 2)
         start = b.add(b.iota(image[axis], 0, 2), window.before[axis])
         start = b.sub(start, b.mul(tap, window.dilations[axis]))
-        block = clip(b, b.div(start, stride), 0, count - 1)
+        number = clip(b, b.div(start, stride), 0, count - 1)
         flat = b.reshape(y, (*y.shape[:-2], taps * count))
-        terms = b.take(flat, b.add(b.mul(tap, count), block), -1)
-        y = b.reduce(Op.ADD, b.where(b.equal(b.mul(block, stride), start), terms, 0), [-1], False)
+        terms = b.take(flat, b.add(b.mul(tap, count), number), -1)
+        y = b.reduce(Op.ADD, b.where(b.equal(b.mul(number, stride), start), terms, 0), [-1], False)
     return b.cast(b.transpose(y, (0, 1, *range(rank + 1, 1, -1))), x.dtype)
 
 

@@ -8,7 +8,6 @@ from onnx import TensorProto, helper
 from tests.compiler.differential.draft import (
     BOOL,
     F32,
-    I32,
     I64,
     RARE_TYPES,
     Draft,

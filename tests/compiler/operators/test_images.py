@@ -32,7 +32,9 @@ def test_conv_transpose_of_other_ranks(rank, target):
 
 def test_col2im_sums_overlapping_blocks(target):
     window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 1]}
-    node = OneNode("Col2Im", floats(2, 12, 12), np.array([6, 5]), stored([3, 2]), **window)
+    node = OneNode(
+        "Col2Im", floats(2, 12, 12), symbolic(np.array([6, 5])), stored([3, 2]), **window
+    )
     node.matches_runtime(target)
 
 
@@ -74,6 +76,10 @@ def test_grid_sample_far_outside_the_image(mode, padding, corners):
     operands = symbolic(floats(2, 3, 4, 5)), symbolic(floats(2, 6, 7, 2, low=-4, high=4))
     node = OneNode("GridSample", *operands, mode=mode, padding_mode=padding, align_corners=corners)
     node.matches_runtime()
+
+
+def test_grid_sample_of_a_scalar_is_refused():
+    OneNode("GridSample", floats(), floats(1, 1, 1, 2)).is_refused("spatial axis")
 
 
 def test_deform_conv_with_groups_and_a_mask(target):

@@ -103,6 +103,11 @@ def test_the_last_block_may_be_short(target):
         OneNode(operator, symbolic(x), scale, zero, block_size=4).matches_runtime(target)
 
 
+def test_a_vector_takes_a_scale_whose_one_element_is_not_declared():
+    node = OneNode("DequantizeLinear", np.int8([1, -2]), symbolic(np.float32([0.5])))
+    node.gives(np.float32([0.5, -1]))
+
+
 def test_quantising_saturates_and_rounds_halves_to_even(target):
     x = np.float32([-np.inf, -1e30, 0.5, 1.5, 2.5, 1e30, np.inf])
     node = OneNode("QuantizeLinear", x, *parameters(1, 1, np.int8))

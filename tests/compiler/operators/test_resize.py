@@ -77,6 +77,12 @@ def test_integers_are_interpolated_in_floats_and_saturate():
     node.matches_standard()
 
 
+def test_every_pixel_of_a_large_image_rounds_as_the_standard_does(target):
+    modes = {"mode": "linear", "antialias": 1, "axes": [0, 1]}
+    image = symbolic(integers(301, 419, 3), 0, 1)
+    OneNode("Resize", image, None, None, stored([257, 353]), **modes).matches_standard(target)
+
+
 def test_an_empty_batch_stays_empty(target):
     node = OneNode("Resize", symbolic(IMAGE[:0]), None, stored([1, 1, 2, 2], F32), mode="linear")
     node.gives(np.zeros((0, 3, 10, 14), F32), target=target)
