@@ -28,10 +28,8 @@ def test_a_planted_fault_is_reported_triaged_and_confirmed(farm):
     report = farm.json("report", "--since", "before")
     broken = {(r["model"], r["after"]) for r in report["regressions"] if r["kind"] == "status"}
     assert broken == {("abs-tanh", "inaccurate"), ("tanh", "inaccurate")}
-    assert (
-        re.findall(r'"category": "(\w+)"', farm.run("triage", "--format", "json").out())[0]
-        == "mismatch"
-    )
+    groups = [(group["category"], group["models"]) for group in farm.json("triage")]
+    assert groups == [("mismatch", ["abs-tanh", "tanh"])]
 
     again = farm.run("rerun", "--regressed", "--fail-on-regression", code=1, BROKEN_OPERATOR="Tanh")
     assert len(re.findall(r"tanh +cpu +fp32 +status +confirmed", again.out())) == 2
