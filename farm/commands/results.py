@@ -54,7 +54,7 @@ def _table(run: str, rows: list[dict[str, Any]]) -> Section:
 
 
 def import_(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="`-` is standard input.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="`-` is standard input.")],
     db: Database = None,
 ) -> None:
     """Load rows, as `farm results` prints them, from JSON or CSV: all of them, or none.

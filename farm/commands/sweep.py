@@ -35,7 +35,7 @@ Address = Annotated[str | None, flag("HOST:PORT", "A cluster's head. Default: th
 Sources = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[SOURCE]...",
+        metavar="SOURCE",
         help="starter (the default), zoo:validated, zoo:all, zoo:GLOB, hf:REPO/FILE, @LIST, "
         "a .onnx file, a zoo tarball, or a folder of those.",
     ),
