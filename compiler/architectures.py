@@ -34,6 +34,11 @@ class Architecture:
     """On a CPU, how many of those registers there are."""
 
     @property
+    def lanes(self) -> int:
+        """The floats in a vector."""
+        return self.vector_bytes // 4
+
+    @property
     def is_gpu(self) -> bool:
         return self.vendor is not Vendor.CPU
 

@@ -19,7 +19,6 @@ from compiler.ir import dims
 from compiler.ir.dims import Atom, Compound, Dim, Symbol
 
 MOST_LANES = 1024
-"""As in `kernels/cpu/cpu.h`."""
 _UNROLLED = 7
 
 
@@ -175,7 +174,7 @@ class Body:
             return 0
         lane = self.variable(Term("l", "ix", scope, varies=True), most)
         capacity = most if isinstance(most, int) and most <= MOST_LANES else None
-        scope.lanes = Lanes(lane, count or self.index(most).text, capacity)
+        scope.lanes = Lanes(lane, count or self._known_size(most).text, capacity)
         return lane
 
     # Index arithmetic.
@@ -184,6 +183,17 @@ class Body:
         if dim not in self._indices:
             self._indices[dim] = self._index(dim)
         return self._indices[dim]
+
+    def _known_size(self, dim: Dim) -> Term:
+        """A literal if it can be, even in a function for any size."""
+        is_literal = isinstance(dim, int) and 0 <= dim < 2**31
+        return self.fixed(str(dim), "ix") if is_literal else self.index(dim)
+
+    def split(self, dim: Dim, scope: Scope) -> tuple[Dim, Dim]:
+        """`dim` as the sum of what is known in `scope` and what is known only further in."""
+        terms = (n * dims.product(monomial) for monomial, n in dims.terms_of(dim))
+        outer = sum(term for term in terms if self.index_scope(term).depth <= scope.depth)
+        return outer, dim - outer
 
     def is_fixed(self, dim: Dim) -> bool:
         """Whether the host can compute it."""
@@ -228,7 +238,8 @@ class Body:
                 # A divisor is zero only for an empty tensor, whose loads are switched off.
                 unsigned = "u32" if self.gpu else "u64"
                 template = f"(ix)(({unsigned}){{}} / ({unsigned}){{}})"
-                return self.let("ix", template, self.index(a), self.index(dims.maximum(b, 1)))
+                divisor = self._known_size if self.varies(a) else self.index
+                return self.let("ix", template, self.index(a), divisor(dims.maximum(b, 1)))
             return self.let("ix", "floor_div({}, {})", self.index(a), self.index(b))
         test = {"min": "{0} < {1}", "max": "{0} > {1}", "broadcast": "{0} != 1"}[
             atom.function.value

@@ -45,9 +45,9 @@ class Context:
     def offset(self, value: Value, index: Index) -> Dim:
         return offset(index, value.shape, self.layouts.orders[value])
 
-    def function(self, group: Group) -> Function:
+    def function(self, group: Group, any_size: bool = False) -> Function:
         origins = dict.fromkeys(node.origin for node in reversed(group.nodes) if node.origin)
-        return Function(self.architecture, list(origins))
+        return Function(self.architecture, list(origins), any_size)
 
     def fault(self, origin: Origin | None) -> int:
         self.faults.append(origin)

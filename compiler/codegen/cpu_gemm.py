@@ -1,208 +1,234 @@
-"""Matmul and convolution on a CPU: the hooks and the blocking for `kernels/cpu/gemm.h`."""
+"""Matmul and convolution on a CPU: the tile, the blocks and the epilogue for `cpu/product.h`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from compiler.architectures import Architecture
 from compiler.codegen import scalars
-from compiler.codegen.body import Body, Scope, Term
+from compiler.codegen.body import Body, Term
 from compiler.codegen.context import Context, weight_of
+from compiler.codegen.cpu_nests import vector_loop
 from compiler.codegen.elements import Elements
 from compiler.codegen.function import NAME, Function
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
-from compiler.ir.types import F16, Array, DType, arithmetic_type
+from compiler.ir.types import F16, I16, Array, DType, arithmetic_type
 from compiler.plan import Buffer, Launch
 from compiler.schedule.contractions import Product
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import unflatten
+from compiler.schedule.indexing import reshape_groups
+from compiler.schedule.layouts import storage_type
+from compiler.schedule.strided import Axes, Strided
 
-_BLOCK_ROWS = 96
-_BLOCK_COLUMNS = 256
-_BLOCK_DEPTH = 256
-_FEWEST_TASKS = 8
+# As in `kernels/cpu/product.h`.
+_MOST_BLOCK_TILES = 40
+_MOST_BLOCK_DEPTH = 512
+_WIDENED_BYTES = 8 * (_MOST_BLOCK_DEPTH + 16) * 4
+
+_SLAB_ELEMENTS = 1 << 16
+"""The weights that a block uses at a time. With the next slab, they fit a core's second cache."""
+_MOST_BLOCK_COLUMNS = 256
+_TASK_PRODUCTS = 1 << 17
+"""About a microsecond, which is what it costs to hand a task to another core."""
+_WORKSPACE_BYTES = 1 << 20
+"""Nearly always enough. The size is part of a kernel's identity, so it had better not vary."""
 
 
 @dataclass(frozen=True)
 class _Tile:
-    dtype: DType
-    half_panels: bool
+    sums: DType
+    weights: DType
     vector_bytes: int
     rows: int
     vectors: int
 
     @property
+    def lanes(self) -> int:
+        return self.vector_bytes // self.sums.itemsize
+
+    @property
     def width(self) -> int:
-        return self.vectors * self.vector_bytes // self.dtype.itemsize
+        return self.vectors * self.lanes
+
+    @property
+    def step(self) -> int:
+        """How many elements of the depth one instruction multiplies."""
+        return 2 if self.weights == I16 else 1
 
     @property
     def name(self) -> str:
-        return f"gemm_{self.dtype.name}{'_half' * self.half_panels}_{self.rows}x{self.width}"
+        return f"tile_{self.weights.name}_{self.rows}x{self.width}"
 
     def instance(self) -> str:
         settings = {
             "NAME": self.name,
-            "T": scalars.stored_as(self.dtype),
-            "HALF": int(self.half_panels),
-            "BYTES": self.vector_bytes,
+            "SUM": scalars.stored_as(self.sums),
+            "WEIGHT": "Pair" if self.step == 2 else scalars.stored_as(self.weights),
             "ROWS": self.rows,
             "VECTORS": self.vectors,
         }
-        defines = "".join(f"#define GEMM_{key} {value}\n" for key, value in settings.items())
+        defines = "".join(f"#define TILE_{key} {value}\n" for key, value in settings.items())
         guard = f"HAVE_{self.name}"
-        return f'#ifndef {guard}\n#define {guard}\n{defines}#include "cpu/gemm.h"\n#endif\n'
+        return f'#ifndef {guard}\n#define {guard}\n{defines}#include "cpu/tile.h"\n#endif\n'
 
 
 def _choose_tile(architecture: Architecture, product: Product, constant: bool) -> _Tile:
-    dtype = arithmetic_type(product.dtype)
-    lanes = architecture.vector_bytes // dtype.itemsize
-    options = (
-        [(6, 4), (12, 2), (12, 1)] if architecture.vector_registers >= 32 else [(6, 2), (8, 1)]
-    )
+    sums = arithmetic_type(product.node.inputs[0].dtype)
+    lanes = architecture.vector_bytes // sums.itemsize
+    many = architecture.vector_registers >= 32
+    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if many else [(6, 2), (8, 1)]
     if isinstance(columns := product.columns, int):
-        # A narrower tile does more loads for each product, so it must save a good deal of padding.
-        options.sort(key=lambda o: -(-columns // (o[1] * lanes)) * (o[1] + 0.3))
-    rows, vectors = options[0]
-    half = constant and product.dtype == F16
-    return _Tile(dtype, half, architecture.vector_bytes, 1 if product.rows == 1 else rows, vectors)
+        # A narrower tile does more loads for each product, so it must save some padding.
+        shapes.sort(key=lambda shape: -(-columns // (shape[1] * lanes)) * (shape[1] + 0.25))
+    rows, vectors = shapes[0]
+    weights = product.dtype if constant else sums
+    rows = 1 if dims.is_at_most(product.rows, 2) else rows
+    return _Tile(sums, weights, architecture.vector_bytes, rows, vectors)
 
 
-def _blocks(product: Product, tile: _Tile) -> tuple[int, int]:
-    """Rows and columns of a task: as many as stay in the cache and leave work for each thread."""
-    rows, columns = _BLOCK_ROWS, _BLOCK_COLUMNS
-    if isinstance(product.rows, int) and product.rows:
-        even = -(-product.rows // -(-product.rows // rows))
-        rows = -(-even // tile.rows) * tile.rows
-    if isinstance(product.columns, int) and product.columns:
-        columns = min(columns, -(-product.columns // tile.width) * tile.width)
-    while columns > max(tile.width, 64) and columns % (2 * tile.width) == 0:
-        if not dims.is_less(_tasks(product, rows, columns), _FEWEST_TASKS):
-            break
-        columns //= 2
-    return rows, columns
+def _even_part(total: int, most: int) -> int:
+    """The size of equal parts of `total` that are no larger than `most`."""
+    return math.ceil(total / math.ceil(total / most)) if total else 1
 
 
-def _tasks(product: Product, rows: int, columns: int) -> Dim:
-    down, across = dims.ceil_div(product.rows, rows), dims.ceil_div(product.columns, columns)
-    return product.batches * down * across
+def _block_columns(columns: Dim, depth: int, tile: _Tile) -> int:
+    most = (
+        min(_SLAB_ELEMENTS // _even_part(depth, _MOST_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
+        // tile.width
+    )
+    if not isinstance(columns, int):
+        return most * tile.width
+    panels = _even_part(-(-columns // tile.width), most)
+    # The epilogue's last vector overlaps the one before it, which must be in the same block.
+    while columns > tile.lanes and 0 < columns % (panels * tile.width) < tile.lanes:
+        panels += 1
+    return panels * tile.width
 
 
-def _panels(product: Product, weights: Array, width: int) -> Array:
-    """[batch, panel, *depth, column], as a view where no column has to be added."""
+def _panels(product: Product, weights: Array, tile: _Tile) -> Array:
+    """[batch, panel, *depth, column, step], as a view where no column has to be added."""
     if isinstance(product.node.op, p.Conv):
         by_column = np.moveaxis(weights, 1, -1)
     else:
         by_column = np.swapaxes(weights, -1, -2)
     by_column = by_column.reshape(product.batches, product.columns, *product.depth_shape)  # type: ignore[arg-type]
-    if extra := -by_column.shape[1] % width:
+    if extra := -by_column.shape[1] % tile.width:
         by_column = np.pad(by_column, [(0, 0), (0, extra), *[(0, 0)] * (by_column.ndim - 2)])
     batches, columns, *depth = by_column.shape
-    return np.moveaxis(by_column.reshape(batches, columns // width, width, *depth), 2, -1)
+    shape = (batches, columns // tile.width, tile.width, *depth[:-1], -1, tile.step)
+    return np.moveaxis(by_column.reshape(shape), 2, -2)
 
 
 def generate_cpu_gemm(context: Context, group: Group) -> list[Launch]:
     assert group.anchor is not None
-    product, function = Product(group.anchor), context.function(group)
-    weights = weight_of(group.anchor.inputs[1])
-    weights = weights if weights is not None and weights.size else None
+    product, function = Product(group.anchor), context.function(group, any_size=True)
+    weights = weight_of(group.anchor.inputs[1]) if product.has_weights else None
     tile = _choose_tile(context.architecture, product, weights is not None)
-    rows, columns = _blocks(product, tile)
-    hooks = _Hooks(context, group, function, tile)
-    bodies = {"pack_left": hooks.pack_left(), "finish": hooks.finish()}
-    fields = {
-        "rows": function.size(product.rows),
-        "columns": function.size(product.columns),
-        "taps": function.size(dims.product(product.depth_shape[:-1])),
-        "channels": function.size(product.depth_shape[-1]),
-        "block_rows": rows,
-        "block_columns": columns,
-        "block_depth": _BLOCK_DEPTH,
-    }
+    left, right = _operands(context, product, weights is not None)
+    gathers = ["gather_half" if storage_type(left.source) == F16 else "0", "0"]
     if weights is None:
-        bodies["pack_right"] = hooks.pack_right()
+        buffer = context.buffer(right.source)
+        gathers[1] = "gather_half" if buffer.dtype == F16 else f"gather_u{tile.sums.itemsize * 8}"
     else:
-        panels = _panels(product, weights, tile.width)
-        buffer = Buffer(F16 if tile.half_panels else tile.dtype, panels.shape, panels)
-        fields["panels"] = function.buffer(buffer)
-    fields |= {name: f"{NAME}_{name}" for name in bodies}
-    preamble = tile.instance() + "".join(
-        f"static void {NAME}_{name}(const i64* arguments, ix batch, {_PARAMETERS[name]}, ix stride)"
-        f" {{\n{function.unpacked()}{text}}}\n"
-        for name, text in bodies.items()
+        panels = _panels(product, weights, tile)
+        buffer = Buffer(tile.weights, panels.shape, panels)
+    operands = f"{function.buffer(context.buffer(left.source))}, {function.buffer(buffer)}"
+    epilogue = _epilogue(context, group, function, tile)
+
+    depth = product.depth // tile.step
+    typical = depth if isinstance(depth, int) else _MOST_BLOCK_DEPTH
+    block_columns = _block_columns(product.columns, typical, tile)
+    tiles = dims.ceil_div(product.rows, tile.rows)
+    pieces = product.batches * tiles * dims.ceil_div(product.columns, block_columns)
+    # A single row waits for its weights, and the epilogue is worth some steps of the depth.
+    work = max(tile.rows, 4) * block_columns * (typical + 16)
+    pieces_in_task = max(_TASK_PRODUCTS // work, 1)
+    description = function.trailing(
+        *(product.batches, product.rows, product.columns, depth, block_columns, pieces_in_task),
+        *_addresses(left, right, tile),
     )
-    listed = ", ".join(f".{name} = {value}" for name, value in fields.items())
-    body = f"  struct Product product = {{{listed}}};\n"
-    body += f"  {tile.name}(&product, arguments, first, end, workspace);\n"
-    elements = rows * (columns + _BLOCK_DEPTH + 16) + _BLOCK_DEPTH * tile.width
+
+    preamble = (
+        f"{tile.instance()}static void {NAME}_finish(const i64* arguments, ix batch, ix top,"
+        " ix count, ix left, ix width, const void* sums, ix stride)"
+        f" {{\n{function.unpacked()}{epilogue}}}\n"
+    )
+    body = (
+        f"  static const struct Method method = {{&{tile.name}, {', '.join(gathers)},"
+        f" {NAME}_finish}};\n"
+        f"  run_product(&method, arguments, {description}, {operands}, first, end, workspace);\n"
+    )
+    lines = _MOST_BLOCK_TILES * tile.rows + _MOST_BLOCK_DEPTH + 1
+    workspace = _WIDENED_BYTES + lines * block_columns * tile.sums.itemsize
     return [
         function.launch(
             "conv" if isinstance(group.anchor.op, p.Conv) else "matmul",
             body,
-            _tasks(product, rows, columns),
-            shared_bytes=elements * tile.dtype.itemsize,
+            dims.ceil_div(pieces, pieces_in_task),
+            shared_bytes=max(workspace, _WORKSPACE_BYTES),
             preamble=preamble,
         )
     ]
 
 
-_PARAMETERS = {
-    "pack_left": "ix top, ix count, ix tap, ix left, ix width, void* matrix",
-    "pack_right": "ix top, ix count, ix left, ix width, void* matrix",
-    "finish": "ix top, ix count, ix left, ix width, const void* matrix",
-}
+def _operands(context: Context, product: Product, constant: bool) -> tuple[Strided, Strided]:
+    left, right = product.operands()
+    first = context.layouts.strided(product, left)
+    second = (
+        Strided(right.value, 0, (), (), ()) if constant else context.layouts.strided(product, right)
+    )
+    assert first is not None, "layouts give each operand strides"
+    assert second is not None, "layouts give each operand strides"
+    return first, second
 
 
-class _Hooks:
-    """Each walks over a part of a matrix, of which `matrix` is a dense copy."""
+def _addresses(left: Strided, right: Strided, tile: _Tile) -> list[Dim]:
+    """The end of `struct Product`."""
+    left_bytes, right_bytes = (storage_type(each.source).itemsize for each in (left, right))
+    runs, run = left.depth, 1
+    if runs and runs[-1][1] == 1:
+        runs, run = runs[:-1], runs[-1][0] // tile.step
+    return [
+        *(left.start * left_bytes, left_bytes * tile.step, run),
+        *(right.start * right_bytes, sum(stride for _, stride in right.rows) * right_bytes),
+        *(n for axes in (left.batches, left.rows, runs) for n in _listed(axes, left_bytes)),
+        *(n for axes in (right.batches, right.depth) for n in _listed(axes, right_bytes)),
+    ]
 
-    def __init__(self, context: Context, group: Group, function: Function, tile: _Tile) -> None:
-        assert group.anchor is not None
-        self.context, self.group, self.function = context, group, function
-        self.product = Product(group.anchor)
-        self.ctype = scalars.stored_as(tile.dtype)
 
-    def pack_left(self) -> str:
-        product, x = self.product, self.product.node.inputs[0]
-        channels = product.depth_shape[-1]
-        with self._walk(product.rows, channels, _BLOCK_DEPTH) as (elements, scope, batch, row, at):
-            body = elements.body
-            tap = body.parameter("tap", dims.product(product.depth_shape[:-1]))
-            index = product.left(batch, row, (*unflatten(tap, product.depth_shape[:-1]), at))
-            inside = body.both(*(body.within(index[i], x.shape[i]) for i in product.padded_axes))
-            element = elements.choose(inside, elements.at(x, index, inside), elements.literal(0, x))
-            body.write("line[l] = {};", element, scope=scope, each_lane=True)
-        return body.text()
+def _listed(axes: Axes, itemsize: int) -> list[Dim]:
+    """`struct Axes`."""
+    axes = axes or ((1, 0),)
+    return [len(axes), *(n for size, stride in reversed(axes) for n in (size, stride * itemsize))]
 
-    def pack_right(self) -> str:
-        product, w = self.product, self.product.node.inputs[1]
-        with self._walk(product.depth, product.columns, 64) as (elements, scope, batch, k, column):
-            element = elements.at(
-                w, product.right(batch, column, unflatten(k, product.depth_shape))
+
+def _epilogue_lanes(group: Group, product: Product, most: int) -> int:
+    """Fewer than a vector, if they then stay in one of the parts that a reshape cuts a row into."""
+    if group.path and isinstance(group.path[0].op, p.Reshape):
+        source, shape = product.node.outputs[0].shape, group.path[0].shape
+        axis = 1 if isinstance(product.node.op, p.Conv) else len(source) - 1
+        for old, new in reshape_groups(source, shape):
+            if old == [axis] and len(new) > 1 and isinstance(size := shape[new[-1]], int):
+                return math.gcd(size, most) if size % 4 == 0 else most
+    return most
+
+
+def _epilogue(context: Context, group: Group, function: Function, tile: _Tile) -> str:
+    assert group.anchor is not None
+    product, body, ctype = Product(group.anchor), Body(function), scalars.stored_as(tile.sums)
+    batch, columns = body.parameter("batch", product.batches), product.columns
+    with body.block(body.top, "for (ix row = top; row < top + count; row++)") as outer:
+        line = f"(const {ctype}*)sums + (row - top) * stride"
+        outer.items.append(f"const {ctype}* RESTRICT line = {line};")
+        row = body.variable(Term("row", "ix", outer), product.rows)
+        lanes = _epilogue_lanes(group, product, tile.lanes)
+        with vector_loop(body, outer, columns, lanes, ("left", "left + width")) as (scope, column):
+            element = body.let(
+                ctype, "{}[{} - left]", Term("line", f"const {ctype}*", scope), body.index(column)
             )
-            elements.body.write("line[l] = {};", element, scope=scope, each_lane=True)
-        return elements.body.text()
-
-    def finish(self) -> str:
-        product = self.product
-        with self._walk(product.rows, product.columns, _BLOCK_COLUMNS) as walk:
-            elements, scope, batch, row, column = walk
-            total = Term("line[l]", self.ctype, scope, varies=True)
-            elements.finish(scope, product.result(batch, row, column), total)
-        return elements.body.text()
-
-    @contextmanager
-    def _walk(
-        self, rows: Dim, columns: Dim, widest: int
-    ) -> Iterator[tuple[Elements, Scope, Dim, Dim, Dim]]:
-        body = Body(self.function)
-        batch = body.parameter("batch", self.product.batches)
-        with body.block(body.top, "for (ix row = top; row < top + count; row++)") as scope:
-            line = f"({self.ctype}*)matrix + (row - top) * stride"
-            scope.items.append(f"{self.ctype}* RESTRICT line = {line};")
-            row = body.variable(Term("row", "ix", scope), rows)
-            column = body.parameter("left", columns) + body.add_lanes(scope, widest, "width")
-            yield Elements(self.context, self.group, body), scope, batch, row, column
+            elements = Elements(context, group, body)
+            elements.finish(scope, product.result(batch, row, column), element)
+    return body.text()

@@ -3,6 +3,8 @@
 A stored value is loaded. Any other is computed from its operands at the indices that it needs.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TypeAlias
@@ -11,13 +13,13 @@ from compiler.codegen import scalars
 from compiler.codegen.accumulators import Accumulator
 from compiler.codegen.body import Body, Scope, Term
 from compiler.codegen.context import Context, weight_of
-from compiler.codegen.memory import load, store
+from compiler.codegen.memory import held_as, load, store
 from compiler.errors import Category, Error
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import Shape, replaced
+from compiler.ir.types import F32, I32, U32, DType, Shape, replaced, static, value_range
 from compiler.plan import STATUS
 from compiler.schedule.contractions import under_window
 from compiler.schedule.fusion import Group
@@ -26,6 +28,10 @@ from compiler.schedule.layouts import Copy
 
 Guard: TypeAlias = Term | bool
 """Where it is false the index may be out of range, and the element is not used."""
+
+_AFFINE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
+_EXTREMES = (Op.MIN, Op.MAX)
+_UNROLLED_TAPS = 25
 
 
 class Elements:
@@ -73,6 +79,23 @@ class Elements:
     def literal(self, number: float, like: Value) -> Term:
         return self.body.fixed(scalars.literal(number, like.dtype), scalars.computed_as(like.dtype))
 
+    def _operation(self, op: Op, dtype: DType) -> str:
+        by_mask = not self.body.gpu and scalars.computed_as(dtype) == "float"
+        return (by_mask and scalars.BY_MASK.get(op)) or scalars.operation(op, dtype)
+
+    def _coefficient(self, op: Op, value: Value) -> Term | None:
+        """A learned scalar as an argument, so that layers differing only in it share a kernel."""
+        function = self.body.function
+        weight = weight_of(value) if function.any_size and op in _AFFINE else None
+        if weight is None or weight.size != 1 or weight.item() in (0, 1):
+            return None
+        if value.dtype == F32:
+            bits = function.distinct(int(weight.reshape(1).view(U32)[0]))
+            return self.body.let("float", f"bits_f32((u32){bits})")
+        if value.dtype == I32 and op is not Op.DIV:
+            return self.body.let("i32", f"(i32){function.distinct(weight.item())}")
+        return None
+
     def _compute(self, value: Value, index: Index, guard: Guard) -> Term:
         body, op, inputs = self.body, value.op, value.inputs
         ctype = scalars.computed_as(value.dtype)
@@ -82,10 +105,17 @@ class Elements:
                 behind = through_view(value, index) if behind is None else behind
                 return self.at(inputs[0], behind, guard)
             case p.Elementwise():
-                operands = [self.at(x, aligned(index, x), guard) for x in inputs]
+                operands = [
+                    self._coefficient(op.op, x) or self.at(x, aligned(index, x), guard)
+                    for x in inputs
+                ]
                 rough = scalars.ROUGH.get(op.op) if value.narrow and body.gpu else None
-                template = rough or scalars.operation(op.op, inputs[-1].dtype)
+                template = rough or self._operation(op.op, inputs[-1].dtype)
                 return body.let(ctype, template, *operands)
+            case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:
+                low, high = map(int, value_range(op.dtype))
+                template = f"(((i32){{}} + {-low}) & {high - low}) - {-low}"
+                return body.let("i32", template, self.at(inputs[0], index, guard))
             case p.Cast() | p.Bitcast():
                 convert = scalars.cast if isinstance(op, p.Cast) else scalars.bitcast
                 template = convert(inputs[0].dtype, op.dtype)
@@ -126,7 +156,8 @@ class Elements:
     def choose(self, condition: Guard, chosen: Term, otherwise: Term) -> Term:
         if isinstance(condition, bool):
             return chosen if condition else otherwise
-        return self.body.let(chosen.ctype, "{} ? {} : {}", condition, chosen, otherwise)
+        template = self._operation(Op.SELECT, F32 if chosen.ctype == "float" else I32)
+        return self.body.let(chosen.ctype, template, condition, chosen, otherwise)
 
     def _padded(self, value: Value, op: p.Pad, index: Index, guard: Guard) -> Term:
         x, fill = value.inputs
@@ -168,6 +199,8 @@ class Elements:
         """Pooling, and the contractions that are too narrow for a tile."""
         op, (x, *weights) = value.op, value.inputs
         combine = op.op if isinstance(op, p.WindowReduce) else Op.ADD
+        if taps := self._few_taps(value):
+            return self._unrolled(value, index, combine, taps)
         total = Accumulator(self.body, self.scope, combine, value.dtype)
         with ExitStack() as loops:
             scope = self.scope
@@ -175,9 +208,7 @@ class Elements:
             if isinstance(op, p.Conv | p.WindowReduce):
                 scope, taps = self._nest(loops, scope, op.window.size)
                 places = under_window(op.window, index[2:], taps)
-                padded = zip(places, x.shape[2:], op.window.before, op.window.after, strict=True)
-                inside = [self.body.within(at, n) for at, n, *pads in padded if pads != [0, 0]]
-                guard = self._skip_unless(scope, self.body.both(*inside))
+                guard = self._skip_unless(scope, self._inside(op.window, x, places))
             if isinstance(op, p.WindowReduce):
                 element = self.at(x, (*index[:2], *places), guard)
             else:
@@ -197,6 +228,41 @@ class Elements:
                 element = self.choose(guard, element, nothing)
             total.add(scope, element)
         return total.result()
+
+    def _inside(self, window: p.Window, x: Value, places: Index) -> Guard:
+        padded = zip(places, x.shape[2:], window.before, window.after, strict=True)
+        return self.body.both(*(self.body.within(at, n) for at, n, *pad in padded if pad != [0, 0]))
+
+    def _few_taps(self, value: Value) -> tuple[int, ...] | None:
+        """The size of a window that a CPU takes without a loop, so that no sum is in memory."""
+        op = value.op
+        by_channel = isinstance(op, p.WindowReduce) or value.inputs[1].shape[1] == 1
+        if self.body.gpu or not isinstance(op, p.Conv | p.WindowReduce) or not by_channel:
+            return None
+        size = static(op.window.size)
+        return size if size and 0 < math.prod(size) <= _UNROLLED_TAPS else None
+
+    def _unrolled(self, value: Value, index: Index, combine: Op, size: tuple[int, ...]) -> Term:
+        body, op, (x, *weights) = self.body, value.op, value.inputs
+        assert isinstance(op, p.Conv | p.WindowReduce)
+        ctype = (scalars.computed_as(value.dtype), held_as(body, value.dtype))[combine in _EXTREMES]
+        channel = index[1] // (value.shape[1] // op.groups) if isinstance(op, p.Conv) else index[1]
+        # What a CPU loads from padding is zero already.
+        is_loaded = self.context.layouts.address(x, (0,) * x.rank)[0] in self.context.layouts.stored
+        total = None
+        for tap in itertools.product(*map(range, size)):
+            places = under_window(op.window, index[2:], tap)
+            inside = self._inside(op.window, x, places)
+            term = self.at(x, (index[0], channel, *places), inside)
+            if combine is not Op.ADD or not is_loaded:
+                nothing = self.literal(p.identity(combine, value.dtype), value)
+                term = self.choose(inside, term, nothing)
+            for w in weights:
+                term = body.let(ctype, "{} * {}", term, self.at(w, (index[1], 0, *tap)))
+            template = self._operation(combine, value.dtype)
+            total = body.let(ctype, template, total, term) if total else term
+        assert total is not None
+        return total
 
     def _nest(self, loops: ExitStack, scope: Scope, shape: Sequence[Dim]) -> tuple[Scope, Shape]:
         index: list[Dim] = []

@@ -13,6 +13,8 @@ from compiler.plan import Buffer, Kernel, Launch
 NAME = "@"
 """Stands for the kernel's name in its source, from which the name is derived."""
 
+_SMALL_SIZE = 4
+
 _PREFETCHED_BYTES = 128 << 10
 """A larger weight is likely a table, of which little is read."""
 _PREFETCHED_TILES = 8 << 20
@@ -21,8 +23,13 @@ _PREFETCHED_TILES = 8 << 20
 class Function:
     """Arguments are numbered as they are first used, so that equal kernels have equal text."""
 
-    def __init__(self, architecture: Architecture, origins: Sequence[Origin]) -> None:
+    def __init__(
+        self, architecture: Architecture, origins: Sequence[Origin], any_size: bool = False
+    ) -> None:
+        """With `any_size`, known sizes are arguments too, so that more launches share a kernel."""
         self.architecture = architecture
+        self.any_size = any_size
+        self._trailing: tuple[Dim, ...] = ()
         self._origins = tuple(origins)
         self._buffers: dict[Buffer, str] = {}
         self._written: dict[Buffer, None] = {}
@@ -35,9 +42,22 @@ class Function:
 
     def size(self, dim: Dim) -> str:
         """`dim` as an index: a literal, or an argument."""
-        if isinstance(dim, int) and abs(dim) < 2**31:
+        if isinstance(dim, int) and (self._is_small(dim) if self.any_size else abs(dim) < 2**31):
             return str(dim) if dim >= 0 else f"({dim})"
         return f"(ix){self.argument(dim)}"
+
+    def _is_small(self, size: int) -> bool:
+        """These decide which instructions a loop is made of."""
+        return abs(size) <= _SMALL_SIZE or size == self.architecture.lanes
+
+    def distinct(self, dim: Dim) -> str:
+        """An argument of its own, whatever other size it happens to equal."""
+        return self._sizes.setdefault(object(), (f"s{len(self._sizes)}", dim))[0]
+
+    def trailing(self, *words: Dim) -> str:
+        """On a CPU, the address of `words`. They follow the arguments, which must be complete."""
+        self._trailing = words
+        return f"arguments + {len(self._buffers) + len(self._sizes)}"
 
     def argument(self, dim: Dim) -> str:
         """An int64 argument, even where `dim` is a constant."""
@@ -100,7 +120,7 @@ class Function:
             Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes),
             tuple(self._buffers),
             tuple(self._written),
-            tuple(dim for _, dim in self._sizes.values()),
+            (*(dim for _, dim in self._sizes.values()), *self._trailing),
             blocks,
             self._origins,
         )

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from compiler.codegen.context import Context
 from compiler.codegen.cpu_gemm import generate_cpu_gemm
+from compiler.codegen.cpu_nests import generate_cpu_nest
 from compiler.codegen.gpu_gemm import generate_attention, generate_gpu_gemm
-from compiler.codegen.nests import generate_nest
+from compiler.codegen.nests import generate_gpu_nest
 from compiler.codegen.ordered import generate_compact, generate_cumulative, generate_scatter
 from compiler.codegen.sampling import generate_roi_align
 from compiler.codegen.sorting import generate_top_k
@@ -42,9 +43,10 @@ def generate(context: Context, group: Group) -> list[Launch]:
 
 
 def _generator(context: Context, group: Group) -> Generator:
+    nest = generate_gpu_nest if context.architecture.is_gpu else generate_cpu_nest
     if group.anchor is None:
-        return generate_nest
+        return nest
     op = group.anchor.op
     if isinstance(op, p.Conv | p.MatMul) and is_tiled(op, *group.anchor.inputs):
         return generate_gpu_gemm if context.architecture.is_gpu else generate_cpu_gemm
-    return _TEMPLATES.get(type(op), generate_nest)
+    return _TEMPLATES.get(type(op), nest)

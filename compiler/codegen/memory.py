@@ -1,33 +1,73 @@
 """Loads and stores, as wide as the lanes allow."""
 
 from compiler.codegen import scalars
-from compiler.codegen.body import Body, Scope, Term
+from compiler.codegen.body import MOST_LANES, Body, Scope, Term
 from compiler.ir import dims
 from compiler.ir.dims import Dim
+from compiler.ir.types import BOOL, F16, I8, I16, U8, DType
 from compiler.plan import Buffer
+
+# As in `kernels/cpu/cpu.h`.
+_ZEROS = 8192
+_VECTORS = {"float": "FloatLanes", "i32": "IntLanes"}
+_SHORT_INTEGERS = (I8, U8, I16)
 
 
 def load(body: Body, buffer: Buffer, at: Dim, guard: Term | None = None) -> Term:
     """The element, in its arithmetic type. Where `guard` is false it is not read, and is junk."""
     name, stored = body.function.buffer(buffer), scalars.stored_as(buffer.dtype)
-    ctype, decode = scalars.computed_as(buffer.dtype), scalars.decode(buffer.dtype)
+    ctype, decode = held_as(body, buffer.dtype), scalars.decode(buffer.dtype)
     guards = [] if guard is None else [guard]
     checked = guard is not None and not guard.assumed
     run = None if guard and guard.varies else _run(body, at)
-    if run is not None:
+    if run is not None and body.gpu:
         start, width = run
-        if body.gpu:
-            template = f"load_pack<{width}>({name} + {{0}}{', {1}' * checked})"
-            pack = body.let(f"Pack<{stored}, {width}>", template, body.index(start), *guards)
-            return _each_lane(body, at, pack, ctype, decode.format("{0}.v[{1}]"))
-        if checked:
-            template = f"{{1}} ? {name} + {{0}} : (const {stored}*)ZEROS"
-            pointer = body.let(f"const {stored}*", template, body.index(start), *guards)
+        template = f"load_pack<{width}>({name} + {{0}}{', {1}' * checked})"
+        pack = body.let(f"Pack<{stored}, {width}>", template, body.index(start), *guards)
+        return _each_lane(body, at, pack, ctype, decode.format("{0}.v[{1}]"))
+    if run is not None and (checked or _is_widened(body, buffer, at)):
+        pointer = _pointer(body, buffer, run[0], guard if checked else None)
+        if not _is_widened(body, buffer, at):
             return _each_lane(body, at, pointer, ctype, decode.format("{0}[{1}]"))
+        vector = body.let(_VECTORS[ctype], f"load_{stored}({{}}, {run[1]})", pointer)
+        lane = "{0}.v[{1}] != 0" if buffer.dtype == BOOL else "{0}.v[{1}]"
+        return _each_lane(body, at, vector, ctype, lane)
     element = decode.format(f"{name}[{{0}}]")
     return body.let(
         ctype, f"{{1}} ? {element} : 0" if checked else element, body.index(at), *guards
     )
+
+
+def held_as(body: Body, dtype: DType) -> str:
+    """The C type of a value that needs no arithmetic to stay in its range.
+
+    A CPU's compiler sizes a loop's vectors by its narrowest variable, so none is under 32 bits.
+    """
+    return "i32" if not body.gpu and dtype in _SHORT_INTEGERS else scalars.computed_as(dtype)
+
+
+def _is_widened(body: Body, buffer: Buffer, at: Dim) -> bool:
+    """Whether a CPU converts the run with one instruction."""
+    lanes = body.index_scope(at).lanes
+    if body.gpu or lanes is None or lanes.count != str(lanes.capacity):
+        return False
+    is_vector = (
+        lanes.capacity in (4, 8, 16) and int(lanes.count) <= body.function.architecture.lanes
+    )
+    return is_vector and buffer.dtype in (F16, BOOL, *_SHORT_INTEGERS)
+
+
+def _pointer(body: Body, buffer: Buffer, start: Dim, guard: Term | None) -> Term:
+    """Where a run starts. If it can be, the choice of zeros is made outside the loop over runs."""
+    name, ctype = body.function.buffer(buffer), f"const {scalars.stored_as(buffer.dtype)}*"
+    if guard is None:
+        return body.let(ctype, f"{name} + {{}}", body.index(start))
+    outer, inner = body.split(start, guard.scope)
+    low, high = dims.bounds(inner)
+    if low < 0 or high > _ZEROS - MOST_LANES:
+        outer, inner = start, 0
+    chosen = body.let(ctype, f"{{}} ? {name} + {{}} : ({ctype})ZEROS", guard, body.index(outer))
+    return chosen if inner == 0 else body.let(ctype, "{} + {}", chosen, body.index(inner))
 
 
 def _each_lane(body: Body, at: Dim, run: Term, ctype: str, template: str) -> Term:
@@ -38,15 +78,34 @@ def _each_lane(body: Body, at: Dim, run: Term, ctype: str, template: str) -> Ter
 
 def store(body: Body, scope: Scope, buffer: Buffer, at: Dim, term: Term) -> None:
     name, element = body.function.buffer(buffer, written=True), scalars.encode(buffer.dtype)
-    run = _run(body, at) if body.gpu else None
+    run = _run(body, at) if body.gpu or _is_widened(body, buffer, at) else None
+    if run is None and buffer.dtype == F16 and _is_widened(body, buffer, at):
+        term, element = _rounded_together(body, scope, term), "{0}"
     if run is None:
         body.write(f"{name}[{{1}}] = {element};", term, body.index(at), scope=scope)
         return
     start, pack = body.index(run[0]), body.name("out")
+    stored = scalars.stored_as(buffer.dtype)
+    if body.gpu:
+        ctype, call = f"Pack<{stored}, {run[1]}>", f"store_pack({name} + {start.text}, {pack})"
+    else:
+        ctype, element = _VECTORS[held_as(body, buffer.dtype)], "{0}"
+        call = f"store_{stored}({name} + {start.text}, {pack}, {run[1]})"
     loop = body.write(f"{pack}.v[l] = {element};", term, scope=scope, each_lane=True)
     assert loop is not None
-    loop.before.append(f"Pack<{scalars.stored_as(buffer.dtype)}, {run[1]}> {pack};")
-    loop.after.append(f"store_pack({name} + {start.text}, {pack});")
+    loop.before.append(f"{ctype} {pack};")
+    loop.after.append(f"{call};")
+
+
+def _rounded_together(body: Body, scope: Scope, term: Term) -> Term:
+    """`term` as fp16, for a CPU's lanes that are then stored apart."""
+    wide, narrow = body.name("out"), body.name("out")
+    loop = body.write(f"{wide}.v[l] = {{}};", term, scope=scope, each_lane=True)
+    assert loop is not None
+    loop.before += [f"FloatLanes {wide};", f"half {narrow}[LANES];"]
+    loop.after.append(f"store_half({narrow}, {wide}, {loop.lanes.count});")
+    scope.close_lane_loop()
+    return Term(f"{narrow}[l]", "half", scope, varies=True)
 
 
 def _run(body: Body, at: Dim) -> tuple[Dim, int] | None:

@@ -2,16 +2,17 @@
 
 The work is cut into units. A unit is a run of lanes along the axis that is innermost in memory,
 or, where that axis is reduced, one row. On a GPU a thread takes a unit, or a team shares its row;
-on a CPU a task takes many.
+on a CPU a task takes many, as `cpu_nests` says.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 from compiler.codegen.accumulators import Accumulator
-from compiler.codegen.body import MOST_LANES, Body, Scope, Term
+from compiler.codegen.body import Body, Scope, Term
 from compiler.codegen.context import Context
 from compiler.codegen.elements import Elements
 from compiler.ir import dims
@@ -29,18 +30,28 @@ _LARGEST_TEAM = 512
 _BUSY_THREADS = 1 << 16
 _LONG_ROW = 512
 """In runs of lanes. A row of unknown length gets a wave up to this, and a block beyond."""
-_TASK_ELEMENTS = 1 << 14
-_CPU_RUNS = (64, 48, 32, 16)
 
 
 @dataclass(frozen=True)
-class _Space:
+class Space:
     """The axes of size other than 1, in the order of memory."""
 
     shape: Shape
     outer: tuple[int, ...]
     row: tuple[int, ...]
     innermost: int | None
+
+    @classmethod
+    def of(cls, context: Context, group: Group) -> Self:
+        leader = group.row_source or group.root
+        reduced = group.rows.axes if group.rows else ()
+        axes = [axis for axis in context.layouts.orders[leader] if leader.shape[axis] != 1]
+        return cls(
+            leader.shape,
+            tuple(axis for axis in axes if axis not in reduced),
+            tuple(axis for axis in axes if axis in reduced),
+            axes[-1] if axes else None,
+        )
 
     def sizes(self, axes: tuple[int, ...]) -> list[Dim]:
         return [self.shape[axis] for axis in axes]
@@ -58,18 +69,8 @@ class _Space:
         return self.innermost in self.row
 
 
-def generate_nest(context: Context, group: Group) -> list[Launch]:
-    leader = group.row_source or group.root
-    reduced = group.rows.axes if group.rows else ()
-    axes = [axis for axis in context.layouts.orders[leader] if leader.shape[axis] != 1]
-    space = _Space(
-        leader.shape,
-        tuple(axis for axis in axes if axis not in reduced),
-        tuple(axis for axis in axes if axis in reduced),
-        axes[-1] if axes else None,
-    )
-    if not context.architecture.is_gpu:
-        return [_CpuNest(context, group, space).launch()]
+def generate_gpu_nest(context: Context, group: Group) -> list[Launch]:
+    space = Space.of(context, group)
     width, wave = gpu_width(group, space.inner_size), context.architecture.wave
     # A window's loads wait for one another, so a small tensor needs threads more than wide loads.
     while group.anchor and width > 2 and dims.is_less(group.root.size, width * _BUSY_THREADS):
@@ -91,7 +92,7 @@ def gpu_width(group: Group, size: Dim) -> int:
     return next(n for n in (8, 4, 2, 1) if n <= widest and dims.is_multiple(size, n))
 
 
-def _team(space: _Space, runs: int, wave: int) -> int:
+def _team(space: Space, runs: int, wave: int) -> int:
     """Enough threads that each has a few loads to wait for at once."""
     each = 2 if space.lanes_along_row else 8
     if runs <= (1 if space.lanes_along_row else 16):
@@ -101,12 +102,12 @@ def _team(space: _Space, runs: int, wave: int) -> int:
     return min(1 << (math.ceil(runs / each) - 1).bit_length(), _LARGEST_TEAM)
 
 
-class _Nest:
+class Nest:
     team = 1
 
-    def __init__(self, context: Context, group: Group, space: _Space) -> None:
+    def __init__(self, context: Context, group: Group, space: Space) -> None:
         self.group, self.space = group, space
-        self.function = context.function(group)
+        self.function = context.function(group, any_size=not context.architecture.is_gpu)
         self.body = Body(self.function)
         self.elements = Elements(context, group, self.body)
         self.elements.reduce = self._reduce
@@ -148,8 +149,8 @@ class _Nest:
         return total.result(self.team)
 
 
-class _GpuNest(_Nest):
-    def __init__(self, context: Context, group: Group, space: _Space, width: int, team: int):
+class _GpuNest(Nest):
+    def __init__(self, context: Context, group: Group, space: Space, width: int, team: int):
         super().__init__(context, group, space)
         self.width, self.team = width, team
 
@@ -181,54 +182,3 @@ class _GpuNest(_Nest):
         runs = self.space.row_length // width
         with self.body.team_loop(scope, runs, self.team) as (inner, run):
             yield inner, run * width + self.body.add_lanes(inner, width)
-
-
-class _CpuNest(_Nest):
-    def launch(self) -> Launch:
-        body, space = self.body, self.space
-        sizes = space.sizes(space.outer)
-        length: Dim = 1 if space.lanes_along_row or not sizes else sizes.pop()
-        width = self._width(length)
-        runs = dims.ceil_div(length, width)
-        units = dims.product(sizes) * runs
-        work = dims.minimum(length, width) * space.row_length * self._taps()
-        each = dims.maximum(_TASK_ELEMENTS // dims.maximum(work, 1), 1)
-        count, step = body.index(units).text, body.index(each).text
-        body.top.items.append(f"ix stop = end * {step} < {count} ? end * {step} : {count};")
-        with body.block(body.top, f"for (ix unit = first * {step}; unit < stop; unit++)") as scope:
-            *outer, run = unflatten(body.variable(Term("unit", "ix", scope), units), [*sizes, runs])
-            lanes = None
-            if not dims.is_multiple(length, width):
-                lanes = body.index(dims.minimum(length - run * width, width)).text
-            at = run * width + body.add_lanes(scope, width, lanes)
-            self.unit(scope, (*outer, at)[: len(space.outer)])
-        return self.function.launch(self.kind, body.text(), dims.ceil_div(units, each))
-
-    def _width(self, length: Dim) -> int:
-        """Short runs where lanes keep sums or must agree on a side of a boundary, else long."""
-        parts = [
-            x.shape[node.op.axis]
-            for node in self.group.nodes
-            if isinstance(node.op, p.Concat) and node.op.axis == self.space.innermost
-            for x in node.inputs
-        ]
-        looped = bool(self.group.anchor or self.space.row)
-        if looped or parts:
-            for width in _CPU_RUNS:
-                if all(dims.is_multiple(size, width) for size in (length, *parts)):
-                    return width
-        most = _CPU_RUNS[0] if looped else MOST_LANES
-        return max(min(length, most), 1) if isinstance(length, int) else most
-
-    def _taps(self) -> Dim:
-        op = self.group.anchor.op if self.group.anchor else None
-        return dims.product(op.window.size) if isinstance(op, p.Conv | p.WindowReduce) else 1
-
-    @contextmanager
-    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
-        if self.space.lanes_along_row:
-            with self.body.block(scope) as inner:
-                yield inner, self.body.add_lanes(inner, self.space.row_length)
-        else:
-            with self.body.loop(scope, self.space.row_length) as (inner, at):
-                yield inner, at

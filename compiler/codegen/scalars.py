@@ -117,6 +117,13 @@ ROUGH = {
 }
 """Quicker fp32 operations for a GPU, whose error is far below the rounding to fp16."""
 
+BY_MASK = {
+    Op.SELECT: "pick_f32({0}, {1}, {2})",
+    Op.MIN: "min_f32({0}, {1})",
+    Op.MAX: "max_f32({0}, {1})",
+}
+"""The same fp32 operations for a CPU, without a branch that could stop a loop from vectorising."""
+
 
 def operation(op: Op, dtype: DType) -> str:
     """`dtype` is that of the operands."""

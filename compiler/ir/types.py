@@ -20,6 +20,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 BOOL: DType = np.dtype(np.bool_)
 I8: DType = np.dtype(np.int8)
+I16: DType = np.dtype(np.int16)
 I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
 U8: DType = np.dtype(np.uint8)
@@ -50,6 +51,11 @@ def arithmetic_type(dtype: DType) -> DType:
     if is_integer(dtype) and dtype.kind not in "iu":
         return U8 if dtype.name.startswith("u") else I8
     return dtype
+
+
+def halved(dtype: DType) -> DType:
+    """The 16-bit type that stands for a 32-bit one where that is allowed."""
+    return I16 if dtype == I32 else F16
 
 
 def value_range(dtype: DType) -> tuple[float, float]:

@@ -46,6 +46,9 @@ def _small_power(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value |
         case 0.75:
             root = b.apply(Op.SQRT, x)
             return b.mul(root, b.apply(Op.SQRT, root))
+        case -0.75:
+            root = b.apply(Op.SQRT, x)
+            return b.div(1, b.mul(root, b.apply(Op.SQRT, root)))
         case -1 if is_float(x.dtype):
             return b.div(1, x)
     return None

@@ -1,7 +1,8 @@
-"""Gives contractions the shapes that a GPU's tiles need.
+"""Gives contractions the shapes that their tiles need.
 
-Tiles are copied 16 bytes at a time along the summed axis, so that axis is padded with zeros. For
-weights this happens now; for activations it becomes part of the kernel that writes them.
+A GPU copies tiles 16 bytes at a time along the summed axis, and a CPU multiplies integers in pairs,
+so that axis is padded with zeros. For weights this happens now; for activations it becomes part of
+the kernel that writes them. A CPU's tiles test no borders, so its images are padded too.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import F16, F32, replaced
+from compiler.ir.types import F16, F32, I32, replaced
 from compiler.passes.rewriting import Goal, Rewriter, rewrite
 from compiler.schedule.contractions import CHUNK_BYTES, is_tiled
 
@@ -28,9 +29,11 @@ def align_contractions(graph: Graph, goal: Goal) -> Graph:
         x, w = inputs
         if isinstance(op, p.Conv):
             op, w = _widen_groups(b, op, w)
-        if goal.gpu and is_tiled(op, x, w):
+        if is_tiled(op, x, w):
             dtype = F16 if goal.half and x.dtype == F32 else x.dtype
-            chunk = CHUNK_BYTES // dtype.itemsize
+            chunk = CHUNK_BYTES // dtype.itemsize if goal.gpu else 2 if dtype == I32 else 1
+            if isinstance(op, p.Conv) and not goal.gpu:
+                op, x = _pad_image(b, op, x)
             if isinstance(op, p.MatMul):
                 x, w = _pad(b, x, x.rank - 1, chunk), _pad(b, w, w.rank - 2, chunk)
             else:
@@ -56,6 +59,14 @@ def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:
         wide[:, i, :, i] = weights.reshape(groups, joined, filters, channels, *taps)[:, i]
     wide = wide.reshape(len(weights), joined * channels, *taps)
     return dataclasses.replace(op, groups=groups), b.constant(wide)
+
+
+def _pad_image(b: Rewriter, op: p.Conv, x: Value) -> tuple[p.Conv, Value]:
+    window, none = op.window, (0,) * len(op.window.size)
+    if window.before == window.after == none:
+        return op, x
+    x = b.emit(p.Pad((0, 0, *window.before), (0, 0, *window.after)), x, _zero(b, x))
+    return dataclasses.replace(op, window=dataclasses.replace(window, before=none, after=none)), x
 
 
 def _pad(b: Rewriter, x: Value, axis: int, chunk: int) -> Value:

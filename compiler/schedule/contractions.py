@@ -8,7 +8,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Node, Primitive, Value
-from compiler.ir.types import F16, F32, F64, I32, DType, Shape
+from compiler.ir.types import F16, F32, F64, I32, DType, Shape, halved
 from compiler.schedule.indexing import Index, unflatten
 
 CHUNK_BYTES = 16
@@ -54,6 +54,8 @@ class Operand:
     index: Callable[[Dim, Dim, Index], Index]
     """From a batch, a row and an index in `depth_shape`."""
     padded_axes: Sequence[int] = ()
+    row_shape: Shape = ()
+    """The axes that make up the rows, where they are several."""
 
     def chunk_index(self, batch: Dim, row: Dim, k: Dim) -> Index:
         return self.index(batch, row, unflatten(k, self.depth_shape))
@@ -77,7 +79,14 @@ class Product:
     def dtype(self) -> DType:
         """In which the operands are multiplied."""
         assert isinstance(self.node.op, p.Contraction)
-        return F16 if self.node.op.half else self.node.inputs[0].dtype
+        dtype = self.node.inputs[0].dtype
+        return halved(dtype) if self.node.op.half else dtype
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the right operand is a constant that can be laid out for the kernel."""
+        w = self.node.inputs[1]
+        return isinstance(w.op, p.Constant) and w.size != 0
 
     @property
     def batch_shape(self) -> Shape:
@@ -115,7 +124,9 @@ class Product:
         x, w, *more = self.node.inputs
         axes = (1, 1) if self._conv else (x.rank - 1, w.rank - 2)
         operands = [
-            Operand(x, self.rows, self.depth_shape, axes[0], self.left, self.padded_axes),
+            Operand(
+                x, self.rows, self.depth_shape, axes[0], self.left, self.padded_axes, self.row_shape
+            ),
             Operand(w, self.columns, self.depth_shape, axes[1], self.right),
         ]
         for v in more[:1]:

@@ -12,10 +12,11 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Graph, Node, Primitive, Types, Value
-from compiler.ir.types import F16, DType
+from compiler.ir.types import I16, DType, Shape, halved
 from compiler.schedule.contractions import CHUNK_BYTES, Operand, Product, is_tiled
 from compiler.schedule.hosting import Placement
-from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view
+from compiler.schedule.indexing import Index, Order, flatten, offset, reshape_groups, through_view
+from compiler.schedule.strided import Strided
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,22 @@ class Layouts:
             value, index = value.inputs[0], through_view(value, index)
         return value, offset(index, value.shape, self.orders[value])
 
+    def strided(self, product: Product, operand: Operand) -> Strided | None:
+        """Where the operand's elements are, if each of its axes has one stride."""
+        rows = operand.row_shape or (operand.rows,)
+        shapes = (product.batch_shape, rows, operand.depth_shape)
+        batch, row, depth = indices = [_every_index(shape) for shape in shapes]
+        index = operand.index(flatten(batch, shapes[0]), flatten(row, rows), depth)
+        moving = [[at for at in each if isinstance(at, Symbol)] for each in indices]
+        return Strided.of(*self.address(operand.value, index), moving)
+
+
+def _every_index(shape: Shape) -> Index:
+    return tuple(0 if size == 1 else Symbol.below("at", size) for size in shape)
+
 
 def storage_type(value: Value) -> DType:
-    return F16 if value.narrow else value.dtype
+    return halved(value.dtype) if value.narrow else value.dtype
 
 
 def row_major(rank: int) -> Order:
@@ -129,9 +143,38 @@ class _Assigner:
         if not is_tiled(node.op, x, w):
             if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
                 node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), narrow))
+            if isinstance(node.op, p.Conv) and not self.architecture.is_gpu:
+                node.inputs = (self._with_channels_in_order(x), node.inputs[1])
         elif self.architecture.is_gpu:
             tiled = [self._tileable(product, each, narrow) for each in product.operands()]
             node.inputs = (*tiled, *node.inputs[len(tiled) :])
+        else:
+            left, right = product.operands()
+            w = w if product.has_weights else self._with_strides(product, right, is_left=False)
+            node.inputs = (self._with_strides(product, left, is_left=True), w)
+
+    def _with_channels_in_order(self, x: Value) -> Value:
+        """A window reads an element many times, so a copy costs less than gathering it."""
+        index = _every_index(x.shape)
+        if not isinstance(channel := index[1], Symbol):
+            return x
+        if channel not in dims.symbols_of(self.layouts.address(x, index)[1] - channel):
+            return x
+        return self._copy(x, with_innermost(x.rank, 1), x.narrow)
+
+    def _with_strides(self, product: Product, operand: Operand, is_left: bool) -> Value:
+        """The operand as a CPU reads it. The left one is read in place, along its depth."""
+        value, found = operand.value, self.layouts.strided(product, operand)
+        in_pairs = product.dtype == I16
+        if found and not in_pairs and not isinstance(found.source.op, p.Constant):
+            in_order = not is_left or not found.depth or found.depth[-1][1] == 1
+            # Padding takes a copy anyway, and each tap would convert an fp16 one again.
+            if in_order and not (found.source.narrow and isinstance(found.source.op, p.Pad)):
+                self.layouts.stored.add(found.source)
+                return value
+        order = with_innermost(value.rank, operand.depth_axis) if is_left else row_major(value.rank)
+        narrow = in_pairs or (value.narrow and len(operand.depth_shape) == 1)
+        return self._copy(value, order, narrow)
 
     def _tileable(self, product: Product, operand: Operand, narrow: bool) -> Value:
         """The operand as a view of memory in which each chunk of its depth is contiguous."""

@@ -3,8 +3,6 @@
 #ifndef KERNELS_CPU_H
 #define KERNELS_CPU_H
 
-#include <math.h>
-
 typedef signed char i8;
 typedef unsigned char u8;
 typedef short i16;
@@ -17,13 +15,35 @@ typedef i64 ix;
 typedef u16 half;
 
 #define DEVICE static inline __attribute__((always_inline, unused))
+#define SHARED static __attribute__((noinline, unused))
 #define SIMD _Pragma("omp simd")
+
+// Parsing <math.h> takes longer than compiling a small kernel.
+#include "arch/math_names.h"
+#define DECLARE_UNARY(name) \
+  double name(double);      \
+  float name##f(float);
+#define DECLARE_BINARY(name)   \
+  double name(double, double); \
+  float name##f(float, float);
+FARM_UNARY_MATH(DECLARE_UNARY)
+FARM_BINARY_MATH(DECLARE_BINARY)
 
 #include "scalar.h"
 
-// What a run of at most MOST_LANES elements reads where it lies in padding.
-#define MOST_LANES 1024
-static const u64 ZEROS[MOST_LANES] __attribute__((aligned(64), unused));
+// What a run reads where it lies in padding. Being weak keeps it out of the library's file.
+u64 ZEROS[8192] __attribute__((aligned(64), weak, visibility("hidden")));
+
+DEVICE ix smaller(ix a, ix b) { return a < b ? a : b; }
+
+// These choose with masks. A chain of `?:` is rearranged into jumps that no longer vectorise.
+DEVICE float pick_f32(i32 condition, float chosen, float otherwise) {
+  u32 mask = -(u32)condition;
+  return bits_f32((f32_bits(chosen) & mask) | (f32_bits(otherwise) & ~mask));
+}
+
+DEVICE float max_f32(float a, float b) { return pick_f32((a > b) | (a != a), a, b); }
+DEVICE float min_f32(float a, float b) { return pick_f32((a < b) | (a != a), a, b); }
 
 DEVICE float half_to_float(half x) {
   u32 magnitude = (u32)(x & 0x7fff) << 13, bits = magnitude + (112u << 23);
@@ -44,6 +64,8 @@ DEVICE half float_to_half(float x) {
   code = magnitude > 0x7f800000u ? 0x7e00 : code;
   return (half)(code | (bits >> 16 & 0x8000));
 }
+
+#include "cpu/vectors.h"
 
 // Within 2 ulp. Results under about 2e-38 are zero.
 DEVICE float exp_f32(float x) {

@@ -30,10 +30,11 @@ def _matmul(a: Array, b: Array) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class Contraction(Primitive):
     half: bool = False
-    """Whether fp32 operands may be rounded to fp16, which is what the matrix cores take."""
+    """Whether the operands may be taken in 16 bits: fp32 rounded to fp16, as matrix cores want it,
+    or int32 that is known to fit."""
 
     def operands(self, inputs: Arrays) -> list[Array]:
-        return [widened(x.astype(F16) if self.half else x) for x in inputs]
+        return [widened(x.astype(F16) if self.half and is_float(x.dtype) else x) for x in inputs]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+// One vector of 32-bit lanes, loaded from or stored to a narrower type. `cpu/cpu.h` includes this.
+//
+// A C compiler does not find these instructions for itself, and <immintrin.h> takes a third of a
+// second to parse.
+#ifndef KERNELS_CPU_VECTORS_H
+#define KERNELS_CPU_VECTORS_H
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+enum { LANES = VECTOR_BYTES / 4, CACHE_LINE = 64 };
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+typedef i32 Ints __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+
+typedef union {
+  Floats all;
+  float v[LANES];
+} FloatLanes;
+
+typedef union {
+  Ints all;
+  i32 v[LANES];
+} IntLanes;
+
+// `count` is a constant: 4, 8 or 16, and at most LANES. The modifiers x and t name the first 4 and
+// the first 8 lanes of a register.
+#define DEFINE_LOAD(T, Lanes, Wide, instruction)                                              \
+  DEVICE Lanes load_##T(const T *from, int count) {                                           \
+    Wide x;                                                                                   \
+    if (count == 4)                                                                           \
+      __asm__(instruction " %1, %x0" : "=v"(x) : "m"(*(const T(*)[4])from));                  \
+    else if (count == 8)                                                                      \
+      __asm__(instruction " %1, %t0" : "=v"(x) : "m"(*(const T(*)[8])from));                  \
+    else                                                                                      \
+      __asm__(instruction " %1, %0" : "=v"(x) : "m"(*(const T(*)[LANES])from));               \
+    return (Lanes){x};                                                                        \
+  }
+
+#define DEFINE_STORE(T, Lanes, instruction)                                                   \
+  DEVICE void store_##T(T *to, Lanes x, int count) {                                          \
+    if (count == 4)                                                                           \
+      __asm__(instruction " %x1, %0" : "=m"(*(T(*)[4])to) : "v"(x.all));                      \
+    else if (count == 8)                                                                      \
+      __asm__(instruction " %t1, %0" : "=m"(*(T(*)[8])to) : "v"(x.all));                      \
+    else                                                                                      \
+      __asm__(instruction " %1, %0" : "=m"(*(T(*)[LANES])to) : "v"(x.all));                   \
+  }
+
+#define DEFINE_PLAIN_LOAD(T, Lanes, convert)                        \
+  DEVICE Lanes load_##T(const T *from, int count) {                 \
+    Lanes x = {0};                                                  \
+    SIMD for (int l = 0; l < count; l++) x.v[l] = convert(from[l]); \
+    return x;                                                       \
+  }
+
+#define DEFINE_PLAIN_STORE(T, Lanes, convert)                     \
+  DEVICE void store_##T(T *to, Lanes x, int count) {              \
+    SIMD for (int l = 0; l < count; l++) to[l] = convert(x.v[l]); \
+  }
+
+#if defined(__AVX2__)
+DEFINE_LOAD(half, FloatLanes, Floats, "vcvtph2ps")
+DEFINE_LOAD(i8, IntLanes, Ints, "vpmovsxbd")
+DEFINE_LOAD(u8, IntLanes, Ints, "vpmovzxbd")
+DEFINE_LOAD(i16, IntLanes, Ints, "vpmovsxwd")
+DEFINE_STORE(half, FloatLanes, "vcvtps2ph $0,")
+#else
+DEFINE_PLAIN_LOAD(half, FloatLanes, half_to_float)
+DEFINE_PLAIN_LOAD(i8, IntLanes, (i32))
+DEFINE_PLAIN_LOAD(u8, IntLanes, (i32))
+DEFINE_PLAIN_LOAD(i16, IntLanes, (i32))
+DEFINE_PLAIN_STORE(half, FloatLanes, float_to_half)
+#endif
+
+#if defined(__AVX512F__)
+DEFINE_STORE(i8, IntLanes, "vpmovdb")
+DEFINE_STORE(u8, IntLanes, "vpmovdb")
+DEFINE_STORE(i16, IntLanes, "vpmovdw")
+#else
+DEFINE_PLAIN_STORE(i8, IntLanes, (i8))
+DEFINE_PLAIN_STORE(u8, IntLanes, (u8))
+DEFINE_PLAIN_STORE(i16, IntLanes, (i16))
+#endif
+
+#endif
