@@ -33,7 +33,9 @@ def test_fp16_stays_within_its_rounding(seed, target):
 def test_a_wrong_element_is_noticed():
     model, inputs, outputs = generate(0)
     spoiled = next(x for x in outputs if x.arrays[0].size)
-    spoiled.arrays[0].flat[-1] = not spoiled.arrays[0].flat[-1]
+    wrong = spoiled.arrays[0].copy()
+    wrong.flat[-1] = not wrong.flat[-1]
+    spoiled.arrays[0] = spoiled.shadows[0] = wrong
     with pytest.raises(AssertionError, match="is off by"):
         check(model, inputs, outputs, "ref")
 
