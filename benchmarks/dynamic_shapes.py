@@ -2,16 +2,18 @@
 
     python -m benchmarks.dynamic_shapes [--target T] [--replicas FOLDER] [PART ...]
 
-embedding   a cold compile, the program's size, and a run at every length from 1 to 65,536
 pinned      symbolic against pinned programs at fp16, and what the first call at a new shape adds
+embedding   a cold compile, the program's size, and a run at every length from 1 to 65,536
 memory      host and device memory over 1,000 calls at random shapes
 selection   the kernels of TopK, NonMaxSuppression, NonZero and CumSum, on large inputs
 
-`pinned` needs a folder that replicas.py has filled.
+`pinned` needs a folder that replicas.py has filled. The embedding's lengths take minutes, unless
+--step thins them out.
 """
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,7 +55,7 @@ def embedding(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     program = compiler.compile(model, args.target, options=compiler.Options(cache=False))
     seconds, expected = time.perf_counter() - started, table[ids]
-    lengths = range(1, LONGEST + 1, args.step)
+    lengths = [*range(1, LONGEST, args.step), LONGEST]
     wrong = sum(
         not np.array_equal(program.run({"ids": ids[:, :n]})[0], expected[:, :n]) for n in lengths
     )
@@ -135,7 +137,7 @@ def selection(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (embedding, pinned, memory, selection)}
+    parts = {part.__name__: part for part in (pinned, embedding, memory, selection)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--target", default="auto")
@@ -147,6 +149,7 @@ def main() -> None:
         parser.error(f"no part is called {unknown.pop()!r}")
     if "pinned" in names and not args.replicas:
         parser.error("the part `pinned` needs --replicas")
+    sys.stdout.reconfigure(line_buffering=True)
     print(compiler.describe_target(args.target).hardware)
     for name in names:
         parts[name](args)
