@@ -1,11 +1,11 @@
 """Our compiler beside PyTorch on one NVIDIA GPU, timed the same way in one run.
 
-    python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32] [--peer P]
+    python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32]
 
 Shapes are pinned, inputs and outputs stay on the device, and a time is the median wall clock around
-a synchronised call. The peer is replayed as a CUDA graph: `compiled` is torch.compile with frozen
-weights, and `graph` is eager PyTorch. fp32 is IEEE on both sides. Our outputs are checked against
-ONNX Runtime's by the farm's rule.
+a synchronised call. The peer is torch.compile with frozen weights, and `graph` is eager PyTorch; both
+are replayed as a CUDA graph. fp32 is IEEE on both sides. Our outputs are checked against ONNX
+Runtime's by the farm's rule. Memory is the peak beyond the weights, workspaces included.
 
 The floor is the larger of the model's operations over the card's best matmul rate and of its
 weights, input and output over its copy rate; both rates are measured here. Cases compile side by
@@ -24,7 +24,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -51,6 +51,7 @@ class Case:
     kernels: int = 0
     ours_ms: float = 0
     peer_ms: float = 0
+    graph_ms: float = 0
     floor_ms: float = 0
     cold_s: float = 0
     warm_s: float = 0
@@ -63,7 +64,6 @@ class Case:
 class Setup:
     folder: Path
     scratch: str
-    peer: str
     flops: dict[str, float]
     bandwidth: float
 
@@ -133,18 +133,17 @@ def measure_peer(case: Case, setup: Setup, x: torch.Tensor) -> None:
         case.floor_ms = max(seconds) * 1e3
         # cuDNN's trials took memory in the first call, which is no part of running the model.
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated() - x.nbytes
+        weights = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
         model(x)
-        case.eager_mb = (torch.cuda.max_memory_allocated() - before) / 1e6
-        step = model
-        if setup.peer == "compiled":
-            started = time.perf_counter()
-            step = torch.compile(model, options={"freezing": True})
-            step(x)
-            torch.cuda.synchronize()
-            case.peer_compile_s = time.perf_counter() - started
+        case.eager_mb = (torch.cuda.max_memory_allocated() - weights) / 1e6
+        started = time.perf_counter()
+        step = torch.compile(model, options={"freezing": True})
+        step(x)
+        torch.cuda.synchronize()
+        case.peer_compile_s = time.perf_counter() - started
     with setup.gpu(alone=True):
         case.peer_ms = replayed_ms(lambda: step(x))
+        case.graph_ms = replayed_ms(lambda: model(x))
 
 
 def _streamed_bytes(model: torch.nn.Module) -> int:
@@ -176,20 +175,50 @@ def ceilings() -> tuple[dict[str, float], float]:
     return flops, 2 * block.nbytes / replayed_ms(block.clone) * 1e3
 
 
-def report(cases: list[Case], peer: str) -> None:
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, peer: {peer}")
-    print("| model | precision | batch | verdict | launches | ours, ms | peer, ms | ratio | floor, ms "
-          "| cold, s | warm, s | peer's compile, s | ours, MB | eager, MB |")  # fmt: skip
-    print("|---" * 14 + "|")
-    for c in cases:
-        cells = [c.model, c.precision, c.batch, "pass" if c.passed else "FAIL", c.kernels]
-        cells += [f"{c.ours_ms:.3f}", f"{c.peer_ms:.3f}", f"{c.peer_ms / c.ours_ms:.2f}"]
-        cells += [f"{c.floor_ms:.3f}", f"{c.cold_s:.2f}", f"{c.warm_s:.2f}"]
-        cells += [f"{c.peer_compile_s:.1f}", f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
-        print("| " + " | ".join(map(str, cells)) + " |")
+HEADINGS = [
+    "model",
+    "precision",
+    "batch",
+    "verdict",
+    "launches",
+    "ours, ms",
+    "peer, ms",
+    "ratio",
+    "graph, ms",
+    "floor, ms",
+    "cold, s",
+    "warm, s",
+    "peer's compile, s",
+    "ours, MB",
+    "eager, MB",
+]
+
+
+def cells_of(c: Case) -> list[object]:
+    cells = [c.model, c.precision, c.batch, "pass" if c.passed else "FAIL", c.kernels]
+    cells += [f"{c.ours_ms:.3f}", f"{c.peer_ms:.3f}", f"{c.peer_ms / c.ours_ms:.2f}"]
+    cells += [f"{c.graph_ms:.3f}", f"{c.floor_ms:.3f}", f"{c.cold_s:.2f}", f"{c.warm_s:.2f}"]
+    return [*cells, f"{c.peer_compile_s:.1f}", f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
+
+
+def report(results: Iterable[Case]) -> list[Case]:
+    """Prints each row as it arrives."""
+
+    def row(cells: Iterable[object]) -> None:
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    row(HEADINGS)
+    row(["---"] * len(HEADINGS))
+    cases = []
+    for case in results:
+        cases.append(case)
+        row(cells_of(case))
     for (precision, batch), group in itertools.groupby(cases, lambda c: (c.precision, c.batch)):
-        mean = statistics.geometric_mean(c.peer_ms / c.ours_ms for c in group)
-        print(f"{precision}, batch {batch}: geometric mean of the ratios {mean:.2f}")
+        ratios = [(c.peer_ms / c.ours_ms, c.graph_ms / c.ours_ms) for c in group]
+        peer, graph = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        print(f"{precision}, batch {batch}: geometric mean {peer:.2f}, against graph {graph:.2f}")
+    return cases
 
 
 def main() -> None:
@@ -197,7 +226,6 @@ def main() -> None:
     parser.add_argument("--models", default=MODELS)
     parser.add_argument("--batches", default="1,32")
     parser.add_argument("--precisions", default="fp16,fp32")
-    parser.add_argument("--peer", choices=["compiled", "graph"], default="compiled")
     parser.add_argument("--replicas", type=Path, default=os.environ.get("FARM_REPLICAS"))
     parser.add_argument("--jobs", type=int, default=5)
     parser.add_argument("--json", type=Path)
@@ -208,12 +236,11 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool,
     ):
-        setup = Setup(args.replicas or Path(scratch), scratch, args.peer, *ceilings())
+        setup = Setup(args.replicas or Path(scratch), scratch, *ceilings())
         missing = [name for name in models if not (setup.folder / name / "model.onnx").exists()]
         list(pool.map(replicas.export, missing, itertools.repeat(setup.folder)))
         todo = [Case(model, int(batch), precision) for precision, batch, model in settings]
-        cases = list(pool.map(measure, todo, itertools.repeat(setup)))
-    report(cases, args.peer)
+        cases = report(pool.map(measure, todo, itertools.repeat(setup)))
     if args.json:
         args.json.write_text(json.dumps([asdict(case) for case in cases], indent=1))
     raise SystemExit(not all(case.passed for case in cases))

@@ -141,7 +141,7 @@ class Body:
 
     @contextmanager
     def loop(self, parent: Scope, extent: Dim) -> Iterator[tuple[Scope, Symbol]]:
-        name, pragma = self.name("i"), ""
+        name, pragma = self.name("n"), ""
         if self.gpu:
             pragma = "UNROLL " if dims.is_at_most(extent, _UNROLLED) else '_Pragma("unroll 4") '
         header = f"{pragma}for (ix {name} = 0; {name} < {self.index(extent).text}; {name}++)"
@@ -152,7 +152,7 @@ class Body:
     def team_loop(self, parent: Scope, extent: Dim, team: int) -> Iterator[tuple[Scope, Symbol]]:
         """A loop whose iterations `team` threads share; `member` is this one's place among them."""
         with self.loop(parent, dims.ceil_div(extent, team)) as (scope, turn):
-            name = self.name("i")
+            name = self.name("n")
             scope.items.append(f"ix {name} = {turn} * {team} + member;")
             if not dims.is_multiple(extent, team):
                 scope.items.append(f"if ({name} >= {self.index(extent).text}) continue;")

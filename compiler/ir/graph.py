@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Self, TypeAlias
 
 from compiler.errors import Category, Error
@@ -47,6 +48,10 @@ class Primitive:
 
     def mentioned_symbols(self) -> frozenset[Symbol]:
         """The symbols in the attributes, and anywhere in the regions."""
+        return self._mentioned
+
+    @cached_property
+    def _mentioned(self) -> frozenset[Symbol]:
         return symbols_of(*_dims_in([self]))
 
 

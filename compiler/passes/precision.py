@@ -8,6 +8,7 @@ pre- and post-processing, such as box decoding, of a range that nothing here kno
 """
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 
 import numpy as np
@@ -16,8 +17,9 @@ from compiler.ir import primitives as p
 from compiler.ir.folding import array_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32, is_float, is_integer, value_range
+from compiler.ir.types import F32, I32, Array, is_float, is_integer, value_range
 from compiler.passes.rewriting import Goal, is_op
+from compiler.processors import usable_cores
 from compiler.schedule.contractions import Product, is_tiled
 
 _LARGEST = 3e4
@@ -25,6 +27,7 @@ _LARGEST = 3e4
 _SMALLEST_SCALE = 1e-4
 """A tensor that is all smaller than this would lose digits in fp16's subnormals."""
 _SMALLEST_TABLE = 4096
+_PIECE_ELEMENTS = 1 << 19
 
 _GROWING = (Op.EXP, Op.EXPM1, Op.POW, Op.SINH, Op.COSH, Op.TAN)
 _TAMING = (Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.ATAN, Op.LOG, Op.LOG1P)
@@ -69,21 +72,25 @@ def _largest_integer(value: Value, depth: int = 8) -> float:
 
 
 def _mark(graph: Graph) -> None:
-    roundable = _roundable(graph)
+    weights = {x for node in graph.nodes if _reads_weights(node) for x in node.inputs}
+    roundable, unsuited = _roundable(graph), _unsuited(weights)
     kinds: dict[Value, _Kind] = {}
     for node in graph.nodes:
         for region in node.op.regions:
             _mark(region)
         if isinstance(node.op, p.Conv | p.MatMul) and node.inputs[0].dtype == F32:
-            half = all(_suits_half(value) for value in node.inputs)
-            node.op = dataclasses.replace(node.op, half=half)
+            node.op = dataclasses.replace(node.op, half=unsuited.isdisjoint(node.inputs))
         if len(node.outputs) == 1 and node.outputs[0].dtype == F32:
             (value,) = node.outputs
-            if value in roundable and _is_embedding(node):
+            if value in roundable and _is_embedding(node) and node.inputs[0] not in unsuited:
                 kinds[value] = _Kind.ACTIVATION
                 node.inputs[0].narrow = node.inputs[0] in roundable
+            elif value in unsuited:
+                kinds[value] = _Kind.LARGE
             else:
-                kinds[value] = _kind(node, [kinds.get(x, _Kind.OTHER) for x in node.inputs])
+                kinds[value] = _kind(
+                    node, [kinds.get(x, _Kind.OTHER) for x in node.inputs], weights
+                )
             value.narrow = kinds[value] is _Kind.ACTIVATION and value in roundable
 
 
@@ -112,13 +119,13 @@ def _discretises(node: Node) -> bool:
     return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_DISCRETE)
 
 
-def _kind(node: Node, operands: list[_Kind]) -> _Kind:
+def _kind(node: Node, operands: list[_Kind], weights: set[Value]) -> _Kind:
     op = node.op
     if isinstance(op, p.Contraction):
         return _Kind.ACTIVATION if op.half else _Kind.OTHER
     if isinstance(op, p.Constant):
-        small = op.array.size < _SMALLEST_TABLE or op.array.ndim > 2
-        return _Kind.LARGE if small and _magnitude(node.outputs[0]) > _LARGEST else _Kind.OTHER
+        may_mask = node.outputs[0] not in weights
+        return _Kind.LARGE if may_mask and _magnitude(op.array) > _LARGEST else _Kind.OTHER
     if op.regions:
         return _Kind.OTHER
     if isinstance(op, p.RoiAlign):
@@ -139,20 +146,35 @@ def _kind(node: Node, operands: list[_Kind]) -> _Kind:
 
 def _is_embedding(node: Node) -> bool:
     table = array_of(node.inputs[0]) if isinstance(node.op, p.Take) else None
-    return table is not None and table.size >= _SMALLEST_TABLE and _suits_half(node.inputs[0])
+    return table is not None and table.size >= _SMALLEST_TABLE
 
 
-def _suits_half(value: Value) -> bool:
-    magnitude = _magnitude(value)
-    return magnitude == 0 or _SMALLEST_SCALE <= magnitude <= _LARGEST
+def _unsuited(operands: set[Value]) -> set[Value]:
+    """The fp32 constants among `operands` whose scale fp16 cannot hold.
+
+    This reads every weight, so all cores share it, in pieces that fit their caches.
+    """
+    arrays = {x: array for x in operands if x.dtype == F32 and (array := array_of(x)) is not None}
+    pieces = [(x, piece) for x, array in arrays.items() for piece in _pieces(array)]
+    largest = dict.fromkeys(arrays, 0.0)
+    with ThreadPoolExecutor(usable_cores(None)) as threads:
+        found = threads.map(_magnitude, (piece for _, piece in pieces))
+        for (x, _), magnitude in zip(pieces, found, strict=True):
+            largest[x] = max(largest[x], magnitude)
+    return {x for x, size in largest.items() if size and not _SMALLEST_SCALE <= size <= _LARGEST}
 
 
-def _magnitude(value: Value) -> float:
-    """The largest finite element of a constant, without its sign; 0 for any other value."""
-    array = array_of(value)
-    if array is None or not array.size:
-        return 0
-    largest = max(-array.min(), array.max())
-    if not np.isfinite(largest):
-        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-    return float(largest)
+def _reads_weights(node: Node) -> bool:
+    return isinstance(node.op, p.Conv | p.MatMul) or _is_embedding(node)
+
+
+def _pieces(array: Array) -> list[Array]:
+    as_stored = array.transpose(np.argsort(array.strides)[::-1])
+    return np.array_split(as_stored, min(array.size // _PIECE_ELEMENTS, len(as_stored)) or 1)
+
+
+def _magnitude(array: Array) -> float:
+    """The largest finite element, without its sign."""
+    sizes = np.abs(array)
+    largest = sizes.max(initial=0)
+    return float(largest if np.isfinite(largest) else sizes[np.isfinite(sizes)].max(initial=0))
