@@ -3,13 +3,15 @@
     python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32]
 
 Shapes are pinned, inputs and outputs stay on the device, and a time is the median wall clock around
-a synchronised call. The peer is torch.compile with frozen weights, and `graph` is eager PyTorch; both
-are replayed as a CUDA graph. fp32 is IEEE on both sides. Our outputs are checked against ONNX
+a synchronised call. The peer is torch.compile with frozen weights, and `graph` is eager PyTorch;
+both are replayed as a CUDA graph. fp32 is IEEE on both sides. Our outputs are checked against ONNX
 Runtime's by the farm's rule. Memory is the peak beyond the weights, workspaces included.
 
 The floor is the larger of the model's operations over the card's best matmul rate and of its
-weights, input and output over its copy rate; both rates are measured here. Cases compile side by
-side, in processes of their own, and take the GPU in turns to be timed.
+weights, input and output over its copy rate; both rates are measured here.
+
+Each case is a process. The peer compiles --jobs cases side by side; everything else is timed one
+case at a time. `cold` and `warm` run from the ONNX file to our first result.
 
 Needs torch, torchvision, timm and transformers.
 """
@@ -36,6 +38,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import compiler
+import compiler.codegen  # Imported on first use otherwise, and imports are not what is timed.
 from farm.verdicts import TOLERANCES, compare
 
 MODELS = "resnet50,mobilenet-v2,vit-base,bert-base,gpt2"
@@ -94,56 +97,46 @@ def replayed_ms(step: Callable[[], object]) -> float:
     return median_ms(lambda: (graph.replay(), torch.cuda.synchronize()))
 
 
-def measure_ours(case: Case, setup: Setup, x: np.ndarray) -> None:
-    path, feed = setup.folder / case.model / "model.onnx", {"input": x}
-
-    expected = replicas.reference(path).run(None, feed)
-    with setup.gpu(alone=False):
-        seconds = []
-        for _cache in ("cold", "warm"):
-            started = time.perf_counter()
-            program = compiler.compile(path, "cuda", case.precision, {"input": x.shape})
-            weights = program.peak_device_bytes
-            outputs = program.run(feed)
-            seconds.append(time.perf_counter() - started)
-        case.cold_s, case.warm_s = seconds
-    with setup.gpu(alone=True):
-        on_device = program.to_device(feed)
-        case.ours_ms = median_ms(lambda: program.run(on_device))
-    tolerance = TOLERANCES[case.precision]
-    pairs = zip(outputs, expected, strict=True)
-    case.passed = not any(compare(*pair, tolerance).problem for pair in pairs)
-    case.kernels = len(program.profile(feed))
+def measure_ours(case: Case, path: Path, x: np.ndarray) -> list[np.ndarray]:
+    feed, seconds = {"input": x}, []
+    for _cache in ("cold", "warm"):
+        started = time.perf_counter()
+        program = compiler.compile(path, "cuda", case.precision, {"input": x.shape})
+        weights = program.peak_device_bytes
+        outputs = program.run(feed)
+        seconds.append(time.perf_counter() - started)
+    case.cold_s, case.warm_s = seconds
+    on_device = program.to_device(feed)
+    case.ours_ms = median_ms(lambda: program.run(on_device))
     case.ours_mb = (program.peak_device_bytes - weights) / 1e6
+    case.kernels = len(program.profile(feed))
+    return outputs
 
 
-@torch.no_grad()
-def measure_peer(case: Case, setup: Setup, x: torch.Tensor) -> None:
+def prepare_peer(case: Case, setup: Setup, x: torch.Tensor) -> list[Callable[[], object]]:
+    """A call of the compiled model, and one of the eager model."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     dtype = DTYPES[case.precision]
-    with setup.gpu(alone=False):
-        model, x = replicas.build(case.model).to("cuda", dtype), x.cuda()
-        if x.is_floating_point():
-            model = model.to(memory_format=torch.channels_last)
-            x = x.to(dtype, memory_format=torch.channels_last)
-        with FlopCounterMode(display=False) as counter:
-            moved = model(x).nbytes + x.nbytes + _streamed_bytes(model)
-        seconds = counter.get_total_flops() / setup.flops[case.precision], moved / setup.bandwidth
-        case.floor_ms = max(seconds) * 1e3
-        # cuDNN's trials took memory in the first call, which is no part of running the model.
-        torch.cuda.reset_peak_memory_stats()
-        weights = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
-        model(x)
-        case.eager_mb = (torch.cuda.max_memory_allocated() - weights) / 1e6
-        started = time.perf_counter()
-        step = torch.compile(model, options={"freezing": True})
-        step(x)
-        torch.cuda.synchronize()
-        case.peer_compile_s = time.perf_counter() - started
-    with setup.gpu(alone=True):
-        case.peer_ms = replayed_ms(lambda: step(x))
-        case.graph_ms = replayed_ms(lambda: model(x))
+    model, x = replicas.build(case.model).to("cuda", dtype), x.cuda()
+    if x.is_floating_point():
+        model = model.to(memory_format=torch.channels_last)
+        x = x.to(dtype, memory_format=torch.channels_last)
+    with FlopCounterMode(display=False) as counter:
+        moved = model(x).nbytes + x.nbytes + _streamed_bytes(model)
+    seconds = counter.get_total_flops() / setup.flops[case.precision], moved / setup.bandwidth
+    case.floor_ms = max(seconds) * 1e3
+    # cuDNN's trials took memory in the first call, which is no part of running the model.
+    torch.cuda.reset_peak_memory_stats()
+    weights = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+    model(x)
+    case.eager_mb = (torch.cuda.max_memory_allocated() - weights) / 1e6
+    started = time.perf_counter()
+    compiled = torch.compile(model, options={"freezing": True})
+    compiled(x)
+    torch.cuda.synchronize()
+    case.peer_compile_s = time.perf_counter() - started
+    return [lambda: compiled(x), lambda: model(x)]
 
 
 def _streamed_bytes(model: torch.nn.Module) -> int:
@@ -152,6 +145,7 @@ def _streamed_bytes(model: torch.nn.Module) -> int:
     return sum(p.nbytes for layer in layers for p in layer.parameters(recurse=False))
 
 
+@torch.no_grad()
 def measure(case: Case, setup: Setup) -> Case:
     warnings.simplefilter("ignore")
     for cache in ("FARM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
@@ -159,8 +153,15 @@ def measure(case: Case, setup: Setup) -> Case:
     torch.set_num_threads(2)
     replica = replicas.REPLICAS[case.model]
     x = replica.sample((case.batch, *replica.shapes[0][1:]))
-    measure_peer(case, setup, x)
-    measure_ours(case, setup, x.numpy())
+    path = setup.folder / case.model / "model.onnx"
+    with setup.gpu(alone=False):
+        expected = replicas.reference(path).run(None, {"input": x.numpy()})
+        peers = prepare_peer(case, setup, x)
+    with setup.gpu(alone=True):
+        case.peer_ms, case.graph_ms = map(replayed_ms, peers)
+        outputs = measure_ours(case, path, x.numpy())
+    pairs = zip(outputs, expected, strict=True)
+    case.passed = not any(compare(*pair, TOLERANCES[case.precision]).problem for pair in pairs)
     return case
 
 
@@ -175,23 +176,9 @@ def ceilings() -> tuple[dict[str, float], float]:
     return flops, 2 * block.nbytes / replayed_ms(block.clone) * 1e3
 
 
-HEADINGS = [
-    "model",
-    "precision",
-    "batch",
-    "verdict",
-    "launches",
-    "ours, ms",
-    "peer, ms",
-    "ratio",
-    "graph, ms",
-    "floor, ms",
-    "cold, s",
-    "warm, s",
-    "peer's compile, s",
-    "ours, MB",
-    "eager, MB",
-]
+HEADINGS = ["model", "precision", "batch", "verdict", "launches", "ours, ms", "peer, ms", "ratio"]
+HEADINGS += ["graph, ms", "floor, ms", "cold, s", "warm, s", "peer's compile, s"]
+HEADINGS += ["ours, MB", "eager, MB"]
 
 
 def cells_of(c: Case) -> list[object]:

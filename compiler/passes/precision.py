@@ -88,9 +88,8 @@ def _mark(graph: Graph) -> None:
             elif value in unsuited:
                 kinds[value] = _Kind.LARGE
             else:
-                kinds[value] = _kind(
-                    node, [kinds.get(x, _Kind.OTHER) for x in node.inputs], weights
-                )
+                operands = [kinds.get(x, _Kind.OTHER) for x in node.inputs]
+                kinds[value] = _kind(node, operands, weights)
             value.narrow = kinds[value] is _Kind.ACTIVATION and value in roundable
 
 
