@@ -183,6 +183,16 @@ def test_functions_that_expand_past_the_limits_are_refused(g, levels, calls, cau
     refusal(with_functions(g.result(g.F0("x", domain="local")), *functions, last), "limit", cause)
 
 
+def test_subgraphs_nested_past_the_limit_are_refused(g):
+    model = g.result("y").model()
+    graph = model.graph
+    for _ in range(limits.MAX_NESTING + 8):
+        node = graph.node.add(op_type="If", input=["x"], output=["y"])
+        graph = node.attribute.add(name="then_branch", type=AttributeProto.GRAPH).g
+    refusal(model, "limit", "nested")
+    refusal(model.SerializeToString(), "limit", "nested")
+
+
 def test_too_many_open_ranks_are_refused():
     g = Graph()
     g.result(g.Squeeze(g.input("x", F32, [None] * 7)))
