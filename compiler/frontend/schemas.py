@@ -35,7 +35,7 @@ class Schema:
         self.proto = proto
         declared = proto.attributes
         self.defaults = {n: a.default_value for n, a in declared.items() if a.default_value.type}
-        self._kinds = {name: attribute.type.value for name, attribute in declared.items()}
+        self._kinds = {name: int(each.type) for name, each in declared.items()}  # type: ignore[call-overload]
         self._required = [name for name, attribute in declared.items() if attribute.required]
         self._inputs = proto.min_input, proto.max_input
         self._outputs = proto.min_output, proto.max_output
