@@ -1,5 +1,6 @@
 """The driver for AMD GPUs, on hip-python."""
 
+import importlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -22,8 +23,7 @@ _KERNEL_DRIVER = Path("/dev/kfd")
 @cache
 def _bindings() -> Any:
     try:
-        from rocm.bindings import hip
-
+        hip: Any = importlib.import_module("rocm.bindings.hip")
         hip.hipRuntimeGetVersion()  # The first call loads the library.
     except ImportError as error:
         message = "AMD GPUs need the hip-python package, which exists for Linux on x86-64"

@@ -25,17 +25,13 @@ _LOCK = threading.RLock()
 def _runtime() -> ctypes.CDLL:
     library = load_library(runtime_image(), ctypes.RTLD_GLOBAL)
     address, size, number = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
-    for function, returned, parameters in (
-        (library.farm_sim_allocate, address, [size]),
-        (library.farm_sim_free, ctypes.c_bool, [address]),
-        (library.farm_sim_is_allocated, ctypes.c_bool, [address, size]),
-        (
-            library.farm_sim_launch,
-            ctypes.c_char_p,
-            [address, *[number] * 3, address, number, number],
-        ),
-    ):
-        function.restype, function.argtypes = returned, parameters
+    library.farm_sim_allocate.argtypes = [size]
+    library.farm_sim_allocate.restype = address
+    library.farm_sim_free.argtypes = [address]
+    library.farm_sim_is_allocated.argtypes = [address, size]
+    library.farm_sim_free.restype = library.farm_sim_is_allocated.restype = ctypes.c_bool
+    library.farm_sim_launch.argtypes = [address, number, number, number, address, number, number]
+    library.farm_sim_launch.restype = ctypes.c_char_p
     return library
 
 
@@ -53,7 +49,7 @@ class _Launch:
 
     @classmethod
     def capture(cls, call: Call, blocks: int) -> "_Launch":
-        pointers = (ctypes.c_void_p * call.count).from_address(call.parameters)
+        pointers = (ctypes.c_size_t * call.count).from_address(call.parameters)
         return cls(call, blocks, b"".join(ctypes.string_at(each, 8) for each in pointers))
 
 
@@ -179,7 +175,7 @@ class SimDriver(Driver):
 
 
 class SimulatedGpu(Gpu):
-    """Holds each kernel to its own buffers. A stray access would else land elsewhere in the arena."""
+    """Holds each kernel to its own buffers. A stray access might land unseen in the arena."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(SimDriver(architecture, with_extents=True))

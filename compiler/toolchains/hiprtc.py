@@ -35,9 +35,7 @@ def find_hiprtc() -> Installation:
     # ROCm 6.4 and later keep a cache of their own, which would make a cold compile a warm one.
     os.environ.setdefault("AMD_COMGR_CACHE", "0")
     try:
-        from rocm.bindings import hiprtc
-
-        hiprtc.hiprtcVersion()  # The first call loads the library.
+        hiprtc_call.bindings().hiprtcVersion()  # The first call loads the library.
     except ImportError as error:
         message = "AMD targets need the hip-python package, which exists for Linux on x86-64"
         raise Error(Category.TOOLCHAIN, message) from error

@@ -13,9 +13,14 @@ class CompileError(Exception):
     """Its text is the compiler's log."""
 
 
-def compile_source(source: bytes, options: Sequence[str]) -> bytes:
+def bindings() -> Any:
     from rocm.bindings import hiprtc
 
+    return hiprtc
+
+
+def compile_source(source: bytes, options: Sequence[str]) -> bytes:
+    hiprtc = bindings()
     # hip-python keeps for ever each `bytes` and `str` that it is given, but not a buffer.
     text = bytearray(source + b"\0")
     (program,) = _check(hiprtc.hiprtcCreateProgram(text, b"kernels.hip", 0, [], []))

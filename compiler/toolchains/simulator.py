@@ -73,8 +73,8 @@ def _predefined(architecture: Architecture) -> list[str]:
     return [f"-D__CUDA_ARCH__={name.removeprefix('sm_')}0"]
 
 
-def runtime_image(*flags: str) -> bytes:
+def runtime_image() -> bytes:
     """The library that runs kernels. It is no part of any program, so it is always cached."""
-    toolchain = _Gxx(cpu("simulator", 16, 16), ("-O2", "-ftree-vectorize", "-pthread", *flags))
+    toolchain = _Gxx(cpu("simulator", 16, 16), ("-O2", "-ftree-vectorize", "-pthread"))
     (code,) = build(toolchain, [_RUNTIME], cores=1, use_cache=True)
     return code.image

@@ -96,6 +96,24 @@ def matmul() -> Specimen:
     )
 
 
+def large_products() -> Specimen:
+    """Enough work to fill a card, which makes the compiler choose its larger tiles."""
+    return _specimen(
+        """
+        dense = MatMul(x, weight)
+        summed = Conv<pads = [1, 1, 1, 1]>(image, filters, bias)
+        active = Relu(summed)
+        """,
+        {"x": _noise(2100, 136), "image": _noise(1, 16, 90, 94)},
+        "dense active",
+        {
+            "weight": _noise(136, 520, scale=0.1),
+            "filters": _noise(72, 16, 3, 3, scale=0.1),
+            "bias": _noise(72),
+        },
+    )
+
+
 def convolution() -> Specimen:
     return _specimen(
         """
@@ -165,4 +183,4 @@ def selection() -> Specimen:
     )
 
 
-SPECIMENS = (elementwise, reductions, matmul, convolution, attention, selection)
+SPECIMENS = (elementwise, reductions, matmul, convolution, large_products, attention, selection)

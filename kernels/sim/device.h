@@ -27,7 +27,16 @@ inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
 
 inline int popcount(u64 bits) { return __builtin_popcountll(bits); }
-inline float half_to_float(half x) { return sim::half_to_float(x.bits); }
+
+// A product without matrix cores does this twice for each multiplication.
+inline float half_to_float(half x) {
+#ifdef __F16C__
+  using Halves = short __attribute__((vector_size(16)));
+  return __builtin_ia32_vcvtph2ps(Halves{static_cast<short>(x.bits)})[0];
+#else
+  return sim::half_to_float(x.bits);
+#endif
+}
 inline half float_to_half(float x) { return {sim::float_to_half(x)}; }
 
 // Threads change places only at barriers and wave instructions, so these are atomic as they stand.

@@ -69,6 +69,7 @@ def misuse_is_an_error():
         ("oom", "OutOfMemory", lambda: driver.allocate(1 << 40)),
         ("device", "NoBinaryForGpu", lambda: driver.load(_code("gfx90a").image)),
         ("device", "NotFound", lambda: driver.function(module.handle, "absent", 0)),
+        ("device", "InvalidValue", lambda: module.run("add", host.ctypes.data, 1, threads=1)),
         ("device", "InvalidValue", lambda: driver.free(host.ctypes.data)),
         ("device", "InvalidValue", lambda: driver.upload(driver.allocate(8), host.ctypes.data, 9)),
         (

@@ -61,7 +61,8 @@ def inspect(model, architecture, precision, shapes=None):
         if kernel.spills or scratch_bytes.get(kernel.name):
             found.problems.append(
                 f"{kernel.name} spills {kernel.spills} registers "
-                f"({scratch_bytes.get(kernel.name, 4 * kernel.spills)} bytes of scratch)"
+                f"({scratch_bytes.get(kernel.name, 4 * kernel.spills)} bytes of scratch): "
+                + launches[kernel.name].kernel.source.splitlines()[-2].strip()
             )
         if uses_matrix_cores(instructions[kernel.name]):
             found.on_matrix_cores += 1

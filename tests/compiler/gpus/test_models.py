@@ -8,11 +8,12 @@ import pytest
 
 import compiler
 import model_zoo
+from compiler.codegen import gpu_gemm, tilings
 from compiler.runtime import sim
 from farm import verdicts
 from farm.doctor import selftest
 from farm.doctor.findings import State
-from farm.doctor.specimens import SPECIMENS, attention, convolution, matmul
+from farm.doctor.specimens import SPECIMENS, attention, convolution, large_products, matmul
 from tests.compiler.gpus.kernels import AMD
 from tests.compiler.gpus.matrix import PRECISIONS, inspect
 from tests.compiler.gpus.toolchains import real_toolchain
@@ -92,6 +93,20 @@ def test_attention_with_the_widest_heads_is_fused_right_and_spills_nothing(archi
     state, detail = selftest.check(specimen, f"sim:{architecture}", "fp16")
     assert state is State.OK and "attention" in detail, detail
     assert inspect(specimen.model, architecture, "fp16").problems == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("architecture", AMD)
+def test_no_tile_that_a_card_may_be_given_spills(monkeypatch, architecture, precision):
+    def every_tiling(*choice):
+        return [(tiling, 1) for tiling in tilings.ranked(*choice)]
+
+    real_toolchain(architecture)
+    monkeypatch.setattr(gpu_gemm, "choose_tilings", every_tiling)
+    found = inspect(large_products().model, architecture, precision)
+    assert found.problems == []
+    assert found.tiled > 8
 
 
 def assert_compiles(model, shapes):

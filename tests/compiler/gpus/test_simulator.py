@@ -1,5 +1,9 @@
 """What would go wrong on a GPU, perhaps only now and then, goes wrong on the simulator always."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -103,3 +107,11 @@ def test_a_launch_is_held_to_the_card_and_to_the_kernel(run):
         run("constant", threads=1025)
     with pytest.raises(Error, match="number of arguments"):
         run("constant", extra=(1,))
+
+
+@pytest.mark.slow
+def test_the_fibers_for_other_processors_do_the_same():
+    environment = os.environ | {"CXX": f"{os.environ.get('CXX', 'g++')} -DFARM_PORTABLE_FIBERS"}
+    command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "-mnot slow", __file__]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

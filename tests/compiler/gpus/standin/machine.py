@@ -156,7 +156,9 @@ class Machine:
         for at, (argument, pointer) in enumerate(zip(kernel.arguments, pointers, strict=True)):
             place = (argument.offset, argument.size)
             require(place == (8 * at, 8), Status.INVALID_ARGUMENT, f"argument {at} is at {place}")
-            values.append(ctypes.c_int64.from_address(pointer).value)
+            values.append(value := ctypes.c_int64.from_address(pointer).value)
+            is_valid = not argument.is_address or not value or self.simulator.holds(value, 1)
+            require(is_valid, Status.INVALID_ARGUMENT, f"argument {at} points at no GPU memory")
         if settings().faulty_kernels and settings().faulty_kernels in kernel.name:
             values[0] = 0
         return lambda: self._execute(function, blocks, threads, shared_bytes, values)
