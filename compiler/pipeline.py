@@ -21,7 +21,7 @@ from compiler.options import Options
 from compiler.plan import Buffer, Kernel, Plan
 from compiler.program import Program
 from compiler.runtime import weights
-from compiler.runtime.cpu import build_thread_pool
+from compiler.runtime.cpu import build_runtime, runtime_parts
 from compiler.runtime.engine import Engine, Interpreter, Unrunnable
 from compiler.runtime.executor import Executor
 from compiler.saved import file
@@ -163,13 +163,13 @@ def realize(
     """
     toolchain, kernels = target.toolchain(), kernels_of(plan.main)
     cores = processors.usable_cores(options.threads)
+    runtime = runtime_parts(kernels) if target.family is Family.CPU else []
     weight_buffers = set(contents)
     if options.dump:
         dump.dump_sources(options.dump, toolchain, kernels)
     with ThreadPoolExecutor(2) as background:
         parts = [background.submit(build, toolchain, kernels, cores, options.cache)]
-        if kernels and target.family is Family.CPU:
-            parts.append(background.submit(build_thread_pool, toolchain, options.cache))
+        parts += [background.submit(build_runtime, toolchain, x, options.cache) for x in runtime]
 
         def code() -> tuple[CodeObject, ...]:
             return tuple(each for part in parts for each in part.result())
@@ -180,7 +180,7 @@ def realize(
             engine = Unrunnable(target.name, contents)
     if options.dump:
         dump.dump_plan(options.dump, toolchain, plan, weight_buffers, parts[0].result())
-    return engine, code(), _code_hash(toolchain, kernels, plan)
+    return engine, code(), _code_hash(toolchain, [*kernels, *runtime], plan)
 
 
 def _start(

@@ -1,7 +1,8 @@
-"""Matmul and convolution on a CPU: the tile, the blocks and the epilogue for `cpu/product.h`."""
+"""Matmul and convolution on a CPU: the tile, the blocks and the epilogue for `cpu/product.c`."""
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from compiler.schedule.indexing import reshape_groups
 from compiler.schedule.layouts import storage_type
 from compiler.schedule.strided import Axes, Strided
 
-# As in `kernels/cpu/product.h`.
+# As in `kernels/cpu/product.c`.
 _MOST_BLOCK_TILES = 40
 _MOST_BLOCK_DEPTH = 512
 _WIDENED_BYTES = 8 * (_MOST_BLOCK_DEPTH + 16) * 4
@@ -89,6 +90,29 @@ def _choose_tile(architecture: Architecture, product: Product, constant: bool) -
     return _Tile(sums, weights, architecture.vector_bytes, rows, vectors)
 
 
+@dataclass(frozen=True)
+class _Blocks:
+    """How a product is cut up. `struct Product` says what a piece is."""
+
+    columns: int
+    pieces_in_task: int
+    tasks: Dim
+    workspace_bytes: int
+
+    @classmethod
+    def of(cls, product: Product, tile: _Tile) -> Self:
+        depth = product.depth // tile.step
+        depth = depth if isinstance(depth, int) else _MOST_BLOCK_DEPTH
+        columns = _block_columns(product.columns, depth, tile)
+        across = dims.ceil_div(product.columns, columns)
+        pieces = product.batches * dims.ceil_div(product.rows, tile.rows) * across
+        # A single row waits for its weights, and the epilogue is worth some steps of the depth.
+        each = max(_TASK_PRODUCTS // (max(tile.rows, 4) * columns * (depth + 16)), 1)
+        lines = _MOST_BLOCK_TILES * tile.rows + _MOST_BLOCK_DEPTH + 1
+        workspace = _WIDENED_BYTES + lines * columns * tile.sums.itemsize
+        return cls(columns, each, dims.ceil_div(pieces, each), max(workspace, _WORKSPACE_BYTES))
+
+
 def _even_part(total: int, most: int) -> int:
     """The size of equal parts of `total` that are no larger than `most`."""
     return math.ceil(total / math.ceil(total / most)) if total else 1
@@ -127,76 +151,54 @@ def generate_cpu_gemm(context: Context, group: Group) -> list[Launch]:
     product, function = Product(group.anchor), context.function(group, any_size=True)
     weights = weight_of(group.anchor.inputs[1]) if product.has_weights else None
     tile = _choose_tile(context.architecture, product, weights is not None)
-    left, right = _operands(context, product, weights is not None)
-    gathers = ["gather_half" if storage_type(left.source) == F16 else "0", "0"]
+    left, right = (context.layouts.strided(product, each) for each in product.operands())
+    assert left is not None, "layouts give each operand strides"
     if weights is None:
+        assert right is not None, "layouts give each operand strides"
         buffer = context.buffer(right.source)
-        gathers[1] = "gather_half" if buffer.dtype == F16 else f"gather_u{tile.sums.itemsize * 8}"
     else:
         panels = _panels(product, weights, tile)
-        buffer = Buffer(tile.weights, panels.shape, panels)
+        buffer, right = Buffer(tile.weights, panels.shape, panels), None
     operands = f"{function.buffer(context.buffer(left.source))}, {function.buffer(buffer)}"
     epilogue = _epilogue(context, group, function, tile)
 
-    depth = product.depth // tile.step
-    typical = depth if isinstance(depth, int) else _MOST_BLOCK_DEPTH
-    block_columns = _block_columns(product.columns, typical, tile)
-    tiles = dims.ceil_div(product.rows, tile.rows)
-    pieces = product.batches * tiles * dims.ceil_div(product.columns, block_columns)
-    # A single row waits for its weights, and the epilogue is worth some steps of the depth.
-    work = max(tile.rows, 4) * block_columns * (typical + 16)
-    pieces_in_task = max(_TASK_PRODUCTS // work, 1)
+    blocks = _Blocks.of(product, tile)
     description = function.trailing(
-        *(product.batches, product.rows, product.columns, depth, block_columns, pieces_in_task),
+        *(product.batches, product.rows, product.columns, product.depth // tile.step),
+        *(blocks.columns, blocks.pieces_in_task),
         *_addresses(left, right, tile),
     )
-
     preamble = (
         f"{tile.instance()}static void {NAME}_finish(const i64* arguments, ix batch, ix top,"
         " ix count, ix left, ix width, const void* sums, ix stride)"
         f" {{\n{function.unpacked()}{epilogue}}}\n"
     )
-    body = (
-        f"  static const struct Method method = {{&{tile.name}, {', '.join(gathers)},"
-        f" {NAME}_finish}};\n"
-        f"  run_product(&method, arguments, {description}, {operands}, first, end, workspace);\n"
-    )
-    lines = _MOST_BLOCK_TILES * tile.rows + _MOST_BLOCK_DEPTH + 1
-    workspace = _WIDENED_BYTES + lines * block_columns * tile.sums.itemsize
+    call = f"&{tile.name}, {NAME}_finish, arguments, {description}, {operands}"
     return [
         function.launch(
             "conv" if isinstance(group.anchor.op, p.Conv) else "matmul",
-            body,
-            dims.ceil_div(pieces, pieces_in_task),
-            shared_bytes=max(workspace, _WORKSPACE_BYTES),
+            f"  run_product(&(struct Call){{{call}}}, first, end, workspace);\n",
+            blocks.tasks,
+            shared_bytes=blocks.workspace_bytes,
             preamble=preamble,
         )
     ]
 
 
-def _operands(context: Context, product: Product, constant: bool) -> tuple[Strided, Strided]:
-    left, right = product.operands()
-    first = context.layouts.strided(product, left)
-    second = (
-        Strided(right.value, 0, (), (), ()) if constant else context.layouts.strided(product, right)
-    )
-    assert first is not None, "layouts give each operand strides"
-    assert second is not None, "layouts give each operand strides"
-    return first, second
-
-
-def _addresses(left: Strided, right: Strided, tile: _Tile) -> list[Dim]:
-    """The end of `struct Product`."""
-    left_bytes, right_bytes = (storage_type(each.source).itemsize for each in (left, right))
-    runs, run = left.depth, 1
+def _addresses(left: Strided, right: Strided | None, tile: _Tile) -> list[Dim]:
+    """The end of `struct Product`. A constant right operand is None."""
+    stored = storage_type(left.source)
+    runs = left.depth
+    run: Dim = 1
     if runs and runs[-1][1] == 1:
         runs, run = runs[:-1], runs[-1][0] // tile.step
-    return [
-        *(left.start * left_bytes, left_bytes * tile.step, run),
-        *(right.start * right_bytes, sum(stride for _, stride in right.rows) * right_bytes),
-        *(n for axes in (left.batches, left.rows, runs) for n in _listed(axes, left_bytes)),
-        *(n for axes in (right.batches, right.depth) for n in _listed(axes, right_bytes)),
-    ]
+    words = [left.start * stored.itemsize, stored.itemsize * tile.step, run, int(stored == F16)]
+    axes = [n for each in (left.batches, left.rows, runs) for n in _listed(each, stored.itemsize)]
+    if right is None:
+        return [*words, 0, 0, 0, *axes, *_listed((), 0) * 2]
+    size = storage_type(right.source).itemsize
+    words += [right.start * size, sum(stride for _, stride in right.rows) * size, size]
+    return [*words, *axes, *_listed(right.batches, size), *_listed(right.depth, size)]
 
 
 def _listed(axes: Axes, itemsize: int) -> list[Dim]:

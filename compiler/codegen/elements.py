@@ -3,10 +3,10 @@
 A stored value is loaded. Any other is computed from its operands at the indices that it needs.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial, reduce
 from typing import TypeAlias
 
 from compiler.codegen import scalars
@@ -30,8 +30,8 @@ Guard: TypeAlias = Term | bool
 """Where it is false the index may be out of range, and the element is not used."""
 
 _AFFINE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
-_EXTREMES = (Op.MIN, Op.MAX)
-_UNROLLED_TAPS = 25
+_UNROLLED_TAPS = 49
+_UNROLLED_POOL = 25
 
 
 class Elements:
@@ -240,17 +240,19 @@ class Elements:
         if self.body.gpu or not isinstance(op, p.Conv | p.WindowReduce) or not by_channel:
             return None
         size = static(op.window.size)
-        return size if size and 0 < math.prod(size) <= _UNROLLED_TAPS else None
+        most = _UNROLLED_TAPS if isinstance(op, p.Conv) else _UNROLLED_POOL
+        return size if size and 0 < math.prod(size) <= most else None
 
     def _unrolled(self, value: Value, index: Index, combine: Op, size: tuple[int, ...]) -> Term:
         body, op, (x, *weights) = self.body, value.op, value.inputs
         assert isinstance(op, p.Conv | p.WindowReduce)
-        ctype = (scalars.computed_as(value.dtype), held_as(body, value.dtype))[combine in _EXTREMES]
+        is_extreme = combine in (Op.MIN, Op.MAX)
+        ctype = held_as(body, value.dtype) if is_extreme else scalars.computed_as(value.dtype)
         channel = index[1] // (value.shape[1] // op.groups) if isinstance(op, p.Conv) else index[1]
         # What a CPU loads from padding is zero already.
         is_loaded = self.context.layouts.address(x, (0,) * x.rank)[0] in self.context.layouts.stored
-        total = None
-        for tap in itertools.product(*map(range, size)):
+
+        def element(*tap: int) -> Term:
             places = under_window(op.window, index[2:], tap)
             inside = self._inside(op.window, x, places)
             term = self.at(x, (index[0], channel, *places), inside)
@@ -259,10 +261,16 @@ class Elements:
                 term = self.choose(inside, term, nothing)
             for w in weights:
                 term = body.let(ctype, "{} * {}", term, self.at(w, (index[1], 0, *tap)))
-            template = self._operation(combine, value.dtype)
-            total = body.let(ctype, template, total, term) if total else term
-        assert total is not None
-        return total
+            return term
+
+        def total(*outer: int) -> Term:
+            """Each line of the window has a sum of its own, which waits for no other."""
+            if len(outer) == len(size):
+                return element(*outer)
+            parts = (total(*outer, at) for at in range(size[len(outer)]))
+            return reduce(partial(body.let, ctype, self._operation(combine, value.dtype)), parts)
+
+        return total()
 
     def _nest(self, loops: ExitStack, scope: Scope, shape: Sequence[Dim]) -> tuple[Scope, Shape]:
         index: list[Dim] = []

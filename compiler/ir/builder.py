@@ -116,7 +116,8 @@ class Builder(Emitter):
     def match(self, x: Value, shape: Iterable[Dim], message: str = "sizes differ") -> Value:
         """`x`, typed with a shape that it is required to have."""
         shape = tuple(shape)
-        expect(x.rank == len(shape), f"{message}: {list(x.shape)} is not {list(shape)}")
+        if x.rank != len(shape):
+            expect(False, f"{message}: {list(x.shape)} is not {list(shape)}")
         for actual, wanted in zip(x.shape, shape, strict=True):
             self.require(actual, Relation.EQUAL, wanted, message)
         return self._reshape(x, shape)
@@ -149,7 +150,8 @@ class Builder(Emitter):
 
     def with_rank(self, x: Value, rank: int) -> Value:
         """`x` with axes of size 1 in front."""
-        expect(x.rank <= rank, f"{x.type} has more than {rank} axes")
+        if x.rank > rank:
+            expect(False, f"{x.type} has more than {rank} axes")
         return self._reshape(x, (1,) * (rank - x.rank) + x.shape)
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:

@@ -28,20 +28,29 @@ from compiler.toolchains.build import build, fingerprint
 from compiler.toolchains.toolchain import CodeObject, Toolchain
 
 THREAD_POOL = Kernel("farm_run", "runtime", '#include "cpu/pool.c"\n')
+PRODUCTS = Kernel("farm_product", "runtime", '#include "cpu/product.c"\n')
+_PRODUCTS_POINTER = "run_product"
+"""The variable through which a library of kernels calls `PRODUCTS`."""
 
 _BORROWED_ALIGNMENT = 16
 
-_built_pools: dict[str, tuple[CodeObject, ...]] = {}
+_built: dict[str, tuple[CodeObject, ...]] = {}
 _building = threading.Lock()
 
 
-def build_thread_pool(toolchain: Toolchain, use_cache: bool) -> tuple[CodeObject, ...]:
-    """It is part of the runtime and not of a model, so a process builds it at most once."""
-    key = fingerprint(toolchain, [THREAD_POOL])
+def runtime_parts(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """The code that `kernels` need and that is the same for every model."""
+    multiplies = any(f"{_PRODUCTS_POINTER}(" in kernel.source for kernel in kernels)
+    return [THREAD_POOL] * bool(kernels) + [PRODUCTS] * multiplies
+
+
+def build_runtime(toolchain: Toolchain, part: Kernel, use_cache: bool) -> tuple[CodeObject, ...]:
+    """A process builds each part at most once."""
+    key = fingerprint(toolchain, [part])
     with _building:
-        if key not in _built_pools:
-            _built_pools[key] = build(toolchain, [THREAD_POOL], 1, use_cache)
-        return _built_pools[key]
+        if key not in _built:
+            _built[key] = build(toolchain, [part], 1, use_cache)
+        return _built[key]
 
 
 @cache
@@ -64,6 +73,7 @@ class Cpu(Device):
         self._functions: dict[str, int] = {}
 
     def load(self, code: Sequence[CodeObject], kernels: Sequence[Kernel]) -> None:
+        libraries = []
         for each in code:
             if THREAD_POOL.name in each.kernels:
                 self._run = _thread_pool(each.image)
@@ -71,6 +81,11 @@ class Cpu(Device):
             library = load_library(each.image)
             weakref.finalize(self, unload_library, library).atexit = False
             self._functions |= {name: function_address(library, name) for name in each.kernels}
+            libraries.append(library)
+        for library in libraries:
+            if hasattr(library, _PRODUCTS_POINTER):
+                pointer = ctypes.c_void_p.in_dll(library, _PRODUCTS_POINTER)
+                pointer.value = self._functions[PRODUCTS.name]
         self._workspace_bytes = aligned(max([1, *(kernel.shared_bytes for kernel in kernels)]))
         self._workspace = self.allocate(self._threads * self._workspace_bytes)
 

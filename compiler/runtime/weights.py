@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import mmap
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from compiler.runtime.device import Device, Tensor, aligned
 # A piece fits in a core's cache, which is what makes a transposing copy fast.
 _PIECE_ELEMENTS = 1 << 18
 _WORTH_COLLECTING_BYTES = 32 << 20
+_RESIDENT_BYTES = 16 << 20
 _SAMPLES = 64
 _MOST_LOOKALIKES = 4
 
@@ -105,6 +107,8 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
     if memory.size >= _WORTH_COLLECTING_BYTES:
         # Nodes and values form cycles, so dead graphs hold the host copies until a collection.
         gc.collect()
+    files = {file for array in contents.values() if (file := _mapped_file(array)) is not None}
+    _release(files)
     tensors: dict[Buffer, Tensor] = {}
     pending: deque[tuple[int, Array, DType] | None] = deque()
     address = memory.address
@@ -116,8 +120,13 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
 
     def convert() -> None:
         with device.current, np.errstate(all="ignore"):
+            converted = 0
             while piece := pending.popleft():
                 device.write(*piece)
+                converted += piece[1].nbytes
+                if converted >= _RESIDENT_BYTES:
+                    converted = 0
+                    _release(files)
 
     helpers = min(cores - 1, memory.size // _PIECE_ELEMENTS // 4)
     pending.extend([None] * (helpers + 1))
@@ -129,6 +138,22 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
     with device.current:
         device.synchronize()
     return tensors
+
+
+def _mapped_file(array: Array) -> mmap.mmap | None:
+    """The read-only mapping that `array` is a view of."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap):
+        return owner.obj if memoryview(owner.obj).readonly else None
+    return None
+
+
+def _release(files: Iterable[mmap.mmap]) -> None:
+    """Pages that were read count as the process's memory. Those needed again are mapped again."""
+    for file in files:
+        file.madvise(mmap.MADV_DONTNEED)
 
 
 def _pieces(array: Array) -> Iterator[Array]:

@@ -15,7 +15,6 @@ typedef i64 ix;
 typedef u16 half;
 
 #define DEVICE static inline __attribute__((always_inline, unused))
-#define SHARED static __attribute__((noinline, unused))
 #define SIMD _Pragma("omp simd")
 
 // Parsing <math.h> takes longer than compiling a small kernel.

@@ -1,34 +1,8 @@
-// A batch of matrix products, cut into the tiles of `cpu/tile.h`. Matmul and convolution are both.
-//
-// The left operand is read where it lies. A convolution's is already padded, so each of its rows is
-// one address, and its depth is the same few runs from there. Nothing here is specialised: shapes
-// are arguments, so that a program has this code once. All offsets are in bytes.
+// What a matmul or a convolution kernel hands to `cpu/product.c`, which does the rest.
 #ifndef KERNELS_CPU_PRODUCT_H
 #define KERNELS_CPU_PRODUCT_H
 
-// As in `compiler/codegen/cpu_gemm.py`.
-enum { MOST_TILE_ROWS = 8, MOST_BLOCK_TILES = 40, MOST_BLOCK_DEPTH = 512 };
-
-// Says where each index of a flattened range is. The innermost axis comes first.
-struct Axes {
-  ix count;
-  struct {
-    ix size, stride;
-  } axis[];
-};
-
-// The end of a kernel's arguments.
-struct Product {
-  ix batches, rows, columns, depth;
-  // A piece is one tile's rows by a block's columns. Neighbouring pieces are done together.
-  ix block_columns, pieces_in_task;
-  // The left operand's depth is contiguous for `run` steps at a time.
-  ix left_start, left_step, run;
-  ix right_start, right_column;
-  // `Axes`: the left operand's batches, rows and runs, and the right one's batches and depth.
-  ix axes[];
-};
-
+// A part of a row, in bytes from its start.
 struct Run {
   ix first, end;
 };
@@ -37,216 +11,26 @@ struct Run {
 typedef void Multiply(const struct Run *runs, const struct Run *end, const char *const *rows,
                       const void *panel, void *sums, ix stride, int adds, const char *ahead);
 
-// Converts `count` elements, which are `stride` apart, to the type of the sums.
-typedef void Gather(void *to, const char *from, ix count, ix stride);
-
 struct Tile {
   ix rows, width, sum_bytes, weight_bytes;
   Multiply *multiply, *multiply_row;
 };
 
-// What differs between kernels.
-struct Method {
+// The epilogue, on `count` by `width` sums. This `stride` is in elements.
+typedef void Finish(const i64 *arguments, ix batch, ix top, ix count, ix left, ix width,
+                    const void *sums, ix stride);
+
+struct Call {
   const struct Tile *tile;
-  // Null where the left operand needs no conversion, and where the right one is constant. That is
-  // then [batch][panel][depth][column in the panel].
-  Gather *gather_left, *gather_right;
-  // The epilogue, on `count` by `width` sums. This `stride` is in elements.
-  void (*finish)(const i64 *arguments, ix batch, ix top, ix count, ix left, ix width,
-                 const void *sums, ix stride);
+  Finish *finish;
+  // The kernel's arguments, and the `struct Product` at their end.
+  const i64 *arguments, *product;
+  const void *left, *right;
 };
 
-struct Job {
-  const struct Product *product;
-  const struct Method *method;
-  const i64 *arguments;
-  const char *left, *right;
-  const struct Axes *left_batches, *left_rows, *left_runs, *right_batches, *right_depth;
-  char *sums, *widened, *packed;
-};
+typedef void RunProduct(const struct Call *call, ix first, ix end, char *workspace);
 
-struct Block {
-  ix batch, top, rows, left, columns;
-};
-
-#define DEFINE_GATHER(name, T)                                                       \
-  SHARED void name(void *to, const char *from, ix count, ix stride) {                \
-    if (stride == sizeof(T))                                                         \
-      __builtin_memcpy(to, from, count * sizeof(T));                                 \
-    else                                                                             \
-      for (ix i = 0; i < count; i++) ((T *)to)[i] = *(const T *)(from + i * stride); \
-  }
-DEFINE_GATHER(gather_u32, u32)
-DEFINE_GATHER(gather_u64, u64)
-#undef DEFINE_GATHER
-
-SHARED void gather_half(void *to, const char *from, ix count, ix stride) {
-  for (ix i = 0; i < count; i += LANES) {
-    half apart[LANES] = {0};
-    const half *run = (const half *)(from + i * stride);
-    if (stride != sizeof(half) || count < LANES) {
-      for (ix l = 0; l < smaller(LANES, count - i); l++)
-        apart[l] = *(const half *)(from + (i + l) * stride);
-      run = apart;
-    } else if (i > count - LANES) {
-      i = count - LANES;
-      run = (const half *)from + i;
-    }
-    *(Floats *)((float *)to + i) = load_half(run, LANES).all;
-  }
-}
-
-DEVICE ix ceil_div(ix a, ix b) { return (a + b - 1) / b; }
-
-// The size of equal parts of `total` that are no larger than `most`.
-DEVICE ix even_part(ix total, ix most) { return total ? ceil_div(total, ceil_div(total, most)) : 1; }
-
-DEVICE const struct Axes *following(const struct Axes *axes) {
-  return (const struct Axes *)&axes->axis[axes->count];
-}
-
-SHARED ix place(const struct Axes *axes, ix index) {
-  ix offset = 0, last = axes->count - 1;
-  for (ix i = 0; i < last; index /= axes->axis[i++].size)
-    offset += index % axes->axis[i].size * axes->axis[i].stride;
-  return offset + index * axes->axis[last].stride;
-}
-
-// The last row is repeated to fill a tile. The sums of the repeats are never read.
-DEVICE void find_rows(const struct Job *job, struct Block block, const char **rows) {
-  const char *matrix = job->left + place(job->left_batches, block.batch), *row = 0;
-  ix line = job->left_rows->axis[0].size, stride = job->left_rows->axis[0].stride;
-  for (ix i = 0, in_line = 0; i < block.rows + MOST_TILE_ROWS; i++, in_line--) {
-    if (i < block.rows && in_line) {
-      row += stride;
-    } else if (i < block.rows) {
-      row = matrix + place(job->left_rows, block.top + i);
-      in_line = line - (block.top + i) % line;
-    }
-    rows[i] = row;
-  }
-}
-
-// The runs that make up `count` steps of the depth from `k`. Returns their end.
-DEVICE struct Run *find_runs(const struct Job *job, ix k, ix count, struct Run *runs) {
-  const struct Product *p = job->product;
-  for (ix end = k + count, steps; k < end; k += steps, runs++) {
-    steps = smaller(p->run - k % p->run, end - k);
-    runs->first = place(job->left_runs, k / p->run) + k % p->run * p->left_step;
-    runs->end = runs->first + steps * p->left_step;
-  }
-  return runs;
-}
-
-DEVICE void pack_panels(const struct Job *job, struct Block block, ix k, ix count) {
-  const struct Product *p = job->product;
-  ix width = job->method->tile->width, line = width * job->method->tile->sum_bytes;
-  const char *matrix = job->right + place(job->right_batches, block.batch);
-  char *to = job->packed;
-  for (ix j = 0; j < block.columns; j += width) {
-    // Stale bytes could be subnormal, and so slow.
-    if (block.columns - j < width) __builtin_memset(to, 0, count * line);
-    const char *panel = matrix + (block.left + j) * p->right_column;
-    for (ix i = 0; i < count; i++, to += line)
-      job->method->gather_right(to, panel + place(job->right_depth, k + i),
-                                smaller(width, block.columns - j), p->right_column);
-  }
-}
-
-// Converts a tile's rows, each into one run.
-DEVICE void widen_rows(const struct Job *job, const char *const *rows, const struct Run *runs,
-                       const struct Run *end, const char **widened) {
-  for (ix i = 0; i < job->method->tile->rows; i++) {
-    float *to = (float *)job->widened + i * (MOST_BLOCK_DEPTH + LANES);
-    widened[i] = (const char *)to;
-    for (const struct Run *run = runs; run < end; run++) {
-      ix count = (run->end - run->first) / (ix)sizeof(half);
-      job->method->gather_left(to, rows[i] + run->first, count, sizeof(half));
-      to += count;
-    }
-  }
-}
-
-// `count` steps of the depth from `k`. A tile's rows stay in the first cache while they meet each
-// panel, and the panels stay in the second.
-DEVICE void multiply_slab(const struct Job *job, struct Block block, const char *const *all_rows,
-                          ix k, ix count) {
-  const struct Product *p = job->product;
-  const struct Method *method = job->method;
-  const struct Tile tile = *method->tile;
-  struct Run found[MOST_BLOCK_DEPTH], whole = {0, count * tile.sum_bytes};
-  const struct Run *found_end = find_runs(job, k, count, found);
-  int is_last = k + count == p->depth;
-
-  ix line = tile.width * tile.weight_bytes, panel_bytes = count * line, to_next = 0;
-  const char *panels = job->packed;
-  if (method->gather_right) {
-    pack_panels(job, block, k, count);
-  } else {
-    ix across = ceil_div(p->columns, tile.width);
-    panel_bytes = p->depth * line;
-    panels = job->right + (block.batch * across + block.left / tile.width) * panel_bytes + k * line;
-    to_next = is_last ? (p->block_columns / tile.width * p->depth - k) * line : count * line;
-  }
-
-  ix stride = p->block_columns * tile.sum_bytes;
-  for (ix i = 0, fetched = 0, height; i < block.rows; i += height, fetched += count * CACHE_LINE) {
-    height = block.rows - i > 2 ? smaller(tile.rows, block.rows - i) : 1;
-    Multiply *multiply = height == 1 ? tile.multiply_row : tile.multiply;
-    const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS], *panel = panels;
-    const struct Run *runs = found, *end = found_end;
-    if (method->gather_left) {
-      widen_rows(job, rows, runs, end, widened);
-      rows = widened, runs = &whole, end = runs + 1;
-    }
-    // The first tiles of a slab fetch the weights of the next.
-    ix ahead = fetched < count * line ? to_next + fetched : 0;
-    char *sums = job->sums + (count == p->depth ? 0 : i * stride);
-    for (ix j = 0; j < block.columns; j += tile.width, panel += panel_bytes)
-      multiply(runs, end, rows, panel, sums + j * tile.sum_bytes, stride, k > 0, panel + ahead);
-    if (is_last)
-      method->finish(job->arguments, block.batch, block.top + i, height, block.left, block.columns,
-                     sums, p->block_columns);
-  }
-}
-
-// The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
-// The workspace holds a tile's converted rows, a block's sums and a slab of panels.
-SHARED void run_product(const struct Method *method, const i64 *arguments, const i64 *description,
-                        const void *left, const void *right, ix first, ix end, char *workspace) {
-  const struct Product *p = (const struct Product *)description;
-  const struct Tile *tile = method->tile;
-  struct Job job = {.product = p, .method = method, .arguments = arguments};
-  job.left = (const char *)left + p->left_start;
-  job.right = (const char *)right + p->right_start;
-  job.left_batches = (const struct Axes *)p->axes;
-  job.left_rows = following(job.left_batches);
-  job.left_runs = following(job.left_rows);
-  job.right_batches = following(job.left_runs);
-  job.right_depth = following(job.right_batches);
-  job.widened = workspace;
-  job.sums = job.widened + MOST_TILE_ROWS * (MOST_BLOCK_DEPTH + 16) * sizeof(float);
-  job.packed = job.sums + MOST_BLOCK_TILES * tile->rows * p->block_columns * tile->sum_bytes;
-
-  ix tiles = ceil_div(p->rows, tile->rows), across = ceil_div(p->columns, p->block_columns);
-  ix block_tiles = even_part(tiles, MOST_BLOCK_TILES);
-  ix block_depth = even_part(p->depth, MOST_BLOCK_DEPTH);
-  ix stop = smaller(end * p->pieces_in_task, p->batches * tiles * across);
-  for (ix piece = first * p->pieces_in_task, taken; piece < stop; piece += taken) {
-    ix in_batch = piece % (tiles * across);
-    ix above = in_batch / (block_tiles * across) * block_tiles;
-    ix down = smaller(block_tiles, tiles - above), in_band = in_batch - above * across;
-    taken = smaller(down - in_band % down, stop - piece);
-    struct Block block = {.batch = piece / (tiles * across),
-                          .top = (above + in_band % down) * tile->rows,
-                          .left = in_band / down * p->block_columns};
-    block.rows = smaller(taken * tile->rows, p->rows - block.top);
-    block.columns = smaller(p->block_columns, p->columns - block.left);
-    const char *rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
-    find_rows(&job, block, rows);
-    for (ix k = 0; k < p->depth || k == 0; k += block_depth)
-      multiply_slab(&job, block, rows, k, smaller(block_depth, p->depth - k));
-  }
-}
+// The loader sets it to `farm_product`.
+RunProduct *run_product __attribute__((weak));
 
 #endif

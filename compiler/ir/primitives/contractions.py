@@ -45,7 +45,8 @@ class MatMul(Contraction):
         _check_types(inputs)
         a, b = inputs
         fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
-        expect(fits and b.shape[:-2] in ((), a.shape[:-2]), f"cannot multiply {a} by {b}")
+        if not fits or b.shape[:-2] not in ((), a.shape[:-2]):
+            expect(False, f"cannot multiply {a} by {b}")
         return [a.with_shape((*a.shape[:-1], b.shape[-1]))]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
@@ -64,7 +65,8 @@ class Conv(Contraction):
         x, w = inputs
         fits = x.rank == w.rank >= 3 and w.shape[2:] == self.window.size
         fits = fits and x.shape[1] == w.shape[1] * self.groups and w.shape[0] % self.groups == 0
-        expect(fits, f"cannot convolve {x} with {w} in {self.groups} groups")
+        if not fits:
+            expect(False, f"cannot convolve {x} with {w} in {self.groups} groups")
         return [x.with_shape((x.shape[0], w.shape[0], *self.window.positions(x.shape[2:])))]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:

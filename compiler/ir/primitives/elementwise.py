@@ -183,8 +183,8 @@ class Elementwise(Primitive):
         for each in inputs:
             if each.shape and each.shape != shape:
                 pairs = list(zip(shape, each.shape, strict=True))
-                fits = all(a == b or 1 in (a, b) for a, b in pairs)
-                expect(fits, f"shapes {list(shape)} and {list(each.shape)} do not broadcast")
+                if not all(a == b or 1 in (a, b) for a, b in pairs):
+                    expect(False, f"shapes {list(shape)} and {list(each.shape)} do not broadcast")
                 shape = tuple(b if a == 1 else a for a, b in pairs)
         return [TensorType(BOOL if self.op in COMPARISONS else dtype, shape)]
 
