@@ -26,7 +26,7 @@ def unflatten(flat: Dim, shape: Sequence[Dim]) -> Index:
     index: list[Dim] = [0] * len(shape)
     real = [axis for axis, size in enumerate(shape) if size != 1]
     for axis in reversed(real[1:]):
-        outer = flat // shape[axis]
+        outer = 0 if shape[axis] == 0 else flat // shape[axis]
         index[axis], flat = flat - outer * shape[axis], outer
     if real:
         index[real[0]] = flat

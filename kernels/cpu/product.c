@@ -173,7 +173,8 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
     const struct Run *runs = found, *end = found_end;
     if (p->left_is_half) {
       widen_rows(job, rows, runs, end, widened);
-      rows = widened, runs = &whole, end = runs + 1;
+      // A run is never empty.
+      rows = widened, runs = &whole, end = runs + (count > 0);
     }
     // The first tiles of a slab fetch the weights of the next.
     ix ahead = fetched < count * line ? to_next + fetched : 0;

@@ -1,0 +1,22 @@
+"""Sums of nothing, whose results are not empty."""
+
+import numpy as np
+import pytest
+
+import compiler
+from tests.compiler.operators.nodes import OneNode, floats, stored, symbolic
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim:gfx942"])
+def test_a_reduction_over_several_axes_of_which_one_is_empty(target):
+    node = OneNode("ReduceSum", floats(3, 2, 0), stored([1, 2]))
+    node.gives(np.zeros((3, 1, 1), np.float32), target=target)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])
+def test_a_product_without_depth_forgets_the_run_before(dtype):
+    x, w = np.ones((2, 9, 5), dtype), np.ones((2, 5, 6), dtype)
+    program = compiler.compile(OneNode("MatMul", symbolic(x, 2), symbolic(w, 1)).model, "cpu")
+    for depth in (5, 0):
+        (y,) = program.run({"x0": x[:, :, :depth], "x1": w[:, :depth]})
+        np.testing.assert_array_equal(y, np.full((2, 9, 6), depth, dtype))
