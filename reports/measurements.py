@@ -96,8 +96,7 @@ def _measured(frame: pd.DataFrame, usable: "pd.Series[bool]", column: str) -> pd
     rows = frame[["series", "inside"]].assign(value=frame[column])
     rows = rows[usable & np.isfinite(rows["value"]) & (rows["value"] >= 0)]
     inside = rows.groupby("series")["inside"]
-    wanted: pd.Series[bool] = inside.transform("last") & (inside.transform("size") > 1)
-    return rows[wanted]
+    return pd.DataFrame(rows[inside.transform("last") & (inside.transform("size") > 1)])
 
 
 def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> Iterator[Change]:

@@ -79,7 +79,7 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     for name in _LABELS:
         # As objects, since pandas checks each element of a string column on the way.
         codes, labels = pd.factorize(frame[name].to_numpy(object))
-        frame[name] = pd.Categorical.from_codes(codes, pd.Index(labels, object))
+        frame[name] = pd.Categorical.from_codes(codes, pd.Index(labels, dtype="object"))
     frame[_NUMBERS] = frame[_NUMBERS].astype(float)
     frame["lost"] = (frame["status"] == "infra") | (frame["category"] == "download")
     frame["failed"] = ~frame["lost"] & ~frame["status"].isin(WORKING)
