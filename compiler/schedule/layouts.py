@@ -142,6 +142,8 @@ class _Assigner:
         narrow = product.dtype != x.dtype
         if not is_tiled(node.op, x, w):
             if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
+                # A CPU would convert these few weights again for each pixel.
+                narrow = narrow and self.architecture.is_gpu
                 node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), narrow))
             if isinstance(node.op, p.Conv) and not self.architecture.is_gpu:
                 node.inputs = (self._with_channels_in_order(x), node.inputs[1])
@@ -160,21 +162,21 @@ class _Assigner:
             return x
         if channel not in dims.symbols_of(self.layouts.address(x, index)[1] - channel):
             return x
-        return self._copy(x, with_innermost(x.rank, 1), x.narrow)
+        return self._copy(x, with_innermost(x.rank, 1), narrow=False)
 
     def _with_strides(self, product: Product, operand: Operand, is_left: bool) -> Value:
         """The operand as a CPU reads it. The left one is read in place, along its depth."""
         value, found = operand.value, self.layouts.strided(product, operand)
         in_pairs = product.dtype == I16
+        # Each tap of a window would convert an fp16 element again.
+        is_read_once = dims.product(operand.depth_shape[:-1]) == 1
         if found and not in_pairs and not isinstance(found.source.op, p.Constant):
             in_order = not is_left or not found.depth or found.depth[-1][1] == 1
-            # Padding takes a copy anyway, and each tap would convert an fp16 one again.
-            if in_order and not (found.source.narrow and isinstance(found.source.op, p.Pad)):
+            if in_order and (is_read_once or not found.source.narrow):
                 self.layouts.stored.add(found.source)
                 return value
         order = with_innermost(value.rank, operand.depth_axis) if is_left else row_major(value.rank)
-        narrow = in_pairs or (value.narrow and len(operand.depth_shape) == 1)
-        return self._copy(value, order, narrow)
+        return self._copy(value, order, in_pairs or (value.narrow and is_read_once))
 
     def _tileable(self, product: Product, operand: Operand, narrow: bool) -> Value:
         """The operand as a view of memory in which each chunk of its depth is contiguous."""

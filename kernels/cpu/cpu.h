@@ -15,6 +15,7 @@ typedef i64 ix;
 typedef u16 half;
 
 #define DEVICE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 8")
 #define SIMD _Pragma("omp simd")
 
 // Parsing <math.h> takes longer than compiling a small kernel.

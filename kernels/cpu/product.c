@@ -18,6 +18,7 @@ struct Axes {
 };
 
 struct Product {
+  ix method;
   ix batches, rows, columns, depth;
   // A piece is one tile's rows by a block's columns. Neighbouring pieces are done together.
   ix block_columns, pieces_in_task;
@@ -75,6 +76,11 @@ static ix ceil_div(ix a, ix b) { return (a + b - 1) / b; }
 
 // The size of equal parts of `total` that are no larger than `most`.
 static ix even_part(ix total, ix most) { return total ? ceil_div(total, ceil_div(total, most)) : 1; }
+
+// The rows to take next, of those that remain. One or two are quicker alone than in a tile.
+static ix height_of(const struct Tile *tile, ix remaining) {
+  return remaining > 2 ? smaller(tile->rows, remaining) : 1;
+}
 
 static const struct Axes *following(const struct Axes *axes) {
   return (const struct Axes *)&axes->axis[axes->count];
@@ -167,7 +173,7 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
 
   ix stride = p->block_columns * tile.sum_bytes;
   for (ix i = 0, fetched = 0, height; i < block.rows; i += height, fetched += count * CACHE_LINE) {
-    height = block.rows - i > 2 ? smaller(tile.rows, block.rows - i) : 1;
+    height = height_of(&tile, block.rows - i);
     Multiply *multiply = height == 1 ? tile.multiply_row : tile.multiply;
     const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS], *panel = panels;
     const struct Run *runs = found, *end = found_end;
@@ -189,7 +195,7 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
 
 // The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
 // The workspace holds a tile's converted rows, a block's sums and a slab of panels.
-void farm_product(const struct Call *call, ix first, ix end, char *workspace) {
+static void run_directly(const struct Call *call, ix first, ix end, char *workspace) {
   const struct Product *p = (const struct Product *)call->product;
   const struct Tile *tile = call->tile;
   struct Job job = {.product = p, .call = call};
@@ -223,4 +229,14 @@ void farm_product(const struct Call *call, ix first, ix end, char *workspace) {
     for (ix k = 0; k < p->depth || k == 0; k += block_depth)
       multiply_slab(&job, block, rows, k, smaller(block_depth, p->depth - k));
   }
+}
+
+#include "cpu/winograd.h"
+
+void farm_product(const struct Call *call, ix first, ix end, char *workspace) {
+  enum { DIRECT, WINOGRAD };
+  if (call->product[0] == WINOGRAD)
+    run_winograd(call, first, end, (float *)workspace);
+  else
+    run_directly(call, first, end, workspace);
 }

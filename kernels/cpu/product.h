@@ -23,7 +23,7 @@ typedef void Finish(const i64 *arguments, ix batch, ix top, ix count, ix left, i
 struct Call {
   const struct Tile *tile;
   Finish *finish;
-  // The kernel's arguments, and the `struct Product` at their end.
+  // The kernel's arguments, and the description of the product at their end.
   const i64 *arguments, *product;
   const void *left, *right;
 };

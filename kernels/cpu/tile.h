@@ -12,7 +12,6 @@
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
-#define UNROLL _Pragma("GCC unroll 8")
 
 // Two neighbours along the depth, each an i16.
 typedef i32 Pair;

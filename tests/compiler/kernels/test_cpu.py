@@ -54,6 +54,25 @@ def test_a_slab_may_end_inside_a_tap(cpu):
     assert_right(model, cpu, "fp32", {"x": noise(1, 70, 5, 9)}, {"x": noise(1, 70, 1, 1)})
 
 
+@PRECISIONS
+def test_winograd_patches_at_odd_sizes_and_across_images(cpu, precision):
+    net = Network()
+    x = net.input("x", ["n", 20, "height", "width"], width=20)
+    model = net.model(net.conv(net.Relu(net.conv(x, 131)), 17, pad=False))
+    shapes = [(1, 20, 3, 3), (3, 20, 13, 37), (2, 20, 12, 4), (0, 20, 5, 5)]
+    assert_right(model, cpu, precision, *({"x": noise(*shape)} for shape in shapes))
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it():
+    net, x = Network(), noise(1, 16, 12, 12)
+    x[0, 5, 4, 7] = np.nan
+    model = net.model(net.conv(net.input("x", x.shape, width=16), 16))
+    expected = np.zeros(x.shape, bool)
+    expected[..., 3:6, 6:9] = True
+    (y,) = compiler.compile(model, "cpu").run({"x": x})
+    np.testing.assert_array_equal(np.isnan(y), expected)
+
+
 def test_quantised_products_are_exact_at_the_ends_of_their_range(cpu):
     rng, net = np.random.default_rng(0), Network()
     x = rng.choice(np.array([0, 1, 255], np.uint8), (1, 5, 6, 7))
