@@ -6,7 +6,6 @@ be an argument, so that layers of all sizes share a kernel.
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ from compiler.codegen.nests import Nest, Space
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.graph import Value
 from compiler.ir.types import Shape, static
 from compiler.plan import Launch
 from compiler.schedule.fusion import Group
@@ -30,6 +30,7 @@ _SHORT_AXIS = 4
 """Lanes had better run along another axis than one of this length."""
 _MOST_SEGMENTS = 6
 _MOST_INTERLEAVED = 4
+_POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
 
 
 def generate_cpu_nest(context: Context, group: Group) -> list[Launch]:
@@ -95,6 +96,8 @@ class _CpuNest(Nest):
         elif self._is_plain and len(sizes) > 1 and sizes[-1] in range(2, _SHORT_AXIS + 1):
             self._tails = tuple((at,) for at in range(dims.bounds(sizes.pop())[1]))
             work *= len(self._tails)
+            # The C compiler joins a lane's stores only if it sees that they are neighbours.
+            self.function.any_size = False
         *outer, length = sizes
         if not isinstance(length, int):
             width = _SUMMING_LANES if self.group.anchor or space.row else MOST_LANES
@@ -135,9 +138,10 @@ class _CpuNest(Nest):
                 yield scope, (*unflatten(unit, outer), at)[: len(shape)]
 
     def _line(self, parent: Scope, outer: Index, length: int) -> None:
-        is_divisible = self._is_plain and len(self._tails) == 1
-        ways = self._interleaved(length) if is_divisible else 1
-        seams = self._seams(length) if is_divisible and ways == 1 else [0, length]
+        seams = self._seams(length) if self._is_plain else [0, length]
+        ways = self._interleaved() if self._is_plain and len(self._tails) == 1 else 1
+        if any(seam % ways for seam in seams):
+            seams, ways = ([0, length], ways) if length % ways == 0 else (seams, 1)
         for start, end in itertools.pairwise(seams):
             count, lanes = (end - start) // ways, self.function.architecture.lanes
             with vector_loop(self.body, parent, count, lanes) as (scope, at):
@@ -157,29 +161,32 @@ class _CpuNest(Nest):
 
     def _is_flat(self) -> bool:
         """Whether every tensor lies as the root does, so that all axes are one."""
-        pointwise = (p.Elementwise, p.Cast, p.Bitcast, Copy)
         orders, root = self.elements.context.layouts.orders, self.group.root
-        return all(isinstance(node.op, pointwise) for node in self.group.nodes) and all(
+        return all(isinstance(node.op, _POINTWISE) for node in self.group.nodes) and all(
             x.size == 1 or (x.shape == root.shape and orders[x] == orders[root])
             for x in self.group.reads
         )
 
     def _seams(self, length: int) -> list[int]:
-        """Where the parts of a concatenation meet. Between two, no lane has to choose a part."""
-        seams = {0, length}
+        """Where joined parts meet, and where padding ends. Between two, no lane has to choose."""
+        axis, seams = self.space.outer[-1 - len(self._tails[0])], {0, length}
         for node in self.group.nodes:
-            if isinstance(node.op, p.Concat) and node.op.axis == self.space.innermost:
-                parts = static(x.shape[node.op.axis] for x in node.inputs) or ()
-                seams.update(itertools.accumulate(parts) if sum(parts) == length else ())
+            op, parts = node.op, None
+            if isinstance(op, p.Concat) and op.axis == axis:
+                parts = static(x.shape[axis] for x in node.inputs)
+            elif isinstance(op, p.Pad) and axis < len(op.before):
+                parts = static((op.before[axis], node.inputs[0].shape[axis], op.after[axis]))
+            if parts and min(parts) >= 0 and sum(parts) == length:
+                seams.update(itertools.accumulate(parts))
         return sorted(seams) if len(seams) <= _MOST_SEGMENTS + 1 else [0, length]
 
-    def _interleaved(self, length: int) -> int:
+    def _interleaved(self) -> int:
         """How many runs a channel shuffle deals into the innermost axis. Each is read in order."""
         for node in self.group.nodes:
-            if isinstance(node.op, p.Reshape) and isinstance(node.inputs[0].op, p.Transpose):
+            if isinstance(node.op, p.Reshape) and _is_transposed(node.inputs[0]):
                 ways = _last_factor(node.inputs[0].shape, node.op.shape, self.space.innermost)
-                if ways <= _MOST_INTERLEAVED and math.gcd(length, ways) > 1:
-                    return math.gcd(length, ways)
+                if 1 < ways <= _MOST_INTERLEAVED:
+                    return ways
         return 1
 
     def _taps(self) -> Dim:
@@ -194,6 +201,12 @@ class _CpuNest(Nest):
         else:
             with self.body.loop(scope, self.space.row_length) as (inner, at):
                 yield inner, at
+
+
+def _is_transposed(x: Value) -> bool:
+    while isinstance(x.op, _POINTWISE):
+        x = next((each for each in x.inputs if each.shape == x.shape), x.inputs[0])
+    return isinstance(x.op, p.Transpose)
 
 
 def _last_factor(source: Shape, target: Shape, axis: int | None) -> int:

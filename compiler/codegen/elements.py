@@ -80,8 +80,10 @@ class Elements:
         return self.body.fixed(scalars.literal(number, like.dtype), scalars.computed_as(like.dtype))
 
     def _operation(self, op: Op, dtype: DType) -> str:
-        by_mask = not self.body.gpu and scalars.computed_as(dtype) == "float"
-        return (by_mask and scalars.BY_MASK.get(op)) or scalars.operation(op, dtype)
+        return self._by_mask(op, scalars.computed_as(dtype)) or scalars.operation(op, dtype)
+
+    def _by_mask(self, op: Op, ctype: str) -> str | None:
+        return None if self.body.gpu else scalars.BY_MASK.get((op, ctype))
 
     def _coefficient(self, op: Op, value: Value) -> Term | None:
         """A learned scalar as an argument, so that layers differing only in it share a kernel."""
@@ -156,7 +158,7 @@ class Elements:
     def choose(self, condition: Guard, chosen: Term, otherwise: Term) -> Term:
         if isinstance(condition, bool):
             return chosen if condition else otherwise
-        template = self._operation(Op.SELECT, F32 if chosen.ctype == "float" else I32)
+        template = self._by_mask(Op.SELECT, chosen.ctype) or "{} ? {} : {}"
         return self.body.let(chosen.ctype, template, condition, chosen, otherwise)
 
     def _padded(self, value: Value, op: p.Pad, index: Index, guard: Guard) -> Term:

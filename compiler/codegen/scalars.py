@@ -118,11 +118,12 @@ ROUGH = {
 """Quicker fp32 operations for a GPU, whose error is far below the rounding to fp16."""
 
 BY_MASK = {
-    Op.SELECT: "pick_f32({0}, {1}, {2})",
-    Op.MIN: "min_f32({0}, {1})",
-    Op.MAX: "max_f32({0}, {1})",
+    (Op.SELECT, "i32"): "pick_i32({0}, {1}, {2})",
+    (Op.SELECT, "float"): "pick_f32({0}, {1}, {2})",
+    (Op.MIN, "float"): "min_f32({0}, {1})",
+    (Op.MAX, "float"): "max_f32({0}, {1})",
 }
-"""The same fp32 operations for a CPU, without a branch that could stop a loop from vectorising."""
+"""The same operations for a CPU, without a branch that could stop a loop from vectorising."""
 
 
 def operation(op: Op, dtype: DType) -> str:

@@ -37,9 +37,12 @@ u64 ZEROS[8192] __attribute__((aligned(64), weak, visibility("hidden")));
 DEVICE ix smaller(ix a, ix b) { return a < b ? a : b; }
 
 // These choose with masks. A chain of `?:` is rearranged into jumps that no longer vectorise.
+DEVICE i32 pick_i32(i32 condition, i32 chosen, i32 otherwise) {
+  return (chosen & -condition) | (otherwise & ~-condition);
+}
+
 DEVICE float pick_f32(i32 condition, float chosen, float otherwise) {
-  u32 mask = -(u32)condition;
-  return bits_f32((f32_bits(chosen) & mask) | (f32_bits(otherwise) & ~mask));
+  return bits_f32((u32)pick_i32(condition, (i32)f32_bits(chosen), (i32)f32_bits(otherwise)));
 }
 
 DEVICE float max_f32(float a, float b) { return pick_f32((a > b) | (a != a), a, b); }

@@ -56,19 +56,21 @@ DEFINE_GATHER(gather_u32, u32)
 DEFINE_GATHER(gather_u64, u64)
 #undef DEFINE_GATHER
 
-static void gather_half(void *to, const char *from, ix count, ix stride) {
+// It may write up to a vector past the end.
+static inline void gather_half(void *to, const char *from, ix count, ix stride) {
+  float *wide = to;
+  if (stride == sizeof(half) && count >= LANES) {
+    const half *run = (const half *)from;
+    ix last = count - LANES;
+    for (ix i = 0; i < last; i += LANES) *(Floats *)(wide + i) = load_half(run + i, LANES).all;
+    *(Floats *)(wide + last) = load_half(run + last, LANES).all;
+    return;
+  }
   for (ix i = 0; i < count; i += LANES) {
     half apart[LANES] = {0};
-    const half *run = (const half *)(from + i * stride);
-    if (stride != sizeof(half) || count < LANES) {
-      for (ix l = 0; l < smaller(LANES, count - i); l++)
-        apart[l] = *(const half *)(from + (i + l) * stride);
-      run = apart;
-    } else if (i > count - LANES) {
-      i = count - LANES;
-      run = (const half *)from + i;
-    }
-    *(Floats *)((float *)to + i) = load_half(run, LANES).all;
+    for (ix l = 0; l < smaller(LANES, count - i); l++)
+      apart[l] = *(const half *)(from + (i + l) * stride);
+    *(Floats *)(wide + i) = load_half(apart, LANES).all;
   }
 }
 

@@ -47,6 +47,16 @@ def test_shuffled_and_joined_channels_that_fill_no_vector(cpu, precision):
     assert_right(model, cpu, precision, {"x": noise(2, 3, 13, 17)})
 
 
+@PRECISIONS
+def test_half_of_a_shuffle_joined_to_another_branch(cpu, precision):
+    net = Network()
+    x = net.conv(net.input("x", [1, 4, 5, 6], width=4), 76, 1)
+    x = net.Transpose(net.Reshape(x, [1, 2, 38, 5, 6]), perm=[0, 2, 1, 3, 4])
+    x = net.Reshape(net.Relu(x), [1, 76, 5, 6])
+    joined = net.join(net.cut(x, 0, 38, 1).wide(38), net.conv(net.cut(x, 38, 76, 1).wide(38), 38))
+    assert_right(net.model(net.conv(joined, 8, 1)), cpu, precision, {"x": noise(1, 4, 5, 6)})
+
+
 def test_a_slab_may_end_inside_a_tap(cpu):
     net = Network()
     x = net.input("x", [1, 70, "height", "width"], width=70)
