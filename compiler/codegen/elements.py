@@ -201,8 +201,8 @@ class Elements:
         """Pooling, and the contractions that are too narrow for a tile."""
         op, (x, *weights) = value.op, value.inputs
         combine = op.op if isinstance(op, p.WindowReduce) else Op.ADD
-        if size := self._few_taps(value):
-            return self._unrolled(value, index, combine, size)
+        if few := self._few_taps(value):
+            return self._unrolled(value, index, combine, few)
         total = Accumulator(self.body, self.scope, combine, value.dtype)
         with ExitStack() as loops:
             scope = self.scope
