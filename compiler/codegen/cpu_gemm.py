@@ -64,7 +64,7 @@ def generate_cpu_gemm(context: Context, group: Group) -> list[Launch]:
 
 
 def _directly(context: Context, product: Product, tile: Tile) -> Work:
-    left, right = (context.layouts.strided(product, each) for each in product.operands())
+    left, right = (context.layouts.strided(product, is_left) for is_left in (True, False))
     assert left is not None, "layouts give each operand strides"
     if product.has_weights:
         buffer, right = panels_of(_by_column(product), tile), None

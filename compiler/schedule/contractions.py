@@ -54,8 +54,6 @@ class Operand:
     index: Callable[[Dim, Dim, Index], Index]
     """From a batch, a row and an index in `depth_shape`."""
     padded_axes: Sequence[int] = ()
-    row_shape: Shape = ()
-    """The axes that make up the rows, where they are several."""
 
     def chunk_index(self, batch: Dim, row: Dim, k: Dim) -> Index:
         return self.index(batch, row, unflatten(k, self.depth_shape))
@@ -124,9 +122,7 @@ class Product:
         x, w, *more = self.node.inputs
         axes = (1, 1) if self._conv else (x.rank - 1, w.rank - 2)
         operands = [
-            Operand(
-                x, self.rows, self.depth_shape, axes[0], self.left, self.padded_axes, self.row_shape
-            ),
+            Operand(x, self.rows, self.depth_shape, axes[0], self.left, self.padded_axes),
             Operand(w, self.columns, self.depth_shape, axes[1], self.right),
         ]
         for v in more[:1]:
@@ -139,16 +135,22 @@ class Product:
     def left(self, batch: Dim, row: Dim, depths: Index) -> Index:
         """`depths` is an index in `depth_shape`. For a convolution the result may be padding."""
         rows = unflatten(row, self.row_shape)
+        return self.left_at(unflatten(batch, self.batch_shape), rows, depths)
+
+    def left_at(self, batches: Index, rows: Index, depths: Index) -> Index:
         if not self._conv:
-            return (*unflatten(batch, self.batch_shape), *rows, *depths)
-        channel = batch * self.depth_shape[-1] + depths[-1]
+            return (*batches, *rows, *depths)
+        channel = batches[0] * self.depth_shape[-1] + depths[-1]
         return (rows[0], channel, *under_window(self._conv.window, rows[1:], depths[:-1]))
 
     def right(self, batch: Dim, column: Dim, depths: Index) -> Index:
+        return self.right_at(unflatten(batch, self.batch_shape), (column,), depths)
+
+    def right_at(self, batches: Index, columns: Index, depths: Index) -> Index:
         if not self._conv:
-            return (*unflatten(batch, self.batch_shape), *depths, column)
+            return (*batches, *depths, *columns)
         *taps, channel = depths
-        return (batch * self.columns + column, channel, *taps)
+        return (batches[0] * self.columns + columns[0], channel, *taps)
 
     def result(self, batch: Dim, row: Dim, column: Dim) -> Index:
         rows = unflatten(row, self.row_shape)

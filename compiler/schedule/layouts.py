@@ -15,7 +15,7 @@ from compiler.ir.graph import Graph, Node, Primitive, Types, Value
 from compiler.ir.types import I16, DType, Shape, halved
 from compiler.schedule.contractions import CHUNK_BYTES, Operand, Product, is_tiled
 from compiler.schedule.hosting import Placement
-from compiler.schedule.indexing import Index, Order, flatten, offset, reshape_groups, through_view
+from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view
 from compiler.schedule.strided import Strided
 
 
@@ -45,14 +45,13 @@ class Layouts:
             value, index = value.inputs[0], through_view(value, index)
         return value, offset(index, value.shape, self.orders[value])
 
-    def strided(self, product: Product, operand: Operand) -> Strided | None:
-        """Where the operand's elements are, if each of its axes has one stride."""
-        rows = operand.row_shape or (operand.rows,)
-        shapes = (product.batch_shape, rows, operand.depth_shape)
-        batch, row, depth = indices = [_every_index(shape) for shape in shapes]
-        index = operand.index(flatten(batch, shapes[0]), flatten(row, rows), depth)
+    def strided(self, product: Product, is_left: bool) -> Strided | None:
+        """Where an operand's elements are, if each of its axes has one stride."""
+        rows = product.row_shape if is_left else (product.columns,)
+        indices = [_every_index(each) for each in (product.batch_shape, rows, product.depth_shape)]
+        index = (product.left_at if is_left else product.right_at)(*indices)
         moving = [[at for at in each if isinstance(at, Symbol)] for each in indices]
-        return Strided.of(*self.address(operand.value, index), moving)
+        return Strided.of(*self.address(product.node.inputs[0 if is_left else 1], index), moving)
 
 
 def _every_index(shape: Shape) -> Index:
@@ -166,7 +165,7 @@ class _Assigner:
 
     def _with_strides(self, product: Product, operand: Operand, is_left: bool) -> Value:
         """The operand as a CPU reads it. The left one is read in place, along its depth."""
-        value, found = operand.value, self.layouts.strided(product, operand)
+        value, found = operand.value, self.layouts.strided(product, is_left)
         in_pairs = product.dtype == I16
         # Each tap of a window would convert an fp16 element again.
         is_read_once = dims.product(operand.depth_shape[:-1]) == 1

@@ -18,7 +18,7 @@ typedef u16 half;
 #define UNROLL _Pragma("GCC unroll 8")
 #define SIMD _Pragma("omp simd")
 
-// Parsing <math.h> takes longer than compiling a small kernel.
+// No system header is parsed: that would be much of a small model's compile time.
 #include "arch/math_names.h"
 #define DECLARE_UNARY(name) \
   double name(double);      \

@@ -7,7 +7,8 @@
 #include "cpu/product.h"
 
 // As in `compiler/codegen/cpu_gemm.py`.
-enum { MOST_TILE_ROWS = 8, MOST_BLOCK_TILES = 40, MOST_BLOCK_DEPTH = 512, WIDENED_LINE = 512 + 16 };
+enum { MOST_TILE_ROWS = 8, MOST_BLOCK_TILES = 40, MOST_BLOCK_DEPTH = 512 };
+enum { WIDENED_LINE = MOST_BLOCK_DEPTH + 16 };
 
 // Says where each index of a flattened range is. The innermost axis comes first.
 struct Axes {
@@ -77,7 +78,9 @@ static inline void gather_half(void *to, const char *from, ix count, ix stride) 
 static ix ceil_div(ix a, ix b) { return (a + b - 1) / b; }
 
 // The size of equal parts of `total` that are no larger than `most`.
-static ix even_part(ix total, ix most) { return total ? ceil_div(total, ceil_div(total, most)) : 1; }
+static ix even_part(ix total, ix most) {
+  return total ? ceil_div(total, ceil_div(total, most)) : 1;
+}
 
 // The rows to take next, of those that remain. One or two are quicker alone than in a tile.
 static ix height_of(const struct Tile *tile, ix remaining) {
@@ -125,7 +128,8 @@ static void pack_panels(const struct Job *job, struct Block block, ix k, ix coun
   const struct Product *p = job->product;
   ix width = job->call->tile->width, line = width * job->call->tile->sum_bytes;
   const char *matrix = job->right + place(job->right_batches, block.batch);
-  Gather *gather = p->right_bytes == 2 ? gather_half : p->right_bytes == 4 ? gather_u32 : gather_u64;
+  Gather *gather = p->right_bytes == 8 ? gather_u64 : gather_u32;
+  if (p->right_bytes == sizeof(half)) gather = gather_half;
   char *to = job->packed;
   for (ix j = 0; j < block.columns; j += width) {
     // Stale bytes could be subnormal, and so slow.

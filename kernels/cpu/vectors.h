@@ -1,7 +1,7 @@
 // One vector of 32-bit lanes, loaded from or stored to a narrower type. `cpu/cpu.h` includes this.
 //
-// A C compiler does not find these instructions for itself, and <immintrin.h> takes a third of a
-// second to parse.
+// A C compiler does not find these instructions for itself, and <immintrin.h> takes longer to parse
+// than a kernel takes to compile.
 #ifndef KERNELS_CPU_VECTORS_H
 #define KERNELS_CPU_VECTORS_H
 

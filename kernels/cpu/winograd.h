@@ -117,7 +117,8 @@ static void run_winograd(const struct Call *call, ix first, ix end, float *point
   const struct Winograd *w = (const struct Winograd *)call->product;
   ix patches = w->images * ceil_div(w->height, 2) * ceil_div(w->width, 2);
   ix stride = w->block_columns, across = ceil_div(w->columns, stride);
-  float *sums = points + POINTS * plane_of(w->channels), *outputs = sums + POINTS * plane_of(stride);
+  float *sums = points + POINTS * plane_of(w->channels);
+  float *outputs = sums + POINTS * plane_of(stride);
   ix height = call->tile->rows, tiles = ceil_div(patches, height);
   struct Strip strip;
   for (ix task = first; task < end; task++) {
