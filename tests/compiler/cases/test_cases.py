@@ -3,6 +3,7 @@ import pytest
 
 import compiler
 from tests.compiler.cases.catalog import all_cases
+from tests.compiler.conftest import NAMED
 from tests.compiler.references import open_session
 
 CASES = all_cases()
@@ -11,8 +12,6 @@ TARGETS = [
     "ref",
     "cpu",
     pytest.param("sim:gfx942", marks=pytest.mark.slow),
-    pytest.param("cuda", marks=pytest.mark.slow),
-    pytest.param("hip", marks=pytest.mark.slow),
 ]
 
 
@@ -28,13 +27,8 @@ def assert_close(outputs, expected, tolerance):
         assert np.abs(output - wanted).max() <= 10 * tolerance * np.abs(wanted).max()
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(scope="module", params=[NAMED] if NAMED else TARGETS)
 def target(request):
-    if request.param in ("cuda", "hip"):
-        try:
-            compiler.describe_target(request.param)
-        except compiler.Error as error:
-            pytest.skip(str(error))
     return request.param
 
 
