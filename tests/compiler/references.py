@@ -8,6 +8,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as _errors
 
+from farm.verdicts.saturation import may_saturate, with_unsigned_weights
+
 REFUSALS = (
     _errors.Fail,
     _errors.InvalidArgument,
@@ -24,7 +26,7 @@ def open_session(model):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    # Without VNNI its fast int8 products saturate at 16 bits.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    serialized = model.SerializeToString()
+    serialized = (
+        with_unsigned_weights(model) if may_saturate(model) else model
+    ).SerializeToString()
     return onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
