@@ -51,10 +51,16 @@ class Emitter:
         types = op.infer([value.type for value in inputs])
         if sources := fold(op, inputs, types):
             return tuple(self.emit(source) for source in sources)
-        node = Node.of(op, inputs, types, self.origin)
+        return self.adopt(Node.of(op, inputs, types, self.origin))
+
+    def adopt(self, node: Node) -> tuple[Value, ...]:
+        """Append a node that is already typed and cannot be folded, unless it has a twin here."""
+        op = node.op
         # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
         if not isinstance(op, p.Constant) or op.array.nbytes <= _REMEMBERED_BYTES:
-            self._known[op, inputs] = node
+            twin = self._known.setdefault((op, node.inputs), node)
+            if twin is not node:
+                return twin.outputs
         if not _is_source(node):
             self._nodes.append(node)
         return node.outputs

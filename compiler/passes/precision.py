@@ -174,6 +174,5 @@ def _pieces(array: Array) -> list[Array]:
 
 def _magnitude(array: Array) -> float:
     """The largest finite element, without its sign."""
-    sizes = np.abs(array)
-    largest = sizes.max(initial=0)
-    return float(largest if np.isfinite(largest) else sizes[np.isfinite(sizes)].max(initial=0))
+    ends = -float(array.min(initial=0)), float(array.max(initial=0))
+    return max(ends) if np.isfinite(ends).all() else _magnitude(array[np.isfinite(array)])

@@ -52,36 +52,45 @@ RegionRule: TypeAlias = Callable[[Rewriter, Primitive, Sequence[Value]], Sequenc
 
 
 def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Graph:
-    """Apply to each node, in regions too, the first rule that takes it."""
+    """Apply to each node, in regions too, the first rule that takes it.
+
+    The result shares the nodes that no change reaches, and is `graph` itself if nothing changes.
+    With no rules at all, every node is built anew, which folds what has since become foldable.
+    """
     b = Rewriter(graph)
-    new = {value: Value(value.type) for value in graph.params}
+    new: dict[Value, Value] = {}
     for node in graph.nodes:
         b.node, b.origin, op = node, node.origin, node.op
-        inputs = [new[value] for value in node.inputs]
+        inputs = tuple(map(new.get, node.inputs, node.inputs))
         if op.regions:
-            op = op.with_regions([rewrite(each, *rules, regions=regions) for each in op.regions])
+            rewritten = tuple(rewrite(each, *rules, regions=regions) for each in op.regions)
+            op = op if rewritten == op.regions else op.with_regions(rewritten)
         try:
             outputs = regions(b, op, inputs) if regions and op.regions else None
-            outputs = outputs or _rebuild(b, op, inputs, rules)
+            outputs = outputs or _by_rule(b, op, inputs, rules)
+            if outputs is None:
+                is_kept = (rules or regions) and op is node.op and inputs == node.inputs
+                outputs = b.adopt(node) if is_kept else b.emit_all(op, *inputs)
         except Error as error:
             if node.origin and not error.operator:
                 error.operator, error.node = node.origin.operator, node.origin.name
             raise
         for old, value in zip(node.outputs, outputs, strict=True):
-            assert value.type == old.type, f"{old.type} from {node.origin} became {value.type}"
-            new[old] = value
+            if value is not old:
+                assert value.type == old.type, f"{old.type} from {node.origin} became {value.type}"
+                new[old] = value
             b.stand_for(old, value, inputs)
-    return b.finish([new[v] for v in graph.params], [new[v] for v in graph.results])
+    return b.finish(graph.params, [new.get(v, v) for v in graph.results]) if new else graph
 
 
-def _rebuild(
+def _by_rule(
     b: Rewriter, op: Primitive, inputs: Sequence[Value], rules: Sequence[Rule]
-) -> Sequence[Value]:
+) -> Sequence[Value] | None:
     if inputs and len(b.node.outputs) == 1:
         for rule in rules:
             if (value := rule(b, op, inputs)) is not None:
                 return [value]
-    return b.emit_all(op, *inputs)
+    return None
 
 
 def is_op(op: Primitive | None, *wanted: Op) -> bool:
