@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from compiler.architectures import Architecture
 from compiler.errors import Category, Error
 from compiler.plan import Kernel
 from compiler.toolchains import hiprtc_call
+from compiler.toolchains.elsewhere import run_script
 from compiler.toolchains.hsaco import read_kernels
 from compiler.toolchains.sources import KERNELS
 from compiler.toolchains.toolchain import CodeObject, Resources, Toolchain
@@ -128,12 +127,7 @@ class Hiprtc(Toolchain):
             _IN_THIS_PROCESS.release()
 
     def _compile_elsewhere(self, source: bytes, options: Sequence[str]) -> bytes:
-        done = subprocess.run(
-            [sys.executable, "-P", hiprtc_call.__file__, *options],
-            input=source,
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
+        done = run_script(hiprtc_call.__file__, options, source)
         if done.returncode:
             log = done.stderr.decode(errors="replace")
             raise self.failure(log or f"exit status {done.returncode}")

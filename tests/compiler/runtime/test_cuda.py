@@ -10,6 +10,7 @@ import pytest
 import compiler
 from compiler.architectures import GPUS
 from compiler.plan import Kernel
+from compiler.toolchains import nvrtc, nvrtc_call
 from compiler.toolchains.nvrtc import Nvrtc
 from tests.compiler.runtime.plans import Writer
 from tests.environment import ROOT, need
@@ -64,6 +65,23 @@ def test_spills_are_reported_for_the_kernel_that_has_them():
     assert used["greedy"].registers <= 64
     assert used["greedy"].spills > 30
     assert (used["modest"].spills, used["modest"].shared_bytes) == (0, 128)
+
+
+def test_a_build_beside_two_others_gets_a_process_and_the_same_result(monkeypatch):
+    source = 'extern "C" __global__ void k(float* x) { *x *= 3; }'
+    kernels, toolchain = [Kernel("k", "map", source)], Nvrtc(GPUS["sm_90"])
+    alone = toolchain.build(kernels)
+    monkeypatch.delattr(nvrtc_call, "compile_source")
+    with nvrtc._IN_THIS_PROCESS, nvrtc._IN_THIS_PROCESS:
+        assert toolchain.build(kernels) == alone
+
+
+def test_no_header_comes_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "arch").mkdir()
+    (tmp_path / "arch/types.h").write_text("#error the wrong header")
+    monkeypatch.chdir(tmp_path)
+    source = '#include "arch/types.h"\nextern "C" __global__ void k() {}'
+    assert list(Nvrtc(GPUS["sm_90"]).build([Kernel("k", "map", source)]).kernels) == ["k"]
 
 
 def test_hopper_is_built_with_its_warpgroup_instructions():
