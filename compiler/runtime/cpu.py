@@ -65,6 +65,7 @@ def _thread_pool(image: bytes) -> Callable[..., None]:
 
 class Cpu(Device):
     max_blocks = 2**48
+    uses_host_memory = True
 
     def __init__(self, threads: int) -> None:
         self.current = nullcontext()

@@ -111,6 +111,7 @@ class Device(ABC):
     status: Array
     """`plan.STATUS`, which the host can see after `synchronize`."""
     max_blocks: int
+    uses_host_memory: bool
 
     @abstractmethod
     def load(self, code: Sequence[CodeObject], kernels: Sequence[Kernel]) -> None: ...

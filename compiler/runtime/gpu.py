@@ -36,6 +36,7 @@ _MOST_REPLAYS_AHEAD = 32
 
 class Gpu(Device):
     max_blocks = 2**31 - 1
+    uses_host_memory = False
 
     def __init__(self, driver: Driver) -> None:
         self.current = self.driver = driver

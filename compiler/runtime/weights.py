@@ -20,6 +20,7 @@ from compiler.runtime.device import Device, Tensor, aligned
 _PIECE_ELEMENTS = 1 << 18
 _WORTH_COLLECTING_BYTES = 32 << 20
 _RESIDENT_BYTES = 16 << 20
+_FAR_BYTES = 1024
 _SAMPLES = 64
 _MOST_LOOKALIKES = 4
 
@@ -104,11 +105,14 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
     sizes = {b: a.size * b.dtype.itemsize for b, a in contents.items()}
     with device.current:
         memory = device.allocate(sum(map(aligned, sizes.values())) + ALIGNMENT)
-    if memory.size >= _WORTH_COLLECTING_BYTES:
+    files = {file for array in contents.values() if (file := _mapped_file(array)) is not None}
+    # Saving host memory costs time: a collection scans the caller's whole heap, and each release
+    # makes every thread fault its pages in again. It pays only where the copy lies there too.
+    is_thrifty = device.uses_host_memory
+    if is_thrifty and memory.size >= _WORTH_COLLECTING_BYTES:
         # Nodes and values form cycles, so dead graphs hold the host copies until a collection.
         gc.collect()
-    files = {file for array in contents.values() if (file := _mapped_file(array)) is not None}
-    _release(files)
+        _release(files)
     tensors: dict[Buffer, Tensor] = {}
     pending: deque[tuple[int, Array, DType] | None] = deque()
     address = memory.address
@@ -122,9 +126,10 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
         with device.current, np.errstate(all="ignore"):
             converted = 0
             while piece := pending.popleft():
-                device.write(*piece)
-                converted += piece[1].nbytes
-                if converted >= _RESIDENT_BYTES:
+                place, array, dtype = piece
+                device.write(place, _gathered(array), dtype)
+                converted += array.nbytes
+                if is_thrifty and converted >= _RESIDENT_BYTES:
                     converted = 0
                     _release(files)
 
@@ -137,7 +142,14 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
             each.result()
     with device.current:
         device.synchronize()
+    _release(files)
     return tensors
+
+
+def _gathered(piece: Array) -> Array:
+    """Elements far apart evict each other from the cache, so they are first copied as they lie."""
+    is_scattered = piece.ndim > 1 and abs(piece.strides[-1]) >= _FAR_BYTES
+    return piece.copy(order="K") if is_scattered else piece
 
 
 def _mapped_file(array: Array) -> mmap.mmap | None:
