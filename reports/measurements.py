@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from reports.findings import Change, Confidence, Kind, Run
 from reports.rows import Row, Series, indexed, latest
-from reports.shifts import SETTLED, Floats, Shift, estimate_noise, find_shifts
+from reports.shifts import RUNS_TO_BE_SURE, SETTLED, Floats, Shift, estimate_noise, find_shifts
 
 _LEAST_NOISE = 0.005
 _LEAST_NOISE_OF_SAMPLES = 0.02
@@ -80,7 +80,7 @@ def measurement_changes(frame: pd.DataFrame) -> Iterator[Change]:
             usable = frame["status"].isin(["pass", "inaccurate"])
         for name in metric.conditions:
             usable = usable & _as_in_latest_row(frame, name)
-        yield from _noisy_changes(frame, _measured(frame, usable, metric.column), metric)
+        yield from _news(frame, _measured(frame, usable, metric.column), metric)
     for kind, column, least in EXACT:
         yield from _exact_changes(frame, _measured(frame, working, column), kind, least)
 
@@ -99,6 +99,29 @@ def _measured(frame: pd.DataFrame, usable: "pd.Series[bool]", column: str) -> pd
     return pd.DataFrame(rows[inside.transform("last") & (inside.transform("size") > 1)])
 
 
+def _news(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> list[Change]:
+    """The changes that began in the window, and the steps that were in doubt when it opened.
+
+    A step may be a suspect for as long as a short window holds its first run. Without the second
+    sort, a report on each night alone would never call it a regression.
+    """
+    window = set(frame.loc[frame["inside"], "run"].unique())
+    news: list[Change] = []
+    older: list[Change] = []
+    for change in _noisy_changes(frame, rows, metric):
+        if change.drift or change.first_changed.name in window:
+            news.append(change)
+        elif change.worse:
+            older.append(change)
+    if not older:
+        return news
+    baseline = rows[~rows["inside"]]
+    lately = baseline.groupby("series").cumcount(ascending=False) < SETTLED
+    then = _noisy_changes(frame, baseline.assign(inside=lately), metric)
+    told = {change.series for change in then if change.worse and change.confirmed}
+    return [*news, *(change for change in older if change.series not in told)]
+
+
 def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> Iterator[Change]:
     if rows.empty:
         return
@@ -108,7 +131,7 @@ def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> It
     present = places >= 0
     raw = np.where(present, frame[metric.column].to_numpy()[places], np.nan) + offset[:, None]
     values = np.log(raw)
-    opens = (present & frame["inside"].to_numpy()[places]).argmax(axis=1)
+    opens = places.shape[1] - rows.groupby("series", sort=False)["inside"].sum().to_numpy(np.intp)
 
     young = present.sum(axis=1) < SETTLED
     floor = np.where(young, metric.jitter / np.nanmin(raw, axis=1), 0).clip(_LEAST_NOISE, 0.35)
@@ -121,8 +144,6 @@ def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> It
     ends = [places[shift.row, [shift.first - 1, shift.first, -1]] for shift in shifts]
     found = indexed(frame.loc[np.unique(np.array(ends, int))])
     for shift, (before, first, now) in zip(shifts, ends, strict=True):
-        if not found[first]["inside"] and not shift.drift:
-            continue
         runs = int(present[shift.row, : shift.first].sum()), places.shape[1] - shift.first
         yield _describe(
             metric, shift, offset[shift.row], runs, found[before], found[first], found[now]
@@ -157,7 +178,7 @@ def _describe(
     now: Row,
 ) -> Change:
     before, after = runs
-    established = before >= SETTLED and after >= 3
+    established = before >= SETTLED and after >= RUNS_TO_BE_SURE
     evidence = [f"{shift.sigmas:.0f} sigma, noise {shift.noise:.1%}"]
     confirmed = shift.confirmed
     if shift.drift:
@@ -173,7 +194,7 @@ def _describe(
     if not shift.drift and (alibi := _alibi(metric, shift, old, now)):
         # The runtime, a driver or the node may still be at fault, but only time can show that.
         evidence.append(alibi)
-        confirmed &= after >= 3
+        confirmed &= after >= RUNS_TO_BE_SURE
     if now["rerun_of"] and after > 1:
         confirmed = True
         evidence.append("repeated in a rerun")

@@ -28,9 +28,13 @@ _LEVELS = 32
 _SPIKE_SIZES = 0.01 * 1.35 ** np.arange(26)
 """Edges of the histogram of spikes."""
 
+_FEWEST_TURNS = 300
 _SHORTEST_DRIFT = 7
 SETTLED = 5
 """Runs after which a level counts as established."""
+
+RUNS_TO_BE_SURE = 3
+"""A step that has lasted so long is no spike."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,22 @@ def estimate_noise(values: Floats, prior: Floats, floor: Floats) -> Floats:
     calmest = np.where(np.isfinite(differences), np.abs(differences), np.inf).min(axis=1)
     short = np.maximum(typical, np.where(count > 1, calmest, 0))
     noise = np.where(seasoned, np.maximum(own, np.minimum(typical, own * doubt)), short)
-    return np.asarray(np.maximum(noise, floor))
+    return np.asarray(np.maximum(noise * _persistence(differences), floor))
+
+
+def _persistence(differences: Floats) -> float:
+    """How much more noise there is than neighbours show, where a slow night tends to last.
+
+    Independent values turn from rising to falling, or back, two times in three, and correlated
+    ones less often. Counting turns over all series is blind to steps and spikes.
+    """
+    products = differences[:, 1:] * differences[:, :-1]
+    turns, runs = int((products < 0).sum()), int((products > 0).sum())
+    if turns + runs < _FEWEST_TURNS:
+        return 1
+    share = min((turns + math.sqrt(turns + runs)) / (turns + runs), 1)  # In doubt, independent.
+    correlation = min(max(1 + 2 * math.cos(math.pi * share), 0), 0.7)
+    return math.sqrt((1 + correlation) / (1 - correlation))
 
 
 def find_shifts(
@@ -84,7 +103,8 @@ def find_shifts(
 ) -> list[Shift]:
     """The series that now stand at least `least` away from where they stood.
 
-    `opens` is the column of each series' first value inside the window.
+    `opens` is the column of each series' first value inside the window. Where the window is too
+    short to be sure of a step, one that began just before it counts too.
     """
     # The odds against a step at any one place, which leave room for about one false alarm in
     # twenty reports however many series there are.
@@ -93,14 +113,17 @@ def find_shifts(
     rows = np.flatnonzero(_may_have_shifted(values, noise))
     steps = _fit_steps(values[rows], noise[rows], spikes, penalty)
 
-    shifts = []
+    shifts, length = [], values.shape[1]
     for row, starts in zip(rows.tolist(), steps, strict=True):
         fit = _Fit(row, values[row], float(noise[row]), starts)
         step = fit.step(int(opens[row]), least)
         # A step names a commit, so a ramp must fit clearly better to take its place.
-        if shift := fit.drift(penalty, least, margin=5 if step else 1.5) or step or fit.jump(least):
+        shift = fit.drift(penalty, least, margin=5 if step else 1.5) or step or fit.jump(least)
+        if not shift and length - opens[row] < RUNS_TO_BE_SURE:
+            shift = fit.step(length - SETTLED, least)
+        if shift:
             shifts.append(shift)
-    return _corroborate(shifts, values.shape[1])
+    return _corroborate(shifts, length)
 
 
 def _corroborate(shifts: list[Shift], length: int) -> list[Shift]:
@@ -132,10 +155,11 @@ def _median(values: Floats) -> Floats:
 def _spike_densities(values: Floats, noise: Floats) -> Floats:
     """The probability density of spikes in each bin of `_SPIKE_SIZES`, upward and downward."""
     densities = np.zeros((2, len(_SPIKE_SIZES) + 1))
-    if values.shape[1] < 5:
+    reach = 2 if values.shape[1] > 5 else 1
+    if values.shape[1] <= 2 * reach:
         return densities
-    neighbourhood = np.lib.stride_tricks.sliding_window_view(values, 5, axis=1)
-    excess = values[:, 2:-2] - _median(neighbourhood)
+    neighbourhood = np.lib.stride_tricks.sliding_window_view(values, 2 * reach + 1, axis=1)
+    excess = values[:, reach:-reach] - _median(neighbourhood)
     seen = np.isfinite(neighbourhood[..., 0])
     spikes = excess[seen & (np.abs(excess) > _OUTLIER * noise[:, None])]
     widths = np.diff(_SPIKE_SIZES, prepend=0, append=2 * _SPIKE_SIZES[-1])

@@ -110,6 +110,31 @@ def test_only_what_changed_in_the_window_and_still_has_is_told(levels, worse, be
     assert [change.first_changed.name for change in report.improvements] == better
 
 
+@pytest.mark.parametrize(("nights", "worse"), [(10, []), (11, []), (12, ["n9"]), (13, [])])
+def test_a_report_on_one_night_tells_a_step_on_the_night_that_makes_it_sure(nights, worse):
+    rows = series("latency_ms", [10] * 9 + [15] * (nights - 9), code_hash="same")
+    report = report_on(rows, since=None)
+    assert [change.first_changed.name for change in report.regressions] == worse
+    assert len(report.suspects) == (nights < 12)
+
+
+def test_noise_that_lasts_from_night_to_night_raises_no_alarm():
+    logs = np.random.default_rng(0).normal(0, 0.026, (200, 40))
+    for night in range(1, 40):
+        logs[:, night] += 0.5 * logs[:, night - 1]
+    logs[0, 33:] += 0.25
+    rows = [r for m, each in enumerate(np.exp(logs)) for r in series("latency_ms", each, f"m{m}")]
+    report = report_on(rows, since="n10")
+    assert [change.series.model for change in (*report.regressions, *report.improvements)] == ["m0"]
+
+
+def test_four_nights_are_enough_to_learn_of_spikes():
+    values = np.random.default_rng(0).normal(10, 0.2, (40, 4))
+    values[[0, 1, 2, 3], [1, 2, 1, 3]] *= 1.5
+    report = report_on([r for m, v in enumerate(values) for r in series("latency_ms", v, f"m{m}")])
+    assert (report.regressions, [c.series.model for c in report.suspects]) == ([], ["m3"])
+
+
 def test_drift_is_told_though_no_night_shows_it():
     levels = 10 * 1.01 ** np.maximum(np.arange(50) - 25, 0)
     (change,) = report_on(series("latency_ms", noisy(levels, 0.03)), since="n48").regressions
