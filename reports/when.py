@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from reports.findings import Run
 
@@ -15,7 +15,14 @@ _UNITS = {
     "mo": timedelta(days=30), "month": timedelta(days=30),
     "y": timedelta(days=365), "year": timedelta(days=365),
 }  # fmt: skip
-_SPAN = re.compile(r"(?:in )?(\d+(?:\.\d+)?|an? |last |one )[ .]?([a-z]+?)s?(?:[ .]ago)?")
+_COUNTS = {
+    "one": 1, "two": 2, "three": 3, "four": 4, "five": 5,
+    "six": 6, "seven": 7, "eight": 8, "nine": 9, "ten": 10,
+}  # fmt: skip
+_SPAN = re.compile(
+    rf"(?:in )?(\d+(?:\.\d+)?|(?:an?|last|{'|'.join(_COUNTS)}) )[ .]?([a-z]+?)s?(?:[ .]ago)?"
+)
+_DAY_AND_TIME = re.compile(r"(.*?[a-z].*?),?(?: at)? (\d\d?):(\d\d(?::\d\d)?)")
 _WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[/.-](\d{1,2})[/.-](\d{4}|\d\d)(?!\d)(.*)")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d{1,2})[/.-](\d{1,2})(?!\d)(.*)")
@@ -85,7 +92,8 @@ def find_runs(runs: Sequence[Run], text: str) -> list[int]:
         return named
     if exact := [place for place, run in enumerate(runs) if run.commit == text]:
         return exact
-    if not re.fullmatch(r"[0-9a-f]{4,}", text := text.lower()):
+    # `180d` is half a year, even if some commit begins so.
+    if not re.fullmatch(r"(?!\d{3,4}d$)[0-9a-f]{4,}", text := text.lower()):
         return []
     commits = {
         run.commit
@@ -107,26 +115,29 @@ def is_time(text: str, now: datetime) -> bool:
 
 
 def parse_expiry(text: str, now: datetime) -> datetime:
-    """A span from now, or the end of a date."""
-    if "ago" not in text and (span := _span(text.strip().lower())) is not None:
+    """A span from now, or the end of a date. A weekday is the next of its name."""
+    words = text.strip().lower()
+    if "ago" not in words and (span := _span(words)) is not None:
         return now + span
+    if words in _WEEKDAYS:
+        return _moment(words, now + timedelta(weeks=1)).end
     return _moment(text, now, f"{text!r} is not a time: try 30d or 2027-03-01").end
 
 
 def _moment(text: str, now: datetime, refusal: str | None = None) -> Moment:
     """Dates and times without a zone are local, and days begin at local midnight."""
     words = " ".join(text.lower().split())
-    today = now.astimezone().replace(hour=0, minute=0, second=0, microsecond=0, tzinfo=None)
-    days_back = {"today": 0, "yesterday": 1, "last night": 1}
-    for number, day in enumerate(_WEEKDAYS):
-        days_back[day] = days_back[f"last {day}"] = (today.weekday() - number - 1) % 7 + 1
+    today = now.astimezone().date()
     if words == "now":
         return Moment(now)
-    if words in days_back:
-        return Moment((today - timedelta(days=days_back[words])).astimezone(), whole_day=True)
     if (span := _span(words)) is not None:
         return Moment(now - span)
-    iso = _as_iso(words).upper().removesuffix(" UTC") + ("Z" if words.endswith(" utc") else "")
+    local = words.removesuffix(" utc")
+    if timed := _DAY_AND_TIME.fullmatch(local):
+        iso = f"{_as_iso(timed[1], today)} {timed[2]:0>2}:{timed[3]}"
+    else:
+        iso = _as_iso(local, today)
+    iso = iso.upper() + "Z" * (local != words)
     try:
         return Moment(datetime.fromisoformat(iso).astimezone(), whole_day=len(iso) <= 10)
     except (ValueError, OverflowError):
@@ -144,13 +155,18 @@ def _span(words: str) -> timedelta | None:
         raise WhenError(f"{words!r} is ambiguous: write {count}min or {count}mo")
     if unit not in _UNITS:
         return None
-    times = float(count) if count[0].isdigit() else 1
+    times = float(count) if count[0].isdigit() else _COUNTS.get(count.strip(), 1)
     if times > timedelta(days=365_000) / _UNITS[unit]:
         raise WhenError(f"{words!r} is too long a time")
     return times * _UNITS[unit]
 
 
-def _as_iso(words: str) -> str:
+def _as_iso(words: str, today: date) -> str:
+    days_back = {"tomorrow": -1, "today": 0, "yesterday": 1, "last night": 1}
+    for number, name in enumerate(_WEEKDAYS):
+        days_back[name] = days_back[f"last {name}"] = (today.weekday() - number - 1) % 7 + 1
+    if words in days_back:
+        return (today - timedelta(days=days_back[words])).isoformat()
     if match := _YEAR_FIRST.fullmatch(words):
         return f"{match[1]}-{match[2]:0>2}-{match[3]:0>2}{match[4]}"
     if match := _NUMERIC_DATE.fullmatch(words):

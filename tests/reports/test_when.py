@@ -44,6 +44,10 @@ def days(since, until=None):
         ("2 weeks ago", 7),
         ("2.weeks.ago", 7),
         ("a week ago", 14),
+        ("two weeks ago", 7),
+        ("yesterday 18:00", 20),
+        ("monday at 1:30", 16),
+        ("5 March 2026 02:01 UTC", 6),
         ("last week", 14),
         ("monday", 16),
         ("friday", 13),
@@ -71,6 +75,12 @@ def test_since(since, first):
 @pytest.mark.parametrize("until", ["2026-03-10", "march-10", "abc10", "2026-03-10T02:00", "10d"])
 def test_until_is_included(until):
     assert days("2026-03-05", until) == (5, 10)
+
+
+def test_a_span_is_not_taken_for_the_beginning_of_a_commit():
+    runs = [Run("a", RUNS[0].started, "180d" + "0" * 36), RUNS[1]]
+    assert len(choose_window(runs, "180d", None, NOW).inside) == 2
+    assert len(choose_window(runs, "180d000", None, NOW).inside) == 1
 
 
 def test_a_date_is_local(zone):
@@ -106,3 +116,5 @@ def test_a_window_cannot_end_before_it_begins():
 def test_an_expiry_lies_ahead_and_includes_its_day():
     assert parse_expiry("30d", NOW) == NOW + timedelta(days=30)
     assert parse_expiry("2026-04-01", NOW) == datetime(2026, 4, 2, tzinfo=UTC)
+    assert parse_expiry("Monday", NOW) == datetime(2026, 3, 24, tzinfo=UTC)
+    assert parse_expiry("tomorrow", NOW) == datetime(2026, 3, 22, tzinfo=UTC)
