@@ -1,5 +1,6 @@
 """Reads as much of the stored history as a report needs, and no more."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -60,10 +61,15 @@ class History:
         names = [each.name for each in window.inside]
         failing = set(self._store.frame(["model"], runs=names, failed=True)["model"])
         frame = self._load(window, 0, timedelta(days=2), models=failing)
-        frame = frame[only.matches(frame)]
-        current = current_rows(frame[frame["run"].isin(names)])
+        frame = frame.assign(inside=frame["run"].isin(names))[only.matches(frame)]
+        current = current_rows(frame[frame["inside"]])
         known = self._known()
         return window, group_failures(frame, current, known, self._past(frame, known))
+
+    def statuses(self, window: Window, only: Filter) -> Counter[str]:
+        """How many of the window's results have each status."""
+        rows = self._store.frame([*FAMILY, "status"], runs=[run.name for run in window.inside])
+        return Counter(rows.loc[only.matches(rows), "status"])
 
     def of_model(self, model: str, since: str | None, only: Filter) -> Report:
         """A report on all of one model's results."""

@@ -25,9 +25,19 @@ def status_changes(frame: pd.DataFrame) -> Iterator[Change | Notice]:
     moved = follows & frame["inside"] & (state != pd.Series(state, frame.index).shift())
     rows = records(frame.loc[frame["series"].isin(frame.loc[moved, "series"]), _COLUMNS])
     for _, group in groupby(rows, lambda row: row["series"]):
-        history = list(group)
+        history = _telling(list(group))
+        if not history[-1]["inside"]:
+            continue
         if finding := _flaky(history[-_FLAKY_MEMORY:]) or _change(history):
             yield finding
+
+
+def _telling(history: list[Row]) -> list[Row]:
+    """A job that was only compiled says nothing about a failure that takes a run to show."""
+    failures = [row for row in history if row["failed"]]
+    if failures and failures[-1]["stage"] in ("run", "verify"):
+        return [row for row in history if row["status"] != "compiled"]
+    return history
 
 
 def _flaky(history: Sequence[Row]) -> Notice | None:

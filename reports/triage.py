@@ -10,7 +10,7 @@ import pandas as pd
 
 from reports.findings import Run
 from reports.known import Known, KnownFailures
-from reports.rows import FAMILY, Row, Series, causes_of, latest, records
+from reports.rows import FAMILY, Row, Series, causes_of, latest, records, signatures_of
 from reports.signatures import Cause
 
 
@@ -19,7 +19,7 @@ class Group:
     cause: Cause
     jobs: Sequence[Series]
     new_jobs: Sequence[Series]
-    """Those that did not fail this way the time before."""
+    """Those that began to fail this way inside the window."""
     unblocks: int
     """Models that have no other blocker."""
     unblocks_in_turn: int
@@ -47,13 +47,15 @@ class Past:
 def group_failures(
     frame: pd.DataFrame, current: pd.DataFrame, known: KnownFailures, past: Past
 ) -> list[Group]:
-    """Group the failures among `current`, which are rows of the prepared history `frame`."""
+    """Group the failures among `current`, which are rows of the prepared history `frame`.
+
+    Its column `inside` marks the window.
+    """
     failing = current[
         ~current["lost"] & (current["failed"] | (current["status"] == "bad_reference"))
     ]
     history = frame[frame["series"].isin(failing["series"]) & ~frame["lost"]]
-    earlier = latest(history.drop(failing.index)).dropna(subset="signature")
-    previous = dict(zip(earlier["series"], earlier["signature"], strict=True))
+    standing = _standing(history.drop(failing.index), frame["order"].min())
     worked = last_worked(history[history["signature"].isna()], past)
     first_seen = {**_first_seen(frame), **past.first_seen}
 
@@ -71,7 +73,7 @@ def group_failures(
         new = [
             each
             for each in members[signature]
-            if signature not in previous.get(each[1]["series"], "")
+            if signature not in standing.get(each[1]["series"], ())
         ]
         # The simplest example: the fewest other blockers, then the quickest to run again.
         cause, example = min(
@@ -95,6 +97,22 @@ def group_failures(
             )
         )
     return groups
+
+
+def _standing(earlier: pd.DataFrame, first_run: int) -> dict[int, frozenset[str]]:
+    """For each series that is older than the window, the signatures that it has had throughout.
+
+    If the window holds the very first run, that run is the baseline.
+    """
+    inside = earlier["inside"] & (earlier["order"] > first_run)
+    standing = {
+        row["series"]: signatures_of(row)
+        for row in records(latest(earlier.loc[~inside, ["series", "signature"]]))
+    }
+    for row in records(earlier.loc[inside, ["series", "signature"]].drop_duplicates()):
+        if row["series"] in standing:
+            standing[row["series"]] &= signatures_of(row)
+    return standing
 
 
 def last_worked(working: pd.DataFrame, past: Past) -> dict[Series, datetime]:

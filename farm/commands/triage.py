@@ -7,11 +7,13 @@ import typer
 
 from farm.commands import reporting
 from farm.commands.options import Database, open_store
+from farm.errors import UsageError
 from farm.history import History
 from farm.results import Category, Stage
 from reports.formats import markdown
 from reports.formats.data import group_json
-from reports.formats.wording import triage_sections
+from reports.formats.wording import no_failures_section, triage_sections
+from reports.rows import Filter
 
 
 class Format(StrEnum):
@@ -26,7 +28,7 @@ def triage(
     ] = None,
     since: reporting.Since = None,
     new: Annotated[
-        bool, typer.Option("--new", help="Only causes that some job did not have the time before.")
+        bool, typer.Option("--new", help="Only causes that some job gained in these runs.")
     ] = False,
     stage: Annotated[
         list[str] | None, typer.Option("--stage", metavar="STAGE", help="Only these stages.")
@@ -50,7 +52,12 @@ def triage(
     """
     only = reporting.make_filter(model, target, precision, hardware, engine)
     with open_store(db) as store:
-        window, groups = History(store).triage(since, run, only)
+        history = History(store)
+        window, groups = history.triage(since, run, only)
+        # "No failures" must not pass for good news where nothing was judged.
+        statuses = None if groups else history.statuses(window, only)
+    if window.inside and only != Filter() and statuses is not None and not statuses:
+        raise UsageError(f"no result {window.label} matches the filters")
 
     # Imported rows may have stages and categories of their own.
     stages = reporting.chosen("--stage", stage, sorted({*Stage, *(g.cause.stage for g in groups)}))
@@ -69,5 +76,8 @@ def triage(
         return
     scope = window.label if since else f"in run {window.inside[0].name}"
     scope += " that match" * bool(new or stages or categories)
-    sections = triage_sections(scope, shown, [g for g in groups if g.quiet and not everything])
+    if statuses is None:
+        sections = triage_sections(scope, shown, [g for g in groups if g.quiet and not everything])
+    else:
+        sections = [no_failures_section(scope, statuses)]
     reporting.emit(markdown.render(sections) if form is Format.MARKDOWN else sections, output)

@@ -13,6 +13,7 @@ from reports.findings import Change
 from reports.formats.document import one_line, printable
 from reports.formats.wording import commit_range, describe
 from reports.rows import Row, Series, records
+from reports.signatures import headline
 
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -58,7 +59,8 @@ def _add_outcome(
             for c in changes
         )
     elif row["status"] not in ("pass", "compiled"):
-        message, text = f"{row['status']}: {row['message'] or ''}", row["message"] or ""
+        text = row["message"] or ""
+        message = f"{row['status']}: {headline(text)}"
         outcome = ElementTree.SubElement(case, "error" if loud and row["failed"] else "skipped")
     else:
         return

@@ -18,9 +18,22 @@ _LINKED = re.compile(r"@(?=\w)|#(?=\d)|:(?=//)|\bwww(?=\.)")
 
 def render(sections: Sequence[Section]) -> str:
     rows = _MOST_ROWS
-    while len((text := _render(sections, rows)).encode()) > LIMIT and rows:
+    while not _fits(text := _render(sections, rows)) and rows:
         rows //= 2
+    # A triage has a section for each cause, and no rows to cut.
+    kept = len(sections)
+    while not _fits(text):
+        kept = kept * 9 // 10
+        text = f"{_render(sections[:kept], rows)}\n{_more(len(sections) - kept)}\n"
     return text
+
+
+def _fits(text: str) -> bool:
+    return len(text.encode()) <= LIMIT
+
+
+def _more(count: int) -> str:
+    return f"And {count:,} more; `--format json` has them all."
 
 
 def escape(text: str) -> str:
@@ -38,5 +51,5 @@ def _render(sections: Sequence[Section], most: int) -> str:
             table = [section.header, rule, *section.rows[:most]]
             blocks.append("\n".join(f"| {' | '.join(map(escape, row))} |" for row in table))
         if len(section.rows) > most:
-            blocks.append(f"And {len(section.rows) - most:,} more; `--format csv` has them all.")
+            blocks.append(_more(len(section.rows) - most))
     return "\n\n".join(blocks) + "\n"

@@ -16,6 +16,7 @@ from reports.formats.wording import (
     short_commit,
 )
 from reports.rows import FAMILY, Row, Series, records
+from reports.signatures import headline
 
 _FIELDS = [
     *FAMILY,
@@ -75,7 +76,7 @@ def _job(job: Series, rows: Sequence[Row], last: int) -> Section:
             short_commit(row["commit"]),
             *result_cells(row),
             "(other model file or shapes) " * (row["series"] != rows[-1]["series"])
-            + one_line(row["message"] or "", 100),
+            + one_line(headline(row["message"] or ""), 100),
         ]
         for row in rows[-last:]
     ]

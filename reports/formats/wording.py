@@ -8,6 +8,7 @@ from reports.analysis import Report
 from reports.findings import Change, Kind, Notice, Run
 from reports.formats.document import Section, Tone, counted, error_figure, figure, one_line
 from reports.rows import Row, Series, records
+from reports.signatures import headline
 from reports.triage import Group
 
 Labeller = Callable[[Series], str]
@@ -65,7 +66,7 @@ def changes_section(
             change.first_changed.name,
             commit_range(change),
             change.confidence,
-            one_line(change.detail.strip().partition("\n")[0], _WIDEST_DETAIL),
+            one_line(headline(change.detail), _WIDEST_DETAIL),
         ]
         for change in changes
     ]
@@ -207,6 +208,14 @@ def triage_sections(scope: str, groups: Sequence[Group], quiet: Sequence[Group])
     return sections
 
 
+def no_failures_section(scope: str, statuses: Counter[str]) -> Section:
+    if not statuses:
+        return Section(f"No results {scope}", tone=Tone.DOUBTFUL)
+    tally = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
+    tone = Tone.DOUBTFUL if statuses["infra"] else Tone.GOOD
+    return Section(f"No failures {scope}", [f"Results: {tally}."], tone=tone)
+
+
 def group_section(rank: int, group: Group) -> Section:
     cause = group.cause
     models = list(dict.fromkeys(job.model for job in (*group.new_jobs, *group.jobs)))
@@ -221,7 +230,7 @@ def group_section(rank: int, group: Group) -> Section:
         "models": ", ".join(models[:_MOST_MODELS]) + more,
         "first seen": name_run(group.first_seen),
         "last seen": name_run(group.last_seen),
-        "example": one_line(cause.example, 300) or "-",
+        "example": one_line(headline(cause.example), 500) or "-",
         "reproduce": group.reproduce,
     }
     if group.known:

@@ -50,11 +50,15 @@ def series(column, values, model="net", **fields):
 
 
 def verdicts(letters, model="net"):
-    """A night for each letter: P passes, F and G fail in two ways, I is lost, - is absent."""
+    """A night for each letter.
+
+    P passes, C is only compiled, F fails to compile and G to run, I is lost and - is absent.
+    """
     fields = {
         "P": {},
         "F": failure(),
         "G": failure("killed by SIGSEGV", "crash", status="crash", stage="run"),
+        "C": {"status": "compiled"},
         "I": failure("the node was lost", None, status="infra", stage=None),
     }
     return [row(n, model, **fields[letter]) for n, letter in enumerate(letters) if letter != "-"]

@@ -113,6 +113,7 @@ def test_every_format_takes_a_bare_history_and_an_empty_window(farm, form, lette
         ("report -o no/such/folder", "cannot write"),
         ("triage --run n9", "no run 'n9'"),
         ("triage --stage parsing", "parse"),
+        ("triage --model nobody", "matches the filters"),
         ("show nett", "did you mean net?"),
         ("compare n0 tvm", "'tvm' is no run"),
         ("known add 123456", "no stored failure"),
@@ -134,6 +135,31 @@ def test_triage_filters_and_dates_from_the_whole_history(farm):
     assert farm.json("triage", "--since", "1h") == []
     assert len(farm.json("triage", "--since", "n3")) == 2
     assert "No failures in run n5" in farm("triage", "--run", "n5")
+
+
+def test_triage_calls_new_what_began_in_its_window(farm):
+    farm.load(verdicts("FFFFF", "old"), verdicts("PPPGG", "recent"))
+    assert farm.json("triage", "--new") == []
+    for since in ("n1", "2020-01-01"):
+        assert [g["models"] for g in farm.json("triage", "--new", "--since", since)] == [["recent"]]
+
+
+def test_a_rerun_leaves_a_failure_new(farm):
+    farm.load(verdicts("PF"), [row(2, **failure(rerun_of="n1"))])
+    assert len(farm.json("triage", "--new")) == 1
+
+
+def test_triage_does_not_take_a_lost_night_for_a_good_one(farm):
+    farm.load(verdicts("FI"))
+    assert "1 infra" in farm("triage")
+    assert farm("triage", "--since", "1h").startswith("No results")
+
+
+def test_a_traceback_is_shown_by_its_exception(farm):
+    message = "Traceback (most recent call last):\n" + "  a frame\n" * 99 + "KeyError: 'gone'"
+    farm.load([row(0), row(1, **failure(message))])
+    for command in (["report"], ["triage"], ["show", "net"]):
+        assert "KeyError: 'gone'" in farm(*command)
 
 
 def test_a_known_failure_is_quiet_until_it_returns_after_a_fix(farm):

@@ -43,7 +43,14 @@ def test_markdown_fits_a_comment_when_everything_breaks():
     text = markdown.render(report_sections(report_on(rows), results=True))
     assert len(text.encode()) <= markdown.LIMIT
     assert "500 regressions" in text
-    assert "more; `--format csv`" in text
+    assert "more; `--format json`" in text
+
+
+def test_markdown_fits_a_comment_when_there_are_many_causes():
+    rows = [row(0, f"m{n}", **failure(category=f"c{n}")) for n in range(300)]
+    text = markdown.render(triage_sections("here", report_on(rows, None).failures, []))
+    assert len(text.encode()) <= markdown.LIMIT
+    assert f"And {300 - text.count('### ')} more" in text
 
 
 def test_no_csv_cell_is_a_formula(report):

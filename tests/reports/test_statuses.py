@@ -31,6 +31,11 @@ def told(changes):
         ("P--F", [("status", "n3")], []),
         ("PPF-", [("status", "n2")], []),
         ("---F", [], []),
+        ("PPGC", [("status", "n2")], []),
+        ("GGCG", [], []),
+        ("GGCC", [], []),
+        ("FFCC", [], [("status", "n2")]),
+        ("CCCF", [("status", "n3")], []),
     ],
 )
 def test_what_changed_after_the_second_night_and_still_has(letters, worse, better):
