@@ -32,7 +32,7 @@ from farm.text import one_line
 from model_zoo.skeleton import read_skeleton
 from reports.findings import Kind
 from reports.formats.document import Section, Tone, counted, error_figure
-from reports.signatures import Cause
+from reports.signatures import Cause, headline
 
 if TYPE_CHECKING:
     import compiler
@@ -343,7 +343,7 @@ def _row(result: Result) -> dict[str, object]:
 
 
 def _headline(result: Result) -> str:
-    return (result.message or "").partition("\n")[0]
+    return headline(result.message or "")
 
 
 def _tell(line: str) -> None:

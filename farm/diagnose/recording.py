@@ -32,17 +32,21 @@ def dissect(trials: Trials) -> Anatomy:
 
 
 def recordings(trials: Trials, anatomy: Anatomy) -> Iterator[Values]:
-    """For each input that the job is checked on, every value that a reference can compute."""
-    for feed in _feeds(trials):
-        values = dict(feed)
-        for nodes in _attempts(anatomy):
-            shown = [name for node in nodes for name in anatomy.writes[node]]
-            if found := evaluate(trials, anatomy.cut(nodes, feed, shown=shown)):
-                values |= found
-                break
-        if lacking := sum(name not in values for names in anatomy.writes for name in names):
-            trials.tell(f"no reference computes {lacking} of the values; ones stand in for them")
-        yield values
+    """One for each input that the job is checked on."""
+    return (record(trials, anatomy, feed) for feed in _feeds(trials))
+
+
+def record(trials: Trials, anatomy: Anatomy, feed: Values) -> Values:
+    """Every value that a reference can compute."""
+    values = dict(feed)
+    for nodes in _attempts(anatomy):
+        shown = [name for node in nodes for name in anatomy.writes[node]]
+        if found := evaluate(trials, anatomy.cut(nodes, feed, shown=shown)):
+            values |= found
+            break
+    if lacking := sum(name not in values for names in anatomy.writes for name in names):
+        trials.tell(f"no reference computes {lacking} of the values; ones stand in for them")
+    return values
 
 
 def evaluate(trials: Trials, piece: Piece) -> Values:

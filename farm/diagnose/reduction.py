@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from farm.diagnose.cutting import Anatomy, Piece, Values
-from farm.diagnose.recording import dissect, recordings
+from farm.diagnose.inlining import inlinings
+from farm.diagnose.recording import dissect, record, recordings
 from farm.diagnose.search import minimize
 from farm.diagnose.trials import Trials, shows
 from farm.errors import GateFailed
@@ -26,22 +27,32 @@ class _Search:
     anatomy: Anatomy
     values: Values
     cause: Cause
-    on_progress: Callable[[Reduced], None]
-    symbolic: bool = False
-    best: Reduced | None = None
+    on_progress: Callable[[Piece, Result], None]
+    _symbolic: bool = False
     _seen: dict[tuple[bool, tuple[int, ...]], bool] = field(default_factory=dict)
 
-    def fails(self, nodes: Sequence[int]) -> bool:
-        key = (self.symbolic, tuple(nodes))
+    def shrink(self, guesses: Sequence[Sequence[int]] = ()) -> bool:
+        """From the first guess that fails, else from all nodes. False if not even they fail."""
+        nodes = next(filter(self._fails, [*guesses, range(len(self.anatomy.nodes))]), None)
+        if nodes is None:
+            return False
+        nodes = minimize(nodes, self._fails)
+        if self.anatomy.is_dynamic:
+            # Some nodes may be there only to hand an open axis on to the one at fault.
+            self._symbolic = True
+            minimize(nodes, self._fails)
+        return True
+
+    def _fails(self, nodes: Sequence[int]) -> bool:
+        key = (self._symbolic, tuple(nodes))
         if nodes and key not in self._seen:
-            piece = self.anatomy.cut(nodes, self.values, symbolic=self.symbolic)
+            piece = self.anatomy.cut(nodes, self.values, symbolic=self._symbolic)
             result = self.trials.run_piece(piece)
             self._seen[key] = same = shows(result, self.cause)
             outcome = "fails the same way" if same else result.status
             self.trials.tell(f"{counted(len(nodes), 'node')}: {outcome}")
             if same:
-                self.best = Reduced(piece, result, len(self.anatomy.nodes))
-                self.on_progress(self.best)
+                self.on_progress(piece, result)
         return self._seen.get(key, False)
 
 
@@ -54,17 +65,26 @@ def reduce_model(
     blamed = {failure.node, *(blocker.node for blocker in failure.blockers)} - {None, ""}
     guesses = [[node] for node in everything if anatomy.nodes[node].name in blamed][:8]
     guesses.append([node for node in everything if not anatomy.is_constant(node)])
+    best: Reduced | None = None
+
+    def improve(piece: Piece, result: Result) -> None:
+        nonlocal best
+        best = Reduced(piece, result, len(everything))
+        on_progress(best)
+
+    def shrink_inside(piece: Piece) -> bool:
+        for model in inlinings(piece.model):
+            flat = Anatomy(model, model)
+            if _Search(trials, flat, record(trials, flat, piece.feed), cause, improve).shrink():
+                return True
+        return False
 
     for values in recordings(trials, anatomy):
-        search = _Search(trials, anatomy, values, cause, on_progress)
-        if nodes := next(filter(search.fails, [*guesses, everything]), None):
-            nodes = minimize(nodes, search.fails)
-            if anatomy.is_dynamic:
-                # Some nodes may be there only to hand an open axis on to the one at fault.
-                search.symbolic = True
-                minimize(nodes, search.fails)
-            assert search.best
-            return search.best
+        _Search(trials, anatomy, values, cause, improve).shrink(guesses)
+        if best:
+            while shrink_inside(best.piece):
+                pass
+            return best
     raise GateFailed(
         "the failure does not repeat on the model's nodes with one recorded input: it may be "
         "flaky, need several calls, or lie in the file outside its nodes"

@@ -78,6 +78,14 @@ hang = _engine(_hang)
 two_faults = _engine(_two_faults)
 
 
+def _wrong_anywhere(model, device):
+    """Inside subgraphs and functions too."""
+    return _session(onnx.load_from_string(model.SerializeToString().replace(b"Tanh", b"Atan")))
+
+
+wrong_anywhere = SimpleNamespace(prepare=_wrong_anywhere)
+
+
 def _evaluator(model, device):
     """ONNX Runtime computes fp16 graphs in fp32 on a CPU. NumPy rounds after each node."""
     evaluator = ReferenceEvaluator(model)

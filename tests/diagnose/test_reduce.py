@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from farm.diagnose.cutting import Anatomy
+from farm.diagnose.inlining import inlinings
 from farm.diagnose.search import minimize, shortest
 
 ENGINES = "--engine tests.diagnose.engines"
@@ -104,3 +106,36 @@ def test_a_cut_keeps_constants_constant_and_feeds_what_a_branch_captures():
     onnx.checker.check_model(piece.model, full_check=True)
     assert list(piece.feed) == ["go", "outer"]
     assert [tensor.name for tensor in piece.model.graph.initializer] == ["size"]
+
+
+NESTED = """
+<ir_version: 8, opset_import: ["" : 17, "local" : 1]>
+nested (float[4] x) => (float[4] y) <int64 trips = {2}, bool yes = {1}> {
+    y = Loop(trips, yes, x) <body = each (int64 i, bool go, float[4] v) => (bool on, float[4] w) {
+        on = Identity(go)
+        w = If(go) <
+            then_branch = a () => (float[4] r) { e = Exp(v) r = local.squash(e) },
+            else_branch = b () => (float[4] s) { s = Neg(x) }
+        >
+    }>
+}
+<domain: "local", opset_import: ["" : 17]>
+squash (p) => (q) { t = Tanh(p) q = Abs(t) }
+"""
+
+
+def test_a_loop_a_branch_and_a_function_are_opened():
+    model = onnx.parser.parse_model(NESTED)
+    flat = next(inlinings(next(inlinings(next(inlinings(model))))))
+    x = np.array([-1, 0, 1, 2], np.float32)
+    (y,) = ReferenceEvaluator(flat).run(None, {"x": x})
+    np.testing.assert_allclose(y, np.tanh(np.exp(x)), rtol=1e-6)
+    assert not list(inlinings(flat))
+
+
+@pytest.mark.slow
+def test_a_fault_inside_a_loop_is_reduced_to_its_node(farm):
+    onnx.save(onnx.parser.parse_model(NESTED), "nested.onnx")
+    reduced = farm(f"reduce nested.onnx {ENGINES}:wrong_anywhere")
+    assert (reduced["status"], reduced["operators"]) == ("inaccurate", ["Tanh"])
+    onnx.checker.check_model("nested-reduced/model.onnx", full_check=True)
