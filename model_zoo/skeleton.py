@@ -93,12 +93,8 @@ def default_opset(model: onnx.ModelProto) -> int | None:
 
 def external_files(model: onnx.ModelProto) -> dict[str, int]:
     """Each external-data file that the model names, with the least size that it must have."""
-    tensors = [tensor for graph in all_graphs(model) for tensor in graph.initializer]
-    tensors += [a.t for node in all_nodes(model) for a in node.attribute if a.HasField("t")]
     sizes: dict[str, int] = {}
-    for tensor in tensors:
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            continue
+    for tensor in _external_tensors(model):
         fields = {entry.key: str(entry.value) for entry in tensor.external_data}
         location = fields.get("location", "")
         place = Path(location)
@@ -109,6 +105,25 @@ def external_files(model: onnx.ModelProto) -> dict[str, int]:
         end = sum(int(number) for number in extent if number.isdecimal())
         sizes[location] = max(sizes.get(location, 0), end)
     return sizes
+
+
+def load_with_weights(path: Path) -> onnx.ModelProto:
+    """As `onnx.load`, which refuses external data behind a link, as in the hub's own cache."""
+    model: onnx.ModelProto = onnx.load(path, format="protobuf", load_external_data=False)
+    for tensor in _external_tensors(model):
+        location = next(entry for entry in tensor.external_data if entry.key == "location")
+        file = (path.parent / location.value).resolve()
+        location.value = file.name
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return model
+
+
+def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    tensors = [tensor for graph in all_graphs(model) for tensor in graph.initializer]
+    tensors += [a.t for node in all_nodes(model) for a in node.attribute if a.HasField("t")]
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _not_onnx(path: Path, head: bytes) -> FetchError:

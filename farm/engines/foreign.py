@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from farm.engines.interface import Compiled, Device, Engine, Feed, Refusal, Request, processor_name
 from farm.results import Category, Stage
+from model_zoo.skeleton import load_with_weights
 
 _PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -130,7 +131,7 @@ def _gpu_name(target: str) -> str:
 def _load(request: Request) -> onnx.ModelProto:
     """The interface has no word for precision, so for fp16 the model itself is converted."""
     try:
-        model: onnx.ModelProto = onnx.load(request.path, format="protobuf")
+        model: onnx.ModelProto = load_with_weights(request.path)
     except (DecodeError, onnx.checker.ValidationError) as error:
         raise Refusal(Category.INVALID_MODEL, f"cannot read the model: {error}") from error
     if request.precision == "fp32":

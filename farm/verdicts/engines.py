@@ -8,12 +8,16 @@ import numpy as np
 import onnx
 
 from farm.verdicts.records import Outputs, Reference
+from farm.verdicts.saturation import may_saturate, with_unsigned_weights
 from model_zoo import Feed, Model, pinned_shapes
-from model_zoo.skeleton import all_nodes
+from model_zoo.model import declared_dtype
+from model_zoo.skeleton import all_nodes, load_with_weights
 
 Run = Callable[[Feed], Outputs]
 
 OUTSIDE = (Reference.ONNXRUNTIME, Reference.ONNX_REFERENCE)
+
+_FROM_AN_EXTENSION = 2  # NumPy's mark on bfloat16, the 8-bit floats and the sub-byte types.
 
 
 class Refused(Exception):
@@ -45,11 +49,8 @@ def open_engine(reference: Reference, model: Model, threads: int | None = None) 
 def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int | None) -> Outputs:
     """Values from inside the graph, by ONNX Runtime."""
     with _refusals():
-        proto = onnx.load(model.path, format="protobuf", load_external_data=False)
-        known = model.output_names
-        proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in known)
-        session = _session(proto.SerializeToString(), model, threads)
-        return dict(zip(names, session.run(list(names), feed), strict=True))
+        inner = [name for name in names if name not in model.output_names]
+        return dict(zip(names, _session(model, threads, inner).run(list(names), feed), strict=True))
 
 
 @contextmanager
@@ -70,11 +71,15 @@ def _as_value(output: Any) -> Any:
 
 
 def _onnxruntime(model: Model, threads: int | None) -> Callable[[Feed], Sequence[Any]]:
-    session = _session(str(model.path), model, threads)
+    for port in (*model.required_inputs, *model.skeleton.graph.output):
+        dtype = declared_dtype(port.type)
+        if dtype is not None and dtype.isbuiltin == _FROM_AN_EXTENSION:
+            raise ValueError(f"its Python interface cannot pass {dtype} tensors")
+    session = _session(model, threads)
     return lambda feed: list(session.run(model.output_names, feed))
 
 
-def _session(source: str | bytes, model: Model, threads: int | None) -> Any:
+def _session(model: Model, threads: int | None, more_outputs: Sequence[str] = ()) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -85,9 +90,11 @@ def _session(source: str | bytes, model: Model, threads: int | None) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A few runs don't repay a second, packed copy of the weights.
     options.add_session_config_entry("session.disable_prepacking", "1")
-    # Without this, 8-bit products saturate on x86 processors that lack VNNI, and only on those.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    if isinstance(source, bytes):
+    source: str | bytes = str(model.path)
+    if (saturates := may_saturate(model.skeleton)) or more_outputs:
+        proto = onnx.load(model.path, format="protobuf", load_external_data=False)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in more_outputs)
+        source = (with_unsigned_weights(proto) if saturates else proto).SerializeToString()
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(model.path.parent))
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -99,7 +106,7 @@ def _onnx_reference(model: Model) -> Callable[[Feed], Sequence[Any]]:
     for node in all_nodes(model.skeleton):
         if flaw := _known_flaw(node, model.opset or 0):
             raise ValueError(f"it is known to be wrong on {flaw}")
-    evaluator = ReferenceEvaluator(onnx.load(model.path, format="protobuf"))
+    evaluator = ReferenceEvaluator(load_with_weights(model.path))
     return lambda feed: list(evaluator.run(None, feed))
 
 

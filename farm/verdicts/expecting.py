@@ -24,8 +24,8 @@ from model_zoo import (
 )
 from model_zoo.cache import key_of
 
-RECIPE = 2
-"""Part of the cache key: raise it with any change to how inputs are made or chosen."""
+RECIPE = 3
+"""Part of the cache key: raise it with any change to how inputs or references are made."""
 
 _NO_REFERENCE = (
     "no reference runs this model on the inputs that were tried; "

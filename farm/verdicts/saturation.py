@@ -31,6 +31,7 @@ _PRODUCTS = {
     "QLinearMatMul": [_Operands(3, 5, (0, 2))],
     "QGemm": [_Operands(3, 5, (0, 2))],
     "MatMulInteger": [_Operands(1, 3, (0, 2))],
+    "ConvInteger": [_Operands(0, 2, (1, 3))],  # Its kernel has the image in the weights' place.
     "MatMulIntegerToFloat": [_Operands(1, 5, (0, 4))],
     "DynamicQuantizeMatMul": [_Operands(1, 3)],
     "QAttention": [_Operands(1, 7, (0, 6))],

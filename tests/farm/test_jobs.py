@@ -15,6 +15,7 @@ from farm.jobs import Job, Supervisor, SupervisorLost, machine
 from farm.jobs.messages import Share
 from tests.environment import need
 from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
+from tests.model_zoo.samples import save_external
 
 MARK = secrets.token_hex(8)
 
@@ -116,6 +117,13 @@ def test_fp16_reaches_another_engine(run):
     assert run("Tanh", engine="onnxruntime").rel_error < 1e-6
     half = run("Tanh", engine="onnxruntime", precision="fp16")
     assert (half.status, half.tolerance) == ("pass", 2e-2)
+
+
+def test_another_engine_gets_weights_that_lie_behind_a_link(supervisor, tmp_path):
+    model = save_external(tmp_path / "snapshot/model.onnx")
+    link = model.with_name("weights.bin")
+    link.symlink_to(link.rename(tmp_path / "blob"))
+    assert supervisor.run(job_for(model, "onnxruntime.backend")).status == "pass"
 
 
 def test_hints_and_tolerance_reach_the_verdict(run):

@@ -88,6 +88,23 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     assert verdicts.expect(model, Settings(cache=model.path / "cache")).cases
 
 
+@pytest.mark.parametrize(
+    ("operator", "data", "kernel"),
+    [("MatMulInteger", np.uint8, np.int8), ("ConvInteger", np.int8, np.uint8)],
+)
+def test_the_largest_8_bit_products_are_exact_on_any_processor(expect, operator, data, kernel):
+    hints = InputHints(values={"x": np.iinfo(data).max})
+    graph = f"({data.__name__}[1, 8, 8, 8] x) => (int32[] y) {{ y = {operator}(x, w) }}"
+    (case,) = expect(graph, hints, w=np.full((1, 8, 8, 8), np.iinfo(kernel).max, kernel)).cases
+    depth = 8**3 if operator == "ConvInteger" else 8
+    assert set(case.expected["y"].flat) == {255 * 127 * depth}
+
+
+def test_types_that_onnx_runtime_cannot_return_go_to_onnx_reference(expect):
+    expectation = expect("(float[9] x) => (bfloat16[9] y) { y = Cast<to = 16>(x) }")
+    assert expectation.reference is Reference.ONNX_REFERENCE
+
+
 def test_old_opsets_go_to_onnx_reference(expect):
     expectation = expect("(float[2, 3] x) => (float[2, 3] y) { y = Add(x, x) }", opset=6)
     assert expectation.reference is Reference.ONNX_REFERENCE
