@@ -174,20 +174,20 @@ def bisect(
     if passes == (good is not None) or (passes and (bad or kind or repo or build)):
         raise UsageError("give either --passes, or --good COMMIT with --bad COMMIT")
     kinds = chosen("--kind", [kind.replace("speed", Kind.LATENCY)] if kind else [], list(Kind))
+    if len(kinds) > 1:
+        raise UsageError("--kind takes one kind")
     flags = {"timeout": timeout, "memory": memory, "tolerance": tolerance, "engine": engine}
     subject = examined(model, load_config(config), target=target, precision=precision, **flags)
     if good is None:
         return _bisect_passes(subject, output)
     places = [repo] if repo else [Path.cwd(), subject.engine_location.parent]
-    found = commits.bisect_commits(
-        subject.jobs,
-        subject.settings,
-        (good, bad or "HEAD"),
-        Kind(kinds[0]) if kinds else None,
-        repository_with(good, places),
-        build,
-        _tell,
+    code = commits.Code(
+        repository=repository_with(good, places),
+        engine_location=subject.engine_location,
+        build=build,
     )
+    ends, wanted = (good, bad or "HEAD"), Kind(kinds[0]) if kinds else None
+    found = commits.bisect_commits(subject.jobs, subject.settings, ends, wanted, code, _tell)
     return _print_commit(found, output)
 
 

@@ -70,24 +70,34 @@ class GuiltyCommit:
     """One; or several, where some of them could not be tested."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Code:
+    """Where the engine's commits are, and how one of them is made ready to import."""
+
+    repository: Path
+    engine_location: Path
+    """Of the top-level module or package, as it is now."""
+    build: str | None
+
+
 def bisect_commits(
     jobs: Sequence[Job],
     settings: model_zoo.Settings,
     ends: tuple[str, str],
     kind: Kind | None,
-    repository: Path,
-    build: str | None,
+    code: Code,
     tell: Tell,
 ) -> GuiltyCommit:
     """Bisect the first of `jobs` that is worse at the second of `ends` than at the first.
 
     Without `kind`, the gravest difference counts.
     """
+    repository = code.repository
     good, bad = (resolve(repository, revision) for revision in ends)
     if good == bad or git(repository, "merge-base", "--is-ancestor", bad, good).returncode == 0:
         raise UsageError(f"--bad {ends[1]} is not later than --good {ends[0]}")
     with tempfile.TemporaryDirectory(prefix="farm-bisect-") as scratch:
-        tree = _Tree(repository, Path(scratch), settings, build)
+        tree = _Tree(code, Path(scratch), settings)
         job, test = _choose_test(tree, jobs, (good, bad), kind, tell)
         outcome = tree.git("bisect", "start", bad, good, "--", may_fail=True)
         while not outcome.returncode and len(tree.suspects()) > 1:
@@ -113,11 +123,15 @@ class _Untestable(Exception):
 class _Tree:
     """A clone that borrows the repository's objects, and leaves no trace in it."""
 
-    def __init__(
-        self, origin: Path, scratch: Path, settings: model_zoo.Settings, build: str | None
-    ) -> None:
+    def __init__(self, code: Code, scratch: Path, settings: model_zoo.Settings) -> None:
         self._scratch, self._path = scratch, scratch / "tree"
-        self._settings, self._build = settings, build
+        self._settings, self._build = settings, code.build
+        origin = code.repository
+        top = Path(git(origin, "rev-parse", "--show-toplevel").stdout.strip()).resolve()
+        folder = code.engine_location.parent.resolve()
+        self._import_roots: list[Path | str] = [".", "src", "python"]
+        if folder.is_relative_to(top):
+            self._import_roots.insert(0, folder.relative_to(top))
         source = (origin / git(origin, "rev-parse", "--git-common-dir").stdout.strip()).resolve()
         _succeeded(git(scratch, "clone", "--shared", "--no-checkout", str(source), "tree"))
 
@@ -151,7 +165,7 @@ class _Tree:
 
     def _supervisor(self, engine: str) -> Supervisor:
         package = "compiler" if engine == OWN_ENGINE else engine.split(":")[0].split(".")[0]
-        roots = [self._path, *(self._path / name for name in ("src", "python"))]
+        roots = [self._path / root for root in self._import_roots]
         root = next((r for r in roots if any([*r.glob(package), *r.glob(f"{package}.*")])), None)
         if root is None and not self._build:
             raise _Untestable(f"it has no module {package}; see --repo and --build")

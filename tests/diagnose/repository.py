@@ -24,13 +24,13 @@ def git(*arguments):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
-def make_history(*faults):
-    """A repository here with a commit of engine.py for each fault."""
+def make_history(*faults, file="engine.py"):
+    """A repository here with a commit of the engine for each fault."""
     git("init")
     commits = []
     for number, fault in enumerate(faults):
-        Path("engine.py").write_text(ENGINE.format(fault=fault))
-        git("add", "engine.py")
+        Path(file).write_text(ENGINE.format(fault=fault))
+        git("add", file)
         git("commit", "--allow-empty", "-m", f"Change {number}")
         commits.append(git("rev-parse", "HEAD"))
     return commits

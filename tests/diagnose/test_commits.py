@@ -49,6 +49,7 @@ def test_ends_that_agree_leave_nothing_to_bisect(farm):
     [
         ("--good HEAD --bad HEAD~1", "not later"),
         ("--good nowhere", "has the commit 'nowhere'"),
+        ("--good HEAD~1 --kind status,latency", "one kind"),
         ("--passes", "own compiler"),
         ("--passes --good HEAD", "either"),
         ("", "either"),
@@ -57,3 +58,11 @@ def test_ends_that_agree_leave_nothing_to_bisect(farm):
 def test_wrong_usage(farm, flags, complaint):
     make_history("", "")
     assert complaint in farm(f"bisect chain.onnx --engine engine.py {flags}", code=2)
+
+
+@pytest.mark.slow
+def test_an_engine_may_lie_in_any_folder_of_its_repository(farm):
+    Path("tools").mkdir()
+    commits = make_history("", "y = y * 2", "y = y * 2", file="tools/engine.py")
+    found = farm(f"bisect chain.onnx --engine tools/engine.py --precision fp32 --good {commits[0]}")
+    assert found["commit"] == commits[1]
