@@ -12,6 +12,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
+from ray.job_config import JobConfig
 
 from farm.cluster.environment import amd_gpus
 from farm.errors import FarmError, UsageError
@@ -49,6 +51,7 @@ def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
     with temp_dir() as folder:
         try:
             _init(
+                search_path=list(map(os.path.abspath, sys.path)),
                 address="local",
                 include_dashboard=False,
                 num_gpus=max(_gpu_count(), int(at_least_one_gpu)),
@@ -143,8 +146,19 @@ def _silence() -> None:
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
 
 
-def _init(**settings: Any) -> None:
-    ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **settings)
+class _WithoutCurrentFolder(JobConfig):
+    """Ray puts the driver's current folder first on every worker's module path, unless told this.
+
+    An `onnx/` there would hide the library, and a node's stale checkout the code that is shipped.
+    """
+
+    def _runtime_env_has_working_dir(self) -> bool:
+        return True
+
+
+def _init(search_path: list[str] | None = None, **settings: Any) -> None:
+    job = _WithoutCurrentFolder(_py_driver_sys_path=search_path)
+    ray.init(job_config=job, log_to_driver=False, logging_level=logging.CRITICAL, **settings)
 
 
 def _gpu_count() -> int:

@@ -81,7 +81,8 @@ class Farm:
         log = self.folder / f"process-{len(self.started)}"
         with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
             process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", "farm", *map(str, arguments)],
+                # As the installed command does, without the current folder on the module path.
+                [*wrapper, sys.executable, "-P", "-m", "farm", *map(str, arguments)],
                 cwd=self.folder,
                 env=self.environment | {"FARM_DB": self.db} | environment,
                 stdout=out,

@@ -82,6 +82,7 @@ def test_a_cluster_runs_the_drivers_code_and_sets_a_broken_node_aside(farm):
     with (code / "farm/engines/interface.py").open("a") as source:
         source.write("def processor_name(): return 'shipped'\n")
     shutil.copy(FAULTY, code)
+    (farm.folder / "model_zoo.py").write_text("raise ImportError('a stale checkout')")
     sweep = ("sweep", "models", "--address", head.address, *WITH_FAULTY)
     sweep += ("--engine", code / "faulty_engine.py")
 

@@ -17,6 +17,7 @@ def test_a_planted_fault_is_reported_triaged_and_confirmed(farm):
     models = {"abs": ["Abs"], "abs-tanh": ["Abs", "Tanh"], "neg": ["Neg"], "tanh": ["Tanh"]}
     for name, operators in models.items():
         write_model(farm.folder / f"models/{name}.onnx", *operators)
+    (farm.folder / "onnx.py").write_text("raise ImportError('the current folder is not a library')")
 
     before = farm.run("sweep", "models", "--run", "before", *WITH_FAULTY, "--fail-on-failure")
     assert before.out() == "Run before: 4 of 4 jobs passed\n"
