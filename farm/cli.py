@@ -1,8 +1,6 @@
 """The `farm` command. Only the module of the command that is called gets imported."""
 
 import importlib
-import io
-import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -10,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from farm import streams
 from farm.errors import FarmError, UsageError
 from farm.text import one_line
 
@@ -44,24 +43,24 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # cron's locale may not have a model's letters.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    streams.protect()
     try:
         command = typer.main.get_command(_application(called=arguments[0]))
-        code = command.main(arguments, prog_name="farm", standalone_mode=False)
-        sys.stdout.flush()
+        try:
+            code = command.main(arguments, prog_name="farm", standalone_mode=False)
+        finally:
+            sys.stdout.flush()
     except FarmError as error:
         return _fail(str(error), error.exit_code)
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
-    except BrokenPipeError:
-        # The reader has seen enough. Without this, Python complains again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
+        if isinstance(error, PermissionError) and error.filename:
+            return _fail(f"cannot use {error.filename}: {error.strerror}", UsageError.exit_code)
         # Click's exceptions have no name that is public in every supported Typer.
         if describe := getattr(error, "format_message", None):
-            return _fail(describe(), UsageError.exit_code)
+            called = getattr(getattr(error, "ctx", None), "command_path", "farm")
+            return _fail(f"{describe()} (see `{called} --help`)", UsageError.exit_code)
         traceback.print_exc()
         return FarmError.exit_code
     return code if isinstance(code, int) else 0

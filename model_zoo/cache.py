@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -69,6 +70,12 @@ class Cache:
             yield folder / _CONTENT
         finally:
             os.close(use)
+
+    def check_writable(self) -> None:
+        """Writes no data: on a full disk, the cache may still make room by evicting."""
+        with self._disk_errors():
+            self.root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.root).close()
 
     def holds(self, key: str) -> bool:
         folder = self._folder(key)
@@ -175,7 +182,7 @@ class Cache:
             yield
         except OSError as error:
             full = error.errno in {errno.ENOSPC, errno.EDQUOT}
-            cause = "its disk is full" if full else str(error)
+            cause = "its disk is full" if full else error.strerror or str(error)
             message = f"cannot write the cache at {self.root}: {cause}"
             raise FetchError(message, "download", transient=True) from error
 

@@ -1,5 +1,6 @@
 """From a reference to a model on disk. This runs on the worker."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -49,7 +50,7 @@ def pull(ref: ModelRef, settings: Settings | None = None) -> None:
 def is_cached(ref: ModelRef, settings: Settings) -> bool:
     """Whether this node has the model: in its cache, or as a file of the user's."""
     if ref.origin is Origin.LOCAL:
-        return Path(ref.path).exists()
+        return os.access(ref.path, os.F_OK)  # `Path.exists` raises in a folder that is locked.
     return Cache(settings).holds(cache_key(ref) or "")
 
 

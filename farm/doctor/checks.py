@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -127,12 +126,11 @@ def _database(location: str) -> Look:
 def _cache(zoo: model_zoo.Settings) -> Look:
     folder = zoo.cache_folder
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"\0")
-    except OSError as error:
-        return State.PROBLEM, f"cannot write in {folder} ({error.strerror}): set FARM_CACHE"
-    return State.OK, f"{folder}, {model_zoo.format_size(shutil.disk_usage(folder).free)} free"
+        model_zoo.Cache(zoo).check_writable()
+    except model_zoo.FetchError as error:
+        return State.PROBLEM, f"{error}; set FARM_CACHE"
+    free = shutil.disk_usage(folder).free
+    return State.OK if free else State.PROBLEM, f"{folder}, {model_zoo.format_size(free)} free"
 
 
 def _hub(zoo: model_zoo.Settings) -> Look:

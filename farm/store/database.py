@@ -1,6 +1,7 @@
 """Reaching a database, and bringing its tables up to date. No message here shows a password."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ class Unavailable(FarmError):
 
 
 class Missing(UsageError):
-    """There is no such SQLite file."""
+    """There is no such SQLite file, or it holds something else."""
 
 
 class Database:
@@ -34,10 +35,16 @@ class Database:
         self.name = _shown(self._url)
         self._sqlite = self._url.get_backend_name() == "sqlite"
         if self._sqlite:
-            _prepare_file(Path(self.name), create)
+            _check_file(Path(self.name), create)
+            if not create and _is_archived(Path(self.name)):
+                place = Path(self.name).absolute().as_uri()
+                self._url = self._url.set(database=place, query={"uri": "1", "immutable": "1"})
         self._engine = self._create_engine()
         try:
-            self._migrate()
+            self._migrate(create)
+        except UsageError:
+            self.close()
+            raise
         except Unavailable as error:
             self.close()
             raise UsageError(str(error)) from None
@@ -91,10 +98,13 @@ class Database:
             sa.event.listen(engine, "connect", _configure_sqlite)
         return engine
 
-    def _migrate(self) -> None:
+    def _migrate(self, create: bool) -> None:
         with self.reading() as connection:
             if _revision(connection) == REVISION:
                 return
+            tables = sa.inspect(connection).get_table_names()
+            if tables and "alembic_version" not in tables and not create:
+                raise Missing(f"the database {self.name} is another program's: it has no results")
             if self._sqlite:
                 # Lets a report read while sweeps write. The file keeps the setting.
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
@@ -153,13 +163,23 @@ def _secrets(url: sa.URL) -> list[str]:
     return [secret for secret in given if secret]
 
 
-def _prepare_file(path: Path, create: bool) -> None:
+def _check_file(path: Path, create: bool) -> None:
+    if path.is_dir():
+        raise UsageError(f"the database {path} is a folder: name a file in it")
     if path.exists():
         return
     if not create:
         raise Missing(f"there is no database at {path}: run `farm sweep` first, or give --db")
     if not path.parent.is_dir():
         raise UsageError(f"cannot create the database {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot create the database {path}: its folder is read-only")
+
+
+def _is_archived(path: Path) -> bool:
+    """Whether no sweep has it open, and this user cannot make the log that even a reader needs."""
+    path = path.resolve()
+    return not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

@@ -233,7 +233,7 @@ def _insert_run(connection: sa.Connection, run: Run) -> int:
 
 def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> int:
     stored = connection.execute(runs.select().where(runs.c.name == storable(run.name))).first()
-    if stored is not None and stored.commit != run.commit:
+    if stored is not None and stored.commit != _plain(run.commit):
         raise UsageError(
             f"the run {run.name!r} is already stored with the commit {stored.commit}, "
             f"not {run.commit}: rename the one to be imported"

@@ -16,6 +16,7 @@ from reports.formats.document import counted, error_figure, figure
 _WIDEST_NAME = 40
 _MOST_ACTIVE = 8
 _MOST_FAILURES = 20
+_NOT_OURS = (Status.INFRA, Status.BAD_REFERENCE)
 
 
 class Display:
@@ -39,7 +40,7 @@ class Display:
         self._live.stop()
 
     def notice(self, message: str) -> None:
-        self._print(Text(one_line(message)))
+        self._console.print(Text(one_line(message)))
 
     def activity(self, lines: Sequence[str]) -> None:
         shown = (Text(one_line(line), "dim", no_wrap=True) for line in lines[:_MOST_ACTIVE])
@@ -49,7 +50,7 @@ class Display:
         self._done += 1
         self._bar.advance(self._task)
         colour = "green" if result.status.ok else "yellow" if result.status in _NOT_OURS else "red"
-        self._print(
+        self._console.print(
             Text.assemble(
                 (f"{self._done:>{len(str(self._total))}}/{self._total} ", "dim"),
                 f"{one_line(result.model):<{self._width}} {result.precision} ",
@@ -57,15 +58,6 @@ class Display:
                 f" {outcome(vars(result))}",
             )
         )
-
-    def _print(self, text: Text) -> None:
-        try:
-            self._console.print(text)
-        except (OSError, SystemExit):  # A closed terminal or a log on a full disk ends no sweep.
-            self._console.quiet = True
-
-
-_NOT_OURS = (Status.INFRA, Status.BAD_REFERENCE)
 
 
 def outcome(row: Mapping[str, Any]) -> str:

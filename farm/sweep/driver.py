@@ -54,10 +54,11 @@ class Driver:
         self, *, resumed: bool, stop: signal.Signals, on_start: Callable[[Run], None]
     ) -> None:
         """A run is stored once a worker is up, so a sweep that cannot start leaves none."""
+        zoo = zoo_settings(self._config)
         local = (model for model in self._models if model.origin is model_zoo.Origin.LOCAL)
         dispatcher = Dispatcher(
             self._jobs,
-            local=[model.name for model in local if Path(model.path).exists()],
+            local=[model.name for model in local if model_zoo.is_cached(model, zoo)],
             on_result=self._record,
             on_notice=self._display.notice,
         )

@@ -17,12 +17,14 @@ from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import model_zoo
 from farm import provenance
 from farm.config import Config
 from farm.errors import FarmError, UsageError
 from farm.jobs import Job
 from farm.store import Run, RunState, Store
 from farm.sweep.code import EngineCode
+from farm.sweep.plan import zoo_settings
 from farm.text import one_line
 
 # Ctrl-C reaches parent and child, and `kill` only the parent. So the child heeds only this one.
@@ -77,6 +79,8 @@ def drive(
     resumed: bool,
 ) -> Run:
     """Returns the run, under the name that it was stored with, once every job has a result."""
+    if config.address is None:
+        _check_cache(config)
     context = multiprocessing.get_context("fork")
     news, telling = context.Pipe(duplex=False)
 
@@ -110,6 +114,14 @@ def drive(
         print(f"Interrupted; {resume}", file=sys.stderr)
         raise ending
     raise FarmError(f"{ending}; {resume}")
+
+
+def _check_cache(config: Config) -> None:
+    """Every job takes its locks there, so without it a night would yield only `infra`."""
+    try:
+        model_zoo.Cache(zoo_settings(config)).check_writable()
+    except model_zoo.FetchError as error:
+        raise UsageError(f"{error}; name another folder with --cache or FARM_CACHE") from None
 
 
 @contextmanager

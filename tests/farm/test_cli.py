@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -44,6 +45,8 @@ def test_every_command_has_help(cli, command):
         ("results --format xml", "xml"),
         ("import missing.json", "cannot read missing.json"),
         ("rerun", "--regressed"),
+        ("zoo", "see `farm zoo --help`"),
+        ("sweep --cache junk", "cannot write the cache"),
         ("node start", "give --head"),
         ("node start --address 127.0.0.1:PORT", "no cluster answers"),
         ("sweep --address 127.0.0.1:PORT", "no cluster answers"),
@@ -55,6 +58,32 @@ def test_wrong_usage_is_one_line_and_exit_2(cli, tmp_path, arguments, cause):
     printed = cli(*arguments.replace("PORT", str(free_port())).split())
     assert (printed.code, printed.out, printed.err.count("\n")) == (2, "", 1)
     assert cause in printed.err
+
+
+GATE = """
+import sys, farm.cli, farm.errors, farm.provenance
+def gate():
+    print("x" * 100_000)
+    raise farm.errors.GateFailed("it got worse")
+farm.provenance.package_version = gate
+sys.exit(farm.cli.main(["--version"]))
+"""
+
+
+@pytest.mark.parametrize(("arguments", "code"), [(("-m", "farm", "-h"), 0), (("-c", GATE), 1)])
+def test_a_reader_that_leaves_does_not_change_the_exit_code(arguments, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as gone:
+        command = [sys.executable, *arguments]
+        assert subprocess.call(command, cwd=ROOT, stdout=gone, stderr=gone) == code
+
+
+def test_output_that_does_not_fit_its_disk_is_one_line_and_exit_3():
+    command = ["sh", "-c", '"$0" -m farm --version > /dev/full', sys.executable]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (3, 1)
+    assert "cannot write the output" in done.stderr
 
 
 def test_the_commit_is_that_of_the_checkout_which_tracks_the_code(tmp_path):

@@ -69,6 +69,24 @@ def test_a_database_of_a_later_release_is_refused(tmp_path):
         Store.open(path)
 
 
+def test_reading_another_programs_database_leaves_it_alone(cli, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "other.db")) as connection:
+        connection.executescript("CREATE TABLE notes (text)")
+    before = path.read_bytes()
+    printed = cli("results", "--db", path)
+    assert (printed.code, "another program's" in printed.err) == (2, True)
+    assert path.read_bytes() == before
+
+
+def test_a_database_in_a_read_only_folder_is_read_without_writing(tmp_path, monkeypatch):
+    with Store.open(str(path := tmp_path / "50% kept?.db")) as store:
+        store.import_runs([(run(), [result()])])
+    monkeypatch.setattr("os.access", lambda *_: False)  # Permissions would not hold root back.
+    with Store.open(str(path), create=False) as store:
+        assert [row["model"] for row in store.rows(["night"])] == ["m"]
+        assert list(tmp_path.iterdir()) == [path]
+
+
 def test_a_job_is_stored_once_however_often_it_is_written(store):
     store.start_run(run(), [{"n": 0}, {"n": 1}])
     store.finish_job("night", 1, result(latency_ms=1.0))
