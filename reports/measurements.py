@@ -12,6 +12,9 @@ from reports.findings import Change, Confidence, Kind, Run
 from reports.rows import Row, Series, indexed, latest
 from reports.shifts import RUNS_TO_BE_SURE, SETTLED, Floats, Shift, estimate_noise, find_shifts
 
+_LARGEST = 1e100
+"""The error of garbage may be any double, and a ratio of two values has to stay finite."""
+
 _LEAST_NOISE = 0.005
 _LEAST_NOISE_OF_SAMPLES = 0.02
 """Samples come from one process, and miss what differs between one process and the next."""
@@ -129,7 +132,8 @@ def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> It
     newest = frame.loc[places[:, -1]]
     offset = newest["precision"].astype(object).map(metric.negligible).fillna(1e-9).to_numpy(float)
     present = places >= 0
-    raw = np.where(present, frame[metric.column].to_numpy()[places], np.nan) + offset[:, None]
+    measured = frame[metric.column].to_numpy()[places].clip(max=_LARGEST)
+    raw = np.where(present, measured, np.nan) + offset[:, None]
     values = np.log(raw)
     opens = places.shape[1] - rows.groupby("series", sort=False)["inside"].sum().to_numpy(np.intp)
 
@@ -144,6 +148,8 @@ def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> It
     ends = [places[shift.row, [shift.first - 1, shift.first, -1]] for shift in shifts]
     found = indexed(frame.loc[np.unique(np.array(ends, int))])
     for shift, (before, first, now) in zip(shifts, ends, strict=True):
+        if shift.undone > 1 or (shift.undone and found[now]["rerun_of"]):
+            continue  # It is mended. One quick run of a sweep may be luck, and leaves a suspect.
         runs = int(present[shift.row, : shift.first].sum()), places.shape[1] - shift.first
         yield _describe(
             metric, shift, offset[shift.row], runs, found[before], found[first], found[now]
@@ -183,10 +189,8 @@ def _describe(
     confirmed = shift.confirmed
     if shift.drift:
         confidence = Confidence.HIGH
-        evidence.insert(
-            0, f"drift of {math.expm1((shift.after - shift.before) / after):+.1%} a run"
-        )
-        evidence.append(f"over {after} runs")
+        rate = math.expm1((shift.after - shift.before) / shift.drift)
+        evidence = [f"drift of {rate:+.1%} a run", *evidence, f"over {shift.drift} runs"]
     else:
         confidence = Confidence.MEDIUM if max(before, after) >= 3 else Confidence.LOW
         confidence = Confidence.HIGH if established else confidence
@@ -195,7 +199,10 @@ def _describe(
         # The runtime, a driver or the node may still be at fault, but only time can show that.
         evidence.append(alibi)
         confirmed &= after >= RUNS_TO_BE_SURE
-    if now["rerun_of"] and after > 1:
+    if shift.undone:
+        confirmed = False
+        evidence.insert(0, "the latest run is back down")
+    elif now["rerun_of"] and after > 1:
         confirmed = True
         evidence.append("repeated in a rerun")
     return Change(
@@ -208,7 +215,7 @@ def _describe(
         first_changed=Run.of(first),
         confidence=confidence if confirmed else Confidence.LOW,
         confirmed=confirmed,
-        drift=shift.drift,
+        drift=bool(shift.drift),
         detail="; ".join(evidence),
         source=now["source"],
     )

@@ -22,6 +22,9 @@ _MAD_TO_SIGMA = 1.4826
 _OUTLIER = 3.5
 """Distance from its neighbours, in standard deviations, from which a value is a spike."""
 
+_NOTABLE = 2.8
+"""Standard errors from which a difference is worth a closer look."""
+
 _LEVELS = 32
 """Quantiles of a series that are tried as its levels."""
 
@@ -30,6 +33,8 @@ _SPIKE_SIZES = 0.01 * 1.35 ** np.arange(26)
 
 _FEWEST_TURNS = 300
 _SHORTEST_DRIFT = 7
+_RAMP_ENDS = 12
+_COST_OF_AN_END = 4
 SETTLED = 5
 """Runs after which a level counts as established."""
 
@@ -49,9 +54,12 @@ class Shift:
     sigmas: float
     """The size of the shift over its standard error."""
     noise: float
-    drift: bool = False
+    drift: int = 0
+    """The values over which it came about, if it is no step."""
     confirmed: bool = True
     """False where noise of a kind that has been seen before would explain it too."""
+    undone: int = 0
+    """The last values, too few to be a step themselves, that are back down at the old level."""
 
 
 def estimate_noise(values: Floats, prior: Floats, floor: Floats) -> Floats:
@@ -118,11 +126,12 @@ def find_shifts(
         fit = _Fit(row, values[row], float(noise[row]), starts)
         step = fit.step(int(opens[row]), least)
         # A step names a commit, so a ramp must fit clearly better to take its place.
-        shift = fit.drift(penalty, least, margin=5 if step else 1.5) or step or fit.jump(least)
+        drift = fit.drift(int(opens[row]), penalty, least, margin=5 if step else 1.5)
+        shift = drift or step or fit.jump(least)
         if not shift and length - opens[row] < RUNS_TO_BE_SURE:
             shift = fit.step(length - SETTLED, least)
         if shift:
-            shifts.append(shift)
+            shifts.append(replace(shift, undone=fit.undone(shift)))
     return _corroborate(shifts, length)
 
 
@@ -181,7 +190,7 @@ def _may_have_shifted(values: Floats, noise: Floats) -> NDArray[np.bool_]:
     sums = scores.cumsum(axis=1)
     gap = np.abs(sums - sums[:, -1:] * left / total)
     variance = left * (total - left) / total
-    return np.asarray(((gap > 2.8 * np.sqrt(variance)) & (variance > 0)).any(axis=1))
+    return np.asarray(((gap > _NOTABLE * np.sqrt(variance)) & (variance > 0)).any(axis=1))
 
 
 def _fit_steps(values: Floats, noise: Floats, spikes: Floats, penalty: float) -> list[list[int]]:
@@ -280,15 +289,24 @@ class _Fit:
                 before, after = _middle(tail[:-young]), _middle(tail[-young:])
                 error = self.noise * math.sqrt(1 / young + 1 / (len(tail) - young))
                 each = tail[-young:].min() - before >= max(2 * self.noise, (after - before) / 2)
-                if each and after - before >= max(2 * least, _OUTLIER * error):
+                # The noise of a short series is a cautious guess already.
+                errors = _OUTLIER if len(tail) >= SETTLED else _NOTABLE
+                if each and after - before >= max(2 * least, errors * error):
                     first, sigmas = len(self.values) - young, (after - before) / error
                     return Shift(
                         self.row, first, before, after, sigmas, self.noise, confirmed=False
                     )
         return None
 
-    def drift(self, penalty: float, least: float, margin: float) -> Shift | None:
-        """A ramp that is still going, where it costs `margin` less than the last steps do."""
+    def undone(self, shift: Shift) -> int:
+        """How many of the last values have left a risen level for the one before it."""
+        if shift.after < shift.before:
+            return 0
+        line = min((shift.before + shift.after) / 2, shift.after - 3 * self.noise)
+        return int(np.cumprod(self.values[shift.first :][::-1] < line).sum())
+
+    def drift(self, opens: int, penalty: float, least: float, margin: float) -> Shift | None:
+        """A ramp that reaches the window, where it costs `margin` less than the last steps do."""
         rises = np.diff(self.levels)
         best, most = None, margin
         for segment in reversed(range(len(rises))):
@@ -300,16 +318,31 @@ class _Fit:
                 continue
             stairs = np.repeat(self.levels[segment:], np.diff(self.edges[segment:]))
             usable = np.abs(values - stairs) < (_OUTLIER + 1) * self.noise
-            onset, ramp = _fit_ramp(values, usable)
+            cost, onset, end, ramp = self._best_ramp(values, usable)
             # One step and one ramp have as many parameters; further steps pay.
-            saving = self._cost(values - stairs) - self._cost(values - ramp)
-            saving += penalty * (len(rises) - segment - 1)
+            saving = self._cost(values - stairs) - cost + penalty * (len(rises) - segment - 1)
             if saving > most and abs(ramp[-1] - ramp[0]) >= 1.5 * least:
                 sigmas = float(np.std(ramp) * math.sqrt(len(ramp)) / self.noise)
                 before, after = float(ramp[0]), float(ramp[-1])
                 most = saving
-                best = Shift(self.row, start + onset, before, after, sigmas, self.noise, drift=True)
-        return best
+                best = Shift(
+                    self.row, start + onset, before, after, sigmas, self.noise, drift=end - onset
+                )
+        return best if best and best.first + best.drift > opens else None
+
+    def _best_ramp(
+        self, values: Floats, usable: NDArray[np.bool_]
+    ) -> tuple[float, int, int, Floats]:
+        """Its cost, first and end columns, and curve. It goes on, unless it clearly ends."""
+        length = len(values)
+        stride = max(length // _RAMP_ENDS, 2)
+        fits = []
+        for end in (length, *range(length - _SHORTEST_DRIFT, _SHORTEST_DRIFT, -stride)):
+            onset, ramp = _fit_ramp(values, usable, end)
+            fits.append(
+                (self._cost(values - ramp) + _COST_OF_AN_END * (end < length), onset, end, ramp)
+            )
+        return min(fits, key=lambda fit: fit[0])
 
     def _cost(self, residuals: Floats) -> float:
         return float(np.minimum((residuals / self.noise) ** 2, (_OUTLIER + 1) ** 2).sum() / 2)
@@ -320,10 +353,10 @@ def _middle(values: Floats) -> float:
     return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
 
 
-def _fit_ramp(values: Floats, usable: NDArray[np.bool_]) -> tuple[int, Floats]:
-    """The least-squares curve that is flat and then straight, and where it leaves the flat."""
-    columns = np.arange(len(values))
-    ramps = np.maximum(columns - columns[: len(values) - _SHORTEST_DRIFT, None], 0.0)
+def _fit_ramp(values: Floats, usable: NDArray[np.bool_], end: int) -> tuple[int, Floats]:
+    """The least-squares curve that is flat, straight up to `end` and flat again; and its onset."""
+    columns = np.minimum(np.arange(len(values)), end - 1)
+    ramps = np.maximum(columns - columns[: end - _SHORTEST_DRIFT, None], 0.0)
     weights = usable / max(usable.sum(), 1)
     ramps -= (ramps @ weights)[:, None]
     mean = values @ weights

@@ -142,6 +142,31 @@ def test_drift_is_told_though_no_night_shows_it():
     assert change.ratio == pytest.approx(1.01**24, rel=0.05)
 
 
+@pytest.mark.parametrize(("since", "told"), [("n52", False), ("n10", True)])
+def test_a_drift_that_has_stopped_is_told_only_in_a_window_that_holds_it(since, told):
+    levels = 10 * 1.01 ** np.clip(np.arange(60) - 20, 0, 25)
+    report = report_on(series("latency_ms", noisy(levels)), since=since)
+    assert [change.drift for change in report.regressions] == [True] * told
+
+
+@pytest.mark.parametrize(("back", "rerun", "suspects"), [(1, None, 1), (2, None, 0), (1, "n24", 0)])
+def test_a_step_that_has_just_been_mended_is_no_regression(back, rerun, suspects):
+    rows = series("latency_ms", noisy([10] * 10 + [7] + [10] * 9 + [14] * 5 + [10] * back))
+    rows[-1]["rerun_of"] = rerun
+    report = report_on(rows, since="n15")
+    assert (report.regressions, len(report.suspects)) == ([], suspects)
+
+
+def test_with_two_runs_a_fifth_more_is_a_suspect():
+    assert told(report_on(series("latency_ms", [10, 12])).suspects) == [("latency", "n1")]
+
+
+def test_the_error_of_garbage_is_a_regression_like_any_other():
+    rows = series("rel_error", [0.01, 1.7e308], status="inaccurate")
+    (change,) = report_on(rows).regressions
+    assert np.isfinite(change.ratio)
+
+
 def test_a_series_with_two_modes_has_not_regressed_when_it_is_in_the_slow_one():
     levels = ([10] * 6 + [14] * 3) * 4
     assert not report_on(series("latency_ms", noisy(levels, 0.01)), since="n31").regressions
