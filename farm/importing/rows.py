@@ -12,7 +12,7 @@ from typing import Any
 from farm.errors import UsageError
 from farm.files import read_text
 from farm.importing.tables import Record, read_table
-from farm.importing.values import convert, decimal_mark, instant, is_nothing, types_of
+from farm.importing.values import convert, decimal_mark, instant, is_nothing, shape_sets, types_of
 from farm.results import Result
 from farm.store import Run, RunState
 
@@ -68,6 +68,12 @@ def _row(record: Record, mark: str | None, *, is_json: bool) -> tuple[Run, Resul
             continue
         if name == "started":
             fields[name] = _read(record, name, lambda value: _instant(str(value)))
+        elif name == "rel_error" and str(raw).lower() in ("inf", "infinity"):
+            continue  # As a sweep has it: an output that is not finite has no error to state.
+        elif name == "shapes":
+            if sets := _read(record, name, shape_sets):
+                fields[name] = sets[0]
+                fields.setdefault("checked_shapes", sets if len(sets) > 1 else ())
         elif name in _KINDS:
             fields[name] = _read(record, name, partial(_value, name, _KINDS[name], mark))
     if missing := [name for name in REQUIRED if name not in fields]:

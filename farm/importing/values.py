@@ -14,6 +14,8 @@ from typing import Any, get_args, get_origin, get_type_hints
 _NOTHING = {"", "-", "\u2013", "\u2014", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n"}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_SHAPE = re.compile(r"\d+(x\d+)*")
+_SHAPES_ADVICE = 'write the sizes that ran as {"input": [1, 3, 224, 224]} or input=1x3x224x224'
 
 
 def is_nothing(value: object) -> bool:
@@ -77,7 +79,37 @@ def _structure(value: object, kind: Any) -> Any:
         raise ValueError("it should be an object")
     if get_origin(kind) is Mapping:
         return {key: convert(item, get_args(kind)[1]) for key, item in value.items()}
-    return kind(**{name: convert(value.get(name), each) for name, each in types_of(kind).items()})
+    kinds = types_of(kind)
+    required = (name for name, each in kinds.items() if not isinstance(each, types.UnionType))
+    if missing := [name for name in required if value.get(name) is None]:
+        raise ValueError(f"each item needs a {missing[0]}")
+    return kind(**{name: convert(value.get(name), each) for name, each in kinds.items()})
+
+
+def shape_sets(value: object) -> tuple[dict[str, tuple[int, ...]], ...]:
+    """One set of input shapes or several. Inputs that have no name are numbered."""
+    if isinstance(value, str):
+        named = [part.rpartition("=") for part in re.split(r"[,;\s]+", value.strip())]
+        if all(_SHAPE.fullmatch(sizes) for *_, sizes in named) and re.search("[x=]", value):
+            value = {name or str(at): sizes for at, (name, _, sizes) in enumerate(named)}
+        else:
+            value = _decoded(value)
+    if isinstance(value, list):
+        if all(isinstance(item, dict) for item in value):
+            return tuple(shapes for item in value for shapes in shape_sets(item))
+        each = value if isinstance(value[0], list | str) else [value]
+        value = {str(at): shape for at, shape in enumerate(each)}
+    if not isinstance(value, dict):
+        raise ValueError(_SHAPES_ADVICE)
+    return ({name: _shape(shape) for name, shape in value.items()},)
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    sizes = value.split("x") if isinstance(value, str) and _SHAPE.fullmatch(value) else value
+    try:
+        return tuple(convert(sizes, tuple[int, ...]))
+    except ValueError:
+        raise ValueError(_SHAPES_ADVICE) from None
 
 
 @cache
@@ -93,7 +125,7 @@ def _number(value: object, kind: type, mark: str | None) -> float:
         number = float(value) if isinstance(value, str | int | float) else math.nan
     except (ValueError, OverflowError):
         number = math.nan
-    if isinstance(value, bool) or not number >= 0:
+    if isinstance(value, bool) or not 0 <= number < math.inf:
         raise ValueError("it should be a number, from 0 up and without a unit")
     if kind is int and not (number.is_integer() and number < 2**63):
         raise ValueError("it should be a whole number")

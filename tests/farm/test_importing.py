@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -74,6 +75,9 @@ def test_rows_load_as_people_save_them(cli, load, content):
         (json.dumps([ROW, ROW | {"model": "b", "commit": "x"}]), "has the commit abc123"),
         (json.dumps([ROW | {"latency_ms": -1}]), "latency_ms is -1"),
         (json.dumps([ROW | {"shapes": {"x": 3}}]), "shapes is"),
+        (json.dumps([ROW | {"shapes": {"x": ["n", 3]}}]), "the sizes that ran"),
+        (json.dumps([ROW | {"latency_samples_ms": [1, math.inf]}]), "latency_samples_ms is"),
+        (json.dumps([ROW | {"blockers": [{"category": "shape"}]}]), "needs a message"),
         (CSV.replace("status,", "state,"), "a column for status"),
         (CSV.replace("latency_ms", "latncy_ms"), "did you mean latency_ms"),
         (CSV.replace("pass", "great"), "line 2: status is 'great'"),
@@ -87,6 +91,24 @@ def test_a_faulty_file_is_refused_whole_with_its_place(load, tmp_path, content, 
     assert (printed.code, printed.err.count("\n")) == (2, 1)
     assert cause in printed.err
     assert not (tmp_path / "farm.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "shapes", "checked"),
+    [
+        ({"x": "1x3"}, {"x": [1, 3]}, None),
+        ("x=1x3, ids:0=7", {"x": [1, 3], "ids:0": [7]}, None),
+        ("1x3", {"0": [1, 3]}, None),
+        ([1, 3], {"0": [1, 3]}, None),
+        ([[1, 3], [7]], {"0": [1, 3], "1": [7]}, None),
+        ([{"x": [1]}, {"x": [2]}], {"x": [1]}, [{"x": [1]}, {"x": [2]}]),
+        ([], None, None),
+    ],
+)
+def test_shapes_load_in_each_usual_spelling(cli, load, given, shapes, checked):
+    assert load(json.dumps([ROW | {"shapes": given, "rel_error": math.inf}])).code == 0
+    (row,) = json.loads(cli("results", "--format", "json").out)
+    assert (row["shapes"], row["checked_shapes"], row["rel_error"]) == (shapes, checked, None)
 
 
 def test_importing_twice_changes_nothing(cli, load):
