@@ -23,6 +23,10 @@ FILE_NAME = "farm.toml"
 VERSION = 1
 PRECISIONS = ("fp32", "fp16")
 
+_DURATION = re.compile(
+    r"(?:([\d.]+) ?h(?:ours?)? ?)?(?:([\d.]+) ?m(?:in|inutes?)? ?)?(?:([\d.]+) ?s(?:ec|econds?)?)?"
+)
+
 
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
@@ -75,12 +79,14 @@ def _positive(value: object) -> float:
 
 
 def _seconds(value: object) -> float:
-    match = re.fullmatch(r"(.*?) ?(s|sec|m|min|h)?", str(value).strip().lower(), re.DOTALL)
-    assert match
+    text = str(value).strip().lower()
     try:
-        return _positive(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+        if parts := _DURATION.fullmatch(text):
+            hours, minutes, seconds = map(float, parts.groups("0"))
+            return _positive(3600 * hours + 60 * minutes + seconds)
+        return _positive(text)
     except ValueError:
-        raise ValueError("give a time such as 90, 90s, 15m or 2h") from None
+        raise ValueError("give a time above 0, such as 90, 90s, 15m or 1h30m") from None
 
 
 def _size(value: object) -> int:
@@ -222,7 +228,7 @@ def load_config(path: Path | None = None) -> Config:
         return Config()
     path = path or Path(FILE_NAME)
     try:
-        return _anchored(parse_config(tomllib.loads(read_text(path))), path.parent)
+        return parse_config(_anchored(tomllib.loads(read_text(path)), path.parent))
     except (tomllib.TOMLDecodeError, _Invalid) as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -233,7 +239,7 @@ class _Invalid(UsageError):
 
 def parse_config(document: Mapping[str, Any]) -> Config:
     document = dict(document)
-    if (version := document.pop("version", VERSION)) != VERSION:
+    if (version := document.pop("version", VERSION)) not in (VERSION, str(VERSION)):
         raise _Invalid(f"version is {version!r}, and this release reads version {VERSION}")
     tables = document.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
@@ -266,20 +272,20 @@ def _read(kind: type[Any], table: Mapping[str, object], prefix: str) -> dict[str
     return read
 
 
-def _anchored(config: Config, folder: Path) -> Config:
+def _anchored(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Paths in the file are relative to it, wherever the command runs."""
 
-    def anchor(text: str) -> str:
-        if text == "starter" or re.match(r"[A-Za-z][\w+]+:", text):
+    def anchor(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(anchor, value))
+        if not isinstance(value, str) or not (text := value.strip()):
+            return value
+        mark = next((mark for mark in ("@", "sqlite:///") if text.startswith(mark)), "")
+        if text == "starter" or (not mark and re.match(r"[A-Za-z][\w+]+:", text)):
             return text
-        mark = "@" if text.startswith("@") else ""
         return mark + str(folder / Path(text.removeprefix(mark)).expanduser())
 
-    return dataclasses.replace(
-        config,
-        db=anchor(config.db),
-        sources=tuple(map(anchor, config.sources)),
-        engine=anchor(config.engine) if config.engine.endswith(".py") else config.engine,
-        cache=config.cache and folder / config.cache,
-        mirror=config.mirror and folder / config.mirror,
-    )
+    keys = {"db", "sources", "cache", "mirror"}
+    if re.search(r"\.py(:\w+)?$", str(document.get("engine"))):
+        keys.add("engine")
+    return {key: anchor(value) if key in keys else value for key, value in document.items()}

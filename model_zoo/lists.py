@@ -9,9 +9,10 @@ from pathlib import Path
 
 from model_zoo.errors import SourceError
 
-# In order of preference: `farm zoo list --format csv` has both a source and a name.
+# In order of preference: `farm results --format csv` has both a source and a model.
 _HEADINGS = ("source", "sources", "model", "models", "model name", "name", "model path", "path")
 _SEPARATORS = "\t;,|"
+_COMMENT = re.compile(r"\s#(?!\d).*")  # Not in a name such as `export #2.onnx`.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _decode(data: bytes) -> str:
 def _without_comment(line: str) -> str:
     if re.match(r"""\s*(#|```|"?sep=."?\s*$)""", line):
         return ""
-    return line if '"' in line else re.sub(r"\s#\s.*", "", line)
+    return line if '"' in line else _COMMENT.sub("", line)
 
 
 def _rows(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:

@@ -1,6 +1,8 @@
 """Models in files and folders."""
 
+import glob
 import hashlib
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -14,6 +16,8 @@ from model_zoo.refs import ModelRef, Origin
 from model_zoo.skeleton import default_opset, external_files, read_skeleton, refuse_stand_ins
 
 _SUFFIXES = (".onnx", *archives.SUFFIXES)
+
+log = logging.getLogger(__name__)
 
 
 def is_model_file(name: str) -> bool:
@@ -29,7 +33,7 @@ def files_under(folder: Path) -> list[Path]:
     """Every file that is not hidden, sorted. Links are followed, each folder once."""
     found: list[Path] = []
     seen: set[str] = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_passed_over, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen:
             folders.clear()
@@ -40,12 +44,23 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def _passed_over(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        log.warning("passing over %s: %s", error.filename, error.strerror)
+
+
 def local_refs(source: str) -> list[ModelRef]:
+    """Of a file, a folder or a glob: farm.toml and lists have no shell to expand one."""
     # Not `resolve`: a link keeps its own name, and its own neighbours as external data.
     path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
-    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        files = files_under(path)
+    elif os.path.lexists(path) or not {"*", "?"} & set(source):
         return [_ref(path)]
-    refs = [_ref(file) for file in files_under(path) if is_model_file(file.name)]
+    else:
+        found = map(Path, glob.glob(str(path).replace("[", "[[]"), recursive=True))  # noqa: PTH207
+        files = sorted({file for each in found for file in files_under(each) or [each]})
+    refs = [_ref(file) for file in files if is_model_file(file.name)]
     if not refs:
         raise SourceError(f"{source} holds no .onnx file and no zoo tarball")
     return refs

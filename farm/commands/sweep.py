@@ -1,6 +1,7 @@
 """`farm sweep`."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -57,7 +58,7 @@ def sweep(
         str | None, flag("NAME", "compiler (the default), onnxruntime, or an onnx.backend module.")
     ] = None,
     tolerance: Annotated[str | None, flag("X", "Default: 1e-3 at fp32, 2e-2 at fp16.")] = None,
-    timeout: Annotated[str | None, flag("S", "For each job: 90, 15m, 2h. Default: 15m.")] = None,
+    timeout: Annotated[str | None, flag("S", "For each job: 90, 15m, 1h30m. Default: 15m.")] = None,
     memory: Annotated[str | None, flag("SIZE", "For each job, such as 8G.")] = None,
     address: Address = None,
     hardware: Annotated[str | None, flag("GLOB", "Only devices of this name.")] = None,
@@ -120,6 +121,7 @@ def _start(
     jobs = plan.plan_jobs(config, models, history_of(config))
     _remark_on_unused(config, models)
     if dry_run:
+        _remark_on_missing(models)
         _describe(config, jobs, output)
         return None
     if not jobs:
@@ -144,6 +146,7 @@ def _resume(
     jobs = {number: Job.from_json(job) for number, job in store.pending_jobs(run.name).items()}
     if state_now(run) is RunState.RUNNING:
         raise UsageError(f"the run {run.name} is still live, as process {run.pid} on {run.host}")
+    _remark_on_ignored(run, flags)
     if dry_run:
         _describe(config, list(jobs.values()), output)
         return None
@@ -200,11 +203,35 @@ def _remark_on_unused(config: Config, models: Sequence[model_zoo.ModelRef]) -> N
         print(f"These settings match no model of this sweep: {names}", file=sys.stderr)
 
 
+def _remark_on_missing(models: Sequence[model_zoo.ModelRef]) -> None:
+    local = (model.path for model in models if model.origin is model_zoo.Origin.LOCAL)
+    if missing := [path for path in local if not os.access(path, os.F_OK)]:
+        print(f"These do not exist: {one_line(', '.join(missing), 400)}", file=sys.stderr)
+
+
+def _remark_on_ignored(run: Run, flags: Mapping[str, Any]) -> None:
+    """Repeating the run's own flags beside `--resume` is usual, and needs no remark."""
+    began = stored_config(run)
+    asked = began.with_flags(flags)
+    asked = dataclasses.replace(
+        asked,
+        engine=find_engine(asked.engine).name if flags.get("engine") else began.engine,
+        target=began.target if asked.target == "auto" else asked.target,
+    )
+    fixed = sorted(_KEYS - {"db", "sources", *_OF_THE_PLACE})
+    if ignored := [key for key in fixed if getattr(asked, key) != getattr(began, key)]:
+        names = ", ".join(f"--{key.replace('_', '-')}" for key in ignored)
+        print(
+            f"A run keeps the settings that it began with, so these are ignored: {names}",
+            file=sys.stderr,
+        )
+
+
 def _describe(config: Config, jobs: Sequence[Job], output: TextOrJson) -> None:
     models = list({job.model.name: job.model for job in jobs}.values())
     download = model_zoo.download_size(models, plan.zoo_settings(config))
     if output is TextOrJson.JSON:
-        listed = [{"name": m.name, "source": m.source, "size": m.size} for m in models]
+        listed = [{"name": m.name, "source": m.source, "bytes": m.size} for m in models]
         print_json({"jobs": len(jobs), "download_bytes": download, "models": listed})
         return
     for model in models:

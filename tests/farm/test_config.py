@@ -43,6 +43,22 @@ def test_a_file_is_read_as_editors_save_it(tmp_path, encoding):
     assert config.with_flags({"timeout": "5", "memory": None}).model("other").timeout == 5
 
 
+def test_only_the_paths_that_a_file_gives_are_relative_to_it(tmp_path):
+    (path := tmp_path / "farm.toml").write_text('engine = "mine.py:Backend"\nsources = "@list"')
+    config = load_config(path)
+    assert (config.db, config.sources) == ("farm.db", (f"@{tmp_path}/list",))
+    assert config.engine == f"{tmp_path}/mine.py:Backend"
+    path.write_text('db = "sqlite:///night.db"')
+    assert load_config(path).db == f"sqlite:///{tmp_path}/night.db"
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"), [(90, 90), ("0.5s", 0.5), ("15 min", 900), ("1h30m", 5400)]
+)
+def test_durations(given, seconds):
+    assert parse_config({"timeout": given}).timeout == seconds
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -50,6 +66,8 @@ def test_a_file_is_read_as_editors_save_it(tmp_path, encoding):
         ("[model.a]\ntimeout = 3", "unknown key model; did you mean models?"),
         ("[models.a]\ntolerence = 1", 'models."a".tolerence; did you mean tolerance?'),
         ("timeout = -1", "timeout cannot be -1"),
+        ('timeout = "0m"', "a time above 0"),
+        ('timeout = "500ms"', "a time above 0"),
         ("workers = true", "workers cannot be True"),
         ("memory = 8", "with its unit"),
         ('precision = ["fp8"]', "choose from fp32, fp16"),
@@ -95,3 +113,19 @@ def test_a_dry_run_counts_what_the_filters_leave(cli, tmp_path, flags, expected)
     planned = json.loads(printed.out)
     assert "".join(model["name"] for model in planned["models"]) == expected
     assert (planned["jobs"], planned["download_bytes"]) == (len(expected), 0)
+    assert planned["models"][0]["bytes"] == (tmp_path / "models/a.onnx").stat().st_size
+
+
+def test_a_dry_run_names_the_paths_that_are_missing(cli, tmp_path):
+    printed = cli("sweep", write_model(tmp_path / "here.onnx"), "gone.onnx", "--dry-run")
+    assert (printed.code, printed.err) == (0, f"These do not exist: {tmp_path}/gone.onnx\n")
+
+
+def test_resuming_says_which_flags_it_does_not_heed(cli):
+    options = {"timeout": 60.0, "precision": ["fp32"], "target": "cpu"}
+    with Store.open("farm.db") as store:
+        store.start_run(run(options=options), [])
+    same = ("--timeout", "1m", "--target", "auto", "--workers", "3")
+    assert "ignored" not in cli("sweep", "--resume", *same).err
+    printed = cli("sweep", "--resume", "--timeout", "5", "--precision", "fp16")
+    assert "ignored: --precision, --timeout" in printed.err

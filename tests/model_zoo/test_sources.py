@@ -20,6 +20,13 @@ def test_a_folder_names_models_by_folder_or_stem(tmp_path):
     assert names(tmp_path / "m") == ["alpha", "beta.v2", "gamma-1"]
 
 
+def test_a_glob_stands_for_the_models_and_folders_that_it_matches(tmp_path):
+    for name in ("a.onnx", "b/model.onnx", "c/d/e.onnx", "notes.txt"):
+        save(tmp_path / "set [1]" / name)
+    assert names("set [1]/*.onnx") == ["a"]
+    assert names("set [1]/*") == names("set [1]/**/*.onnx") == ["a", "b", "e"]
+
+
 def test_a_relative_model_onnx_is_named_by_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(save(tmp_path / "alpha/model.onnx").parent)
     assert names("model.onnx", ".") == ["alpha"]
@@ -60,6 +67,7 @@ def test_a_file_name_that_is_not_utf8_gives_a_storable_name(tmp_path):
         ("hf:acme/encoder/../x.onnx", "names no model"),
         ("zoo:relu", "did you mean relu-12"),
         ("starter:resnet5", "did you mean resnet50-seeded"),
+        ("empty/*.onnx", "holds no .onnx"),
         ("empty", "holds no .onnx"),
         ("@absent.txt", "cannot read the model list"),
     ],
@@ -136,6 +144,7 @@ def test_the_real_mirror_has_the_manifests_digests_and_the_exporters_shapes():
         b"# tonight\ra.onnx  # flaky\rb c.onnx\r",
         "a.onnx\r\nb c.onnx\r\n".encode("utf-16"),
         "a.onnx\r\nb c.onnx\r\n".encode("utf-16-le"),
+        b"a.onnx #flaky\nb c.onnx\t#slow, large\n",
         b'a.onnx, "b c.onnx",',
         b"Nightly models;\n;\nOwner;Model\nRen\xe9e, GPU;a.onnx\n;\nKim;b c.onnx\n",
         b"sep=|\nname|source\nx|a.onnx\ny|.\\b c.onnx\n",
