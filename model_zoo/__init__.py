@@ -5,7 +5,7 @@ The driver turns sources into references with `resolve`; a worker turns one into
 
 from model_zoo.cache import Cache
 from model_zoo.catalog import ZOO_REPO
-from model_zoo.errors import FetchError, SourceError
+from model_zoo.errors import FetchError, HintError, SourceError
 from model_zoo.fetching import download_size, fetch, is_cached, pull
 from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
 from model_zoo.model import Array, Feed, Model, Value
@@ -24,6 +24,7 @@ __all__ = [
     "Feed",
     "FetchError",
     "Filter",
+    "HintError",
     "InputGenerator",
     "InputHints",
     "Model",

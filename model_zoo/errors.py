@@ -1,9 +1,9 @@
-"""The two ways in which getting a model fails."""
+"""The ways in which getting a model fails."""
 
 from typing import Literal
 
 Category = Literal["invalid_model", "download", "limit"]
-Stage = Literal["fetch", "parse"]
+Stage = Literal["fetch", "parse", "run"]
 
 
 class SourceError(ValueError):
@@ -28,3 +28,7 @@ class FetchError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class HintError(FetchError):
+    """What the user said of a model's inputs does not fit it. The model is not to blame."""

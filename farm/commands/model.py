@@ -34,7 +34,9 @@ Target = Annotated[
         metavar="T", help="auto (the default), cpu, cuda, hip, ref, sim:ARCH, hip:ARCH..."
     ),
 ]
-Precision = Annotated[str | None, typer.Option(metavar="P", help="fp32 (the default) or fp16.")]
+Precision = Annotated[
+    str | None, typer.Option(metavar="P", parser=str.lower, help="fp32 (the default) or fp16.")
+]
 Dims = Annotated[
     list[str] | None,
     typer.Option("--input-dim", metavar="NAME=1x3x416x416", help="An input's shape."),
@@ -172,7 +174,9 @@ def verify(
 ) -> None:
     """Check a model as a sweep would. Exits 1 unless it passes."""
     settings = load_config(config)
-    forced = settings.with_flags({"tolerance": tolerance}).tolerance if tolerance else {}
+    forced = (
+        settings.with_flags({"tolerance": tolerance}).tolerance if tolerance is not None else {}
+    )
     options = _options(skip_pass, verify_passes, dump)
     if per_node or engine:
         if origin or dump:
@@ -193,12 +197,8 @@ def verify(
         verdict = verdicts.judge(
             expectation, outputs, program.precision, limits.get(program.precision)
         )
-        facts = views.heading(subject.name, program) | dataclasses.asdict(verdict)
-        _show(
-            output,
-            facts | {"shapes": expectation.shapes},
-            views.verdict_sections(facts, expectation),
-        )
+        facts = views.heading(subject.name, program) | views.verdict_facts(verdict, expectation)
+        _show(output, facts, views.verdict_sections(facts))
     if verdict.message is not None:
         raise GateFailed(f"{verdict.status}: {verdict.message.splitlines()[0]}")
     return None

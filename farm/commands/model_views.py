@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import compiler
-from farm.verdicts import Expectation, Reference
+from farm.verdicts import Expectation, Reference, Verdict
 from farm.verdicts.comparison import widened
 from model_zoo import Array, Model, format_size
 from reports.formats.document import Section, Tone, counted, error_figure, figure
@@ -125,21 +125,35 @@ def run_sections(facts: Facts) -> list[Section]:
     return [Section(_title(facts), notes, header, rows)]
 
 
-def verdict_sections(facts: Facts, expectation: Expectation) -> list[Section]:
-    reference = "our own ref target" if facts["reference"] is Reference.SELF else facts["reference"]
+def verdict_facts(verdict: Verdict, expectation: Expectation) -> Facts:
+    """What a sweep's row would hold, and each check behind it."""
+    fields, cases = verdict.as_fields(), expectation.cases
+    return fields | {
+        "outputs": list(map(vars, fields["outputs"])),
+        "shapes": expectation.shapes[0],
+        "checked_shapes": expectation.shapes,
+        "checks": [
+            vars(check) | {"case": cases[check.case].label, "shapes": cases[check.case].shapes}
+            for check in verdict.outputs
+        ],
+    }
+
+
+def verdict_sections(facts: Facts) -> list[Section]:
+    reference = "our own ref target" if facts["reference"] == Reference.SELF else facts["reference"]
     notes = [f"reference: {reference}; rule: {facts['rule']}; tolerance {facts['tolerance']:.3g}"]
-    if facts["weak"]:
+    if facts["weak_reference"]:
         notes.append("The reference is weak: its outputs hardly depend on the inputs tried.")
     rows = [
         (
-            expectation.cases[check["case"]].label,
-            " ".join(dict.fromkeys(map(_shape, expectation.cases[check["case"]].shapes.values()))),
+            check["case"],
+            " ".join(dict.fromkeys(map(_shape, check["shapes"].values()))),
             check["name"],
             error_figure(check["rel_error"]),
             error_figure(check["max_error"]),
             check["problem"] or "ok",
         )
-        for check in facts["outputs"]
+        for check in facts["checks"]
     ]
     header = ("case", "input shapes", "output", "RMS error", "largest", "")
     tone = Tone.GOOD if facts["status"] == "pass" else Tone.BAD

@@ -1,5 +1,6 @@
 """What a one-model command works on: a model or a saved program, with the user's settings."""
 
+import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -112,7 +113,11 @@ def open_subject(
     if len(shape_sets) > 1 and not several_shapes:
         raise UsageError("--input-dim names an input twice, which only `farm verify` takes")
     with _failures_reported(output), ExitStack() as stack:
-        is_program = Path(source).is_file() and compiler.is_saved_program(source)
+        is_program = (
+            os.access(source, os.R_OK)
+            and Path(source).is_file()
+            and compiler.is_saved_program(source)
+        )
         saved = compiler.load(source) if is_program else None
         if saved is None and model_source is not None:
             raise UsageError("--model goes with a saved program, and this is not one")
@@ -160,7 +165,7 @@ def _origin_of(
 
 def _as_compiled(hints: InputHints, model: Model, saved: "compiler.Program | None") -> InputHints:
     """With the shapes that a saved program pins; without those that only repeat the model's own."""
-    declared = {port.name: declared_shape(port.type) for port in model.required_inputs}
+    declared = {port.name: declared_shape(port.type) for port in hints.ports(model).values()}
     pinned = {
         port.name: tuple(size for size in port.shape if isinstance(size, int))
         for port in (saved.inputs if saved else ())
@@ -206,7 +211,7 @@ def _failures_reported(output: TextOrJson) -> Iterator[None]:
 
     try:
         yield
-    except model_zoo.SourceError as error:
+    except (model_zoo.SourceError, model_zoo.HintError) as error:
         raise UsageError(str(error)) from None
     except model_zoo.FetchError as error:
         kind = FarmError if error.transient else UsageError

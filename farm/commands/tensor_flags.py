@@ -4,6 +4,7 @@ import json
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -37,14 +38,18 @@ def parse_values(flags: Sequence[str]) -> dict[str, object]:
             if not name or not value:
                 raise ValueError("write NAME=FILE.npy, NAME=FILE.pb, NAME=7 or NAME=[1,2]")
             values[name] = (
-                _read(Path(value)) if value.endswith((".npy", ".pb")) else json.loads(value)
+                _read(Path(value)) if value.endswith((".npy", ".pb")) else _literal(value)
             )
-        except json.JSONDecodeError:
-            message = f"--input {name}: {value!r} is neither a .npy or .pb file nor a JSON value"
-            raise UsageError(message) from None
         except (OSError, ValueError, TypeError, EOFError, DecodeError) as error:
             raise UsageError(f"--input cannot be {text!r}: {error}") from None
     return values
+
+
+def _literal(text: str) -> object:
+    with suppress(json.JSONDecodeError):
+        if isinstance(value := json.loads(text), int | float | str | list):
+            return value
+    raise ValueError('it is neither a .npy or .pb file nor JSON such as 7, true, [1,2] or "text"')
 
 
 def _read(path: Path) -> Array:

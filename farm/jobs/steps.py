@@ -15,7 +15,7 @@ from farm import verdicts
 from farm.engines import Compiled, Device, Feed, Refusal, Request, load_engine
 from farm.jobs.job import Job
 from farm.jobs.watch import Report, peak_bytes
-from farm.results import Category, OutputError, Shapes, Stage, Status
+from farm.results import Category, Shapes, Stage, Status
 
 _FEWEST_SAMPLES = 3
 _MOST_SAMPLES = 50
@@ -94,7 +94,7 @@ class Steps:
 
         report(stage=Stage.VERIFY, **compiled.facts(), **_peak_memory())
         verdict = verdicts.judge(expectation, outputs, self.job.precision, self.job.tolerance)
-        report(**_fields(verdict))
+        report(**verdict.as_fields())
 
     def _sample(self, compiled: Compiled, feed: Feed, first_s: float) -> tuple[float, ...]:
         """For about a second; and a slow model must not time out because it was timed."""
@@ -115,33 +115,6 @@ def _shapes(lists: dict[str, list[int]]) -> Shapes:
     return {name: tuple(shape) for name, shape in lists.items()}
 
 
-def _fields(verdict: verdicts.Verdict) -> dict[str, Any]:
-    by_name: dict[str, list[verdicts.OutputCheck]] = {}
-    for check in verdict.outputs:
-        by_name.setdefault(check.name, []).append(check)
-    outputs = tuple(
-        OutputError(
-            name,
-            passed=not any(check.problem for check in checks),
-            rel_error=max((c.rel_error for c in checks if c.rel_error is not None), default=None),
-        )
-        for name, checks in by_name.items()
-    )
-    status = Status(verdict.status)
-    return {
-        "status": status,
-        "stage": None if status.ok else Stage.VERIFY,
-        "category": verdict.category and str(verdict.category),
-        "message": verdict.message,
-        "rel_error": verdict.rel_error,
-        "outputs": outputs,
-        "reference": str(verdict.reference),
-        "weak_reference": verdict.weak,
-        "rule": str(verdict.rule),
-        "tolerance": verdict.tolerance,
-    }
-
-
 @contextmanager
 def failures_reported(report: Report) -> Iterator[None]:
     try:
@@ -158,6 +131,11 @@ def _classify(error: Exception) -> dict[str, Any]:
         case Refusal():
             status = Status.OOM if error.category == Category.OOM else Status.ERROR
             return {"status": status} | {key: told for key, told in vars(error).items() if told}
+        case model_zoo.HintError():
+            message = f"the settings in farm.toml do not fit the model: {error}"
+            return _failure(Status.BAD_REFERENCE, Category.REFERENCE, message) | {
+                "stage": Stage.VERIFY
+            }
         case model_zoo.FetchError():
             status = Status.INFRA if error.transient else Status.ERROR
             return _failure(status, error.category, str(error)) | {"stage": str(error.stage)}

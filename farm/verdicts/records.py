@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from farm.results import OutputError, Stage, Status
 from model_zoo import Feed, Model, Settings, Value
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
@@ -97,3 +98,24 @@ class Verdict:
     reference: Reference
     rule: Rule
     outputs: tuple[OutputCheck, ...]
+
+    def as_fields(self) -> dict[str, Any]:
+        """Under the names, and in the form, that a `Result` has them."""
+        status = Status(self.status)
+        return {
+            "status": status,
+            "stage": None if status.ok else Stage.VERIFY,
+            "category": self.category,
+            "message": self.message,
+            "rel_error": self.rel_error,
+            "outputs": tuple(map(self._worst, dict.fromkeys(c.name for c in self.outputs))),
+            "reference": str(self.reference),
+            "weak_reference": self.weak,
+            "rule": str(self.rule),
+            "tolerance": self.tolerance,
+        }
+
+    def _worst(self, name: str) -> OutputError:
+        checks = [check for check in self.outputs if check.name == name]
+        errors = (check.rel_error for check in checks if check.rel_error is not None)
+        return OutputError(name, not any(c.problem for c in checks), max(errors, default=None))

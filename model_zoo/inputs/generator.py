@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from model_zoo.errors import FetchError
+from model_zoo.errors import FetchError, HintError
 from model_zoo.inputs.hints import InputHints
 from model_zoo.inputs.patterns import STYLES, Style, draw
 from model_zoo.inputs.shapes import LAST_RESORTS, PROPOSALS, ShapePlanner, Sizes
@@ -34,9 +34,9 @@ class InputGenerator:
     def __init__(self, model: Model, hints: InputHints | None = None) -> None:
         self._hints = hints or InputHints()
         self._hints.check(model)
-        self._ports = {port.name: port for port in model.required_inputs}
+        self._ports = self._hints.ports(model)
         self._uses = Uses(model.skeleton)
-        self._planner = ShapePlanner(model, self._uses)
+        self._planner = ShapePlanner(self._ports.values(), self._uses)
         self._bounds: dict[str, dict[str, int]] = {}
         self._known = {
             name: shape
@@ -68,10 +68,11 @@ class InputGenerator:
         for name, port in self._ports.items():
             dtype = declared_dtype(port.type)
             if dtype is None:
-                raise FetchError(f"cannot generate input {name!r}: it has no known tensor type")
+                message = f"cannot generate input {name!r}: it has no known tensor type"
+                raise FetchError(message, stage="run")
             if np.prod(shapes[name], dtype=float) > MAX_ELEMENTS:
                 message = f"cannot generate input {name!r} of shape {shapes[name]}: too large"
-                raise FetchError(message, "limit")
+                raise FetchError(message, "limit", "run")
             rng = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())])
             several = port.type.HasField("sequence_type")
             tensors = [self._tensor(name, dtype, shapes, style, rng) for _ in range(1 + several)]
@@ -114,10 +115,10 @@ class InputGenerator:
                 if array.dtype.kind in "iub" and not np.array_equal(array, np.asarray(value)):
                     raise ValueError(f"{array.dtype} cannot hold it")
             except (ValueError, TypeError, OverflowError) as error:
-                raise FetchError(f"the value of input {name!r} is unusable: {error}") from None
+                raise HintError(f"the value of input {name!r} is unusable: {error}") from None
             if array.ndim and not fits(array.shape, declared_shape(declared)):
                 message = f"input {name!r} is {declared_shape(declared)}, not {array.shape}"
-                raise FetchError(message)
+                raise HintError(message)
         return values
 
     def _tensor(
@@ -128,7 +129,7 @@ class InputGenerator:
             try:
                 values: Array | None = np.broadcast_to(self._given_values()[name], shape)
             except ValueError:
-                raise FetchError(f"the value of input {name!r} is not of shape {shape}") from None
+                raise HintError(f"the value of input {name!r} is not of shape {shape}") from None
         elif dtype.kind == "O":
             words = np.array(self._uses.vocabulary(name) or _WORDS, object)
             values = words[rng.integers(len(words), size=shape)]
@@ -158,6 +159,8 @@ class InputGenerator:
             return rng.random(shape) < 0.5
         if self._uses.is_target_shape(name) and len(shape) == 1:
             return np.where(np.arange(shape[0]) == 0, -1, 1)
+        if self._uses.is_axes(name) and len(shape) <= 1:
+            return np.arange(np.prod(shape, dtype=int)).reshape(shape)
         if self._uses.is_resize_scales(name) and len(shape) == 1:
             return np.where(np.arange(shape[0]) < 2, 1, 2)
         unit = draw(style.pattern, shape, rng)

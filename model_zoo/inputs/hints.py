@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
 
-from model_zoo.errors import FetchError
+from model_zoo.errors import HintError
 from model_zoo.model import Model, declared_dtype, declared_shape, fits
 from model_zoo.refs import Shape
 
@@ -24,20 +25,26 @@ class InputHints:
     def __bool__(self) -> bool:
         return bool(any(self.shapes) or self.values or self.ranges)
 
-    def check(self, model: Model) -> None:
+    def ports(self, model: Model) -> dict[str, onnx.ValueInfoProto]:
+        """The inputs to feed: the required ones, and those with a default that a hint names."""
         ports = {port.name: port for port in model.required_inputs}
-        for name in (*self.values, *self.ranges, *(name for s in self.shapes for name in s)):
-            if name not in ports:
-                known = ", ".join(map(repr, ports))
-                raise FetchError(f"{model.name} has no input {name!r}; its inputs are {known}")
+        every = {port.name: port for port in model.skeleton.graph.input}
+        named = (*self.values, *self.ranges, *(name for shapes in self.shapes for name in shapes))
+        if unknown := [name for name in named if name not in every]:
+            known = ", ".join(map(repr, ports)) or "none"
+            raise HintError(f"{model.name} has no input {unknown[0]!r}; its inputs are {known}")
+        return ports | {name: every[name] for name in named}
+
+    def check(self, model: Model) -> None:
+        ports = self.ports(model)
         for name, shape in (item for shapes in self.shapes for item in shapes.items()):
             declared = declared_shape(ports[name].type)
             if not fits(shape, declared) or any(size < 0 for size in shape):
-                raise FetchError(f"input {name!r} is {declared}, so it cannot be {tuple(shape)}")
+                raise HintError(f"input {name!r} is {declared}, so it cannot be {tuple(shape)}")
         for name, (low, high) in self.ranges.items():
             if not low <= high:
-                raise FetchError(f"the range of input {name!r}, {low} to {high}, is empty")
+                raise HintError(f"the range of input {name!r}, {low} to {high}, is empty")
             dtype = declared_dtype(ports[name].type)
             limits = np.iinfo(dtype) if dtype is not None and dtype.kind in "iu" else None
             if limits is not None and (low < limits.min or high > limits.max):
-                raise FetchError(f"the range of input {name!r} is beyond its type, {dtype}")
+                raise HintError(f"the range of input {name!r} is beyond its type, {dtype}")

@@ -1,12 +1,14 @@
 """Sizes for a model's open axes. They are proposals: the reference says which ones work."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+import onnx
+
 from model_zoo.inputs.uses import Uses
-from model_zoo.model import Model, declared_shape
+from model_zoo.model import declared_shape
 from model_zoo.refs import Shape
 
 
@@ -69,10 +71,10 @@ class _Open:
 
 
 class ShapePlanner:
-    def __init__(self, model: Model, uses: Uses) -> None:
+    def __init__(self, ports: Iterable[onnx.ValueInfoProto], uses: Uses) -> None:
         self._inputs = {
             port.name: _axes(declared_shape(port.type), *uses.weight_sizes(port.name))
-            for port in model.required_inputs
+            for port in ports
         }
         if all(map(_is_narrow_table, self._inputs.values())):
             # A batch of one would be a handful of numbers, and test nothing.

@@ -25,6 +25,7 @@ _CARRIERS: dict[str, tuple[int, ...] | None] = {
 }
 _INDEXED_ALONG_AXIS = {"Gather", "GatherElements", "Scatter", "ScatterElements"}
 _SIZE_OPERANDS = {("ConstantOfShape", 0), ("Expand", 1), ("Tile", 1), ("TopK", 1), ("Loop", 0)}
+_AXES_OPERANDS = {("CumSum", 1), ("Pad", 3), ("Slice", 3), ("Unsqueeze", 1)}
 
 
 class Uses:
@@ -59,6 +60,12 @@ class Uses:
 
     def is_target_shape(self, name: str) -> bool:
         return any(node.op_type == "Reshape" and slot == 1 for node, slot in self._consumers[name])
+
+    def is_axes(self, name: str) -> bool:
+        return any(
+            (node.op_type, slot) in _AXES_OPERANDS or (slot == 1 and "Reduce" in str(node.op_type))
+            for node, slot in self._consumers[name]
+        )
 
     def is_resize_scales(self, name: str) -> bool:
         return any(

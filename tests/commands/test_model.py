@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from farm.store.queries import COLUMNS
 from tests.environment import need
 from tests.model_zoo.samples import X, save, save_data, weights
 
@@ -47,12 +48,29 @@ def test_run_prints_nans_as_valid_json(farm, tmp_path):
 
 def test_verify_runs_a_dynamic_model_at_several_shapes_or_at_those_given(farm, net):
     facts = farm("verify", net, *REF, *JSON).json
-    assert (facts["status"], facts["reference"], len(facts["shapes"])) == ("pass", "onnxruntime", 3)
+    assert (facts["status"], facts["reference"]) == ("pass", "onnxruntime")
+    assert (len(facts["checked_shapes"]), len(facts["checks"])) == (3, 4)
     dims = ("--input-dim", "x=7x16", "--input-dim", "x=9x16")
-    assert farm("verify", net, *REF, *dims, *JSON).json["shapes"] == [
+    assert farm("verify", net, *REF, *dims, *JSON).json["checked_shapes"] == [
         {"x": [7, 16]},
         {"x": [9, 16]},
     ]
+
+
+def test_verify_prints_the_fields_of_a_sweeps_row(farm, net):
+    facts = farm("verify", net, *REF, "--precision", "FP16", *JSON).json
+    assert facts.keys() - set(COLUMNS) == {"checks"}
+    assert (facts["precision"], facts["stage"], facts["weak_reference"]) == ("fp16", None, False)
+    assert facts["outputs"] == [{"name": "y", "passed": True, "rel_error": facts["rel_error"]}]
+
+
+def test_an_input_that_has_a_default_can_be_given(farm, tmp_path):
+    graph = "(float[2] x, float k) => (float[2] y) { y = Mul(x, k) }"
+    model = save(tmp_path / "scaled.onnx", graph, k=np.float32(2))
+    run = ("run", model, *REF, "--input", "x=[1,2]", *JSON)
+    assert farm(*run).json["outputs"][0]["first"] == [2, 4]
+    assert farm(*run, "--input", "k=5").json["outputs"][0]["first"] == [5, 10]
+    assert farm("verify", model, *REF, "--input", "k=5").code == 0
 
 
 def test_verify_obeys_the_tolerance_of_the_flag_and_of_the_file(farm, net, tmp_path):
@@ -89,7 +107,7 @@ def test_a_pinned_program_is_fed_its_own_shape_and_keeps_its_precision(farm, net
     assert (facts["status"], facts["precision"], facts["shapes"]) == (
         "pass",
         "fp16",
-        [{"x": [6, 16]}],
+        {"x": [6, 16]},
     )
     assert "axis 0 of input 'x'" in farm("run", "six.prog", "--input-dim", "x=7x16").err
     assert "compiled for ref at fp16" in farm("run", "six.prog", "--precision", "fp32").err
@@ -127,9 +145,10 @@ def test_dump_writes_graphs_source_and_plan(farm, net, tmp_path):
         ("run net.onnx --target tpu", "tpu"),
         ("run net.onnx --precision int8", "fp32 or fp16"),
         ("run net.onnx --input-dim x=1xN", "NAME=1x3x416x416"),
-        ("run net.onnx --input-dim z=1x16", "its inputs are 'x'"),
+        ("run net.onnx --input-dim z=1x16", "farm: net has no input 'z'; its inputs are 'x'"),
         ("run net.onnx --input-dim x=1x17", "cannot be (1, 17)"),
         ("perf net.onnx --input-dim x=1x16 --input-dim x=2x16", "twice"),
+        ("run net.onnx --input x=null", "neither a .npy"),
         ("run net.onnx --input x=absent.npy", "absent.npy"),
         ("run net.onnx --input x=net.onnx", "neither a .npy"),
         ("run net.onnx --skip-pass polish", "choose from"),

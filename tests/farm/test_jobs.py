@@ -133,6 +133,17 @@ def test_hints_and_tolerance_reach_the_verdict(run):
     assert result.checked_shapes == shapes
 
 
+def test_settings_that_do_not_fit_the_model_are_not_the_engines_fault(run):
+    result = run(hints=model_zoo.InputHints(values={"misspelt": 1}))
+    assert (result.status, result.stage, result.category) == (
+        "bad_reference",
+        "verify",
+        "reference",
+    )
+    assert "farm.toml" in result.message
+    assert "no input 'misspelt'" in result.message
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

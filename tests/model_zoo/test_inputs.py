@@ -32,6 +32,11 @@ def test_indices_into_another_input_follow_its_size(model):
     assert set(sample_feed(model(graph), hints)["e"].flat) == set(range(11))
 
 
+def test_axes_are_distinct_and_in_range(model):
+    graph = "(float[2, 6] x, int64[2] axes) => (float[] y) { y = ReduceSum(x, axes) }"
+    assert sample_feed(model(graph))["axes"].tolist() == [0, 1]
+
+
 def test_a_decoders_mask_covers_its_past_and_its_new_tokens(model):
     inputs = """int64[batch, seq] ids, int64[batch, total] attention_mask,
         int64[batch, seq] position_ids, float[batch, 2, past_len, 8] key"""
