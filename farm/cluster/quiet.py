@@ -156,8 +156,9 @@ class _WithoutCurrentFolder(JobConfig):
         return True
 
 
-def _init(search_path: list[str] | None = None, **settings: Any) -> None:
-    job = _WithoutCurrentFolder(_py_driver_sys_path=search_path)
+def _init(search_path: Sequence[str] = (), **settings: Any) -> None:
+    # A worker puts each of these, in turn, at the front of its path.
+    job = _WithoutCurrentFolder(_py_driver_sys_path=list(reversed(search_path)))
     ray.init(job_config=job, log_to_driver=False, logging_level=logging.CRITICAL, **settings)
 
 

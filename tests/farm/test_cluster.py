@@ -68,6 +68,22 @@ def test_amd_gpus_are_found_without_amds_python_package(
     assert environment.amd_gpus(amd_machine) == expected
 
 
+def signed_copy(code):
+    """A copy of the farm, which names its hardware `shipped`."""
+    for package in ("farm", "compiler", "kernels", "model_zoo", "reports"):
+        shutil.copytree(ROOT / package, code / package)
+    with (code / "farm/engines/interface.py").open("a") as source:
+        source.write("def processor_name(): return 'shipped'\n")
+    return code
+
+
+@pytest.mark.slow
+def test_workers_on_this_machine_run_the_drivers_code_and_not_the_installed(farm):
+    model, code = write_model(farm.folder / "m.onnx"), signed_copy(farm.folder / "driver")
+    (row,) = farm.json("sweep", model, *WITH_FAULTY, PYTHONPATH=str(code))
+    assert (row["status"], row["hardware"]) == ("pass", "shipped")
+
+
 @pytest.mark.slow
 def test_a_cluster_runs_the_drivers_code_and_sets_a_broken_node_aside(farm):
     for number in range(30):
@@ -75,12 +91,7 @@ def test_a_cluster_runs_the_drivers_code_and_sets_a_broken_node_aside(farm):
     head = farm.head("--host", "127.0.0.2")
     farm.node("--address", head.address, "--host", "127.0.0.3", BROKEN_NODE="1")
 
-    # Only the driver has this copy of the farm, which signs its results.
-    code = farm.folder / "driver"
-    for package in ("farm", "compiler", "kernels", "model_zoo", "reports"):
-        shutil.copytree(ROOT / package, code / package)
-    with (code / "farm/engines/interface.py").open("a") as source:
-        source.write("def processor_name(): return 'shipped'\n")
+    code = signed_copy(farm.folder / "driver")
     shutil.copy(FAULTY, code)
     (farm.folder / "model_zoo.py").write_text("raise ImportError('a stale checkout')")
     sweep = ("sweep", "models", "--address", head.address, *WITH_FAULTY)
