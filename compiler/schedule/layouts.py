@@ -71,7 +71,7 @@ def with_innermost(rank: int, axis: int) -> Order:
 
 
 def assign_layouts(graph: Graph, placement: Placement, architecture: Architecture) -> Layouts:
-    assigner = _Assigner(architecture)
+    assigner = _Assigner(architecture, {s for node in graph.nodes for s in node.op.defines})
     layouts = assigner.layouts
     for value in graph.params:
         layouts.orders[value] = row_major(value.rank)
@@ -89,8 +89,10 @@ def assign_layouts(graph: Graph, placement: Placement, architecture: Architectur
 
 
 class _Assigner:
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, late: set[Symbol]) -> None:
+        """`late` are the symbols that have no value yet when the graph starts."""
         self.architecture = architecture
+        self._late = late
         self.layouts = Layouts()
         self._copies: dict[tuple[Value, Order, bool], Value] = {}
         self._exposed: set[Value] = set()
@@ -120,7 +122,11 @@ class _Assigner:
         real = [axis for axis in layouts.orders[source] if source.shape[axis] != 1]
         # A buffer has one shape, so only a value that has none yet can take another's.
         free = source is value or (source not in layouts.stored and bool(source.inputs))
-        if source.narrow or real != sorted(real) or not free or source in self._exposed:
+        # And only one that is known by the time the value is computed.
+        known = self._late.isdisjoint(
+            dims.symbols_of(*value.shape) - dims.symbols_of(*source.shape)
+        )
+        if source.narrow or real != sorted(real) or not (free and known) or source in self._exposed:
             source = self._copy(value, row_major(value.rank), narrow=False)
         self._exposed.add(source)
         layouts.stored.add(source)
