@@ -50,7 +50,14 @@ class Context(Protocol):
 
     def require(self, value: Dim, wanted: int, message: str) -> None: ...
 
-    def call(self, attribute: str, b: Builder, arguments: Sequence[Item]) -> list[Item]: ...
+    def call(
+        self, attribute: str, b: Builder, arguments: Sequence[Item], iteration: Dim
+    ) -> list[Item]: ...
+
+    @property
+    def occasion(self) -> Sequence[Dim | str]:
+        """What tells this run of the node from its others: the iteration of each loop around it,
+        and the name of each call of a function."""
 
 
 @dataclass(frozen=True)
@@ -122,9 +129,11 @@ class Node:
         self.context.require(value, possible[-1], f"{what} is none of {possible}")
         return possible[-1]
 
-    def call(self, attribute: str, b: Builder, arguments: Sequence[Item]) -> list[Item]:
-        """The outputs of a subgraph, built with `b`."""
-        return self.context.call(attribute, b, arguments)
+    def call(
+        self, attribute: str, b: Builder, arguments: Sequence[Item], iteration: Dim
+    ) -> list[Item]:
+        """The outputs of a loop's body, built with `b`."""
+        return self.context.call(attribute, b, arguments, iteration)
 
     # Attributes.
 

@@ -44,12 +44,20 @@ def read_one(b: Builder, x: Value, low: int | None = None, high: int | None = No
 
 
 def read_list(
-    b: Builder, node: Node, x: Value, low: int | None = None, high: int | None = None
+    b: Builder,
+    node: Node,
+    x: Value,
+    low: int | None = None,
+    high: int | None = None,
+    lengths: Sequence[int] = range(MAX_RANK + 1),
 ) -> list[Dim]:
-    """A shape, or a list of axes or the like, as dimensions. Its length may be symbolic."""
+    """A shape, or a list of axes or the like, as dimensions.
+
+    If its length is symbolic, the node is compiled for each of `lengths`.
+    """
     if x.rank > 1:
         raise invalid(f"a list of integers must have one axis, but is {x.type}")
-    count = node.case(x.size, range(MAX_RANK + 1), "the length of a list of integers")
+    count = node.case(x.size, lengths, "the length of a list of integers")
     message = f"a list of {count} integers is longer than a tensor's {MAX_AXES} axes"
     expect(count <= MAX_AXES, message, Category.LIMIT)
     return _within(b, b.read(b.reshape(x, [count]), low, high), low, high) if count else []
@@ -75,15 +83,20 @@ def from_end(index: Dim, size: Dim) -> Dim:
     return index + size * dims.if_less(index, 0)
 
 
-def axes_of(b: Builder, node: Node, position: int, rank: int | None) -> list[Dim] | None:
+def axes_of(
+    b: Builder, node: Node, position: int, rank: int | None, lengths: Sequence[int] = ()
+) -> list[Dim] | None:
     """The `axes` attribute or, in later opsets, the input at `position`; None if neither is given.
 
-    With `rank`, they are checked and counted from the front.
+    With `rank`, they are checked and counted from the front. `lengths` are as for `read_list`.
     """
     given = node.optional(position)
     if given is None and not node.has("axes"):
         return None
-    axes = read_list(b, node, given) if given else list[Dim](node.integers("axes"))
+    lengths = lengths or range((MAX_RANK if rank is None else rank) + 1)
+    axes = list[Dim](node.integers("axes", ()))
+    if given:
+        axes = read_list(b, node, given, lengths=lengths)
     return axes if rank is None else normal_axes(b, axes, rank)
 
 

@@ -14,6 +14,7 @@ from compiler.frontend.containers import Item, Maybe
 from compiler.frontend.node import Inline, Node, attributed, invalid
 from compiler.frontend.parser import Parser
 from compiler.frontend.paths import Fork, Path, Tree
+from compiler.frontend.sizes import with_short_sizes
 from compiler.frontend.tensors import code_of
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim
@@ -40,6 +41,7 @@ class Translator:
     def __init__(self, parser: Parser, size: int) -> None:
         self._parser = parser
         self._work_left = _LEAST_WORK + min(limits.MAX_COPIES * size, 4 * limits.MAX_NODES)
+        self.occasion: tuple[Dim | str, ...] = ()
 
     def run(self, block: Block, path: Path, arguments: Sequence[Item | None]) -> Tree:
         """Translates `block` in the scope of `path`. Forks that do not join stay open."""
@@ -48,6 +50,16 @@ class Translator:
         for position in range(len(block.steps)):
             tree = self.advance(block, tree, position)
         return tree
+
+    def run_on(
+        self, occasion: Dim | str, block: Block, path: Path, arguments: Sequence[Item | None]
+    ) -> Tree:
+        """`run`, for one iteration of a loop or one call of a function."""
+        outer, self.occasion = self.occasion, (*self.occasion, occasion)
+        try:
+            return self.run(block, path, arguments)
+        finally:
+            self.occasion = outer
 
     def enter(self, block: Block, path: Path, arguments: Sequence[Item | None]) -> None:
         """An input without an argument is its initializer, or else is left out."""
@@ -111,8 +123,9 @@ class Translator:
             step.schema.check_types(items)
         if step.importer is None:
             body = step.callee or self._parser.standard_body(step, list(map(_type_proto, items)))
-            tree = self.run(body, Path(path.builder, ChainMap(), path.facts), items)
-            return paths.returned(tree, path, body.outputs, list(filter(None, step.outputs)))
+            names = list(filter(None, step.outputs))
+            tree = self.run_on(repr(names), body, Path(path.builder, ChainMap(), path.facts), items)
+            return paths.returned(tree, path, body.outputs, names)
         node = Node(
             step.operator,
             step.origin.name if step.origin else "",
@@ -138,6 +151,7 @@ class Translator:
                     raise invalid(f"the node has no output {index} to call {name!r}")
                 if isinstance(item, Value):
                     limits.check_shape(item.shape, "a result")
+                    item = with_short_sizes(path.builder, item)
                 path.scope[name] = item
         return path
 
@@ -160,10 +174,17 @@ class _Context:
     def require(self, value: Dim, wanted: int, message: str) -> None:
         self.path.builder.require(value, Relation.EQUAL, wanted, message)
 
-    def call(self, attribute: str, b: Builder, arguments: Sequence[Item]) -> list[Item]:
+    def call(
+        self, attribute: str, b: Builder, arguments: Sequence[Item], iteration: Dim
+    ) -> list[Item]:
         block = self.step.subgraphs[attribute]
-        tree = self.translator.run(block, self.path.nested(b), _arguments(block, arguments))
+        arguments = _arguments(block, arguments)
+        tree = self.translator.run_on(iteration, block, self.path.nested(b), arguments)
         return outputs_of(block, tree)
+
+    @property
+    def occasion(self) -> Sequence[Dim | str]:
+        return self.translator.occasion
 
 
 def outputs_of(block: Block, tree: Tree) -> list[Item]:

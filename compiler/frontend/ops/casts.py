@@ -12,6 +12,7 @@ from compiler.frontend.idioms import clip
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import widen
 from compiler.frontend.registry import operator
+from compiler.frontend.sizes import truncated_sizes
 from compiler.frontend.tensors import dtype_of
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
@@ -84,6 +85,8 @@ def convert(b: Builder, x: Value, dtype: DType, saturate: bool = True, mode: str
         return b.emit(FormatNumbers(), x)
     if x.dtype == STRING:
         x = b.emit(ParseNumbers(I64 if is_integer(dtype) else F64), x)
+    if is_float(x.dtype) and dtype in (I32, I64) and (sizes := truncated_sizes(b, x)):
+        x = sizes
     if is_float(dtype) and dtype.itemsize == 1:
         x = widen(b, x) if is_float(x.dtype) else b.cast(x, F32)
         if dtype == _EXPONENT_ONLY:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from onnx import ValueInfoProto
+
 from compiler.errors import Category, Error
 from compiler.frontend import packing
 from compiler.frontend.containers import Item, Maybe, Packed, describe
 from compiler.frontend.node import Inline, Node, invalid
 from compiler.frontend.operands import read_one, scalar
+from compiler.frontend.ports import declared_port
 from compiler.frontend.registry import operator
 from compiler.ir import dims, regions
 from compiler.ir.builder import Builder, normal_axis
@@ -17,6 +20,7 @@ from compiler.ir.graph import Value
 from compiler.ir.types import BOOL, I64, replaced
 
 _UNBOUNDED = 2**63 - 1
+_MOST_TRIPS_APART = 8
 
 _Body: TypeAlias = Callable[[Builder, Dim, list[Item]], Sequence[Item]]
 """As `regions.Body`, but the carried values may be sequences and optionals."""
@@ -88,8 +92,10 @@ def _tensor(item: Item) -> Value:
     return item
 
 
-def _call_body(node: Node, b: Builder, arguments: Sequence[Item], count: int) -> list[Item]:
-    results = node.call("body", b, arguments)
+def _call_body(
+    node: Node, b: Builder, iteration: Dim, arguments: Sequence[Item], count: int
+) -> list[Item]:
+    results = node.call("body", b, arguments, iteration)
     if len(results) < count:
         raise invalid(f"the body has {len(results)} outputs, and needs at least {count}")
     return results
@@ -108,24 +114,46 @@ def loop(b: Builder, node: Node) -> list[Item]:
 
     def body(inner: Builder, iteration: Dim, state: list[Item]) -> list[Item]:
         counter, running = inner.full(shapes[0], iteration, I64), inner.full(shapes[1], 1, BOOL)
-        proceed, *results = _call_body(node, inner, [counter, running, *state], 1 + len(state))
+        arguments = [counter, running, *state]
+        proceed, *results = _call_body(node, inner, iteration, arguments, 1 + len(state))
         proceed = scalar(inner, _tensor(proceed))
         if proceed.dtype != BOOL:
             raise invalid(f"the body's condition must be bool, not {proceed.dtype.name}")
-        if limit is None and scalar_of(proceed) == 1 and dims.is_at_most(1, trips):
+        always = scalar_of(proceed) == 1 and not isinstance(iteration, int)
+        if limit is None and always and dims.is_at_most(1, trips):
             raise Error(Category.INVALID_MODEL, "the loop never ends")
         return [proceed, *results]
 
     try:
+        return _with_any_ranks(b, node, trips, initial, body, _MOST_TRIPS_APART)
+    except Error as error:
+        # A body need not make sense if it never runs, as when it walks an empty tensor.
+        if error.category is not Category.SHAPE or not dims.is_at_most(trips, 0):
+            raise
+        stacked = node.graph("body").output[1 + len(initial) :]
+        return [*initial, *(_empty_stack(b, each) for each in stacked)]
+
+
+def _empty_stack(b: Builder, declared: ValueInfoProto) -> Value:
+    port = declared_port(declared.name, declared.type)
+    shape = [size if isinstance(size, int) else 0 for size in port.shape or ()]
+    return packing.blank(b, port.dtype, (0, *shape))
+
+
+def _with_any_ranks(
+    b: Builder, node: Node, trips: Dim, initial: list[Item], body: _Body, apart: int
+) -> list[Item]:
+    """`repeat`, where carried values may change rank in the first `apart` iterations."""
+    try:
         return repeat(b, trips, initial, body)
     except _RankChanged as error:
-        if error.operator:
+        if error.operator or not apart:
             raise
-        return _with_first_trip_apart(b, node, trips, initial, body)
+        return _with_first_trip_apart(b, node, trips, initial, body, apart)
 
 
 def _with_first_trip_apart(
-    b: Builder, node: Node, trips: Dim, initial: list[Item], body: _Body
+    b: Builder, node: Node, trips: Dim, initial: list[Item], body: _Body, apart: int
 ) -> list[Item]:
     """For a carried value that starts as a stand-in of another rank, such as a scalar zero."""
     runs = node.decide(dims.if_less(0, trips))
@@ -133,8 +161,12 @@ def _with_first_trip_apart(
     state, first = results[: len(initial)], list(map(_tensor, results[len(initial) :]))
     if not runs:
         return [*initial, *(packing.blank(b, x.dtype, (0,) * (x.rank + 1)) for x in first)]
-    more = (trips - 1) * read_one(b, _tensor(proceed))
-    results = repeat(b, more, state, lambda inner, i, carried: body(inner, i + 1, carried))
+    again = read_one(b, _tensor(proceed))
+    # A fork imports this node anew, and would then ask about another reading of the condition.
+    apart = apart - 1 if isinstance(again, int) else 0
+    results = _with_any_ranks(
+        b, node, (trips - 1) * again, state, lambda inner, i, x: body(inner, i + 1, x), apart
+    )
     stacks = []
     for x, rest in zip(first, map(_tensor, results[len(state) :]), strict=True):
         stacks.append(b.concat([b.unsqueeze(x, 0), b.reshape(rest, (rest.shape[0], *x.shape))], 0))
@@ -170,15 +202,21 @@ def _equally_long(b: Builder, values: Sequence[Value], axis: int = 0) -> list[Va
 
 
 def _scan(
-    b: Builder, node: Node, state: list[Value], scanned: list[Value], backwards: Sequence[int]
+    b: Builder,
+    node: Node,
+    state: list[Value],
+    scanned: list[Value],
+    backwards: Sequence[int],
+    earlier: Dim = 0,
 ) -> list[Value]:
-    """Along axis 0. Returns the last state, then the stacks."""
+    """Along axis 0, after `earlier` iterations. Returns the last state, then the stacks."""
     scanned = _equally_long(b, scanned)
     scanned = [_reversed(b, x) if flag else x for x, flag in zip(scanned, backwards, strict=True)]
 
     def body(inner: Builder, iteration: Dim, carried: list[Item]) -> list[Item]:
         elements = [_element(inner, x, iteration) for x in scanned]
-        return [inner.constant(True), *_call_body(node, inner, [*carried, *elements], len(state))]
+        results = _call_body(node, inner, earlier + iteration, [*carried, *elements], len(state))
+        return [inner.constant(True), *results]
 
     return list(map(_tensor, repeat(b, scanned[0].shape[0], state, body)))
 
@@ -215,7 +253,8 @@ def batched_scan(b: Builder, node: Node) -> list[Item]:
             given = _element(inner, inner.match(lengths, scanned[0].shape[:1]), index)
             length = dims.minimum(read_one(inner, given, 0, dims.MAX_SIZE), longest)
         rows = [inner.slice(_element(inner, x, index), 0, 0, length) for x in scanned]
-        results = _scan(inner, node, [_element(inner, x, index) for x in state], rows, backwards)
+        initial = [_element(inner, x, index) for x in state]
+        results = _scan(inner, node, initial, rows, backwards, index * longest)
         padded = [
             inner.pad(x, (0,) * x.rank, replaced((0,) * x.rank, 0, longest - x.shape[0]))
             for x in results[len(state) :]

@@ -1,7 +1,7 @@
-"""Random operators. Each element is a hash of the seed and its position.
+"""Random operators. Each element is a hash of the seed, the iteration and its position.
 
 So a node gives the same numbers in every run and on every target, which is what lets results be
-compared. Without a `seed`, the name of the node's output is one.
+compared. Without a `seed`, the names of the node's output and of the calls around it are one.
 """
 
 import hashlib
@@ -25,14 +25,23 @@ from compiler.ir.types import F32, F64, I32, I64, U64, DType, Shape
 def uniform(b: Builder, node: Node, shape: Sequence[Dim], dtype: DType, stream: int = 0) -> Value:
     """fp32 or fp64 numbers from 0 up to 1, by SplitMix64. Streams are independent."""
     given = node.integer if node.operator == "Dropout" else node.number
-    seed = repr(given("seed")) if node.has("seed") else node.outputs[0]
-    key = int.from_bytes(hashlib.sha256(f"{stream} {seed}".encode()).digest()[:8])
-    bits = b.add(b.mul(b.cast(b.iota(dims.product(shape)), U64), 0x9E3779B97F4A7C15), key)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = b.mul(b.apply(Op.XOR, bits, b.apply(Op.SHR, bits, shift)), factor)
+    calls = "".join(each for each in node.context.occasion if isinstance(each, str))
+    seed = repr(given("seed")) if node.has("seed") else f"{calls}{node.outputs[0]}"
+    key = b.scalar(int.from_bytes(hashlib.sha256(f"{stream} {seed}".encode()).digest()[:8]), U64)
+    for iteration in node.context.occasion:
+        if not isinstance(iteration, str):
+            key = _hashed(b, key, b.scalar(iteration, I64))
+    bits = _hashed(b, key, b.iota(dims.product(shape)))
     digits = 53 if dtype == F64 else 24
     whole = b.cast(b.apply(Op.SHR, bits, 64 - digits), dtype)
     return b.reshape(b.mul(whole, 2.0**-digits), shape)
+
+
+def _hashed(b: Builder, key: Value, position: Value) -> Value:
+    bits = b.add(b.mul(b.cast(position, U64), 0x9E3779B97F4A7C15), key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = b.mul(b.apply(Op.XOR, bits, b.apply(Op.SHR, bits, shift)), factor)
+    return bits
 
 
 def _result_type(node: Node) -> tuple[Shape, DType]:

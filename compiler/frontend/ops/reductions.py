@@ -18,12 +18,17 @@ from compiler.ir.types import F64, I64, is_float, static
 Axes = Sequence[int]
 
 
-def mean(b: Builder, x: Value, axes: Axes) -> Value:
+def mean(b: Builder, x: Value, axes: Axes, least_count: int = 0) -> Value:
     """Like the other reductions here, it keeps the axes with size 1."""
     count = dims.product(x.shape[axis] for axis in axes)
     if not is_float(x.dtype) and x.dtype.itemsize < 8:
         x = b.cast(x, I64)
-    return b.div(b.reduce(Op.ADD, x, axes), count)
+    return b.div(b.reduce(Op.ADD, x, axes), dims.maximum(count, least_count))
+
+
+def _mean_or_zero(b: Builder, x: Value, axes: Axes) -> Value:
+    """ONNX leaves the mean of nothing undefined, and ONNX Runtime makes it 0."""
+    return mean(b, x, axes, 1)
 
 
 def _real(b: Builder, x: Value) -> Value:
@@ -47,7 +52,7 @@ _REDUCTIONS: dict[str, Callable[[Builder, Value, Axes], Value]] = {
     "ReduceProd": lambda b, x, axes: b.reduce(Op.MUL, x, axes),
     "ReduceMin": lambda b, x, axes: b.reduce(Op.MIN, x, axes),
     "ReduceMax": lambda b, x, axes: b.reduce(Op.MAX, x, axes),
-    "ReduceMean": mean,
+    "ReduceMean": _mean_or_zero,
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda b, x, axes: b.reduce(Op.ADD, b.apply(Op.ABS, x), axes),
     "ReduceL2": lambda b, x, axes: b.apply(Op.SQRT, _sum_of_squares(b, _real(b, x), axes)),

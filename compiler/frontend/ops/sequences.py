@@ -167,7 +167,7 @@ def concat_from_sequence(b: Builder, node: Node) -> Value:
 def split_to_sequence(b: Builder, node: Node) -> Item:
     x, split = node.input(0), node.optional(1)
     axis = normal_axis(node.integer("axis"), x.rank)
-    size, squeezed = x.shape[axis], split is None and not node.flag("keepdims")
+    size = x.shape[axis]
     if split is not None and split.rank > 0:
         if isinstance(split.size, int) and split.size <= _LONGEST_LIST:
             return Listed(x.dtype, tuple(split_into(b, x, axis, b.read(split, 0, MAX_SIZE))))
@@ -176,7 +176,8 @@ def split_to_sequence(b: Builder, node: Node) -> Item:
         b.require(read_one(b, total), Relation.EQUAL, size, "the parts do not add up to the axis")
         return _split_packed(b, x, axis, lengths)
     chunk = 1 if split is None else read_one(b, split, 1)
-    count = dims.ceil_div(size, chunk)
+    # ONNX ignores `keepdims` beside a split. PyTorch's `unbind` gives 1 and counts on it.
+    count, squeezed = dims.ceil_div(size, chunk), chunk == 1 and not node.flag("keepdims")
     if isinstance(count, int) and count <= _LONGEST_LIST:
         parts = split_into(
             b, x, axis, [dims.minimum(chunk, size - i * chunk) for i in range(count)]

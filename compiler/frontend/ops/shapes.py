@@ -16,11 +16,12 @@ from compiler.frontend.operands import (
 )
 from compiler.frontend.registry import operator
 from compiler.ir import dims
-from compiler.ir.builder import Builder
+from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Relation
 from compiler.ir.types import I64, Shape, replaced, static
+from compiler.signature import MAX_RANK
 
 
 @operator("Reshape")
@@ -49,7 +50,18 @@ def _reshape(b: Builder, x: Value, entries: Sequence[Dim], zero_copies: bool) ->
     pairs = list(zip(sizes, inferred, strict=True))
     given = dims.product(size if flag == 0 else dims.maximum(size, flag) for size, flag in pairs)
     rest = _inferred(x.shape, [size for size, flag in pairs if flag != 1], given)
-    return b.reshape(x, [n if flag == 0 else dims.maximum(n, flag * rest) for n, flag in pairs])
+    shape = tuple(n if flag == 0 else dims.maximum(n, flag * rest) for n, flag in pairs)
+    return _best_known(b, b.reshape(x, shape), x.size, entries)
+
+
+def _best_known(b: Builder, y: Value, size: Dim, entries: Sequence[Dim]) -> Value:
+    """Where one entry alone comes from data, the size tells what it must come to."""
+    unknown = [i for i, n in enumerate(entries) if not isinstance(n, int) and _may_be_special(n)]
+    if len(unknown) != 1:
+        return y
+    others = dims.product(replaced(y.shape, unknown[0]))
+    left = dims.exact_div(size, others) if isinstance(others, int) else None
+    return y if left is None else b.match(y, replaced(y.shape, unknown[0], left))
 
 
 def _inferred(old: Shape, sizes: Sequence[Dim], given: Dim) -> Dim:
@@ -99,7 +111,8 @@ def squeeze(b: Builder, node: Node) -> Value:
 
 @operator("Unsqueeze")
 def unsqueeze(b: Builder, node: Node) -> Value:
-    x, axes = node.input(0), axes_of(b, node, 1, None) or []
+    x = node.input(0)
+    axes = axes_of(b, node, 1, None, range(max(MAX_RANK - x.rank, 1) + 1)) or []
     rank = x.rank + len(axes)
     flags = axis_flags(b, normal_axes(b, axes, rank), rank)
     if (known := static(axes)) is not None:
@@ -132,7 +145,8 @@ def tile_one_axis(b: Builder, node: Node) -> Value:
 
 @operator("Tile", since=6)
 def tile(b: Builder, node: Node) -> Value:
-    return _tile(b, node.input(0), read_shape(b, node, node.input(1)))
+    x, repeats = node.inputs(2)
+    return _tile(b, x, tuple(read_list(b, node, repeats, 0, dims.MAX_SIZE, [x.rank])))
 
 
 def _tile(b: Builder, x: Value, repeats: Shape) -> Value:
@@ -146,7 +160,20 @@ def _tile(b: Builder, x: Value, repeats: Shape) -> Value:
 
 @operator("Concat")
 def concat(b: Builder, node: Node) -> Value:
-    return b.concat(node.inputs(), node.integer("axis", 1))
+    """Exporters start a growing tensor as an empty one of any shape, which is left out."""
+    parts = node.inputs()
+    filled = [x for x in parts if x.size != 0]
+    axis = normal_axis(node.integer("axis", 1), (filled or parts)[0].rank)
+    if filled:
+        others = replaced(filled[0].shape, axis)
+        parts = [x for x in parts if x.size != 0 or _may_join(x, axis, others)]
+    return b.concat(parts, axis)
+
+
+def _may_join(x: Value, axis: int, others: Shape) -> bool:
+    if x.rank != len(others) + 1:
+        return False
+    return False not in map(dims.is_equal, replaced(x.shape, axis), others)
 
 
 def _blocks(node: Node) -> tuple[Value, int, bool]:

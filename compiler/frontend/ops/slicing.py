@@ -20,17 +20,19 @@ def slice_by_attributes(b: Builder, node: Node) -> Value:
 
 
 @operator("Slice", since=10)
+@operator("DynamicSlice")
 def slice_by_inputs(b: Builder, node: Node) -> Value:
-    starts, ends = (read_list(b, node, x) for x in node.inputs(3)[1:])
-    steps = node.optional(4)
-    return _slice(b, node, starts, ends, read_list(b, node, steps) if steps else None)
+    starts = read_list(b, node, node.input(1), lengths=range(node.input(0).rank + 1))
+    ends, given = read_list(b, node, node.input(2), lengths=[len(starts)]), node.optional(4)
+    steps = read_list(b, node, given, lengths=[len(starts)]) if given else None
+    return _slice(b, node, starts, ends, steps)
 
 
 def _slice(
     b: Builder, node: Node, starts: Sequence[Dim], ends: Sequence[Dim], steps: Sequence[Dim] | None
 ) -> Value:
     x = node.input(0)
-    axes = axes_of(b, node, 3, x.rank) or range(min(len(starts), x.rank))
+    axes = axes_of(b, node, 3, x.rank, [len(starts)]) or range(min(len(starts), x.rank))
     steps = steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise invalid(f"starts, ends, axes and steps must be equally many, and fit {x.type}")

@@ -124,7 +124,9 @@ def dft(b: Builder, node: Node) -> Value:
 
 @operator("STFT", since=17)
 def stft(b: Builder, node: Node) -> Value:
-    x, window, given = of_rank(node.input(0), 3, "the signal"), node.optional(2), node.optional(3)
+    x, window, given = node.input(0), node.optional(2), node.optional(3)
+    # PyTorch leaves out the last axis of a real signal.
+    x = b.unsqueeze(x, 2) if x.rank == 2 else of_rank(x, 3, "the signal")
     step, samples = read_one(b, node.input(1), 1, MAX_SIZE), x.shape[1]
     if window is not None:
         length = of_rank(window, 1, "the window").size

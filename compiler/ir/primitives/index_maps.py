@@ -8,7 +8,7 @@ import numpy as np
 from compiler.errors import Category, Error
 from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, expect
-from compiler.ir.types import Array, Shape, is_integer, replaced
+from compiler.ir.types import Array, Shape, is_integer, replaced, static
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,11 @@ class Reshape(Primitive):
     shape: Shape
 
     def infer(self, inputs: Types) -> Types:
-        return [inputs[0].with_shape(self.shape)]
+        (x,), result = inputs, inputs[0].with_shape(self.shape)
+        # Two reshapes that each may hold can merge into one that cannot.
+        if static(x.shape + self.shape) and x.size != result.size:
+            raise Error(Category.SHAPE, f"a reshape changes the size of {x} to {list(self.shape)}")
+        return [result]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         return [inputs[0].reshape(sizes.each(self.shape))]

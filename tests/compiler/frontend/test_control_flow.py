@@ -254,3 +254,31 @@ def test_axes_of_one_name_that_never_meet_get_no_variant():
     g = Graph()
     g.result(g.Concat(g.input("x", F32, ["n", 2]), g.input("y", F32, ["n", 2]), axis=0))
     assert count(g.model(), p.If) == 0
+
+
+def test_a_body_that_never_runs_need_not_make_sense():
+    g = Graph()
+    x = g.input("x", F32, [0, 3])
+    body, counter = loop_body(g)
+    row = body.Gather(x, counter)
+    body.result(body.Add(body.input("total", F32, [3]), row))
+    body.output(body.Neg(row), "negated", F32, [3])
+    g.result(*g.Loop(g.Gather(g.Shape(x), 0), True, floats(3), body=body, out=2))
+    assert_matches_runtime(g, {"x": floats(0, 3)})
+
+
+def test_a_carried_value_may_gain_an_axis_in_each_iteration():
+    g = Graph()
+    body, _ = loop_body(g)
+    body.result(body.Unsqueeze(body.input("carried", F32, None), [0]))
+    g.result(g.Loop(g.input("trips", I64, []), True, floats(2), body=body))
+    assert_matches_runtime(g, *({"trips": n} for n in (0, 1, 3)))
+
+
+def test_a_loop_whose_first_iteration_is_apart_may_end_on_its_counter():
+    g = Graph()
+    body = g.subgraph()
+    body.result(body.Less(body.input("i", I64, []), 2))
+    body.input("go", BOOL, [])
+    body.result(body.Add(body.input("total", F32, None), g.input("x", F32, [2])))
+    assert_matches_runtime(g.result(g.Loop("", True, 0.0, body=body)), {"x": floats(2)})

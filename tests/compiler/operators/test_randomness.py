@@ -1,5 +1,8 @@
 import numpy as np
+from onnx import helper
 
+from tests.compiler.cases.graphs import BOOL, I64, Graph
+from tests.compiler.frontend.models import build
 from tests.compiler.operators.nodes import OneNode, floats, symbolic
 
 COUNT = 40_000
@@ -35,3 +38,27 @@ def test_a_seed_gives_the_same_numbers_on_every_target(target):
     first = draw("RandomUniformLike", like, seed=1.0)
     np.testing.assert_array_equal(draw("RandomUniformLike", like, seed=1.0, target=target), first)
     assert not np.isin(draw("RandomUniformLike", like, seed=2.0), first).any()
+
+
+def repeated(g, fill):
+    """The stack of what `fill` builds in each of three iterations."""
+    body = g.subgraph()
+    body.input(g.fresh("i"), I64, [])
+    body.result(body.Identity(body.input(g.fresh("go"), BOOL, [])), fill(body))
+    return g.Loop(3, True, body=body)
+
+
+def test_each_iteration_draws_new_numbers(target):
+    g = Graph()
+    g.result(repeated(g, lambda b: repeated(b, lambda b: b.RandomUniform(shape=[4], seed=1.0))))
+    (drawn,) = build(g, target).run({})
+    assert len(np.unique(drawn)) == drawn.size == 36
+    np.testing.assert_array_equal(drawn, build(g).run({})[0])
+
+
+def test_each_call_of_a_function_draws_new_numbers():
+    g = Graph()
+    model = g.result(g.Noise(), g.Noise()).model()
+    nodes = [helper.make_node("RandomNormal", [], ["y"], shape=[8])]
+    model.functions.append(helper.make_function("", "Noise", [], ["y"], nodes, model.opset_import))
+    assert not np.isin(*build(model).run({})).any()
