@@ -204,16 +204,22 @@ class Draft:
                 require(x.drift(feed) <= 50 * NOISE * x.scale(feed))
         return x
 
-    def finish(self):
-        """The model, its inputs and its outputs: what nothing uses, and a few others."""
-        used = {name for node in self.nodes for name in _names_used(node)}
+    def choose_outputs(self):
+        """What nothing uses, and a few others."""
+        used = {name for node in self.nodes for name in names_used(node)}
         computed = [x for x in self.pool if x not in self.inputs]
-        outputs = [x for x in computed if x.name not in used or self.chance(0.1)]
+        return [x for x in computed if x.name not in used or self.chance(0.1)]
+
+    def finish(self, outputs):
+        """The model, its inputs and its outputs."""
+        used = {name for node in self.nodes for name in names_used(node)}
         inputs = [x for x in self.inputs if x.name in used]
+        # Some models leave every size open, even those that are the same in all feeds.
+        is_given = is_fixed if self.chance(0.85) else lambda size: False
         graph = helper.make_graph(
             self.nodes,
             "random",
-            [declared(x, [n[0] if is_fixed(n) else str(n) for n in x.shape]) for x in inputs],
+            [declared(x, [n[0] if is_given(n) else str(n) for n in x.shape]) for x in inputs],
             [declared(x, [None] * x.rank) for x in outputs],
             [
                 numpy_helper.from_array(x.arrays[0], x.name)
@@ -232,11 +238,11 @@ def _has_few_bits(array):
     return array.dtype.kind != "f" or bool(((array * 16 % 1 == 0) & (np.abs(array) < 64)).all())
 
 
-def _names_used(node):
+def names_used(node):
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _names_used(inner)
+            yield from names_used(inner)
 
 
 def _model(graph):

@@ -5,6 +5,7 @@ import math
 
 from onnx import TensorProto, helper
 
+from tests.compiler.differential.disguises import disguise
 from tests.compiler.differential.draft import (
     BOOL,
     F32,
@@ -29,14 +30,17 @@ def rule(weight):
 
 
 def generate(seed, most_steps=12):
-    """The model for a seed, with its input and output tensors."""
+    """The model for a seed, with its input and output tensors. Odd seeds are disguised."""
     g = Draft(seed)
     steps = g.random.randint(2, most_steps)
     while steps:
         with contextlib.suppress(Rejected):
             g.random.choice(_RULES)(g)
             steps -= 1
-    return g.finish()
+    outputs = g.choose_outputs()
+    if seed % 2:
+        disguise(g, outputs)
+    return g.finish(outputs)
 
 
 def _numeric(g, **traits):
