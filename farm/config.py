@@ -22,6 +22,7 @@ from farm.results import OWN_ENGINE, Status
 FILE_NAME = "farm.toml"
 VERSION = 1
 PRECISIONS = ("fp32", "fp16")
+DEFAULT_TIMEOUT_S = 900.0
 
 _DURATION = re.compile(
     r"(?:([\d.]+) ?h(?:ours?)? ?)?(?:([\d.]+) ?m(?:in|inutes?)? ?)?(?:([\d.]+) ?s(?:ec|econds?)?)?"
@@ -174,7 +175,7 @@ class Config:
     precision: tuple[str, ...] = _key(_some_of(PRECISIONS), PRECISIONS)
     engine: str = _key(_text, OWN_ENGINE)
     tolerance: Mapping[str, float] = _key(_tolerances, {})
-    timeout: float = _key(_seconds, 900.0)
+    timeout: float = _key(_seconds, DEFAULT_TIMEOUT_S)
     memory: int | None = _key(_memory, None)
 
     address: str | None = _key(_text, None)

@@ -52,9 +52,8 @@ class Worker:
         self._supervisor.close()
 
     def _pull(self, model: model_zoo.ModelRef) -> None:
-        if (
-            sys.platform == "linux"
-        ):  # There a thread has its own priority: the timed job goes first.
+        # On Linux a thread has a priority of its own, so the timed job can go first.
+        if sys.platform == "linux":
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         with suppress(model_zoo.FetchError, OSError):  # The model's own job will report it.
             model_zoo.pull(model, self._zoo)

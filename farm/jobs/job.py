@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from farm.config import DEFAULT_TIMEOUT_S
 from farm.results import OWN_ENGINE, Category, Result, Stage, Status
 from model_zoo import InputHints, ModelRef
-
-DEFAULT_TIMEOUT_S = 900.0
 
 
 @dataclass(frozen=True, kw_only=True)

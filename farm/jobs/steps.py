@@ -133,12 +133,10 @@ def _classify(error: Exception) -> dict[str, Any]:
             return {"status": status} | {key: told for key, told in vars(error).items() if told}
         case model_zoo.HintError():
             message = f"the settings in farm.toml do not fit the model: {error}"
-            return _failure(Status.BAD_REFERENCE, Category.REFERENCE, message) | {
-                "stage": Stage.VERIFY
-            }
+            return _failure(Status.BAD_REFERENCE, Category.REFERENCE, message, stage=Stage.VERIFY)
         case model_zoo.FetchError():
             status = Status.INFRA if error.transient else Status.ERROR
-            return _failure(status, error.category, str(error)) | {"stage": str(error.stage)}
+            return _failure(status, error.category, str(error), stage=error.stage)
         case verdicts.NoReference():
             return _failure(Status.BAD_REFERENCE, Category.REFERENCE, str(error))
         case MemoryError():
@@ -146,5 +144,5 @@ def _classify(error: Exception) -> dict[str, Any]:
     return _failure(Status.ERROR, Category.INTERNAL, f"{type(error).__name__}: {error}")
 
 
-def _failure(status: Status, category: str, message: str) -> dict[str, Any]:
-    return {"status": status, "category": str(category), "message": message}
+def _failure(status: Status, category: str, message: str, **more: str) -> dict[str, Any]:
+    return {"status": status, "category": str(category), "message": message, **more}

@@ -97,11 +97,6 @@ class Supervisor:
         return SupervisorLost(f"the job's supervisor {how} (exit code {self._process.returncode})")
 
 
-def supervise(job: Job) -> Result:
-    with Supervisor() as supervisor:
-        return supervisor.run(job)
-
-
 def _environment(share: Share) -> dict[str, str]:
     environment = dict(os.environ)
     # The same code as here, wherever that came from: a checkout, a wheel or Ray's shipment.
