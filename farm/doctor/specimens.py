@@ -165,6 +165,7 @@ def selection() -> Specimen:
         where = NonZero(positive)
         kept = NonMaxSuppression(boxes, scores, k, overlap)
         tally = ScatterElements<reduction = "add">(counts, bins, amounts)
+        crops = RoiAlign<output_height = 3, output_width = 5>(image, regions, images)
         """,
         {
             "x": _noise(3, 5000),
@@ -173,8 +174,11 @@ def selection() -> Specimen:
             "counts": _noise(50),
             "bins": np.arange(700) * 7 % 50,
             "amounts": _noise(700),
+            "image": _noise(2, 12, 41, 43),
+            "regions": np.concatenate([corners[0, :30] / 4, corners[0, :30] / 2 + 3], axis=1),
+            "images": np.arange(30) % 2,
         },
-        "largest places where kept tally",
+        "largest places where kept tally crops",
         {
             "k": _integers(100),
             "zero": np.array(0, np.float32),
