@@ -8,11 +8,11 @@ values that are still needed agree in rank; until then, each node is imported on
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from compiler.errors import Error
+from compiler.errors import Category, Error
 from compiler.frontend import packing
 from compiler.frontend.containers import Item, Maybe
 from compiler.frontend.node import attributed
@@ -78,6 +78,24 @@ def without_branch(fork: Fork, taken: bool, error: Error) -> Tree:
     message = f"the run takes a branch that cannot work ({error})"
     b.emit_all(p.Require(fork.condition, p.Relation.EQUAL, int(not taken), message, error.category))
     return only_branch(fork, fork.otherwise if taken else fork.then)
+
+
+def with_ranks(tree: Tree, ranks: Mapping[str, int]) -> Tree:
+    """`tree`, in which it is an error to take a branch that gives a name another rank."""
+
+    def fits(arm: Tree) -> bool:
+        return any(
+            all(not isinstance(x := path.scope[n], Value) or x.rank == r for n, r in ranks.items())
+            for path in leaves(arm)
+        )
+
+    if isinstance(tree, Path):
+        return tree
+    tree.then, tree.otherwise = with_ranks(tree.then, ranks), with_ranks(tree.otherwise, ranks)
+    if fits(tree.then) == fits(tree.otherwise):
+        return tree
+    error = Error(Category.SHAPE, "a result of a loop's body would not have its declared rank")
+    return without_branch(tree, not fits(tree.then), error)
 
 
 def only_branch(fork: Fork, kept: Tree) -> Tree:

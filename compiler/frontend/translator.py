@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 from onnx import TypeProto
@@ -16,8 +16,9 @@ from compiler.frontend.parser import Parser
 from compiler.frontend.paths import Fork, Path, Tree
 from compiler.frontend.sizes import with_short_sizes
 from compiler.frontend.tensors import code_of
+from compiler.ir import dims
 from compiler.ir.builder import Builder
-from compiler.ir.dims import Dim
+from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Value, expect
 from compiler.ir.primitives import Relation
 
@@ -161,6 +162,8 @@ class _Context:
     translator: Translator
     path: Path
     step: Step
+    start: Symbol = field(default_factory=lambda: Symbol("the start of a node"))
+    """Older than any symbol that the node defines, and newer than the others."""
 
     def decide(self, condition: Dim) -> bool:
         if isinstance(condition, int):
@@ -180,6 +183,16 @@ class _Context:
         block = self.step.subgraphs[attribute]
         arguments = _arguments(block, arguments)
         tree = self.translator.run_on(iteration, block, self.path.nested(b), arguments)
+        tree = paths.joined(tree, set(block.outputs).__contains__)
+        if isinstance(tree, Fork):
+            # Ranks differ within the body. If it is settled before the loop which way it goes,
+            # there is a loop for each way.
+            if all(s.serial < self.start.serial for s in dims.symbols_of(tree.condition)):
+                raise _Undecided(tree.condition)
+            declared = self.step.attributes[attribute].g.output
+            shapes = {x.name: x.type.tensor_type for x in declared}
+            ranks = {name: len(t.shape.dim) for name, t in shapes.items() if t.HasField("shape")}
+            tree = paths.with_ranks(tree, ranks)
         return outputs_of(block, tree)
 
     @property

@@ -192,6 +192,8 @@ def _put_in_a_loop(s):
     stacks = [s.g.name() for _ in stacked]
     outputs = [*(s.g.name() for _ in passed), *(x.name for x in kept), *stacks]
     body = _graph(s, inner, ports, ends)
+    for port, x in zip(body.output[1:], (*passed, *kept, *stacked), strict=True):
+        port.type.CopyFrom(declared(x, [None] * x.rank).type)
     s.add("Loop", trips, s.constant(True, BOOL), *initial, outputs=outputs, body=body)
     for x, stack in zip(stacked, stacks, strict=True):
         s.add("Gather", stack, s.constant(-1), outputs=[x.name])

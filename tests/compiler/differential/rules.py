@@ -5,6 +5,7 @@ import math
 
 from onnx import TensorProto, helper
 
+from tests.compiler.differential import composites
 from tests.compiler.differential.disguises import disguise
 from tests.compiler.differential.draft import (
     BOOL,
@@ -18,7 +19,7 @@ from tests.compiler.differential.draft import (
     require,
 )
 
-_RULES = []
+_RULES = [function for function, weight in composites.WEIGHTS.items() for _ in range(weight)]
 
 
 def rule(weight):

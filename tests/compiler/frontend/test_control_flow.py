@@ -282,3 +282,25 @@ def test_a_loop_whose_first_iteration_is_apart_may_end_on_its_counter():
     body.input("go", BOOL, [])
     body.result(body.Add(body.input("total", F32, None), g.input("x", F32, [2])))
     assert_matches_runtime(g.result(g.Loop("", True, 0.0, body=body)), {"x": floats(2)})
+
+
+def test_a_rank_in_a_body_may_follow_from_the_sizes_outside_it():
+    g = Graph()
+    x = g.input("x", F32, ["n", "m"])
+    body, _ = loop_body(g)
+    is_column = body.Equal(body.dim(x, 1), [1])
+    body.result(choose(body, is_column, lambda b: b.Squeeze(x, [1]), lambda b: b.Neg(x)))
+    g.result(g.Loop(2, True, body=body))
+    assert_matches_runtime(g, {"x": floats(3, 1)}, {"x": floats(2, 3)})
+
+
+def test_a_rank_that_an_iteration_decides_must_be_the_declared_one():
+    g = Graph()
+    x = g.input("x", F32, ["n", 2])
+    body, counter = loop_body(g)
+    found = body.NonZero(body.Greater(body.Gather(x, counter), 0.0))
+    body.output(body.Squeeze(found), "place", I64, [])
+    g.result(g.Loop(g.Gather(g.Shape(x), 0), True, body=body))
+    assert_matches_runtime(g, {"x": np.float32([[0, 1], [1, 0]])})
+    with pytest.raises(compiler.Error, match="would not have its declared rank"):
+        build(g).run({"x": np.float32([[1, 1]])})
