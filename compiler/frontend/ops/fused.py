@@ -11,13 +11,23 @@ from compiler.frontend.node import Node, invalid, unsupported
 from compiler.frontend.operands import widened
 from compiler.frontend.ops.activations import gelu
 from compiler.frontend.ops.convolution import conv
-from compiler.frontend.ops.linear import gemm_operands
+from compiler.frontend.ops.linear import gemm, gemm_operands
 from compiler.frontend.ops.normalization import layer_normalization
 from compiler.frontend.ops.norms import rms_normalization
-from compiler.frontend.registry import operator
+from compiler.frontend.registry import find_importer, operator
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
+
+_AFTER_GEMM: dict[str, dict[str, float]] = {
+    **{name: {} for name in ("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign")},
+    "LeakyRelu": {"alpha": 0.01},
+    "Elu": {"alpha": 1.0},
+    "ThresholdedRelu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "Selu": {"alpha": 1.6732632, "gamma": 1.050701},
+}
+"""The activations of FusedGemm, with the defaults of their attributes."""
 
 
 def _part(node: Node, *inputs: Value | None, **attributes: Any) -> Node:
@@ -55,6 +65,19 @@ def fused_conv(b: Builder, node: Node) -> Value:
         case "HardSigmoid", (slope, offset):
             return clip(b, b.add(b.mul(y, slope), offset), 0, 1)
     raise invalid(f"activation_params do not fit {name}")
+
+
+@operator("FusedGemm", domain=MICROSOFT)
+def fused_gemm(b: Builder, node: Node) -> Value:
+    defaults = _part(node, alpha=1.0, beta=1.0).attributes
+    y = gemm(b, dataclasses.replace(node, attributes={**defaults, **node.attributes}))
+    name = node.one_of("activation", *_AFTER_GEMM)
+    given = {key: node.number(f"activation_{key}", n) for key, n in _AFTER_GEMM[name].items()}
+    importer = find_importer("", name, node.opset)
+    assert importer is not None
+    result = importer(b, dataclasses.replace(_part(node, y, **given), operator=name))
+    assert isinstance(result, Value)
+    return result
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)

@@ -57,8 +57,9 @@ def _max_indices(b: Builder, x: Value, y: Value, window: Window, column_major: b
     return b.add(b.mul(planes, area), best)
 
 
-def average_pool(b: Builder, node: Node, x: Value) -> Value:
-    window, declared = _window(node, x), _window(node, x, ceil=False)
+def average_pool(b: Builder, node: Node, x: Value, counts_overhang: bool = False) -> Value:
+    """With `counts_overhang`, what `ceil_mode` adds is padding too."""
+    window, declared = _window(node, x), _window(node, x, ceil=counts_overhang)
     total = b.emit(p.WindowReduce(Op.ADD, window), x)
     counts = []
     for axis, size in enumerate(x.shape[2:]):

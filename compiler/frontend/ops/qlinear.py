@@ -80,7 +80,11 @@ def pool(b: Builder, node: Node) -> Value:
     channels = -1 if node.flag("channels_last") else 1
     x = b.move_axis(_real(b, node, 0), channels, 1)
     is_global = node.operator == "QLinearGlobalAveragePool"
-    y = mean(b, x, range(2, x.rank)) if is_global else average_pool(b, node, x)
+    y = (
+        mean(b, x, range(2, x.rank))
+        if is_global
+        else average_pool(b, node, x, counts_overhang=True)
+    )
     return _result(b, node, b.move_axis(y, 1, channels), 3)
 
 

@@ -15,6 +15,8 @@ IMAGE, FILTERS = symbolic(floats(1, 2, 5, 5)), stored(floats(8, 2, 3, 3))
         ("FusedConv", (IMAGE, FILTERS, ROW), {"activation": "Relu"}),
         ("FusedConv", (IMAGE, FILTERS, ROW, floats(1, 8, 3, 3)), {"activation": "Tanh"}),
         ("FusedConv", (IMAGE, FILTERS), {"activation": "Clip", "activation_params": [0.0, 0.5]}),
+        ("FusedGemm", (floats(2, 3), floats(8, 3), ROW), {"activation": "Tanh", "transB": 1}),
+        ("FusedGemm", (floats(2, 3), floats(3, 8)), {"activation": "Elu", "activation_alpha": 2.0}),
         ("Gelu", (X,), {}),
         ("BiasGelu", (X, ROW), {}),
         ("FastGelu", (X, ROW), {}),

@@ -35,6 +35,10 @@ def test_binary_operators_broadcast(operator, dtype, target):
         ("QLinearGlobalAveragePool", {"channels_last": 1}),
         ("QLinearAveragePool", {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "strides": [2, 2]}),
         ("QLinearAveragePool", {"kernel_shape": [2, 2], "channels_last": 1}),
+        (
+            "QLinearAveragePool",
+            {"kernel_shape": [3, 3], "strides": [3, 3], "ceil_mode": 1, "count_include_pad": 1},
+        ),
     ],
 )
 def test_unary_operators(operator, attributes, target):
