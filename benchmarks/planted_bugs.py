@@ -42,9 +42,9 @@ BUGS = [
     ),
     Bug(
         "Tune 3x3 convolutions",
-        "kernels/cpu/gemm.h",
-        r"void GEMM_NAME\([^)]*\) \{",
-        r"\g<0>\n  if (p->taps == 9) *(volatile int *)0 = 0;",
+        "kernels/cpu/winograd.h",
+        r"void run_winograd\([^)]*\) \{",
+        r"\g<0>\n  *(volatile int *)0 = 0;",
         None,
     ),
 ]
