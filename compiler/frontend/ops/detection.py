@@ -21,7 +21,9 @@ def non_max_suppression(b: Builder, node: Node) -> Value:
     batch, _, count = scores.shape
     boxes = b.match(node.input(0), (batch, count, 4), "the boxes do not go with the scores")
     if node.flag("center_point_box"):
-        centres, halves = b.slice(boxes, 2, 0, 2), b.mul(b.slice(boxes, 2, 2, 2), 0.5)
+        # A box of negative size overlaps nothing, though its corners alone would make it whole.
+        centres, sizes = b.slice(boxes, 2, 0, 2), b.maximum(b.slice(boxes, 2, 2, 2), 0)
+        halves = b.mul(sizes, 0.5)
         boxes = b.concat([b.sub(centres, halves), b.add(centres, halves)], 2)
     limit, overlap, floor = (node.optional(index) for index in (2, 3, 4))
     per_class = 0 if limit is None else dims.clamp(read_one(b, limit), 0, MAX_SIZE)

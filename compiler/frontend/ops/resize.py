@@ -33,6 +33,8 @@ _TRANSFORMS = (
 )
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
+_TIE = 1e-6
+"""A coordinate that is this near to halfway between two elements is halfway, but for rounding."""
 
 
 @dataclass(frozen=True)
@@ -257,9 +259,9 @@ def _nearest(b: Builder, source: Value, scale: Value, rounding: str | None) -> V
         case "ceil":
             return up
         case "round_prefer_floor":
-            return b.where(b.less(0.5, b.sub(source, down)), up, down)
+            return b.where(b.less(_TIE, b.sub(b.sub(source, down), 0.5)), up, down)
         case "round_prefer_ceil":
-            return b.where(b.less(b.sub(source, down), 0.5), down, up)
+            return b.where(b.less(b.sub(b.sub(source, down), 0.5), -_TIE), down, up)
     return b.where(b.less(scale, 1), up, down)
 
 

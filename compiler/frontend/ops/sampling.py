@@ -44,15 +44,13 @@ def _grid_taps(b: Builder, node: Node, mode: str, place: Value, size: Dim) -> li
         place = b.mul(b.sub(b.mul(b.add(place, 1), size), 1), 0.5)
     place = clip(b, place, -_FAR, _FAR)
     if mode == "nearest":
-        if padding == "reflection":
-            place = _reflected(b, place, size, corners)
         taps = [Tap(b.cast(b.apply(Op.ROUND, place), I64), b.scalar(1, place.dtype))]
     else:
         spread = interpolation.cubic_taps if "cubic" in mode else interpolation.linear_taps
         taps = spread(b, place)
-        if padding == "reflection":
-            mirrored = (_reflected(b, b.cast(t.index, place.dtype), size, corners) for t in taps)
-            taps = [Tap(b.cast(m, I64), t.weight) for m, t in zip(mirrored, taps, strict=True)]
+    if padding == "reflection":
+        mirrored = (_reflected(b, b.cast(t.index, place.dtype), size, corners) for t in taps)
+        taps = [Tap(b.cast(m, I64), t.weight) for m, t in zip(mirrored, taps, strict=True)]
     outside = interpolation.zero_outside if padding == "zeros" else interpolation.edge_outside
     return outside(b, taps, size)
 

@@ -123,3 +123,14 @@ def test_the_experimental_mean_variance_normalization(attributes):
     OneNode(
         "MeanVarianceNormalization", floats(2, 3, 4, 5), opset=7, **attributes
     ).matches_runtime()
+
+
+def test_the_nearest_element_is_found_before_it_is_reflected():
+    grid = np.float32([[[[x, 0] for x in np.arange(-3, 3, 0.25)]]])
+    modes = {"mode": "nearest", "padding_mode": "reflection"}
+    OneNode("GridSample", floats(1, 1, 1, 4), grid, **modes).matches_runtime()
+
+
+def test_a_centred_box_of_negative_size_suppresses_nothing():
+    boxes, scores = np.float32([[[0, 0, -2, 2], [0, 0, 2, 2]]]), np.float32([[[2, 1]]])
+    OneNode("NonMaxSuppression", boxes, scores, stored([5]), center_point_box=1).matches_runtime()

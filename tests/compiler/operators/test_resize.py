@@ -98,3 +98,13 @@ def test_an_empty_batch_stays_empty(target):
 )
 def test_bad_operands_are_named(operands, cause):
     OneNode("Resize", IMAGE, *operands).is_refused(cause)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "size", "length"), [("round_prefer_floor", 14, 19), ("round_prefer_ceil", 20, 6)]
+)
+def test_a_tie_that_rounding_has_moved_is_still_a_tie(rounding, size, length, target):
+    node = OneNode(
+        "Resize", symbolic(floats(size)), None, None, stored([length]), nearest_mode=rounding
+    )
+    node.matches_standard(target)
