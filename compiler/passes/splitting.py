@@ -1,13 +1,21 @@
-"""Reduces a few long rows in two steps, because a GPU gives each row of a kernel one block."""
+"""Reductions that are quicker in several steps.
 
+A GPU gives each row of a kernel one block, so a few long rows are cut into pieces. A CPU takes the
+maximum of a wide window along one axis at a time.
+"""
+
+import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import arithmetic_type, replaced
+from compiler.ir.types import arithmetic_type, replaced, static
 from compiler.passes.rewriting import Goal, Rewriter, rewrite
+
+_Number = TypeVar("_Number", bound=Dim)
 
 _FEW_ROWS = 128
 _LONG_ROW = 1 << 15
@@ -16,10 +24,34 @@ _LONG_AXIS = 1024
 _TYPICAL_SIZE = 256
 """Stands for a symbol in a row's length. A wrong guess costs only time."""
 _LANES = 8
+_WIDE_WINDOW = 3
+"""How many times fewer elements a window must read to be taken apart."""
 
 
 def split_long_reductions(graph: Graph, goal: Goal) -> Graph:
-    return rewrite(graph, _split) if goal.gpu else graph
+    if goal.architecture is None:
+        return graph
+    return rewrite(graph, _split if goal.gpu else _axis_by_axis)
+
+
+def _axis_by_axis(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    if not isinstance(op, p.WindowReduce) or op.op is not p.Op.MAX:
+        return None
+    window, (x,) = op.window, inputs
+    size = static(window.size)
+    if size is None or math.prod(size) < _WIDE_WINDOW * sum(size) or max(window.strides) > 2:
+        return None
+    for axis in range(len(size)):
+        x = b.emit(p.WindowReduce(op.op, _along(window, axis)), x)
+    return b.match(x, b.node.outputs[0].shape)
+
+
+def _along(window: p.Window, axis: int) -> p.Window:
+    def alone(values: Sequence[_Number], other: _Number) -> tuple[_Number, ...]:
+        return tuple(n if i == axis else other for i, n in enumerate(values))
+
+    steps = alone(window.strides, 1), alone(window.dilations, 1)
+    return p.Window(alone(window.size, 1), *steps, alone(window.before, 0), alone(window.after, 0))
 
 
 def _split(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

@@ -78,3 +78,11 @@ def test_large_squares_and_masks_do_not_overflow_at_fp16(target):
     normalised = y / net.Sqrt(net.ReduceMean(squares, axes=[1]) + net.ReduceMax(squares, axes=[0]))
     masked = net.Softmax(normalised + np.float32([0, -1e9] * 16))
     assert_right(net.model(net.linear(masked, 8)), target, "fp16", {"x": noise(3, 32)})
+
+
+def test_a_cpu_takes_a_wide_maximum_along_one_axis_at_a_time():
+    net = Network()
+    window = {"kernel_shape": [9, 7], "pads": [4, 0, 2, 3], "strides": [1, 2]}
+    model = net.model(net.MaxPool(net.input("x", [1, 4, "h", "w"]), **window))
+    assert len(compiler.compile(model, "cpu").kernels) == 2
+    assert_right(model, "cpu", "fp32", {"x": noise(1, 4, 6, 11)})
