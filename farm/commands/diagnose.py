@@ -25,7 +25,7 @@ from farm.diagnose.reduction import Reduced, reduce_model
 from farm.diagnose.trials import Trials, causes_of, open_trials, works
 from farm.errors import GateFailed, UsageError
 from farm.jobs import Job
-from farm.results import OWN_ENGINE, Result
+from farm.results import OWN_ENGINE, Result, Status
 from farm.sweep import plan
 from farm.sweep.code import find_engine
 from farm.text import one_line
@@ -227,7 +227,7 @@ def verify_supervised(
     per_node: bool,
     output: TextOrJson,
 ) -> None:
-    """`farm verify` with `--per-node` or `--engine`."""
+    """`farm verify` in a child process, as a job runs."""
     job = subject.jobs[0]
     hints = replace(
         job.hints,
@@ -325,6 +325,9 @@ def _write(reduced: Reduced, folder: Path) -> None:
 def _verify_command(folder: Path, job: Job, result: Result, engine: str | None) -> str:
     words = ["farm", "verify", str(folder), "--target", result.target, "--precision", job.precision]
     words += ["--engine", engine or job.engine] * (job.engine != OWN_ENGINE)
+    words += ["--timeout", f"{job.timeout_s:g}"] * (result.status is Status.TIMEOUT)
+    if result.status is Status.OOM and job.memory_bytes:
+        words += ["--memory", str(job.memory_bytes)]
     return shlex.join(words + ["--tolerance", str(job.tolerance)] * bool(job.tolerance))
 
 

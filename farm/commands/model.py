@@ -166,6 +166,8 @@ def verify(
         bool, typer.Option("--per-node", help="Name the first node that goes wrong, and why.")
     ] = False,
     engine: Annotated[str | None, typer.Option(metavar="NAME", help="As for `farm sweep`.")] = None,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="As for a job.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As for a job.")] = None,
     skip_pass: SkipPasses = None,
     verify_passes: VerifyPasses = False,
     dump: Dump = None,
@@ -178,13 +180,15 @@ def verify(
         settings.with_flags({"tolerance": tolerance}).tolerance if tolerance is not None else {}
     )
     options = _options(skip_pass, verify_passes, dump)
-    if per_node or engine:
+    if per_node or engine or timeout or memory:
         if origin or dump:
-            raise UsageError("--per-node and --engine take a model, and neither --model nor --dump")
+            supervised = "--per-node, --engine, --timeout and --memory"
+            raise UsageError(f"{supervised} take a model, and neither --model nor --dump")
         from farm.commands import diagnose
 
         flags = {"target": target, "precision": precision or "fp32", "tolerance": tolerance}
-        examined = diagnose.examined(model, settings, engine=engine, **flags)
+        flags |= {"engine": engine, "timeout": timeout, "memory": memory}
+        examined = diagnose.examined(model, settings, **flags)
         return diagnose.verify_supervised(examined, input_dim, inputs, options, per_node, output)
     build = Build(target=target, precision=precision, dynamic=dynamic, options=options)
     with open_subject(

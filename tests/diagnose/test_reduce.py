@@ -44,6 +44,7 @@ def test_each_kind_of_failure_is_reduced(farm, engine, status, operators):
     model = onnx.load("chain-reduced/model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert [node.op_type for node in model.graph.node] == operators
+    assert farm(reduced["reproduce"].removeprefix("farm"), code=1)["status"] == status
 
 
 def test_the_case_holds_the_real_values_and_reproduces(farm):
