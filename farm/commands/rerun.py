@@ -20,6 +20,8 @@ from reports.findings import Change
 from reports.formats.document import Section, counted
 from reports.rows import FAMILY, Series
 
+_NO_SOURCE = "imported without a source"
+
 
 def rerun(
     regressed: Annotated[bool, flag("", "Every job that a report names.", "--regressed")] = False,
@@ -41,14 +43,22 @@ def rerun(
         if not before:
             print("Nothing has regressed, so there is nothing to run again.")
             return
-        for (run, *_), sources in _batches(store, [change.series for change in before]).items():
+        batches = _batches(store, [change.series for change in before])
+        if not batches:
+            raise UsageError(f"{before[0].series.model} was {_NO_SOURCE} to run it from")
+        for (run, *_), sources in batches.items():
             _repeat(store, config, store.run(run), sources, commit)
         after = {(change.series, change.kind): change for change in suspect_jobs(store, since)}
 
     now = [after.get((change.series, change.kind)) for change in before]
+    repeated = {series for sources in batches.values() for series in sources}
+    verdicts = [
+        _verdict(later) if change.series in repeated else _NO_SOURCE
+        for change, later in zip(before, now, strict=True)
+    ]
     rows = [
         [change.series.model, change.series.target, change.series.precision, change.kind, verdict]
-        for change, verdict in zip(before, map(_verdict, now), strict=True)
+        for change, verdict in zip(before, verdicts, strict=True)
     ]
     header = ["model", "target", "precision", "kind", "after the rerun"]
     emit([Section("Run again", header=header, rows=rows)])
@@ -67,9 +77,7 @@ def _batches(store: Store, suspects: Sequence[Series]) -> dict[tuple[str, ...], 
     frame = frame[frame["rerun_of"] == ""].drop_duplicates(FAMILY, keep="last")
     batches: defaultdict[tuple[str, ...], dict[Series, str]] = defaultdict(dict)
     for *family, run, _, source in frame.itertuples(index=False):
-        if (series := Series(*family)) in suspects:
-            if not source:
-                raise UsageError(f"{series.model} was imported without a source to run it from")
+        if source and (series := Series(*family)) in suspects:
             batches[run, series.engine, series.target, series.hardware][series] = source
     return batches
 

@@ -1,6 +1,7 @@
 """`farm sweep` from end to end, on its embedded Ray."""
 
 import ipaddress
+import json
 import re
 import shutil
 
@@ -32,8 +33,27 @@ def test_a_planted_fault_is_reported_triaged_and_confirmed(farm):
     groups = [(group["category"], group["models"]) for group in farm.json("triage")]
     assert groups == [("mismatch", ["abs-tanh", "tanh"])]
 
-    again = farm.run("rerun", "--regressed", "--fail-on-regression", code=1, BROKEN_OPERATOR="Tanh")
+    kept = ("started", "commit", "hardware", "target", "precision", "status")
+    history = [
+        {key: row[key] for key in kept} | {"run": f"elsewhere-{row['run']}", "model": "imported"}
+        for run in ("before", "after")
+        for row in farm.json("results", "--run", run)
+        if row["model"] == "tanh"
+    ]
+    (farm.folder / "rows.json").write_text(json.dumps(history))
+    farm.run("import", "rows.json")
+
+    again = farm.run(
+        "rerun",
+        "--regressed",
+        "--since",
+        "before",
+        "--fail-on-regression",
+        code=1,
+        BROKEN_OPERATOR="Tanh",
+    )
     assert len(re.findall(r"tanh +cpu +fp32 +status +confirmed", again.out())) == 2
+    assert re.search("imported +cpu +fp32 +status +imported without a source", again.out())
     with Store.open(farm.db) as store:
         assert store.run().rerun_of == "after"
     farm.assert_no_process_is_left()
