@@ -14,7 +14,7 @@ from enum import Enum, auto
 import numpy as np
 
 from compiler.ir import primitives as p
-from compiler.ir.folding import array_of
+from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I32, Array, is_float, is_integer, value_range
@@ -26,12 +26,15 @@ _LARGEST = 3e4
 """Half of fp16's range, so that there is room to add."""
 _SMALLEST_SCALE = 1e-4
 """A tensor that is all smaller than this would lose digits in fp16's subnormals."""
+_LEAST_FACTOR = 1e-5
+"""Ordinary numbers times less than this are among fp16's last few subnormals."""
+_SHALLOW = 4
 _SMALLEST_TABLE = 4096
 _PIECE_ELEMENTS = 1 << 19
 
 _GROWING = (Op.EXP, Op.EXPM1, Op.POW, Op.SINH, Op.COSH, Op.TAN)
 _TAMING = (Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.ATAN, Op.LOG, Op.LOG1P)
-_DISCRETE = (Op.FLOOR, Op.CEIL, Op.ROUND)
+_SENSITIVE = (Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIN, Op.COS, Op.LOG)
 
 
 class _Kind(Enum):
@@ -73,13 +76,22 @@ def _largest_integer(value: Value, depth: int = 8) -> float:
 
 def _mark(graph: Graph) -> None:
     weights = {x for node in graph.nodes if _reads_weights(node) for x in node.inputs}
-    roundable, unsuited = _roundable(graph), _unsuited(weights)
+    (roundable, exact), unsuited = _roundable(graph), _unsuited(weights)
     kinds: dict[Value, _Kind] = {}
+    after_contraction: set[Value] = set()
     for node in graph.nodes:
         for region in node.op.regions:
             _mark(region)
+        is_first = after_contraction.isdisjoint(node.inputs)
+        if isinstance(node.op, p.Contraction) or not is_first:
+            after_contraction.update(node.outputs)
         if isinstance(node.op, p.Conv | p.MatMul) and node.inputs[0].dtype == F32:
-            node.op = dataclasses.replace(node.op, half=unsuited.isdisjoint(node.inputs))
+            # It is then no layer of a network, but makes indices, coordinates or angles.
+            is_arithmetic = (is_first and node.outputs[0] in exact) or _is_shallow(node)
+            in_range = unsuited.isdisjoint(node.inputs) and not any(map(_is_extreme, node.inputs))
+            node.op = dataclasses.replace(node.op, half=in_range and not is_arithmetic)
+        if isinstance(node.op, p.Reduce) and _adds_unknown_mask(node, kinds):
+            node.inputs[0].narrow = False
         if len(node.outputs) == 1 and node.outputs[0].dtype == F32:
             (value,) = node.outputs
             if value in roundable and _is_embedding(node) and node.inputs[0] not in unsuited:
@@ -90,11 +102,44 @@ def _mark(graph: Graph) -> None:
             else:
                 operands = [kinds.get(x, _Kind.OTHER) for x in node.inputs]
                 kinds[value] = _kind(node, operands, weights)
-            value.narrow = kinds[value] is _Kind.ACTIVATION and value in roundable
+            is_activation = kinds[value] is _Kind.ACTIVATION and not _is_extreme(value)
+            value.narrow = is_activation and value in roundable
 
 
-def _roundable(graph: Graph) -> set[Value]:
-    """The values that lead to a contraction, and on the way neither to an integer nor out."""
+def _is_shallow(node: Node) -> bool:
+    """Whether it multiplies points or positions. So short a sum gains nothing from fp16."""
+    if not isinstance(node.op, p.MatMul):
+        return False
+    x, w = (each.inputs[0] if isinstance(each.op, p.Pad) else each for each in node.inputs)
+    return any(isinstance(n, int) and n <= _SHALLOW for n in (x.shape[-1], w.shape[-2]))
+
+
+def _is_extreme(x: Value, depth: int = 6) -> bool:
+    """Whether it is an exponential, a sum of squares, or scaled out of fp16's range."""
+    if not depth:
+        return False
+    if isinstance(x.op, (*p.VIEWS, p.Pad)):
+        return _is_extreme(x.inputs[0], depth - 1)
+    if is_op(x.op, Op.ADD):
+        return all(_is_extreme(each, depth - 1) for each in x.inputs)
+    if not is_op(x.op, Op.MUL):
+        return is_op(x.op, Op.EXP)
+    factors = [abs(factor) for each in x.inputs if (factor := scalar_of(each))]
+    return x.inputs[0] is x.inputs[1] or not all(_LEAST_FACTOR <= n <= _LARGEST for n in factors)
+
+
+def _adds_unknown_mask(reduction: Node, kinds: dict[Value, _Kind]) -> bool:
+    """Whether a softmax begins here, on scores plus something from outside such as -1e9."""
+    (scores,) = reduction.inputs
+    if reduction.op != p.Reduce(Op.MAX, (scores.rank - 1,)) or not is_op(scores.op, Op.ADD):
+        return False
+    outside = (x for x in scores.inputs if kinds.get(x, _Kind.OTHER) is _Kind.OTHER)
+    return any(array_of(x) is None for x in outside)
+
+
+def _roundable(graph: Graph) -> tuple[set[Value], set[Value]]:
+    """The values that lead to a contraction, and on the way neither out nor to something that
+    magnifies rounding; and those that do lead to such a thing."""
     leads: set[Value] = set()
     exact: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -108,14 +153,14 @@ def _roundable(graph: Graph) -> set[Value]:
             exact.add(node.inputs[0])
         elif isinstance(node.op, p.RoiAlign) and exact.isdisjoint(node.outputs):
             exact.add(node.inputs[1])
-        elif _discretises(node) or not exact.isdisjoint(node.outputs):
+        elif _magnifies(node) or not exact.isdisjoint(node.outputs):
             exact.update(floats)
-    return leads - exact - set(graph.results)
+    return leads - exact - set(graph.results), exact
 
 
-def _discretises(node: Node) -> bool:
+def _magnifies(node: Node) -> bool:
     to_integer = isinstance(node.op, p.Cast) and not is_float(node.op.dtype)
-    return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_DISCRETE)
+    return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_SENSITIVE)
 
 
 def _kind(node: Node, operands: list[_Kind], weights: set[Value]) -> _Kind:

@@ -86,3 +86,42 @@ def test_a_cpu_takes_a_wide_maximum_along_one_axis_at_a_time():
     model = net.model(net.MaxPool(net.input("x", [1, 4, "h", "w"]), **window))
     assert len(compiler.compile(model, "cpu").kernels) == 2
     assert_right(model, "cpu", "fp32", {"x": noise(1, 4, 6, 11)})
+
+
+def rotary_angles(net, x):
+    positions = net.Slice(x * 4000.0, [0], [1], [1])
+    return net.Sin(net.MatMul(positions, net.weights(1, 16, scale=1)))
+
+
+def spelled_log_softmax(net, x):
+    chances = net.Softmax(net.MatMul(x, net.weights(16, 16, scale=4)))
+    return net.Log(chances) + net.MatMul(chances, net.weights(16, 16))
+
+
+def fully_masked_rows(net, x):
+    scores = net.MatMul(x, net.weights(16, 16)) + net.Abs(x) * -2e4 * 2e4
+    return net.Softmax(scores)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        rotary_angles,
+        spelled_log_softmax,
+        fully_masked_rows,
+        lambda net, x: net.Cos(net.MatMul(x, net.weights(16, 16, scale=300))),
+        lambda net, x: net.Tanh(net.MatMul(x, net.weights(16, 16))) * 1e-8,
+    ],
+)
+def test_what_fp16_cannot_hold_stays_fp32_on_its_way_into_a_product(features):
+    net = Network()
+    y = features(net, net.input("x", [5, 16], width=16))
+    assert_right(net.model(net.MatMul(y, net.weights(16, 8))), "cpu", "fp16", {"x": noise(5, 16)})
+
+
+def test_products_of_points_exponentials_and_squares_do_not_round_their_operands():
+    net = Network()
+    x, points = net.input("x", [4, 16]), net.input("points", [9, 3])
+    spread = (net.MatMul(y, net.weights(16, 8)) for y in (net.Exp(x), x * x + net.Exp(x)))
+    model = net.model(*spread, net.MatMul(points, net.Transpose(points)))
+    assert [n.op.half for n in optimized(model).nodes if isinstance(n.op, p.MatMul)] == [False] * 3
