@@ -4,6 +4,7 @@ from compiler.codegen import scalars
 from compiler.codegen.body import MOST_LANES, Body, Scope, Term
 from compiler.ir import dims
 from compiler.ir.dims import Dim
+from compiler.ir.primitives import Op
 from compiler.ir.types import BOOL, F16, I8, I16, U8, DType
 from compiler.plan import Buffer
 
@@ -32,6 +33,13 @@ def load(body: Body, buffer: Buffer, at: Dim, guard: Term | None = None) -> Term
         vector = body.let(_VECTORS[ctype], f"load_{stored}({{}}, {run[1]})", pointer)
         lane = "{0}.v[{1}] != 0" if buffer.dtype == BOOL else "{0}.v[{1}]"
         return _each_lane(body, at, vector, ctype, lane)
+    if checked and not body.gpu and not _is_consecutive(body, at):
+        # GCC 12 vectorises strided loads in a branch under the wrong mask, so there is no branch.
+        choice = scalars.BY_MASK[Op.SELECT, "u64"].format(
+            "{1}", f"(u64)({name} + {{0}})", "(u64)ZEROS"
+        )
+        element = decode.format(f"(*(const {stored}*)({choice}))")
+        return body.let(ctype, element, body.index(at), *guards)
     element = decode.format(f"{name}[{{0}}]")
     return body.let(
         ctype, f"{{1}} ? {element} : 0" if checked else element, body.index(at), *guards
@@ -106,6 +114,11 @@ def _rounded_together(body: Body, scope: Scope, term: Term) -> Term:
     loop.after.append(f"store_half({narrow}, {wide}, {loop.lanes.count});")
     scope.close_lane_loop()
     return Term(f"{narrow}[l]", "half", scope, varies=True)
+
+
+def _is_consecutive(body: Body, at: Dim) -> bool:
+    lanes = body.index_scope(at).lanes
+    return lanes is not None and not body.varies(at - lanes.symbol)
 
 
 def _run(body: Body, at: Dim) -> tuple[Dim, int] | None:

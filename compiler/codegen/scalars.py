@@ -117,8 +117,16 @@ ROUGH = {
 }
 """Quicker fp32 operations for a GPU, whose error is far below the rounding to fp16."""
 
+_PICK = "((u64){1} & -(u64){0}) | ((u64){2} & ((u64){0} - 1))"
+
 BY_MASK = {
-    (Op.SELECT, "i32"): "pick_i32({0}, {1}, {2})",
+    **{
+        (Op.SELECT, each): "pick_i32({0}, {1}, {2})"
+        for each in ("i8", "u8", "i16", "u16", "i32", "u32")
+    },
+    (Op.SELECT, "i64"): _PICK,
+    (Op.SELECT, "u64"): _PICK,
+    (Op.SELECT, "double"): f"bits_f64({_PICK.format('{0}', 'f64_bits({1})', 'f64_bits({2})')})",
     (Op.SELECT, "float"): "pick_f32({0}, {1}, {2})",
     (Op.MIN, "float"): "min_f32({0}, {1})",
     (Op.MAX, "float"): "max_f32({0}, {1})",

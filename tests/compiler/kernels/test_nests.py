@@ -4,6 +4,7 @@ import pytest
 from onnx import helper
 
 import compiler
+from tests.compiler.cases.graphs import Graph
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
 
@@ -85,3 +86,11 @@ def test_long_chains_and_repeated_neighbours_stay_small(target):
         x = x * 0.999 + 0.001
     program = assert_right(net.model(x), target, "fp32", {"x": noise(64)})
     assert program.compile_count < 50
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 2), (np.float32, 3), (np.int64, 2)])
+def test_short_rows_are_padded_and_joined_inside_a_vector(dtype, width):
+    g, rows = Graph(), np.arange(1, 1 + 37 * width, dtype=dtype).reshape(37, width)
+    x, first = g.input("x", dtype, ["n", width]), g.input("first", dtype, [6, width])
+    g.result(g.Pad(x, [5, 0, 3, 0]), g.Concat(first, x, axis=0))
+    assert_right(g.model(), "cpu", "fp32", {"x": rows, "first": -rows[:6]})
