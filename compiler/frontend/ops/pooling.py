@@ -58,8 +58,14 @@ def _max_indices(b: Builder, x: Value, y: Value, window: Window, column_major: b
 
 
 def average_pool(b: Builder, node: Node, x: Value, counts_overhang: bool = False) -> Value:
-    """With `counts_overhang`, what `ceil_mode` adds is padding too."""
-    window, declared = _window(node, x), _window(node, x, ceil=counts_overhang)
+    """With `counts_overhang`, what `ceil_mode` adds is padding too.
+
+    So it is in a dilated window, by the standard's own test. In any other it is not, as PyTorch's
+    exports expect; PyTorch has no dilated average.
+    """
+    window = _window(node, x)
+    is_dilated = any(step != 1 for step in window.dilations)
+    declared = _window(node, x, ceil=counts_overhang or is_dilated)
     total = b.emit(p.WindowReduce(Op.ADD, window), x)
     counts = []
     for axis, size in enumerate(x.shape[2:]):

@@ -39,19 +39,14 @@ RANDOM = frozenset(
 @dataclass(frozen=True)
 class Dispute:
     """A test that the operator's definition does not decide. Where it fails, it is not counted as
-    passed, and must still come `within` of its expected values or, with None, of ONNX Runtime's."""
+    passed, and must still come `within` of its expected values."""
 
     pattern: str
-    within: float | None
+    within: float
     reason: str
 
 
 DISPUTES = (
-    Dispute(
-        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-        None,
-        "it counts what ceil_mode overhangs as padding, unlike the compiler and ONNX Runtime",
-    ),
     Dispute(
         "test_attention_4d*_fp16_expanded",
         5e-4,

@@ -13,7 +13,6 @@ from onnx.backend.test.runner import Runner
 
 import compiler
 from tests.compiler.conformance.exceptions import DISPUTES, RANDOM, REFUSALS, listed
-from tests.compiler.references import open_session
 
 
 class Verdict(StrEnum):
@@ -77,10 +76,7 @@ def _run(case, target):
         except AssertionError:
             if not (dispute := listed(case.name, DISPUTES)):
                 raise
-            if dispute.within is None:
-                feed = {x.name: array for x, array in zip(model.graph.input, inputs, strict=True)}
-                expected = open_session(model).run(None, feed)
-            _compare(expected, outputs, case.rtol, dispute.within or case.atol)
+            _compare(expected, outputs, case.rtol, dispute.within)
             return Verdict.DISPUTED
     return Verdict.PASS
 
