@@ -9,17 +9,13 @@ An importer serves from its opset until the next importer of that operator takes
 operator without one is expanded from its function body, where ONNX defines one.
 """
 
-import importlib
-import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import TypeAlias, TypeVar
 
 import onnx.defs
 
-from compiler.frontend import ops
 from compiler.frontend.containers import Item
 from compiler.frontend.node import Inline, Node
 from compiler.ir.builder import Builder
@@ -44,15 +40,8 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[_F], _F
     return register
 
 
-@cache
-def _importers() -> dict[tuple[str, str], dict[int, Importer]]:
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
-    return dict(_IMPORTERS)
-
-
 def find_importer(domain: str, name: str, opset: int) -> Importer | None:
-    versions = _importers().get((domain, name), {})
+    versions = _IMPORTERS.get((domain, name), {})
     since = max((since for since in versions if since <= opset), default=None)
     return None if since is None else versions[since]
 
@@ -75,6 +64,6 @@ def operators() -> list[OperatorSupport]:
     for schema in onnx.defs.get_all_schemas_with_history():
         if find_importer(schema.domain, schema.name, schema.since_version) or has_body(schema):
             found[schema.domain, schema.name].add(schema.since_version)
-    for key, versions in _importers().items():
+    for key, versions in _IMPORTERS.items():
         found.setdefault(key, set(versions))
     return [OperatorSupport(*key, tuple(sorted(found[key]))) for key in sorted(found)]
