@@ -43,16 +43,17 @@ def test_fp16s_own_limits_are_told_from_a_wrong_kernel(farm, constant, first, se
 
 @pytest.mark.slow
 def test_an_overflow_is_laid_to_the_node_that_makes_the_value(farm):
-    text = """
+    weights = ", ".join(str(at * 37 % 601 - 300) for at in range(64))
+    text = f"""
         <ir_version: 8, opset_import: ["" : 17]>
-        g (float[64, 2] x) => (float[64, 2] y)
-        <float[1] k = {900}, float[2, 2] w = {300, -200, 100, 250}> {
+        g (float[64, 8] x) => (float[64, 8] y)
+        <float[1] k = {{900}}, float[8, 8] w = {{{weights}}}> {{
             s = Sin(x)
             a = Mul(s, k)
             [first] b = MatMul(a, w)
             c = MatMul(b, w)
             y = Tanh(c)
-        }
+        }}
     """
     onnx.save(onnx.parser.parse_model(text), "large.onnx")
     node = farm("verify large.onnx --per-node --target cpu --precision fp16", code=1)[
