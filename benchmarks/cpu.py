@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 PEER = "onnxruntime"
-_TURNS = 5
+_TURNS = 20
 _TURN_SECONDS = 0.1
 _PAUSE_SECONDS = 0.06
 """Idle workers spin for a while, on the cores that the next contender needs."""
