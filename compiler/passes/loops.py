@@ -44,8 +44,13 @@ def _counted(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Va
             params[slot] = Value(param.type)
     if not counters:
         return None
-    body = rewrite(Graph(tuple(params), (*counters, *op.body.nodes), op.body.results))
+    body = rewrite(Graph(tuple(params), (*counters, *op.body.nodes), op.body.results), _refolded)
     return b.emit_all(dataclasses.replace(op, body=body), *inputs)
+
+
+def _refolded(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value:
+    """Building a node anew folds it, now that a counter among its operands is a size."""
+    return b.emit(op, *inputs)
 
 
 def _step(param: Value, following: Value) -> int | None:

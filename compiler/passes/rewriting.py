@@ -55,7 +55,6 @@ def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Gr
     """Apply to each node, in regions too, the first rule that takes it.
 
     The result shares the nodes that no change reaches, and is `graph` itself if nothing changes.
-    With no rules at all, every node is built anew, which folds what has since become foldable.
     """
     b = Rewriter(graph)
     new: dict[Value, Value] = {}
@@ -69,7 +68,7 @@ def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Gr
             outputs = regions(b, op, inputs) if regions and op.regions else None
             outputs = outputs or _by_rule(b, op, inputs, rules)
             if outputs is None:
-                is_kept = (rules or regions) and op is node.op and inputs == node.inputs
+                is_kept = op is node.op and inputs == node.inputs
                 outputs = b.adopt(node) if is_kept else b.emit_all(op, *inputs)
         except Error as error:
             if node.origin and not error.operator:
