@@ -38,7 +38,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import compiler
-import compiler.pipeline  # Imports are not what is timed.
 from farm.verdicts import TOLERANCES, compare
 
 MODELS = "resnet50,mobilenet-v2,vit-base,bert-base,gpt2"
