@@ -11,11 +11,12 @@ from model_zoo import archives, starter
 from model_zoo.cache import Cache, key_of
 from model_zoo.catalog import STATS
 from model_zoo.errors import FetchError
+from model_zoo.external import external_files
 from model_zoo.local import digest_of, files_under, model_files
 from model_zoo.model import Model
 from model_zoo.refs import ModelRef, Origin, Shape
 from model_zoo.settings import Settings
-from model_zoo.skeleton import external_files, read_skeleton, refuse_stand_ins
+from model_zoo.skeleton import read_skeleton, refuse_stand_ins
 from model_zoo.sources import described, not_cached
 
 _UNPACKED = "unpacked"

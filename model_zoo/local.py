@@ -12,8 +12,9 @@ import onnx
 from model_zoo import archives
 from model_zoo.cache import Cache
 from model_zoo.errors import FetchError, SourceError
+from model_zoo.external import external_files, external_path
 from model_zoo.refs import ModelRef, Origin
-from model_zoo.skeleton import default_opset, external_files, read_skeleton, refuse_stand_ins
+from model_zoo.skeleton import default_opset, read_skeleton, refuse_stand_ins
 
 _SUFFIXES = (".onnx", *archives.SUFFIXES)
 
@@ -102,7 +103,7 @@ def digest_of(files: list[Path], cache: Cache) -> str:
 
 
 def _external_file(model: Path, location: str, size: int) -> Path:
-    path = model.parent / location
+    path = external_path(model, location)
     if not path.is_file():
         message = f"the external data file {location} of {model.name} is missing"
         raise FetchError(message, stage="parse")

@@ -91,41 +91,6 @@ def default_opset(model: onnx.ModelProto) -> int | None:
     return next((o.version for o in model.opset_import if o.domain in {"", "ai.onnx"}), None)
 
 
-def external_files(model: onnx.ModelProto) -> dict[str, int]:
-    """Each external-data file that the model names, with the least size that it must have."""
-    sizes: dict[str, int] = {}
-    for tensor in _external_tensors(model):
-        fields = {entry.key: str(entry.value) for entry in tensor.external_data}
-        location = fields.get("location", "")
-        place = Path(location)
-        if not place.parts or place.is_absolute() or ".." in place.parts or "\0" in location:
-            message = f"the external data of {tensor.name!r} is outside the model's folder: "
-            raise FetchError(message + repr(location), stage="parse")
-        extent = [fields.get(key, "") for key in ("offset", "length")]
-        end = sum(int(number) for number in extent if number.isdecimal())
-        sizes[location] = max(sizes.get(location, 0), end)
-    return sizes
-
-
-def load_with_weights(path: Path) -> onnx.ModelProto:
-    """As `onnx.load`, which refuses external data behind a link, as in the hub's own cache."""
-    model: onnx.ModelProto = onnx.load(path, format="protobuf", load_external_data=False)
-    for tensor in _external_tensors(model):
-        location = next(entry for entry in tensor.external_data if entry.key == "location")
-        file = (path.parent / location.value).resolve()
-        location.value = file.name
-        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
-    return model
-
-
-def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    tensors = [tensor for graph in all_graphs(model) for tensor in graph.initializer]
-    tensors += [a.t for node in all_nodes(model) for a in node.attribute if a.HasField("t")]
-    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
-
-
 def _not_onnx(path: Path, head: bytes) -> FetchError:
     kind = next((kind for magic, kind in _OTHER_FORMATS.items() if head.startswith(magic)), None)
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):

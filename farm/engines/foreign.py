@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from farm.engines.interface import Compiled, Device, Engine, Feed, Refusal, Request, processor_name
 from farm.results import Category, Stage
-from model_zoo.skeleton import load_with_weights
+from model_zoo.external import load_with_weights
 
 _PROVIDERS = {
     "cpu": "CPUExecutionProvider",

@@ -10,8 +10,9 @@ import onnx
 from farm.verdicts.records import Outputs, Reference
 from farm.verdicts.saturation import may_saturate, with_unsigned_weights
 from model_zoo import Feed, Model, pinned_shapes
+from model_zoo.external import load_with_weights
 from model_zoo.model import declared_dtype
-from model_zoo.skeleton import all_nodes, load_with_weights
+from model_zoo.skeleton import all_nodes
 
 Run = Callable[[Feed], Outputs]
 

@@ -119,10 +119,11 @@ def test_fp16_reaches_another_engine(run):
     assert (half.status, half.tolerance) == ("pass", 2e-2)
 
 
-def test_another_engine_gets_weights_that_lie_behind_a_link(supervisor, tmp_path):
+def test_another_engine_gets_weights_from_a_hugging_face_cache(supervisor, tmp_path):
     model = save_external(tmp_path / "snapshot/model.onnx")
-    link = model.with_name("weights.bin")
-    link.symlink_to(link.rename(tmp_path / "blob"))
+    (tmp_path / "blobs").mkdir()
+    for number, link in enumerate([model, model.with_name("weights.bin")]):
+        link.symlink_to(link.rename(tmp_path / f"blobs/{number}"))
     assert supervisor.run(job_for(model, "onnxruntime.backend")).status == "pass"
 
 

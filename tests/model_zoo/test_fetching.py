@@ -8,6 +8,7 @@ import pytest
 
 import model_zoo
 from model_zoo import FetchError, Settings, archives
+from model_zoo.external import load_with_weights
 from model_zoo.skeleton import read_skeleton
 from tests.model_zoo.samples import (
     RELU,
@@ -89,6 +90,16 @@ def test_external_data_stays_in_the_models_folder(tmp_path):
     (tmp_path / "m").mkdir()
     (tmp_path / "m/model.onnx").write_bytes(model.SerializeToString())
     assert "outside the model's folder" in str(refusal(tmp_path / "m"))
+
+
+@pytest.mark.parametrize("elsewhere", ["private", "blobs"])
+def test_a_link_does_not_lead_external_data_out_of_the_folder(elsewhere, tmp_path):
+    path, link = save_external(tmp_path / "m/model.onnx"), tmp_path / "m/weights.bin"
+    (tmp_path / elsewhere).mkdir()
+    link.symlink_to(link.rename(tmp_path / elsewhere / "data"))
+    assert "weights.bin is a link to outside the model's folder" in str(refusal(path))
+    with pytest.raises(FetchError, match="outside the model's folder"):
+        load_with_weights(path)
 
 
 def test_a_mirrored_file_must_have_the_manifests_digest(tmp_path):
