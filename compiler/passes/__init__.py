@@ -20,6 +20,7 @@ from compiler.passes.siblings import merge_sibling_matmuls
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
 from compiler.passes.weights import fold_into_weights
+from compiler.passes.widening import widen_short_floats
 
 Pass = Callable[[Graph, Goal], Graph]
 
@@ -33,6 +34,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     read_at_the_source,
     stack_what_loops_append,
     split_long_reductions,
+    widen_short_floats,
 )
 _REQUIRED: tuple[Pass, ...] = (
     expand_primitives,

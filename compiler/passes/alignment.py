@@ -30,7 +30,7 @@ def align_contractions(graph: Graph, goal: Goal) -> Graph:
         if isinstance(op, p.Conv):
             op, w = _widen_groups(b, op, w)
         if is_tiled(op, x, w):
-            dtype = F16 if goal.half and x.dtype == F32 else x.dtype
+            dtype = F16 if (goal.half or op.half) and x.dtype == F32 else x.dtype
             chunk = CHUNK_BYTES // dtype.itemsize if goal.gpu else 2 if dtype == I32 else 1
             if isinstance(op, p.Conv) and not goal.gpu:
                 op, x = _pad_image(b, op, x)

@@ -16,14 +16,13 @@ _DEEPEST = 12
 
 
 def recognise_attention(graph: Graph, goal: Goal) -> Graph:
-    halved = (F32, F16) if goal.half else (F16,)
-
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-        if not isinstance(op, p.MatMul) or inputs[0].dtype not in halved:
+        if not isinstance(op, p.MatMul) or inputs[0].dtype not in (F32, F16):
             return None
         weights, v = inputs
-        probabilities = _without_nan_guard(weights)
-        logits = _softmax_input(probabilities)
+        guarded = _before_rounding(weights)
+        probabilities = _without_nan_guard(guarded)
+        logits = _softmax_input(_before_rounding(probabilities))
         scores = _affine(b, logits, _DEEPEST) if logits else None
         if scores is None or goal.architecture is None:
             return None
@@ -36,10 +35,20 @@ def recognise_attention(graph: Graph, goal: Goal) -> Graph:
             return None
         batch = weights.shape[:-2]
         q, k = (b.reshape(x, (*batch, *x.shape[-2:])) for x in (q, k))
-        fused = p.Attention(zero_if_masked=probabilities is not weights, half=v.dtype == F32)
+        fused = p.Attention(zero_if_masked=probabilities is not guarded, half=v.dtype == F32)
         return b.emit(fused, q, k, v, scores.scale, scores.shift)
 
-    return rewrite(graph, rule) if goal.architecture and goal.architecture.matrix_cores else graph
+    has_kernel = goal.half and goal.architecture and goal.architecture.matrix_cores
+    return rewrite(graph, rule) if has_kernel else graph
+
+
+def _before_rounding(x: Value) -> Value:
+    """An fp16 model's softmax is in fp32."""
+    return x.inputs[0] if x.op == p.Cast(F16) and x.inputs[0].dtype == F32 else x
+
+
+def _before_widening(x: Value) -> Value:
+    return x.inputs[0] if x.op == p.Cast(F32) and x.inputs[0].dtype == F16 else x
 
 
 def _without_nan_guard(x: Value) -> Value:
@@ -48,7 +57,7 @@ def _without_nan_guard(x: Value) -> Value:
         test, zero, kept = x.inputs
         if scalar_of(zero) == 0 and is_op(test.op, Op.NOT):
             (same,) = test.inputs
-            if is_op(same.op, Op.EQ) and same.inputs == (kept, kept):
+            if is_op(same.op, Op.EQ) and {*map(_before_widening, same.inputs)} == {kept}:
                 return kept
     return x
 
@@ -79,6 +88,9 @@ class _Scores:
 def _affine(b: Rewriter, x: Value, depth: int) -> _Scores | None:
     if isinstance(x.op, p.MatMul):
         return _Scores(x, b.scalar(1, x.dtype), b.scalar(0, x.dtype))
+    if (narrow := _before_widening(x)) is not x:
+        inner = _affine(b, narrow, depth)
+        return inner and _Scores(inner.product, b.cast(inner.scale, F32), b.cast(inner.shift, F32))
     keeps_matrices = isinstance(x.op, p.Reshape) and x.inputs[0].shape[-2:] == x.shape[-2:]
     if not depth or not (keeps_matrices or is_op(x.op, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SELECT)):
         return None

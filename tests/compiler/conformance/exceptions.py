@@ -48,11 +48,6 @@ class Dispute:
 
 DISPUTES = (
     Dispute(
-        "test_attention_4d*_fp16_expanded",
-        5e-4,
-        "its tolerance is 1 to 2 ulp of fp16, and it rounds each step of Softmax to fp16",
-    ),
-    Dispute(
         "test_dft_inverse*",
         3e-7,
         "where the exact result is 0 it expects NumPy's rounding error, 1.9e-7, within 1e-7",

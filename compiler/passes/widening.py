@@ -1,0 +1,59 @@
+"""Carries a model's own 16-bit floats in fp32, where the program is not to be fp16 anyway.
+
+Each result is still given in the model's type, as a cast. Whatever reads it looks behind that cast,
+which so remains only where a value leaves the graph or the model asks for the rounding by name.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from compiler.ir import primitives as p
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.types import BF16, F16, F32
+from compiler.passes.rewriting import Goal, Rewriter, rewrite
+
+_ARITHMETIC = (p.Elementwise, p.Reduce, p.WindowReduce, p.Cumulative, p.MatMul, p.Conv)
+_MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take)
+_ROUNDING_OPERATORS = ("Cast", "CastLike")
+
+
+def widen_short_floats(graph: Graph, goal: Goal) -> Graph:
+    short = (BF16,) if goal.half else (BF16, F16)
+    behind: dict[Value, Value] = {}
+
+    def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+        dtype, is_carried = b.node.outputs[0].dtype, any(x in behind for x in inputs)
+        if isinstance(op, p.Cast):
+            result = behind.get(inputs[0], inputs[0])
+            is_asked_for = b.origin is not None and b.origin.operator in _ROUNDING_OPERATORS
+            if is_asked_for or dtype not in short or result.dtype != F32:
+                return b.cast(result, dtype) if is_carried else None
+        elif not any(x.dtype in short for x in inputs) or not _gains(op, inputs, is_carried):
+            return None
+        else:
+            kept = _fp16_weights(op, inputs)
+            wide = [
+                behind.get(x) or (b.cast(x, F32) if x.dtype in short and x is not kept else x)
+                for x in inputs
+            ]
+            if kept and isinstance(op, p.Contraction):
+                op = dataclasses.replace(op, half=goal.architecture is not None)
+            result = b.emit(op, *wide)
+        if dtype not in short:
+            return result
+        behind[rounded := b.cast(result, dtype)] = result
+        return rounded
+
+    return rewrite(graph, rule)
+
+
+def _gains(op: Primitive, inputs: Sequence[Value], is_carried: bool) -> bool:
+    """Moves round nothing, and a product of fp16 operands adds in fp32 as it is."""
+    is_exact = isinstance(op, _MOVES) or (isinstance(op, p.Contraction) and inputs[0].dtype == F16)
+    return is_carried if is_exact else isinstance(op, _ARITHMETIC)
+
+
+def _fp16_weights(op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """They stay as they are, since a copy in fp32 would double the memory and gain no digit."""
+    is_weighted = isinstance(op, p.Contraction) and isinstance(inputs[1].op, p.Constant)
+    return inputs[1] if is_weighted and inputs[1].dtype == F16 else None
