@@ -53,8 +53,14 @@ class Emitter:
             return tuple(self.emit(source) for source in sources)
         return self.adopt(Node.of(op, inputs, types, self.origin))
 
+    def emit_unfolded(self, op: Primitive, *inputs: Value) -> Value:
+        """For a node that a pass must see as it is, although its inputs may be constant."""
+        types = op.infer([value.type for value in inputs])
+        (value,) = self.adopt(Node.of(op, inputs, types, self.origin))
+        return value
+
     def adopt(self, node: Node) -> tuple[Value, ...]:
-        """Append a node that is already typed and cannot be folded, unless it has a twin here."""
+        """Append a typed node that is not to be folded, unless it has a twin here."""
         op = node.op
         # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
         if not isinstance(op, p.Constant) or op.array.nbytes <= _REMEMBERED_BYTES:

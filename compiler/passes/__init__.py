@@ -12,8 +12,10 @@ from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
+from compiler.passes.integers import shorten_integer_products
 from compiler.passes.loops import count_on_the_host, stack_what_loops_append
 from compiler.passes.precision import choose_precision
+from compiler.passes.qdq import multiply_quantised_integers
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.rewriting import Goal
 from compiler.passes.siblings import merge_sibling_matmuls
@@ -25,6 +27,7 @@ from compiler.passes.widening import widen_short_floats
 Pass = Callable[[Graph, Goal], Graph]
 
 _OPTIONAL: tuple[Pass, ...] = (
+    multiply_quantised_integers,
     simplify_algebra,
     fold_into_weights,
     merge_sibling_matmuls,
@@ -35,6 +38,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     stack_what_loops_append,
     split_long_reductions,
     widen_short_floats,
+    shorten_integer_products,
 )
 _REQUIRED: tuple[Pass, ...] = (
     expand_primitives,

@@ -16,6 +16,7 @@ from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite, with_const
 def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
     return rewrite(
         graph,
+        _quantised_weights,
         _small_power,
         _exact_reciprocal,
         _decided_select,
@@ -26,6 +27,12 @@ def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
         _shared_matrix,
         _scale_after_matmul,
     )
+
+
+def _quantised_weights(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Folds what the importer left for `passes.qdq`."""
+    is_unfolded = isinstance(op, p.Cast) and isinstance(inputs[0].op, p.Constant)
+    return b.emit(op, *inputs) if is_unfolded else None
 
 
 def _small_power(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

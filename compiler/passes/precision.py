@@ -17,10 +17,9 @@ from compiler.ir import primitives as p
 from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32, Array, is_float, is_integer, value_range
+from compiler.ir.types import F32, Array, is_float
 from compiler.passes.rewriting import Goal, is_op
 from compiler.processors import usable_cores
-from compiler.schedule.contractions import Product, is_tiled
 
 _LARGEST = 3e4
 """Half of fp16's range, so that there is room to add."""
@@ -48,30 +47,7 @@ class _Kind(Enum):
 def choose_precision(graph: Graph, goal: Goal) -> Graph:
     if goal.half:
         _mark(graph)
-    if goal.architecture is not None and not goal.gpu:
-        _mark_short_integers(graph)
     return graph
-
-
-def _mark_short_integers(graph: Graph) -> None:
-    """Quantised operands arrive as int32, less their zero points, and fit in 16 bits."""
-    for node in graph.walk():
-        if isinstance(node.op, p.Conv | p.MatMul) and node.inputs[0].dtype == I32:
-            weighted = Product(node).has_weights and is_tiled(node.op, *node.inputs)
-            if weighted and all(_largest_integer(x) < 2**15 for x in node.inputs):
-                node.op = dataclasses.replace(node.op, half=True)
-
-
-def _largest_integer(value: Value, depth: int = 8) -> float:
-    """A bound on the magnitude, from at most `depth` nodes back."""
-    if (array := array_of(value)) is not None:
-        return max(-int(array.min(initial=0)), int(array.max(initial=0)))
-    low, high = value_range(value.dtype)
-    widens = isinstance(value.op, p.Cast) and is_integer(value.inputs[0].dtype)
-    passes_on = widens or isinstance(value.op, (*p.VIEWS, p.Pad)) or is_op(value.op, Op.ADD, Op.SUB)
-    if not depth or not passes_on or value.dtype != I32:
-        return max(-low, high)
-    return sum(_largest_integer(x, depth - 1) for x in value.inputs)
 
 
 def _mark(graph: Graph) -> None:
@@ -85,7 +61,7 @@ def _mark(graph: Graph) -> None:
         is_first = after_contraction.isdisjoint(node.inputs)
         if isinstance(node.op, p.Contraction) or not is_first:
             after_contraction.update(node.outputs)
-        if isinstance(node.op, p.Conv | p.MatMul) and node.inputs[0].dtype == F32:
+        if isinstance(node.op, p.Conv | p.MatMul) and all(x.dtype == F32 for x in node.inputs):
             # It is then no layer of a network, but makes indices, coordinates or angles.
             is_arithmetic = (is_first and node.outputs[0] in exact) or _is_shallow(node)
             in_range = unsuited.isdisjoint(node.inputs) and not any(map(_is_extreme, node.inputs))

@@ -20,29 +20,27 @@ _ROUNDING_OPERATORS = ("Cast", "CastLike")
 def widen_short_floats(graph: Graph, goal: Goal) -> Graph:
     short = (BF16,) if goal.half else (BF16, F16)
     behind: dict[Value, Value] = {}
+    """For a value of the old graph, the fp32 one that is rounded to give it."""
 
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-        dtype, is_carried = b.node.outputs[0].dtype, any(x in behind for x in inputs)
+        dtype, carried = b.node.outputs[0].dtype, list(map(behind.get, b.node.inputs, inputs))
+        is_carried = carried != list(inputs)
         if isinstance(op, p.Cast):
-            result = behind.get(inputs[0], inputs[0])
+            (result,) = carried
             is_asked_for = b.origin is not None and b.origin.operator in _ROUNDING_OPERATORS
             if is_asked_for or dtype not in short or result.dtype != F32:
                 return b.cast(result, dtype) if is_carried else None
         elif not any(x.dtype in short for x in inputs) or not _gains(op, inputs, is_carried):
             return None
         else:
-            kept = _fp16_weights(op, inputs)
-            wide = [
-                behind.get(x) or (b.cast(x, F32) if x.dtype in short and x is not kept else x)
-                for x in inputs
-            ]
+            kept = _fp16_weights(op, carried)
+            wide = [b.cast(x, F32) if x.dtype in short and x is not kept else x for x in carried]
             if kept and isinstance(op, p.Contraction):
                 op = dataclasses.replace(op, half=goal.architecture is not None)
             result = b.emit(op, *wide)
-        if dtype not in short:
-            return result
-        behind[rounded := b.cast(result, dtype)] = result
-        return rounded
+        if dtype in short:
+            behind[b.node.outputs[0]] = result
+        return b.cast(result, dtype)
 
     return rewrite(graph, rule)
 

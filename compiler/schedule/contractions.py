@@ -27,6 +27,11 @@ def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
     return isinstance(op, p.MatMul | p.Attention)
 
 
+def depth_of(op: Primitive, w: Value) -> Dim:
+    """The terms in each sum of a matmul or a convolution."""
+    return dims.product(w.shape[1:]) if isinstance(op, p.Conv) else w.shape[-2]
+
+
 def attention_keys(architecture: Architecture) -> int:
     """The keys in a tile. Cards with little shared memory are short of registers too."""
     return 64 if architecture.shared_bytes > 64 << 10 else 32
@@ -110,7 +115,7 @@ class Product:
 
     @property
     def depth(self) -> Dim:
-        return dims.product(self.depth_shape)
+        return depth_of(self.node.op, self.node.inputs[1])
 
     @property
     def columns(self) -> Dim:

@@ -114,6 +114,23 @@ def large_products() -> Specimen:
     )
 
 
+def quantised() -> Specimen:
+    """Sums up to 2**24, which matrix cores must get exactly, and deeper ones that they cannot."""
+    draw = np.random.default_rng(0).integers
+    return _specimen(
+        """
+        near = MatMulInteger(x, weight)
+        deep = MatMulInteger(long, tall)
+        """,
+        {"x": draw(250, 256, (150, 512), np.uint8), "long": draw(0, 256, (37, 4100), np.uint8)},
+        "near deep",
+        {
+            "weight": draw(120, 128, (512, 136), np.int8),
+            "tall": draw(100, 128, (4100, 29), np.int8),
+        },
+    )
+
+
 def convolution() -> Specimen:
     return _specimen(
         """
@@ -187,4 +204,13 @@ def selection() -> Specimen:
     )
 
 
-SPECIMENS = (elementwise, reductions, matmul, convolution, large_products, attention, selection)
+SPECIMENS = (
+    elementwise,
+    reductions,
+    matmul,
+    convolution,
+    large_products,
+    quantised,
+    attention,
+    selection,
+)

@@ -14,8 +14,9 @@ VERIFY = compiler.Options(verify=True)
 
 
 def optimized(model, precision="fp16", card="sm_90"):
+    """Without a card, as for `ref`."""
     graph = frontend.import_model(model, None).graph
-    return passes.optimize(graph, precision, GPUS[card], VERIFY)
+    return passes.optimize(graph, precision, card and GPUS[card], VERIFY)
 
 
 def launches(model, precision="fp16", card="sm_90"):

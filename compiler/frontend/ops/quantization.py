@@ -10,10 +10,11 @@ from compiler.frontend.ops.casts import convert
 from compiler.frontend.ops.convolution import convolve, per_channel
 from compiler.frontend.registry import operator
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32, U8, DType, is_float, replaced
+from compiler.ir.types import F32, I32, U8, DType, is_float, is_integer, replaced
 
 
 def centred(b: Builder, x: Value, zero: Value | None) -> Value:
@@ -87,7 +88,11 @@ def quantize_linear(b: Builder, node: Node) -> Value:
 def dequantize_linear(b: Builder, node: Node) -> Value:
     scale, zero = _parameters(b, node)
     dtype = node.dtype("output_dtype", scale.dtype if scale.dtype.itemsize > 1 else F32)
-    return b.cast(dequantized(b, node.input(0), scale, zero), dtype)
+    x = node.input(0)
+    if x.rank > 1 and is_integer(x.dtype) and x.dtype.itemsize == 1:
+        # These may be weights, which `passes.qdq` wants as integers.
+        x = b.emit_unfolded(p.Cast(I32), x)
+    return b.cast(dequantized(b, x, scale, zero), dtype)
 
 
 def dynamically_quantized(b: Builder, x: Value, axes: Iterable[int]) -> tuple[Value, Value, Value]:

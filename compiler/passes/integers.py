@@ -1,0 +1,89 @@
+"""Multiplies small integers in 16 bits, wherever every sum is then still the exact int32 one.
+
+A CPU multiplies pairs of int16. A GPU's matrix cores take fp16, which holds every integer up
+to 2**11, and add in fp32, which holds every integer up to 2**24.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.folding import array_of
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import F16, F32, I32
+from compiler.passes.ranges import integer_range, largest_integer
+from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.schedule.contractions import CHUNK_BYTES, depth_of, is_tiled
+
+_WHOLE_IN_I16 = 2**15 - 1
+_WHOLE_IN_F16 = 2**11
+_WHOLE_IN_F32 = 2**24
+_CHUNK = CHUNK_BYTES // F16.itemsize
+_MOST_PARTS = 6
+
+
+def shorten_integer_products(graph: Graph, goal: Goal) -> Graph:
+    if goal.architecture is None or (goal.gpu and not goal.architecture.matrix_cores):
+        return graph
+
+    def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+        if not isinstance(op, p.Conv | p.MatMul) or inputs[0].dtype != I32:
+            return None
+        if not is_tiled(op, *inputs):
+            return None
+        shorten = _on_matrix_cores if goal.gpu else _in_pairs
+        return shorten(b, dataclasses.replace(op, half=True), *inputs)
+
+    return rewrite(graph, rule)
+
+
+def _in_pairs(b: Rewriter, op: p.Contraction, x: Value, w: Value) -> Value | None:
+    has_weights = isinstance(w.op, p.Constant) and w.size != 0
+    fits = has_weights and max(largest_integer(x), largest_integer(w)) <= _WHOLE_IN_I16
+    return b.emit(op, x, w) if fits else None
+
+
+def _on_matrix_cores(b: Rewriter, op: p.Contraction, x: Value, w: Value) -> Value | None:
+    if max(largest_integer(x), largest_integer(w)) > _WHOLE_IN_F16:
+        return None
+    for parts in _splits(b, op, x, w):
+        if all(_adds_exactly(op, *part) for part in parts):
+            sums = (b.emit(op, b.cast(left, F32), b.cast(right, F16)) for left, right in parts)
+            return functools.reduce(b.add, (b.cast(b.apply(Op.ROUND, y), I32) for y in sums))
+    return None
+
+
+def _splits(
+    b: Rewriter, op: p.Contraction, x: Value, w: Value
+) -> Iterator[list[tuple[Value, Value]]]:
+    """The operands whole, and then cut along the summed axis into ever more parts."""
+    yield [(x, w)]
+    x_axis, w_axis = (1, 1) if isinstance(op, p.Conv) else (x.rank - 1, w.rank - 2)
+    depth, is_grouped = w.shape[w_axis], isinstance(op, p.Conv) and op.groups > 1
+    if is_grouped or not isinstance(depth, int):
+        return
+    for count in range(2, _MOST_PARTS + 1):
+        size = -(-depth // (count * _CHUNK)) * _CHUNK
+        spans = [(start, min(size, depth - start)) for start in range(0, depth, size)]
+        yield [(b.slice(x, x_axis, *span), b.slice(w, w_axis, *span)) for span in spans]
+
+
+def _adds_exactly(op: p.Contraction, x: Value, w: Value) -> bool:
+    """Whether fp32 holds the sum of any of a result's terms, and so each step of any order."""
+    worst = largest_integer(x) * largest_integer(w) * depth_of(op, w)
+    if dims.is_at_most(worst, _WHOLE_IN_F32):
+        return True
+    if (weights := array_of(w)) is None:
+        return False
+    axes = tuple(range(1, w.rank)) if isinstance(op, p.Conv) else w.rank - 2
+    total, magnitude = weights.sum(axes, np.int64), np.abs(weights).sum(axes, np.int64)
+    positive, negative = (magnitude + total) // 2, (magnitude - total) // 2
+    low, high = integer_range(x)
+    down, up = max(-low, 0), max(high, 0)
+    ends = positive * up + negative * down, positive * down + negative * up
+    return bool(np.max(ends, initial=0) <= _WHOLE_IN_F32)

@@ -1,0 +1,63 @@
+"""Multiplies the integers of a QDQ model, in place of the floats that they stand for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import F32, I32
+from compiler.passes.ranges import largest_integer
+from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
+from compiler.schedule.contractions import depth_of
+
+_MOST_STEPS = 255
+_LARGEST_SUM = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class _Quantised:
+    """`steps * scale`. The scale has one element, or the rank of the steps."""
+
+    steps: Value
+    scale: Value
+
+
+def multiply_quantised_integers(graph: Graph, goal: Goal) -> Graph:
+    return rewrite(graph, _in_integers)
+
+
+def _in_integers(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    if not isinstance(op, p.Conv | p.MatMul):
+        return None
+    if not (x := _quantised(b, inputs[0])) or not (w := _quantised(b, inputs[1])):
+        return None
+    if not dims.is_at_most(depth_of(op, w.steps) * _MOST_STEPS**2, _LARGEST_SUM):
+        return None
+    # A scale can leave the sum only if it is the same for all of its terms.
+    rank = b.node.outputs[0].rank
+    weights_axis, axis = (0, 1) if isinstance(op, p.Conv) else (w.steps.rank - 1, rank - 1)
+    if x.scale.size != 1 or any(n != 1 for i, n in enumerate(w.scale.shape) if i != weights_axis):
+        return None
+    scales = b.reshape(w.scale, [w.scale.size if i == axis else 1 for i in range(rank)])
+    unit = b.mul(b.reshape(x.scale, ()), scales)
+    return b.mul(b.cast(b.emit(op, x.steps, w.steps), F32), unit)
+
+
+def _quantised(b: Rewriter, x: Value) -> _Quantised | None:
+    """What DequantizeLinear made `x` from, through any views."""
+    views = []
+    while isinstance(x.op, p.VIEWS):
+        views.append(x.op)
+        (x,) = x.inputs
+    if not is_op(x.op, Op.MUL) or x.inputs[0].op != p.Cast(F32):
+        return None
+    (steps,), scale = x.inputs[0].inputs, x.inputs[1]
+    if steps.dtype != I32 or steps.shape != x.shape or largest_integer(steps) > _MOST_STEPS:
+        return None
+    for view in reversed(views):
+        if scale.size != 1 and not isinstance(view, p.Transpose):
+            return None
+        steps, scale = b.emit(view, steps), scale if scale.size == 1 else b.emit(view, scale)
+    return _Quantised(steps, scale)

@@ -1,0 +1,110 @@
+"""Quantised products add exactly, as in int32, however the model spells them."""
+
+import numpy as np
+import pytest
+
+import compiler
+from compiler.ir import primitives as p
+from tests.compiler.checks import VERIFY, assert_right, noise, optimized
+from tests.compiler.network import Network
+
+TARGETS = ["ref", "cpu", "sim:sm_80", "sim:gfx942"]
+
+
+def steps(*shape, dtype=np.int8):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def through_uint8(net, x):
+    parameters = 0.03, np.uint8(120)
+    return net.DequantizeLinear(net.QuantizeLinear(x, *parameters), *parameters)
+
+
+def dequantised(net, weights, axis):
+    scales = np.linspace(0.01, 0.02, weights.shape[axis], dtype=np.float32)
+    return net.DequantizeLinear(weights, scales, steps(len(scales)) // 16, axis=axis)
+
+
+def operand_types(model, card=None):
+    """Of each product, on `ref` or on a card."""
+    nodes = optimized(model, "fp32", card).nodes
+    products = [node for node in nodes if isinstance(node.op, p.Contraction)]
+    return [node.inputs[1].dtype.name for node in products]
+
+
+def conv(net, x):
+    return net.Conv(x, dequantised(net, steps(12, 8, 3, 3), 0), noise(12), pads=[1] * 4)
+
+
+def depthwise(net, x):
+    return net.Conv(x, dequantised(net, steps(8, 1, 3, 3), 0), group=8)
+
+
+def matmul(net, x):
+    return net.MatMul(x, dequantised(net, steps(6, 10), 1))
+
+
+def gemm(net, x):
+    return net.Gemm(net.Flatten(x), dequantised(net, steps(10, 240), 0), noise(10), transB=1)
+
+
+def scores(net, x):
+    return net.MatMul(x, net.Transpose(x, perm=[0, 1, 3, 2]))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("layer", [conv, depthwise, matmul, gemm, scores])
+def test_a_product_between_quantisers_is_one_of_integers(layer, target):
+    net = Network()
+    model = net.model(layer(net, through_uint8(net, net.input("x", ["N", 8, 5, 6]))))
+    assert operand_types(model) == ["int32"]
+    assert_right(model, target, "fp32", {"x": noise(2, 8, 5, 6)})
+
+
+@pytest.mark.parametrize("case", ["float input", "a scale for each term"])
+def test_other_products_get_their_weights_as_constant_floats(case):
+    net = Network()
+    x = net.input("x", [4, 6])
+    x, axis = (x, 1) if case == "float input" else (through_uint8(net, x), 0)
+    model = net.model(net.MatMul(x, dequantised(net, steps(6, 10), axis)))
+    (product,) = [n for n in optimized(model, "fp32").nodes if isinstance(n.op, p.MatMul)]
+    assert isinstance(product.inputs[1].op, p.Constant)
+    assert product.inputs[1].dtype == np.float32
+    assert_right(model, "cpu", "fp32", {"x": noise(4, 6)})
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_qdq_sum_is_exact_where_floats_would_lose_it(target, precision):
+    """The first half of the terms adds up to over 2**24, and the second takes it away again."""
+    half = np.full((1100, 3), 127, np.int8)
+    weights = np.concatenate([half, np.int8([[1, 2, 3]]), -half])
+    net = Network()
+    x = net.DequantizeLinear(net.input("x", [2, len(weights)], np.uint8), 0.5)
+    model = net.model(net.MatMul(x, net.DequantizeLinear(weights, 0.25)))
+    program = compiler.compile(model, target, precision, options=VERIFY)
+    (y,) = program.run({"x": np.full((2, len(weights)), 255, np.uint8)})
+    np.testing.assert_array_equal(y, np.float32([[1, 2, 3]] * 2) * 255 / 8)
+
+
+@pytest.mark.parametrize(
+    ("depth", "expected"),
+    [(512, ["float16"]), (1024, ["float16"] * 2), (4096, ["int32"])],
+    ids=["whole", "in parts", "too deep"],
+)
+def test_matrix_cores_take_only_the_sums_that_fp32_holds(depth, expected):
+    net = Network()
+    weights = np.full((depth, 5), -127, np.int8)
+    model = net.model(net.MatMulInteger(net.input("x", [3, depth], np.uint8), weights))
+    assert operand_types(model, "sm_80") == expected
+    assert operand_types(model, "gfx1030") == ["int32"]
+    x = steps(3, depth, dtype=np.uint8) | 0xF0
+    (y,) = compiler.compile(model, "sim:sm_80", options=VERIFY).run({"x": x})
+    np.testing.assert_array_equal(y, x.astype(np.int32) @ weights)
+
+
+def test_integers_that_fp16_cannot_hold_stay_off_the_matrix_cores():
+    net = Network()
+    x = net.Cast(net.input("x", [3, 4], np.int16), to=6)
+    assert operand_types(net.model(net.MatMul(x, np.eye(4, dtype=np.int32))), "sm_80") == ["int32"]
