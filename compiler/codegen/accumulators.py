@@ -48,8 +48,8 @@ class Accumulator:
         text = f"of_rank({self._term.text})" if self._ranked else self._term.text
         return Term(text, "float" if self._ranked else self._term.ctype, scope)
 
-    def result(self, team: int = 1) -> Term:
-        """After the loop. On a GPU, `team` threads have each seen a part."""
+    def result(self, team: int = 1, abreast: int = 1) -> Term:
+        """After the loop. On a GPU, `team` threads have each seen a part; see `team_reduce`."""
         term = self._term
         if self._ranked:
             return self._body.let("float", "of_rank({})", term)
@@ -57,4 +57,5 @@ class Accumulator:
             return term
         combine = scalars.operation(self._op, self._dtype).format("a", "b")
         function = f"[]({term.ctype} a, {term.ctype} b) -> {term.ctype} {{{{ return {combine}; }}}}"
-        return self._body.let(term.ctype, f"team_reduce<{team}>({{}}, {function})", term)
+        template = f"team_reduce<{team}, {abreast}>({{}}, {function})"
+        return self._body.let(term.ctype, template, term)

@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from compiler.codegen.function import Function
 from compiler.ir import dims
@@ -74,6 +75,10 @@ class Term:
     spilled: bool = False
     assumed: bool = False
     """For a condition: the rest of its scope is skipped where it is false."""
+
+
+Guard: TypeAlias = Term | bool
+"""Where it is false the index may be out of range, and the element is not used."""
 
 
 class Body:

@@ -3,35 +3,25 @@
 A stored value is loaded. Any other is computed from its operands at the indices that it needs.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial, reduce
-from typing import TypeAlias
+from collections.abc import Callable
 
 from compiler.codegen import scalars
-from compiler.codegen.accumulators import Accumulator
-from compiler.codegen.body import Body, Scope, Term
+from compiler.codegen.body import Body, Guard, Scope, Term
 from compiler.codegen.context import Context, weight_of
 from compiler.codegen.memory import held_as, load, store
+from compiler.codegen.windows import Sweep
 from compiler.errors import Category, Error
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32, U32, DType, Shape, replaced, static, value_range
+from compiler.ir.types import F32, I32, U32, DType, replaced, value_range
 from compiler.plan import STATUS
-from compiler.schedule.contractions import under_window
 from compiler.schedule.fusion import Group
 from compiler.schedule.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.schedule.layouts import Copy
 
-Guard: TypeAlias = Term | bool
-"""Where it is false the index may be out of range, and the element is not used."""
-
 _AFFINE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
-_UNROLLED_TAPS = 49
-_UNROLLED_POOL = 25
 
 
 class Elements:
@@ -79,7 +69,7 @@ class Elements:
     def literal(self, number: float, like: Value) -> Term:
         return self.body.fixed(scalars.literal(number, like.dtype), scalars.computed_as(like.dtype))
 
-    def _operation(self, op: Op, dtype: DType) -> str:
+    def operation(self, op: Op, dtype: DType) -> str:
         return self._by_mask(op, scalars.computed_as(dtype)) or scalars.operation(op, dtype)
 
     def _by_mask(self, op: Op, ctype: str) -> str | None:
@@ -112,7 +102,7 @@ class Elements:
                     for x in inputs
                 ]
                 rough = scalars.ROUGH.get(op.op) if value.narrow and body.gpu else None
-                template = rough or self._operation(op.op, inputs[-1].dtype)
+                template = rough or self.operation(op.op, inputs[-1].dtype)
                 return body.let(ctype, template, *operands)
             case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:
                 low, high = map(int, value_range(op.dtype))
@@ -141,7 +131,7 @@ class Elements:
                 self._given[value] = self.reduce(value)
                 return self._given[value]
             case p.WindowReduce() | p.Conv() | p.MatMul():
-                self._given[value] = self._looped(value, index)
+                self._given[value] = Sweep(self, value).element(index)
                 return self._given[value]
         raise Error(Category.UNSUPPORTED_OPERATOR, f"no kernel computes {type(op).__name__}")
 
@@ -196,94 +186,3 @@ class Elements:
             number = body.function.argument(self.context.fault(user.origin))
             body.write(f"if ({{}}) *{status} = (i32){number};", wrong, scope=wrong.scope)
         return body.variable(body.let("ix", "{} ? (ix){} : 0", valid, wrapped), size)
-
-    def _looped(self, value: Value, index: Index) -> Term:
-        """Pooling, and the contractions that are too narrow for a tile."""
-        op, (x, *weights) = value.op, value.inputs
-        combine = op.op if isinstance(op, p.WindowReduce) else Op.ADD
-        if few := self._few_taps(value):
-            return self._unrolled(value, index, combine, few)
-        total = Accumulator(self.body, self.scope, combine, value.dtype)
-        with ExitStack() as loops:
-            scope = self.scope
-            guard: Guard = True
-            if isinstance(op, p.Conv | p.WindowReduce):
-                scope, taps = self._nest(loops, scope, op.window.size)
-                places = under_window(op.window, index[2:], taps)
-                guard = self._skip_unless(scope, self._inside(op.window, x, places))
-            if isinstance(op, p.WindowReduce):
-                element = self.at(x, (*index[:2], *places), guard)
-            else:
-                (w,) = weights
-                scope, (k,) = self._nest(
-                    loops, scope, [w.shape[1 if isinstance(op, p.Conv) else -2]]
-                )
-                if isinstance(op, p.Conv):
-                    channel = index[1] // (w.shape[0] // op.groups) * w.shape[1] + k
-                    left, right = (index[0], channel, *places), (index[1], k, *taps)
-                else:
-                    left, right = (*index[:-1], k), (*index[: w.rank - 2], k, index[-1])
-                factors = self.at(x, left, guard), self.at(w, right)
-                element = self.body.let(factors[0].ctype, "{} * {}", *factors)
-            if not (isinstance(guard, Term) and guard.assumed):
-                nothing = self.literal(p.identity(combine, value.dtype), value)
-                element = self.choose(guard, element, nothing)
-            total.add(scope, element)
-        return total.result()
-
-    def _inside(self, window: p.Window, x: Value, places: Index) -> Guard:
-        padded = zip(places, x.shape[2:], window.before, window.after, strict=True)
-        return self.body.both(*(self.body.within(at, n) for at, n, *pad in padded if pad != [0, 0]))
-
-    def _few_taps(self, value: Value) -> tuple[int, ...] | None:
-        """The size of a window that a CPU takes without a loop, so that no sum is in memory."""
-        op = value.op
-        by_channel = isinstance(op, p.WindowReduce) or value.inputs[1].shape[1] == 1
-        if self.body.gpu or not isinstance(op, p.Conv | p.WindowReduce) or not by_channel:
-            return None
-        size = static(op.window.size)
-        most = _UNROLLED_TAPS if isinstance(op, p.Conv) else _UNROLLED_POOL
-        return size if size and 0 < math.prod(size) <= most else None
-
-    def _unrolled(self, value: Value, index: Index, combine: Op, size: tuple[int, ...]) -> Term:
-        body, op, (x, *weights) = self.body, value.op, value.inputs
-        assert isinstance(op, p.Conv | p.WindowReduce)
-        is_extreme = combine in (Op.MIN, Op.MAX)
-        ctype = held_as(body, value.dtype) if is_extreme else scalars.computed_as(value.dtype)
-        channel = index[1] // (value.shape[1] // op.groups) if isinstance(op, p.Conv) else index[1]
-        # What a CPU loads from padding is zero already.
-        is_loaded = self.context.layouts.address(x, (0,) * x.rank)[0] in self.context.layouts.stored
-
-        def element(*tap: int) -> Term:
-            places = under_window(op.window, index[2:], tap)
-            inside = self._inside(op.window, x, places)
-            term = self.at(x, (index[0], channel, *places), inside)
-            if combine is not Op.ADD or not is_loaded:
-                nothing = self.literal(p.identity(combine, value.dtype), value)
-                term = self.choose(inside, term, nothing)
-            for w in weights:
-                term = body.let(ctype, "{} * {}", term, self.at(w, (index[1], 0, *tap)))
-            return term
-
-        def total(*outer: int) -> Term:
-            """Each line of the window has a sum of its own, which waits for no other."""
-            if len(outer) == len(size):
-                return element(*outer)
-            parts = (total(*outer, at) for at in range(size[len(outer)]))
-            return reduce(partial(body.let, ctype, self._operation(combine, value.dtype)), parts)
-
-        return total()
-
-    def _nest(self, loops: ExitStack, scope: Scope, shape: Sequence[Dim]) -> tuple[Scope, Shape]:
-        index: list[Dim] = []
-        for extent in shape:
-            scope, at = loops.enter_context(self.body.loop(scope, extent))
-            index.append(0 if extent == 1 else at)
-        return scope, tuple(index)
-
-    def _skip_unless(self, scope: Scope, guard: Guard) -> Guard:
-        """A CPU branches around padding. A GPU does better with all the loads in flight."""
-        if self.body.gpu or isinstance(guard, bool) or guard.varies:
-            return guard
-        self.body.write("if (!{}) continue;", guard, scope=scope)
-        return Term(guard.text, guard.ctype, scope, assumed=True)

@@ -10,6 +10,7 @@ from compiler.codegen.nests import generate_gpu_nest
 from compiler.codegen.ordered import generate_compact, generate_cumulative, generate_scatter
 from compiler.codegen.sampling import generate_roi_align
 from compiler.codegen.sorting import generate_top_k
+from compiler.codegen.strips import gains_from_strips, generate_strips
 from compiler.codegen.suppression import generate_suppression
 from compiler.errors import Error
 from compiler.ir import primitives as p
@@ -49,4 +50,6 @@ def _generator(context: Context, group: Group) -> Generator:
     op = group.anchor.op
     if isinstance(op, p.Conv | p.MatMul) and is_tiled(op, *group.anchor.inputs):
         return generate_gpu_gemm if context.architecture.is_gpu else generate_cpu_gemm
+    if gains_from_strips(context, group):
+        return generate_strips
     return _TEMPLATES.get(type(op), nest)

@@ -15,7 +15,7 @@ _SHORT_INTEGERS = (I8, U8, I16)
 
 
 def load(body: Body, buffer: Buffer, at: Dim, guard: Term | None = None) -> Term:
-    """The element, in its arithmetic type. Where `guard` is false it is not read, and is junk."""
+    """The element, in its arithmetic type. Where `guard` is false it is not read, and is 0."""
     name, stored = body.function.buffer(buffer), scalars.stored_as(buffer.dtype)
     ctype, decode = held_as(body, buffer.dtype), scalars.decode(buffer.dtype)
     guards = [] if guard is None else [guard]

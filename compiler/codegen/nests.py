@@ -27,6 +27,7 @@ from compiler.schedule.layouts import storage_type
 
 _THREADS = 128
 _LARGEST_TEAM = 512
+_ABREAST = 4
 _BUSY_THREADS = 1 << 16
 _LONG_ROW = 512
 """In runs of lanes. A row of unknown length gets a wave up to this, and a block beyond."""
@@ -104,6 +105,8 @@ def _team(space: Space, runs: int, wave: int) -> int:
 
 class Nest:
     team = 1
+    abreast = 1
+    """The teams whose threads alternate, so that a wave's loads take whole lines of the cache."""
 
     def __init__(self, context: Context, group: Group, space: Space) -> None:
         self.group, self.space = group, space
@@ -146,24 +149,30 @@ class Nest:
         total = Accumulator(self.body, self.elements.scope, value.op.op, value.dtype)
         with self.along_row(self.elements.scope) as (inner, at):
             total.add(inner, self.elements.at(value.inputs[0], self._index(at)))
-        return total.result(self.team)
+        return total.result(self.team, self.abreast)
 
 
 class _GpuNest(Nest):
     def __init__(self, context: Context, group: Group, space: Space, width: int, team: int):
         super().__init__(context, group, space)
         self.width, self.team = width, team
+        self.unit_lanes = 1 if space.lanes_along_row else width
+        self.units = dims.product(space.sizes(space.outer)) // self.unit_lanes
+        architecture = context.architecture
+        is_scattered = not space.lanes_along_row and team >= architecture.wave
+        if is_scattered and dims.is_at_most(architecture.units * _ABREAST, self.units):
+            self.team, self.abreast = min(team, _LARGEST_TEAM // _ABREAST), _ABREAST
 
     def launch(self, enabled: Dim) -> Launch:
-        body, space, team = self.body, self.space, self.team
-        wave = self.function.architecture.wave
-        threads = team if team > wave else _THREADS
-        width = 1 if space.lanes_along_row else self.width
-        units = dims.product(space.sizes(space.outer)) // width
-        count = body.index(units).text
+        body, space, team, abreast = self.body, self.space, self.team, self.abreast
+        wave, width, units = self.function.architecture.wave, self.unit_lanes, self.units
+        spans_waves = team * abreast > wave
+        threads = team * abreast if spans_waves else _THREADS
+        count, thread = body.index(units).text, "(u32)thread_index()"
+        place = f"{thread} % {abreast}" if abreast > 1 else f"{thread} / {team}"
         body.top.items += [
-            f"ix unit = block_index() * {threads // team} + (u32)thread_index() / {team};",
-            f"ix member = (u32)thread_index() % {team};",
+            f"ix unit = block_index() * {threads // team} + {place};",
+            f"ix member = {thread} / {abreast} % {team};",
             # A team must stay for its wave's shuffles, so a spare one repeats the last unit.
             f"if (unit >= {count}) " + ("return;" if team == 1 else f"unit = {count} - 1;"),
         ]
@@ -171,7 +180,7 @@ class _GpuNest(Nest):
             flat = body.parameter("unit", units) * width + body.add_lanes(scope, width)
             self.unit(scope, unflatten(flat, space.sizes(space.outer)))
         blocks = dims.ceil_div(units, threads // team) * enabled
-        shared = 8 * team // wave if team > wave else 0
+        shared = 8 * abreast * threads // wave if spans_waves else 0
         return self.function.launch(
             self.kind, body.text(), blocks, threads=threads, shared_bytes=shared
         )

@@ -35,9 +35,9 @@ def align_contractions(graph: Graph, goal: Goal) -> Graph:
             if isinstance(op, p.Conv) and not goal.gpu:
                 op, x = _pad_image(b, op, x)
             if isinstance(op, p.MatMul):
-                x, w = _pad(b, x, x.rank - 1, chunk), _pad(b, w, w.rank - 2, chunk)
+                x, w = pad_axis(b, x, -1, chunk), pad_axis(b, w, -2, chunk)
             else:
-                x, w = _pad_groups(b, x, op.groups, chunk), _pad(b, w, 1, chunk)
+                x, w = _pad_groups(b, x, op.groups, chunk), pad_axis(b, w, 1, chunk)
         return b.emit(op, x, w)
 
     return graph if goal.architecture is None else rewrite(graph, align)
@@ -69,10 +69,12 @@ def _pad_image(b: Rewriter, op: p.Conv, x: Value) -> tuple[p.Conv, Value]:
     return dataclasses.replace(op, window=dataclasses.replace(window, before=none, after=none)), x
 
 
-def _pad(b: Rewriter, x: Value, axis: int, chunk: int) -> Value:
+def pad_axis(b: Rewriter, x: Value, axis: int, chunk: int) -> Value:
+    """With zeros, to a multiple of `chunk`."""
     size, none = x.shape[axis], (0,) * x.rank
     extra = dims.ceil_div(size, chunk) * chunk - size
-    return x if extra == 0 else b.emit(p.Pad(none, replaced(none, axis, extra)), x, _zero(b, x))
+    after = replaced(none, axis % x.rank, extra)
+    return x if extra == 0 else b.emit(p.Pad(none, after), x, _zero(b, x))
 
 
 def _zero(b: Rewriter, like: Value) -> Value:
@@ -82,6 +84,6 @@ def _zero(b: Rewriter, like: Value) -> Value:
 def _pad_groups(b: Rewriter, x: Value, groups: int, chunk: int) -> Value:
     channels: Dim = x.shape[1] // groups
     if groups == 1 or dims.is_multiple(channels, chunk):
-        return _pad(b, x, 1, chunk)
-    apart = _pad(b, b.reshape(x, replaced(x.shape, 1, groups, channels)), 2, chunk)
+        return pad_axis(b, x, 1, chunk)
+    apart = pad_axis(b, b.reshape(x, replaced(x.shape, 1, groups, channels)), 2, chunk)
     return b.reshape(apart, replaced(x.shape, 1, groups * apart.shape[2]))

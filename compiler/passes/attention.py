@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F16, F32
+from compiler.passes.alignment import pad_axis
 from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
-from compiler.schedule.contractions import attention_tile
+from compiler.schedule.contractions import CHUNK_BYTES, attention_tile
 
+_CHUNK = CHUNK_BYTES // F16.itemsize
 _DEEPEST = 12
 """Nodes between the first product and the softmax."""
 
@@ -31,12 +34,14 @@ def recognise_attention(graph: Graph, goal: Goal) -> Graph:
             return None
         if q.rank != k.rank or v.rank != weights.rank:
             return None
-        if not attention_tile(goal.architecture, q.shape[-1], v.shape[-1]):
+        depth, width = (dims.ceil_div(x.shape[-1], _CHUNK) * _CHUNK for x in (q, v))
+        if not attention_tile(goal.architecture, depth, width):
             return None
         batch = weights.shape[:-2]
         q, k = (b.reshape(x, (*batch, *x.shape[-2:])) for x in (q, k))
         fused = p.Attention(zero_if_masked=probabilities is not guarded, half=v.dtype == F32)
-        return b.emit(fused, q, k, v, scores.scale, scores.shift)
+        padded = (pad_axis(b, x, axis, _CHUNK) for x, axis in [(q, -1), (k, -2), (v, -1)])
+        return b.slice(b.emit(fused, *padded, scores.scale, scores.shift), -1, 0, v.shape[-1])
 
     has_kernel = goal.half and goal.architecture and goal.architecture.matrix_cores
     return rewrite(graph, rule) if has_kernel else graph

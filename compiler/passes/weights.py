@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,12 +14,16 @@ from compiler.ir.primitives import Op
 from compiler.ir.types import F32, F64
 from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite, with_constant
 
+_LEAST_SCALE_AT_FP16 = 2**-7
+"""A smaller one, such as a layer scale, would push ordinary weights into fp16's subnormals."""
+
 
 def fold_into_weights(graph: Graph, goal: Goal) -> Graph:
-    return rewrite(graph, _fold_scale, _fold_shift, _fold_padding)
+    scale = partial(_fold_scale, least=_LEAST_SCALE_AT_FP16 if goal.half else 0)
+    return rewrite(graph, scale, _fold_shift, _fold_padding)
 
 
-def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value], least: float) -> Value | None:
     """`(conv(x, w) + bias) * scale`, as a batch norm leaves it."""
     if not is_op(op, Op.MUL) or not (pair := with_constant(inputs)):
         return None
@@ -27,6 +32,8 @@ def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | 
         x, bias = biased
     factors = array_of(scale)
     if not _is_weighted(b, x) or factors is None or not np.isfinite(factors).all():
+        return None
+    if np.abs(factors).max(initial=0) < least:
         return None
     assert x.op is not None
     source, weights = x.inputs

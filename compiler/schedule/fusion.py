@@ -206,6 +206,10 @@ class _Fuser:
             return self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT * 4
         simple = isinstance(op, p.Cast) or (isinstance(op, p.Elementwise) and op.op in _CHEAP)
         loaded = {x for x in node.inputs if x not in self.synthetic}
+        whole = {x for x in loaded if x.shape == value.shape}
+        if whole and not any(access.repeats for access in accesses):
+            # A row's mean, or a bias, costs nothing beside the tensor that it is stretched over.
+            loaded = whole
         in_loop = any(isinstance(n.op, _ANCHORS) for each in accesses for n in each.route)
         shallow = self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT
         return simple and len(loaded) == 1 and shallow and not in_loop and value not in self.summary

@@ -96,6 +96,8 @@ class _Assigner:
         self.layouts = Layouts()
         self._copies: dict[tuple[Value, Order, bool], Value] = {}
         self._exposed: set[Value] = set()
+        self._latest_product: dict[Value, int] = {}
+        """For a value that could be part of a product's epilogue, that product's place."""
 
     def add_step(self, node: Node, inputs: tuple[Value, ...]) -> None:
         for value in inputs:
@@ -109,6 +111,11 @@ class _Assigner:
     def add_device_node(self, node: Node) -> None:
         if isinstance(node.op, p.Contraction):
             self._lay_out_operands(node)
+            self._latest_product[node.outputs[0]] = len(self.layouts.nodes) + 1
+        elif isinstance(node.op, p.Elementwise | p.Cast | p.Reshape | p.Transpose):
+            whole = (x for x in node.inputs if x.size == node.outputs[0].size)
+            places = (self._latest_product.get(x, 0) for x in whole)
+            self._latest_product[node.outputs[0]] = max(places, default=0)
         self.layouts.nodes.append(node)
         self.layouts.orders[node.outputs[0]] = self._inherited(node)
 
@@ -215,12 +222,7 @@ class _Assigner:
             case p.Reshape():
                 return _after_reshape(value, orders[node.inputs[0]])
             case p.Elementwise() | p.Concat():
-                # The operand with the most axes says most; of those, one with an order of its own.
-                leader = max(
-                    (x for x in node.inputs if x.rank == value.rank),
-                    key=lambda x: (sum(n != 1 for n in x.shape), orders[x] != row_major(x.rank)),
-                )
-                return orders[leader]
+                return orders[max((x for x in node.inputs if x.rank == value.rank), key=self._say)]
             case p.Take() if node.inputs[1].rank == 1:
                 return orders[node.inputs[0]]
             case p.Cast() | p.Bitcast() | p.Slice() | p.Pad() | p.Broadcast() | p.Reduce():
@@ -228,6 +230,12 @@ class _Assigner:
             case p.WindowReduce():
                 return orders[node.inputs[0]]
         return row_major(value.rank)
+
+    def _say(self, x: Value) -> tuple[int, int, bool]:
+        """Of several operands, the one with the most axes gives the order. Of those, the latest
+        product's does, so that its epilogue stores whole runs; else one with its own order."""
+        is_own = self.layouts.orders[x] != row_major(x.rank)
+        return sum(n != 1 for n in x.shape), self._latest_product.get(x, 0), is_own
 
 
 def _after_reshape(value: Value, order: Order) -> Order:

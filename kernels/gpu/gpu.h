@@ -76,18 +76,21 @@ DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
   *reinterpret_cast<Raw*>(to) = both.raw;
 }
 
-// Combines `x` over each TEAM neighbouring threads, and gives all of them the result. A team that
-// is larger than a wave is the whole block, and needs 8 bytes of shared memory for each wave.
-template <int TEAM, class T, class Combine>
+// Combines `x` over each TEAM threads, and gives all of them the result. ABREAST teams take
+// neighbouring threads in turn. If together they are larger than a wave they are the whole block,
+// and each needs 8 bytes of shared memory for each wave.
+template <int TEAM, int ABREAST = 1, class T, class Combine>
 DEVICE T team_reduce(T x, Combine combine) {
-  UNROLL for (int step = (TEAM < WAVE ? TEAM : WAVE) / 2; step > 0; step /= 2)
+  constexpr int THREADS = TEAM * ABREAST;
+  UNROLL for (int step = (THREADS < WAVE ? THREADS : WAVE) / 2; step >= ABREAST; step /= 2)
     x = combine(x, shuffle_xor(x, step));
-  if constexpr (TEAM > WAVE) {
-    T* partial = reinterpret_cast<T*>(shared_memory());
-    if (thread_index() % WAVE == 0) partial[thread_index() / WAVE] = x;
+  if constexpr (THREADS > WAVE) {
+    T* partial = reinterpret_cast<T*>(shared_memory()) + (u32)thread_index() % ABREAST;
+    if (thread_index() % WAVE < ABREAST) partial[thread_index() / WAVE * ABREAST] = x;
     barrier();
     x = partial[0];
-    UNROLL for (int wave = 1; wave < TEAM / WAVE; wave++) x = combine(x, partial[wave]);
+    UNROLL for (int wave = 1; wave < THREADS / WAVE; wave++)
+      x = combine(x, partial[wave * ABREAST]);
     barrier();
   }
   return x;

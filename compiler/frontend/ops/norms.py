@@ -7,6 +7,8 @@ from compiler.frontend.operands import widen
 from compiler.frontend.ops.convolution import per_channel
 from compiler.frontend.ops.reductions import mean
 from compiler.frontend.registry import operator
+from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
@@ -17,9 +19,9 @@ def _root_mean_square(b: Builder, x: Value, axes: Sequence[int], epsilon: float)
     return b.apply(Op.SQRT, b.add(mean(b, b.mul(x, x), axes), epsilon))
 
 
-def _standardised_groups(b: Builder, node: Node, groups: Dim | None) -> Value:
+def _standardised_groups(b: Builder, node: Node, x: Value, groups: Dim | None) -> Value:
     """[batch, group, ...]. Without `groups`, each channel is one."""
-    x = widen(b, node.input(0))
+    x = widen(b, x)
     if x.rank < 2:
         raise invalid(f"{x.type} has no channel axis")
     if groups is not None:
@@ -38,7 +40,18 @@ def _scaled_and_shifted(b: Builder, node: Node, x: Value) -> Value:
 
 @operator("InstanceNormalization")
 def instance_normalization(b: Builder, node: Node) -> Value:
-    return _scaled_and_shifted(b, node, _standardised_groups(b, node, None))
+    x, groups = node.input(0), None
+    if isinstance(x.op, p.Reshape) and _is_grouping(x.inputs[0], x):
+        # This is how group norm is exported. Channels that lie last could not be walked flattened.
+        x, groups = x.inputs[0], x.shape[1]
+    return _scaled_and_shifted(b, node, _standardised_groups(b, node, x, groups))
+
+
+def _is_grouping(image: Value, x: Value) -> bool:
+    if min(image.rank, x.rank) < 3 or image.shape[0] != x.shape[0]:
+        return False
+    channels, groups = image.shape[1], x.shape[1]
+    return isinstance(groups, int) and groups > 0 and dims.is_multiple(channels, groups)
 
 
 @operator("GroupNormalization", since=18)
@@ -46,7 +59,7 @@ def group_normalization(b: Builder, node: Node) -> Value:
     groups = node.integer("num_groups")
     if groups < 1:
         raise invalid("num_groups must be positive")
-    y = _standardised_groups(b, node, groups)
+    y = _standardised_groups(b, node, node.input(0), groups)
     # Opset 18 has a scale for each group, and opset 21 one for each channel.
     return _scaled_and_shifted(b, node, y if node.opset < 21 else b.reshape(y, node.input(0).shape))
 

@@ -4,6 +4,7 @@ import pytest
 from onnx import helper
 
 import compiler
+from compiler.codegen import strips
 from tests.compiler.cases.graphs import Graph
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
@@ -51,6 +52,32 @@ def test_reductions_along_and_across_memory_at_any_length(target):
     outputs = net.Softmax(flat), net.Softmax(x, axis=1), net.ReduceMin(x, axes=[0, 2])
     feeds = [{"x": noise(*shape, 8)} for shape in [(1, 1), (5, 7), (2, 1100)]]
     assert_right(net.model(*outputs), target, "fp32", *feeds)
+
+
+@pytest.mark.parametrize("side", [12, 17, 35])
+def test_many_reductions_across_memory_share_blocks(target, side):
+    """There are not a whole number of blocks, and the last size has more than a team can take."""
+    net = Network()
+    x = net.input("x", [3, side * side, 4 * 407])
+    model = net.model(net.ReduceMax(x, axes=[1]), x - net.ReduceMean(x, axes=[1]))
+    assert_right(model, target, "fp32", {"x": noise(3, side * side, 4 * 407)})
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("width", [4, 9, "W"])
+def test_strips_of_pixels_share_their_windows(target, precision, width, monkeypatch):
+    monkeypatch.setattr(strips, "_LEAST_ELEMENTS", 0)
+    net = Network()
+    x = net.conv(net.input("x", [2, 8, 5, width], width=8), 24, 1)
+    window = {"kernel_shape": [3, 3], "pads": [1] * 4}
+    outputs = [
+        net.Transpose(net.Relu(net.conv(x, 24, 7, groups=24) + x), perm=[0, 2, 3, 1]),
+        net.conv(x, 48, 3, 2, groups=24),
+        net.MaxPool(x - 9.0, **window),
+        net.AveragePool(x, **window),
+    ]
+    feed = {"x": noise(2, 8, 5, 6 if width == "W" else width)}
+    assert_right(net.model(*outputs), target, precision, feed)
 
 
 def test_a_maximum_keeps_a_nan(target):

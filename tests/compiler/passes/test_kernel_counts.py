@@ -11,7 +11,7 @@ import pytest
 from compiler import codegen, frontend, passes
 from compiler.architectures import GPUS
 from tests.compiler import blocks
-from tests.compiler.checks import VERIFY, kernel_counts, launches
+from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise
 from tests.compiler.network import Network
 from tests.environment import need
 
@@ -63,6 +63,34 @@ def test_reshape_cast_and_matmul_with_a_constant_weight_is_one_gemm(stretched):
     (launch,) = launches(net.model(net.Reshape(net.MatMul(x, weights), [120, 48])), "fp32")
     assert launch.kernel.kind == "matmul"
     assert [each.contents.size for each in launch.buffers if each.contents is not None] == [64 * 48]
+
+
+def test_heads_of_any_width_get_the_fused_attention():
+    net = Network()
+    x = net.input("x", [2, 37, 60], width=60)
+    model = net.model(blocks.encoder_layer(net, x, np.ones(37, bool)))
+    assert kernel_counts(model)["attention"] == 1
+    assert_right(model, "sim:sm_80", "fp16", {"x": noise(2, 37, 60)})
+
+
+@pytest.mark.parametrize("shape", [[2, 32, 6, 5], ["N", 32, "H", "W"]], ids=["pinned", "open"])
+def test_an_exported_group_norm_keeps_the_channels_last(shape):
+    net = Network()
+    x = net.conv(net.input("x", shape, width=32), 32)
+    ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
+    grouped = net.InstanceNormalization(net.Reshape(x, [0, 4, -1]), ones * 2, zeros + 1)
+    model = net.model(net.conv(net.Reshape(grouped, net.Shape(x)) * net.weights(32, 1, 1), 32))
+    stored = [each.written[-1].shape for each in launches(model) if each.kernel.kind != "conv"]
+    assert all(len(each) > 3 for each in stored)
+    assert_right(model, "cpu", "fp32", {"x": noise(2, 32, 6, 5)})
+
+
+def test_a_product_stores_along_its_columns_whatever_is_added_to_it():
+    net = Network()
+    turned = net.Transpose(net.input("x", [2, 16, 24]), perm=[0, 2, 1]).wide(16)
+    model = net.model(net.linear(net.layer_norm(turned + net.linear(turned, 16)), 8))
+    first = next(each for each in launches(model) if each.kernel.kind == "matmul")
+    assert first.written[-1].shape == (2, 24, 16)
 
 
 def test_shape_arithmetic_launches_nothing():

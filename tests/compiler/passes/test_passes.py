@@ -71,6 +71,16 @@ def test_weights_outside_fp16_s_range_keep_their_product_in_fp32():
     assert [n.op.half for n in optimized(model).nodes if isinstance(n.op, p.MatMul)] == [False] * 2
 
 
+def test_a_layer_scale_does_not_keep_its_convolution_in_fp32():
+    net = Network()
+    y = net.conv(net.input("x", [1, 8, 6, 6], width=8), 8) * net.weights(8, 1, 1, scale=1e-5)
+    model = net.model(y)
+    assert [node.op.half for node in optimized(model).nodes if isinstance(node.op, p.Conv)] == [
+        True
+    ]
+    assert_right(model, "cpu", "fp16", {"x": noise(1, 8, 6, 6)})
+
+
 def test_large_squares_and_masks_do_not_overflow_at_fp16(target):
     net = Network()
     y = net.linear(net.input("x", [3, 32], width=32), 32) * 1000.0
