@@ -10,7 +10,7 @@ from compiler.codegen.nests import generate_gpu_nest
 from compiler.codegen.ordered import generate_compact, generate_cumulative, generate_scatter
 from compiler.codegen.sampling import generate_roi_align
 from compiler.codegen.sorting import generate_top_k
-from compiler.codegen.strips import gains_from_strips, generate_strips
+from compiler.codegen.strips import generate_strips, strip_pixels
 from compiler.codegen.suppression import generate_suppression
 from compiler.errors import Error
 from compiler.ir import primitives as p
@@ -50,6 +50,6 @@ def _generator(context: Context, group: Group) -> Generator:
     op = group.anchor.op
     if isinstance(op, p.Conv | p.MatMul) and is_tiled(op, *group.anchor.inputs):
         return generate_gpu_gemm if context.architecture.is_gpu else generate_cpu_gemm
-    if gains_from_strips(context, group):
+    if strip_pixels(context, group) > 1:
         return generate_strips
     return _TEMPLATES.get(type(op), nest)

@@ -64,19 +64,19 @@ def test_many_reductions_across_memory_share_blocks(target, side):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("width", [4, 9, "W"])
+@pytest.mark.parametrize("width", [3, 7, 11])
 def test_strips_of_pixels_share_their_windows(target, precision, width, monkeypatch):
-    monkeypatch.setattr(strips, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(strips, "_LARGE_TENSOR", 0)
     net = Network()
     x = net.conv(net.input("x", [2, 8, 5, width], width=8), 24, 1)
     window = {"kernel_shape": [3, 3], "pads": [1] * 4}
     outputs = [
         net.Transpose(net.Relu(net.conv(x, 24, 7, groups=24) + x), perm=[0, 2, 3, 1]),
-        net.conv(x, 48, 3, 2, groups=24),
+        net.conv(x, 48, 5, 2, groups=24),
         net.MaxPool(x - 9.0, **window),
         net.AveragePool(x, **window),
     ]
-    feed = {"x": noise(2, 8, 5, 6 if width == "W" else width)}
+    feed = {"x": noise(2, 8, 5, width)}
     assert_right(net.model(*outputs), target, precision, feed)
 
 
