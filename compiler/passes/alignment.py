@@ -54,7 +54,7 @@ def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:
     channels, filters, taps = weights.shape[1], len(weights) // op.groups, weights.shape[2:]
     joined = max(n for n in range(1, _NARROWEST_GROUP // channels + 1) if op.groups % n == 0)
     groups = op.groups // joined
-    wide = np.zeros((groups, joined, filters, joined, channels, *taps), weights.dtype)
+    wide = np.zeros((groups, joined, filters, joined, channels, *taps), w.dtype)
     for i in range(joined):
         wide[:, i, :, i] = weights.reshape(groups, joined, filters, channels, *taps)[:, i]
     wide = wide.reshape(len(weights), joined * channels, *taps)

@@ -53,7 +53,7 @@ def _on_matrix_cores(b: Rewriter, op: p.Contraction, x: Value, w: Value) -> Valu
         return None
     for parts in _splits(b, op, x, w):
         if all(_adds_exactly(op, *part) for part in parts):
-            sums = (b.emit(op, b.cast(left, F32), b.cast(right, F16)) for left, right in parts)
+            sums = (b.emit(op, *(b.cast(each, F32) for each in part)) for part in parts)
             return functools.reduce(b.add, (b.cast(b.apply(Op.ROUND, y), I32) for y in sums))
     return None
 
@@ -81,8 +81,8 @@ def _adds_exactly(op: p.Contraction, x: Value, w: Value) -> bool:
     if (weights := array_of(w)) is None:
         return False
     axes = tuple(range(1, w.rank)) if isinstance(op, p.Conv) else w.rank - 2
-    total, magnitude = weights.sum(axes, np.int64), np.abs(weights).sum(axes, np.int64)
-    positive, negative = (magnitude + total) // 2, (magnitude - total) // 2
+    positive = np.maximum(weights, 0).sum(axes, np.int64)
+    negative = positive - weights.sum(axes, np.int64)
     low, high = integer_range(x)
     down, up = max(-low, 0), max(high, 0)
     ends = positive * up + negative * down, positive * down + negative * up

@@ -51,21 +51,34 @@ def choose_precision(graph: Graph, goal: Goal) -> Graph:
 
 
 def _mark(graph: Graph) -> None:
-    weights = {x for node in graph.nodes if _reads_weights(node) for x in node.inputs}
-    (roundable, exact), unsuited = _roundable(graph), _unsuited(weights)
-    kinds: dict[Value, _Kind] = {}
-    after_contraction: set[Value] = set()
     for node in graph.nodes:
         for region in node.op.regions:
             _mark(region)
+    weights = {x for node in graph.nodes if _reads_weights(node) for x in node.inputs}
+    (roundable, exact), unsuited = _roundable(graph), _unsuited(weights)
+    _mark_contractions(graph, exact, unsuited)
+    _mark_values(graph, weights, roundable, unsuited)
+
+
+def _mark_contractions(graph: Graph, exact: set[Value], unsuited: set[Value]) -> None:
+    after_contraction: set[Value] = set()
+    for node in graph.nodes:
         is_first = after_contraction.isdisjoint(node.inputs)
         if isinstance(node.op, p.Contraction) or not is_first:
             after_contraction.update(node.outputs)
-        if isinstance(node.op, p.Conv | p.MatMul) and all(x.dtype == F32 for x in node.inputs):
+        if isinstance(node.op, p.Conv | p.MatMul) and node.inputs[0].dtype == F32:
             # It is then no layer of a network, but makes indices, coordinates or angles.
             is_arithmetic = (is_first and node.outputs[0] in exact) or _is_shallow(node)
             in_range = unsuited.isdisjoint(node.inputs) and not any(map(_is_extreme, node.inputs))
-            node.op = dataclasses.replace(node.op, half=in_range and not is_arithmetic)
+            if in_range and not is_arithmetic:
+                node.op = dataclasses.replace(node.op, half=True)
+
+
+def _mark_values(
+    graph: Graph, weights: set[Value], roundable: set[Value], unsuited: set[Value]
+) -> None:
+    kinds: dict[Value, _Kind] = {}
+    for node in graph.nodes:
         if isinstance(node.op, p.Reduce) and _adds_unknown_mask(node, kinds):
             node.inputs[0].narrow = False
         if len(node.outputs) == 1 and node.outputs[0].dtype == F32:

@@ -33,10 +33,9 @@ def widen_short_floats(graph: Graph, goal: Goal) -> Graph:
         elif not any(x.dtype in short for x in inputs) or not _gains(op, inputs, is_carried):
             return None
         else:
-            kept = _fp16_weights(op, carried)
-            wide = [b.cast(x, F32) if x.dtype in short and x is not kept else x for x in carried]
-            if kept and isinstance(op, p.Contraction):
-                op = dataclasses.replace(op, half=goal.architecture is not None)
+            wide = [b.cast(x, F32) if x.dtype in short else x for x in carried]
+            if goal.architecture and isinstance(op, p.Contraction) and _is_fp16_weight(carried[1]):
+                op = dataclasses.replace(op, half=True)
             result = b.emit(op, *wide)
         if dtype in short:
             behind[b.node.outputs[0]] = result
@@ -51,7 +50,6 @@ def _gains(op: Primitive, inputs: Sequence[Value], is_carried: bool) -> bool:
     return is_carried if is_exact else isinstance(op, _ARITHMETIC)
 
 
-def _fp16_weights(op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """They stay as they are, since a copy in fp32 would double the memory and gain no digit."""
-    is_weighted = isinstance(op, p.Contraction) and isinstance(inputs[1].op, p.Constant)
-    return inputs[1] if is_weighted and inputs[1].dtype == F16 else None
+def _is_fp16_weight(w: Value) -> bool:
+    """In fp32 it would take twice the memory, and gain no digit."""
+    return isinstance(w.op, p.Constant) and w.dtype == F16

@@ -91,7 +91,8 @@ def _isolated(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         inputs, types = [copies[each] for each in node.inputs], [v.type for v in node.outputs]
-        op = Constant(node.op.array.copy()) if isinstance(node.op, Constant) else node.op
+        op = node.op
+        op = Constant(op.array.copy(), op.wider) if isinstance(op, Constant) else op
         nodes.append(Node.of(op, inputs, types, node.origin))
         copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
     params, results = (

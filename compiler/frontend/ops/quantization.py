@@ -12,15 +12,20 @@ from compiler.frontend.registry import operator
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
+from compiler.ir.folding import array_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32, U8, DType, is_float, is_integer, replaced
+from compiler.ir.types import F32, I16, I32, U8, DType, is_float, is_integer, replaced
 
 
 def centred(b: Builder, x: Value, zero: Value | None) -> Value:
     """Quantised integers less their zero point, in int32."""
-    x = b.cast(x, I32)
-    return x if zero is None else b.sub(x, b.cast(zero, I32))
+    if zero is None or ((known := array_of(zero)) is not None and not known.any()):
+        return b.cast(x, I32)
+    # Weights can then stay in 16 bits until they go to the device.
+    is_weight = isinstance(x.op, p.Constant) and x.dtype.itemsize == zero.dtype.itemsize == 1
+    dtype = I16 if is_weight and isinstance(zero.op, p.Constant) else I32
+    return b.cast(b.sub(b.cast(x, dtype), b.cast(zero, dtype)), I32)
 
 
 def dequantized(b: Builder, x: Value, scale: Value, zero: Value | None) -> Value:
@@ -89,10 +94,11 @@ def dequantize_linear(b: Builder, node: Node) -> Value:
     scale, zero = _parameters(b, node)
     dtype = node.dtype("output_dtype", scale.dtype if scale.dtype.itemsize > 1 else F32)
     x = node.input(0)
-    if x.rank > 1 and is_integer(x.dtype) and x.dtype.itemsize == 1:
-        # These may be weights, which `passes.qdq` wants as integers.
-        x = b.emit_unfolded(p.Cast(I32), x)
-    return b.cast(dequantized(b, x, scale, zero), dtype)
+    if x.rank < 2 or not is_integer(x.dtype) or x.dtype.itemsize > 1:
+        return b.cast(dequantized(b, x, scale, zero), dtype)
+    # These may be weights, which `passes.qdq` wants as integers.
+    steps = b.emit_unfolded(p.Cast(F32), centred(b, x, zero))
+    return b.cast(b.mul(steps, b.cast(scale, F32)), dtype)
 
 
 def dynamically_quantized(b: Builder, x: Value, axes: Iterable[int]) -> tuple[Value, Value, Value]:

@@ -1,7 +1,4 @@
-"""Sums of products. Integers wrap, and floats add in fp32 or wider.
-
-Both operands have one type, except that fp32 may be multiplied by fp16 weights.
-"""
+"""Sums of products. Both operands have one type; integers wrap, and floats add in fp32 or wider."""
 
 from dataclasses import dataclass
 
@@ -12,13 +9,12 @@ from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.primitives.elementwise import widened
 from compiler.ir.primitives.reductions import Window
-from compiler.ir.types import F16, F32, F64, I64, Array, is_float, is_integer
+from compiler.ir.types import F16, F64, I64, Array, is_float, is_integer
 
 
 def _check_types(inputs: Types) -> None:
     a, b = inputs
-    is_alike = a.dtype == b.dtype or (a.dtype, b.dtype) == (F32, F16)
-    fits = is_alike and (is_float(a.dtype) or is_integer(a.dtype))
+    fits = a.dtype == b.dtype and (is_float(a.dtype) or is_integer(a.dtype))
     expect(fits, f"cannot multiply {a.dtype.name} by {b.dtype.name}", Category.INVALID_MODEL)
 
 

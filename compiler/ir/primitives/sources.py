@@ -16,9 +16,12 @@ class Constant(Primitive):
     """The array may be any view, or a mapped file. Nothing ever writes to it."""
 
     array: Array
+    wider: DType | None = None
+    """Its type, where a large array holds the same numbers in a narrower one to save a copy."""
 
     def infer(self, inputs: Types) -> Types:
-        return [TensorType(self.array.dtype, self.array.shape)]
+        dtype = self.array.dtype if self.wider is None else self.wider
+        return [TensorType(dtype, self.array.shape)]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         return [self.array]
@@ -26,7 +29,7 @@ class Constant(Primitive):
     def _key(self) -> object:
         array = self.array
         if array.size > _COMPARED_BY_VALUE or array.dtype == STRING:
-            return id(array)
+            return id(array), self.wider
         return array.dtype, array.shape, array.tobytes()
 
     def __eq__(self, other: object) -> bool:

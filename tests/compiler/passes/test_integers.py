@@ -5,7 +5,8 @@ import pytest
 
 import compiler
 from compiler.ir import primitives as p
-from tests.compiler.checks import VERIFY, assert_right, noise, optimized
+from compiler.schedule.contractions import Product
+from tests.compiler.checks import VERIFY, assert_right, launches, noise, optimized
 from tests.compiler.network import Network
 
 TARGETS = ["ref", "cpu", "sim:sm_80", "sim:gfx942"]
@@ -27,10 +28,10 @@ def dequantised(net, weights, axis):
 
 
 def operand_types(model, card=None):
-    """Of each product, on `ref` or on a card."""
+    """In which each product multiplies, on `ref` or on a card."""
     nodes = optimized(model, "fp32", card).nodes
     products = [node for node in nodes if isinstance(node.op, p.Contraction)]
-    return [node.inputs[1].dtype.name for node in products]
+    return [Product(node).dtype.name for node in products]
 
 
 def conv(net, x):
@@ -102,6 +103,18 @@ def test_matrix_cores_take_only_the_sums_that_fp32_holds(depth, expected):
     x = steps(3, depth, dtype=np.uint8) | 0xF0
     (y,) = compiler.compile(model, "sim:sm_80", options=VERIFY).run({"x": x})
     np.testing.assert_array_equal(y, x.astype(np.int32) @ weights)
+
+
+@pytest.mark.parametrize("card", ["sm_80", "gfx1030"])
+@pytest.mark.parametrize(("zero", "held"), [(0, "int8"), (3, "int16")])
+def test_large_weights_are_not_widened_before_they_go_to_the_device(zero, held, card):
+    net = Network()
+    x, weights = through_uint8(net, net.input("x", [4, 96])), steps(80, 96)
+    model = net.model(net.Gemm(x, net.DequantizeLinear(weights, 0.5, np.int8(zero)), transB=1))
+    buffers = [each for launch in launches(model, "fp32", card) for each in launch.buffers]
+    assert [each.contents.dtype.name for each in buffers if each.contents is not None] == [held]
+    for target in ("ref", "cpu", f"sim:{card}"):
+        assert_right(model, target, "fp32", {"x": noise(4, 96)})
 
 
 def test_integers_that_fp16_cannot_hold_stay_off_the_matrix_cores():

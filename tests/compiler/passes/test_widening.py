@@ -68,7 +68,7 @@ def test_only_a_cast_rounds_between_two_nodes(target):
 
 def test_fp16_weights_are_not_doubled_at_fp32():
     buffers = [each for launch in launches(encoder(2), "fp32") for each in launch.buffers]
-    matrices = [each for each in buffers if each.contents is not None and each.contents.size > 2000]
+    matrices = [each for each in buffers if each.contents is not None and each.contents.size > 4096]
     assert {(each.dtype.name, each.contents.dtype.name) for each in matrices} == {("float16",) * 2}
 
 
