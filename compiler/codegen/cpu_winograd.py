@@ -38,7 +38,8 @@ def by_winograd(context: Context, product: Product, tile: Tile) -> Work | None:
     if tile.sums != F32 or not is_dense or is_thin or not is_wide:
         return None
     # A point is a sum of weights, which must not overflow.
-    if not max(-weights.min(), weights.max()) <= np.finfo(tile.weights).max / 4:
+    largest = max(-float(weights.min()), float(weights.max()))
+    if not largest <= float(np.finfo(tile.weights).max) / 4:
         return None
 
     columns = block_columns(filters, _BLOCK_COLUMNS, tile)

@@ -1,11 +1,13 @@
 """Local identities. Each makes the graph cheaper, or spells a thing in one way for later passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from compiler.ir import primitives as p
+from compiler.ir.builder import Builder
 from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
@@ -26,6 +28,7 @@ def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
         _part_of_concat,
         _shared_matrix,
         _scale_after_matmul,
+        regions=partial(_constant_captures, goal=goal),
     )
 
 
@@ -33,6 +36,31 @@ def _quantised_weights(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> V
     """Folds what the importer left for `passes.qdq`."""
     is_unfolded = isinstance(op, p.Cast) and isinstance(inputs[0].op, p.Constant)
     return b.emit(op, *inputs) if is_unfolded else None
+
+
+def _constant_captures(
+    b: Rewriter, op: Primitive, inputs: Sequence[Value], goal: Goal
+) -> Sequence[Value] | None:
+    """Weights that were folded only now move into their regions, where products can pack them."""
+    first = op.carried if isinstance(op, p.Loop) else 0
+    known = {i: x.op for i, x in enumerate(inputs) if i >= first and isinstance(x.op, p.Constant)}
+    if not known:
+        return None
+    regions = [simplify_algebra(_given(region, known), goal) for region in op.regions]
+    others = (x for i, x in enumerate(inputs) if i not in known)
+    return b.emit_all(op.with_regions(regions), *others)
+
+
+def _given(region: Graph, known: Mapping[int, p.Constant]) -> Graph:
+    """`region`, with constants in place of some of its parameters."""
+    b = Builder()
+    new = {x: b.emit(known[i]) if i in known else x for i, x in enumerate(region.params)}
+    for node in region.nodes:
+        b.origin = node.origin
+        outputs = b.emit_all(node.op, *(new[x] for x in node.inputs))
+        new.update(zip(node.outputs, outputs, strict=True))
+    params = [x for i, x in enumerate(region.params) if i not in known]
+    return b.finish(params, [new[x] for x in region.results])
 
 
 def _small_power(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

@@ -75,6 +75,43 @@ def test_other_products_get_their_weights_as_constant_floats(case):
     assert_right(model, "cpu", "fp32", {"x": noise(4, 6)})
 
 
+def recurrent(net, x):
+    w, r = (dequantised(net, steps(1, 24, 6) // n, 1) for n in (4, 5))
+    return net.LSTM(x, w, r, hidden_size=6)
+
+
+def branch_in_a_loop(net, x):
+    w = dequantised(net, steps(6, 6) // 4, 1)
+
+    def body():
+        turn, proceed = net.input("turn", [], np.int64), net.input("proceed", [], np.bool_)
+        state = net.input("state", [4, 2, 6])
+        then = net.subgraph(lambda: [net.MatMul(state, net.Transpose(w))])
+        otherwise = net.subgraph(lambda: [net.MatMul(state, w)])
+        return [proceed, net.If(net.Less(turn, 1), then_branch=then, else_branch=otherwise)]
+
+    return net.Loop(3, None, x, body=net.subgraph(body))
+
+
+@pytest.mark.parametrize("layer", [recurrent, branch_in_a_loop])
+def test_weights_dequantised_outside_a_region_are_constants_in_it(layer):
+    net = Network()
+    model = net.model(layer(net, net.input("x", [4, 2, 6])))
+    products = [n for n in optimized(model, "fp32").walk() if isinstance(n.op, p.MatMul)]
+    assert [type(node.inputs[1].op) for node in products] == [p.Constant] * 2
+    for target in ("ref", "cpu", "sim:sm_80"):
+        assert_right(model, target, "fp32", {"x": noise(4, 2, 6)})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_winograd_takes_floats_that_are_held_as_integers(dtype):
+    net = Network()
+    weights = net.to_float(np.maximum(steps(32, 16, 3, 3, dtype=dtype), np.iinfo(dtype).min or 1))
+    model = net.model(net.Conv(net.input("x", [1, 16, 12, 12]), weights, pads=[1] * 4))
+    assert_right(model, "cpu", "fp32", {"x": noise(1, 16, 12, 12)})
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_qdq_sum_is_exact_where_floats_would_lose_it(target, precision):
