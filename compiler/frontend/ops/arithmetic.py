@@ -11,7 +11,10 @@ from compiler.ir.builder import Builder
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import BOOL, F64, is_float, value_range
+from compiler.ir.types import BF16, BOOL, F16, F64, is_float, value_range
+
+_LEAST_INFINITE = {F16: 2.0**16 - 2.0**4, BF16: 2.0**128 - 2.0**119}
+"""What rounds to infinity. A 16-bit result that is carried in fp32 has not been rounded yet."""
 
 _REAL = {
     name: Op(name.lower())
@@ -81,10 +84,11 @@ def isnan(b: Builder, node: Node) -> Value:
 def isinf(b: Builder, node: Node) -> Value:
     x = widen(b, node.input(0))
     positive, negative = node.flag("detect_positive"), node.flag("detect_negative")
+    least = _LEAST_INFINITE.get(node.input(0).dtype, np.inf)
     if positive and negative:
-        return b.equal(b.apply(Op.ABS, x), np.inf)
+        return b.apply(Op.LE, least, b.apply(Op.ABS, x))
     if positive or negative:
-        return b.equal(x, np.inf if positive else -np.inf)
+        return b.apply(Op.LE, least, x) if positive else b.apply(Op.LE, x, -least)
     return b.full(x.shape, False, BOOL)
 
 

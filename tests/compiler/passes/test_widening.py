@@ -66,6 +66,25 @@ def test_only_a_cast_rounds_between_two_nodes(target):
     assert [y.item() for y in outputs] == [0.5, 0, 2048]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("target", ["ref", "cpu", "sim:sm_80"])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_isinf_finds_what_overflows_the_models_type(dtype, target, precision):
+    net = Network()
+    total = net.input("x", [5], dtype) + net.input("y", [5], dtype)
+    tests = (
+        net.IsInf(total, **side) for side in ({}, {"detect_negative": 0}, {"detect_positive": 0})
+    )
+    model = net.model(*tests)
+    model.opset_import[0].version = 20
+    limits = ml_dtypes.finfo(dtype)
+    most, half_step = float(limits.max), 2.0 ** (limits.maxexp - limits.nmant - 2)
+    x = np.array([most, most, -most, -most, np.nan], dtype)
+    y = np.array([half_step / 2, half_step, -half_step / 2, -half_step, 0], dtype)
+    found = compiler.compile(model, target, precision).run({"x": x, "y": y})
+    assert [np.flatnonzero(each).tolist() for each in found] == [[1, 3], [1], [3]]
+
+
 def test_fp16_weights_are_not_doubled_at_fp32():
     buffers = [each for launch in launches(encoder(2), "fp32") for each in launch.buffers]
     matrices = [each for each in buffers if each.contents is not None and each.contents.size > 4096]
