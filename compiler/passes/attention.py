@@ -8,8 +8,9 @@ from compiler.ir import primitives as p
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F16, F32
+from compiler.ir.types import F16, F32, I32
 from compiler.passes.alignment import pad_axis
+from compiler.passes.ranges import are_whole_in_fp16
 from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
 from compiler.schedule.contractions import CHUNK_BYTES, attention_tile
 
@@ -56,6 +57,14 @@ def _before_widening(x: Value) -> Value:
     return x.inputs[0] if x.op == p.Cast(F32) and x.inputs[0].dtype == F16 else x
 
 
+def _in_floats(b: Rewriter, x: Value) -> Value:
+    """A QDQ model's scores are a product of integers, which the kernel can take as they are."""
+    sums = x.inputs[0] if x.op == p.Cast(F32) else x
+    if isinstance(sums.op, p.MatMul) and sums.dtype == I32 and are_whole_in_fp16(*sums.inputs):
+        return b.emit(sums.op, *(b.cast(each, F32) for each in sums.inputs))
+    return x
+
+
 def _without_nan_guard(x: Value) -> Value:
     """PyTorch exports `where(isnan(p), 0, p)`, for rows in which every key is masked."""
     if is_op(x.op, Op.SELECT):
@@ -91,6 +100,7 @@ class _Scores:
 
 
 def _affine(b: Rewriter, x: Value, depth: int) -> _Scores | None:
+    x = _in_floats(b, x)
     if isinstance(x.op, p.MatMul):
         return _Scores(x, b.scalar(1, x.dtype), b.scalar(0, x.dtype))
     if (narrow := _before_widening(x)) is not x:

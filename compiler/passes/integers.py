@@ -16,12 +16,11 @@ from compiler.ir.folding import array_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F16, F32, I32
-from compiler.passes.ranges import integer_range, largest_integer
+from compiler.passes.ranges import are_whole_in_fp16, integer_range, largest_integer
 from compiler.passes.rewriting import Goal, Rewriter, rewrite
 from compiler.schedule.contractions import CHUNK_BYTES, depth_of, is_tiled
 
 _WHOLE_IN_I16 = 2**15 - 1
-_WHOLE_IN_F16 = 2**11
 _WHOLE_IN_F32 = 2**24
 _CHUNK = CHUNK_BYTES // F16.itemsize
 _MOST_PARTS = 6
@@ -49,7 +48,7 @@ def _in_pairs(b: Rewriter, op: p.Contraction, x: Value, w: Value) -> Value | Non
 
 
 def _on_matrix_cores(b: Rewriter, op: p.Contraction, x: Value, w: Value) -> Value | None:
-    if max(largest_integer(x), largest_integer(w)) > _WHOLE_IN_F16:
+    if not are_whole_in_fp16(x, w):
         return None
     for parts in _splits(b, op, x, w):
         if all(_adds_exactly(op, *part) for part in parts):

@@ -8,6 +8,7 @@ from compiler.ir.types import I32, is_integer, value_range
 from compiler.passes.rewriting import is_op
 
 _DEEPEST = 12
+_WHOLE_IN_F16 = 2**11
 
 
 def integer_range(value: Value, depth: int = _DEEPEST) -> tuple[int, int]:
@@ -33,3 +34,7 @@ def integer_range(value: Value, depth: int = _DEEPEST) -> tuple[int, int]:
 def largest_integer(value: Value) -> int:
     """A bound on the magnitude."""
     return max(map(abs, integer_range(value)))
+
+
+def are_whole_in_fp16(*values: Value) -> bool:
+    return all(largest_integer(value) <= _WHOLE_IN_F16 for value in values)

@@ -6,7 +6,7 @@ import pytest
 import compiler
 from compiler.ir import primitives as p
 from compiler.schedule.contractions import Product
-from tests.compiler.checks import VERIFY, assert_right, launches, noise, optimized
+from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise, optimized
 from tests.compiler.network import Network
 
 TARGETS = ["ref", "cpu", "sim:sm_80", "sim:gfx942"]
@@ -73,6 +73,17 @@ def test_other_products_get_their_weights_as_constant_floats(case):
     assert isinstance(product.inputs[1].op, p.Constant)
     assert product.inputs[1].dtype == np.float32
     assert_right(model, "cpu", "fp32", {"x": noise(4, 6)})
+
+
+@pytest.mark.parametrize("card", ["sm_80", "gfx942"])
+def test_quantised_queries_and_keys_get_the_fused_attention(card):
+    net = Network()
+    x = through_uint8(net, net.input("x", [1, 2, "S", 20]))
+    model = net.model(net.MatMul(net.Softmax(scores(net, x) * 0.125), x))
+    counts = kernel_counts(model, "fp16", card)
+    assert (counts["attention"], counts.get("matmul")) == (1, None)
+    # The sums of the steps are far beyond fp16's range.
+    assert_right(model, f"sim:{card}", "fp16", {"x": noise(1, 2, 70, 20) * 3})
 
 
 def recurrent(net, x):
