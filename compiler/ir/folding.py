@@ -32,6 +32,11 @@ def array_of(value: Value) -> Array | None:
     return value.op.array if isinstance(value.op, p.Constant) else None
 
 
+def is_held_narrow(value: Value) -> bool:
+    """Whether it is a large constant that any arithmetic would copy into a wider type."""
+    return isinstance(value.op, p.Constant) and value.op.wider is not None
+
+
 def scalar_of(value: Value) -> float | None:
     """The number that every element is, for a one-element constant or a view of one."""
     while isinstance(value.op, p.VIEWS):

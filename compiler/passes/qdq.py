@@ -1,10 +1,12 @@
 """Multiplies the integers of a QDQ model, in place of the floats that they stand for."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.ir import dims
 from compiler.ir import primitives as p
+from compiler.ir.folding import is_held_narrow
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I32
@@ -25,24 +27,32 @@ class _Quantised:
 
 
 def multiply_quantised_integers(graph: Graph, goal: Goal) -> Graph:
-    return rewrite(graph, _in_integers)
+    def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+        if not isinstance(op, p.Conv | p.MatMul) or not (w := _quantised(b, inputs[1])):
+            return None
+        if not (scales := _for_each_result(b, op, w)):
+            return None
+        x = _quantised(b, inputs[0])
+        fits = dims.is_at_most(depth_of(op, w.steps) * _MOST_STEPS**2, _LARGEST_SUM)
+        if x and x.scale.size == 1 and fits:
+            sums = b.cast(b.emit(op, x.steps, w.steps), F32)
+            return b.mul(sums, b.mul(b.reshape(x.scale, ()), scales))
+        if not is_held_narrow(w.steps):
+            return None
+        # Scaling large weights would copy them. fp16 holds their steps, and a CPU rounds no input.
+        op = dataclasses.replace(op, half=goal.architecture is not None and not goal.gpu)
+        return b.mul(b.emit(op, inputs[0], b.cast(w.steps, F32)), scales)
+
+    return rewrite(graph, rule)
 
 
-def _in_integers(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    if not isinstance(op, p.Conv | p.MatMul):
-        return None
-    if not (x := _quantised(b, inputs[0])) or not (w := _quantised(b, inputs[1])):
-        return None
-    if not dims.is_at_most(depth_of(op, w.steps) * _MOST_STEPS**2, _LARGEST_SUM):
-        return None
-    # A scale can leave the sum only if it is the same for all of its terms.
+def _for_each_result(b: Rewriter, op: Primitive, w: _Quantised) -> Value | None:
+    """The scale of the weights, along the product's axes. None if it varies within a sum."""
     rank = b.node.outputs[0].rank
     weights_axis, axis = (0, 1) if isinstance(op, p.Conv) else (w.steps.rank - 1, rank - 1)
-    if x.scale.size != 1 or any(n != 1 for i, n in enumerate(w.scale.shape) if i != weights_axis):
+    if any(n != 1 for i, n in enumerate(w.scale.shape) if i != weights_axis):
         return None
-    scales = b.reshape(w.scale, [w.scale.size if i == axis else 1 for i in range(rank)])
-    unit = b.mul(b.reshape(x.scale, ()), scales)
-    return b.mul(b.cast(b.emit(op, x.steps, w.steps), F32), unit)
+    return b.reshape(w.scale, [w.scale.size if i == axis else 1 for i in range(rank)])
 
 
 def _quantised(b: Rewriter, x: Value) -> _Quantised | None:

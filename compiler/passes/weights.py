@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.ir import dims
 from compiler.ir import primitives as p
-from compiler.ir.folding import array_of, scalar_of
+from compiler.ir.folding import array_of, is_held_narrow, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, F64
@@ -33,7 +33,7 @@ def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value], least: floa
     factors = array_of(scale)
     if not _is_weighted(b, x) or factors is None or not np.isfinite(factors).all():
         return None
-    if np.abs(factors).max(initial=0) < least:
+    if np.abs(factors).max(initial=0) < least or is_held_narrow(x.inputs[1]):
         return None
     assert x.op is not None
     source, weights = x.inputs

@@ -8,6 +8,7 @@ from compiler.ir import primitives as p
 from compiler.schedule.contractions import Product
 from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise, optimized
 from tests.compiler.network import Network
+from tests.compiler.references import open_session
 
 TARGETS = ["ref", "cpu", "sim:sm_80", "sim:gfx942"]
 
@@ -155,14 +156,30 @@ def test_matrix_cores_take_only_the_sums_that_fp32_holds(depth, expected):
 
 @pytest.mark.parametrize("card", ["sm_80", "gfx1030"])
 @pytest.mark.parametrize(("zero", "held"), [(0, "int8"), (3, "int16")])
-def test_large_weights_are_not_widened_before_they_go_to_the_device(zero, held, card):
+@pytest.mark.parametrize("quantises_input", [False, True])
+def test_large_weights_are_not_widened_before_they_go_to_the_device(
+    quantises_input, zero, held, card
+):
     net = Network()
-    x, weights = through_uint8(net, net.input("x", [4, 96])), steps(80, 96)
+    x, weights = net.input("x", [4, 96]), steps(80, 96)
+    x = through_uint8(net, x) if quantises_input else x
     model = net.model(net.Gemm(x, net.DequantizeLinear(weights, 0.5, np.int8(zero)), transB=1))
     buffers = [each for launch in launches(model, "fp32", card) for each in launch.buffers]
     assert [each.contents.dtype.name for each in buffers if each.contents is not None] == [held]
     for target in ("ref", "cpu", f"sim:{card}"):
         assert_right(model, target, "fp32", {"x": noise(4, 96)})
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim:sm_80"])
+def test_quantised_weights_alone_cost_fp32_no_digits(target):
+    net = Network()
+    x, feed = net.input("x", [1, 32, 12, 12]), {"x": noise(1, 32, 12, 12)}
+    model = net.model(net.Conv(x, dequantised(net, steps(24, 32, 3, 3), 0), pads=[1] * 4))
+    (y,), (expected,) = (
+        compiler.compile(model, target).run(feed),
+        open_session(model).run(None, feed),
+    )
+    assert np.linalg.norm(y - expected) < 2e-6 * np.linalg.norm(expected)
 
 
 def test_integers_that_fp16_cannot_hold_stay_off_the_matrix_cores():
