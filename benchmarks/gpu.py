@@ -18,6 +18,7 @@ Needs torch, torchvision, timm and transformers.
 
 import argparse
 import fcntl
+import gc
 import itertools
 import json
 import multiprocessing
@@ -99,6 +100,8 @@ def replayed_ms(step: Callable[[], object]) -> float:
 def measure_ours(case: Case, path: Path, x: np.ndarray) -> list[np.ndarray]:
     feed, seconds = {"input": x}, []
     for _cache in ("cold", "warm"):
+        # Or the collection that the peer's millions of objects are due would fall in our time.
+        gc.collect()
         started = time.perf_counter()
         program = compiler.compile(path, "cuda", case.precision, {"input": x.shape})
         weights = program.peak_device_bytes
