@@ -52,6 +52,8 @@ class Kernel:
     """In a block, along x."""
     shared_bytes: int = 0
     """Dynamic shared memory for a block; on a CPU, the 64-byte aligned workspace of a thread."""
+    effort: int = 1
+    """Roughly how long it takes to build, in elementwise kernels."""
 
 
 @dataclass(frozen=True)

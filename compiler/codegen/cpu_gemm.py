@@ -59,6 +59,7 @@ def generate_cpu_gemm(context: Context, group: Group) -> list[Launch]:
             work.tasks,
             shared_bytes=-(-work.workspace_bytes // _WORKSPACE_STEP) * _WORKSPACE_STEP,
             preamble=preamble,
+            effort=3,
         )
     ]
 

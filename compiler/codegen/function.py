@@ -103,6 +103,7 @@ class Function:
         headers: Sequence[str] = (),
         preamble: str = "",
         takes_turn: bool = False,
+        effort: int = 1,
     ) -> Launch:
         """`takes_turn` says that a GPU kernel's template calls `take_turn` itself."""
         if self.architecture.is_gpu:
@@ -117,7 +118,7 @@ class Function:
         digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
         name = f"{kind}_{digest[:16]}"
         return Launch(
-            Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes),
+            Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes, effort),
             tuple(self._buffers),
             tuple(self._written),
             (*(dim for _, dim in self._sizes.values()), *self._trailing),

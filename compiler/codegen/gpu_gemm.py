@@ -48,6 +48,8 @@ def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
                 shared_bytes=tiling.shared_bytes(product),
                 headers=["gpu/gemm.h", *["gpu/group_sums.h"] * (tiling.sums is Sums.GROUP)],
                 takes_turn=True,
+                # Each of a thread's sums has its own instructions.
+                effort=3 + tiling.sums_per_thread(architecture) // 16,
             )
         )
     return launches
@@ -71,6 +73,7 @@ def generate_attention(context: Context, group: Group) -> list[Launch]:
         shared_bytes=attention_tile(architecture, product.depth, width) or 0,
         headers=["gpu/attention.h"],
         takes_turn=True,
+        effort=7,
     )
     return [launch]
 

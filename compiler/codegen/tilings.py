@@ -42,6 +42,9 @@ class Tiling:
         team = architecture.wave * (4 if self.sums is Sums.GROUP else 1)
         return self.down * self.across * self.deep * team
 
+    def sums_per_thread(self, architecture: Architecture) -> int:
+        return self.rows * self.columns * self.deep // self.threads(architecture)
+
     def shared_bytes(self, product: Product) -> int:
         pipeline = self.stages * (self.rows + self.columns) * self.row_bytes
         sums = self.deep * self.rows * (self.columns + 8)
@@ -210,8 +213,7 @@ def _cycles(
 
 
 def _resident_blocks(architecture: Architecture, product: Product, tiling: Tiling) -> int:
-    threads = tiling.threads(architecture)
-    sums = tiling.rows * tiling.columns * tiling.deep // threads
+    threads, sums = tiling.threads(architecture), tiling.sums_per_thread(architecture)
     registers = min(sums * (2 if tiling.sums is Sums.PLAIN else 1) + 56, 255)
     by_memory = architecture.shared_bytes // (tiling.shared_bytes(product) + 1024)
     return max(min(by_memory, 2048 // threads, 65536 // (threads * registers)), 1)

@@ -12,8 +12,7 @@ from compiler.toolchains.toolchain import CodeObject, Toolchain
 
 # A batch pays for starting the toolchain and parsing the headers, and adds to a program's size.
 # So it takes several light kernels to be worth one, or a single tiled kernel.
-_LIGHT_KERNELS_IN_A_BATCH = 3
-_TILED_KINDS = ("matmul", "conv", "attention")
+_EFFORT_OF_A_BATCH = 3
 
 
 def build(
@@ -45,8 +44,12 @@ def fingerprint(toolchain: Toolchain, kernels: Sequence[Kernel]) -> str:
 
 
 def _batches(kernels: Sequence[Kernel], cores: int) -> list[list[Kernel]]:
-    """Kernels of one kind take about as long to build, so each kind is dealt out evenly."""
-    tiled = sum(kernel.kind in _TILED_KINDS for kernel in kernels)
-    count = max(1, min(cores, tiled + (len(kernels) - tiled) // _LIGHT_KERNELS_IN_A_BATCH))
-    ordered = sorted(kernels, key=lambda kernel: (kernel.kind, len(kernel.source), kernel.name))
-    return [ordered[first::count] for first in range(count)]
+    """The longest batch decides, so the hardest kernel goes first, each to the lightest batch."""
+    worth = sum(min(kernel.effort, _EFFORT_OF_A_BATCH) for kernel in kernels) // _EFFORT_OF_A_BATCH
+    batches: list[list[Kernel]] = [[] for _ in range(max(1, min(cores, worth)))]
+    efforts = [0] * len(batches)
+    for kernel in sorted(kernels, key=lambda k: (-k.effort, -len(k.source), k.name)):
+        lightest = efforts.index(min(efforts))
+        batches[lightest].append(kernel)
+        efforts[lightest] += kernel.effort
+    return batches

@@ -14,6 +14,10 @@ struct Tile {
   DEVICE T* at(u32 row, u32 k) const {
     return reinterpret_cast<T*>(start + row * ROW_BYTES + ((k / CHUNK) ^ (row % 8)) * 16) + k % CHUNK;
   }
+  // For a constant `below`. Unrolled calls share their arithmetic, which makes them quick to build.
+  DEVICE T* at(u32 row, u32 k, int below) const {
+    return at(row + below % 8, k) + below / 8 * 8 * DEPTH;
+  }
   DEVICE Tile from_row(int row) const { return {start + row * ROW_BYTES}; }
 };
 
@@ -88,9 +92,9 @@ struct PlainSums : WaveSums {
     _Pragma("unroll 2") for (int k = first; k < first + DEPTH; k += STEP) {
       Pack<T, STEP> b[ACROSS];
       UNROLL for (int j = 0; j < ACROSS; j++)
-        b[j] = load_pack<STEP>(right.from_row(j * 8).at(lane % 8, k));
+        b[j] = load_pack<STEP>(right.at(lane % 8, k, j * 8));
       UNROLL for (int i = 0; i < DOWN; i++) {
-        Pack<T, STEP> a = load_pack<STEP>(left.at(i * TALL + lane / 8, k));
+        Pack<T, STEP> a = load_pack<STEP>(left.at(lane / 8, k, i * TALL));
         UNROLL for (int e = 0; e < STEP; e++)
           UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += widen(a.v[e]) * widen(b[j].v[e]);
       }
@@ -98,8 +102,8 @@ struct PlainSums : WaveSums {
   }
 
   DEVICE void write(Sum* to, int stride, int lane) const {
+    to += lane / 8 * stride + lane % 8;
     UNROLL for (int i = 0; i < DOWN; i++)
-      UNROLL for (int j = 0; j < ACROSS; j++)
-        to[(i * TALL + lane / 8) * stride + j * 8 + lane % 8] = sums[i][j];
+      UNROLL for (int j = 0; j < ACROSS; j++) to[i * TALL * stride + j * 8] = sums[i][j];
   }
 };

@@ -41,6 +41,14 @@ def test_kernels_are_built_in_one_batch_per_core(count, cores, sizes, empty_cach
     assert not empty_cache.exists()
 
 
+def test_batches_take_about_equally_long():
+    efforts = {"a": 1, "b": 11, "c": 1, "d": 5, "e": 1, "f": 7, "g": 4, "h": 3}
+    listed = [Kernel(name, "conv", "", effort=effort) for name, effort in efforts.items()]
+    toolchain = Recorder()
+    build(toolchain, listed, 3, use_cache=False)
+    assert [sum(efforts[name] for name in batch) for batch in toolchain.batches] == [11] * 3
+
+
 def test_the_cache_hits_until_a_cause_of_the_code_changes(empty_cache, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "KERNELS", tmp_path)
     (tmp_path / "a").mkdir()
