@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Sequence
+from functools import cache
 
 from compiler.architectures import Architecture
 from compiler.errors import Category, Error
@@ -19,19 +20,26 @@ _VARIANTS = {"sm_90": "sm_90a"}
 _IN_THIS_PROCESS = threading.Semaphore(2)
 
 
+@cache
+def _library() -> nvrtc_call.Library:
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        return nvrtc_call.Library(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (ImportError, RuntimeError, OSError) as error:
+        message = "NVRTC is missing: install onnx-zoo-farm with its `cuda` extra"
+        raise Error(Category.TOOLCHAIN, message) from error
+
+
 class Nvrtc(Toolchain):
     source_suffix = ".cu"
     image_suffix = ".cubin"
 
     def __init__(self, architecture: Architecture) -> None:
-        try:
-            self._version = major, minor = nvrtc_call.version()
-        except (ImportError, RuntimeError, nvrtc_call.CompileError) as error:
-            message = "NVRTC is missing: install onnx-zoo-farm with its `cuda` extra"
-            raise Error(Category.TOOLCHAIN, message) from error
+        major, minor = _library().version()
         self.architecture = architecture
         self.description = f"NVRTC {major}.{minor}"
-        if architecture.name not in nvrtc_call.architectures():
+        if architecture.name not in _library().architectures():
             message = f"{self.description} cannot build for {architecture.name}"
             raise Error(Category.TOOLCHAIN, message)
         self.flags = (
@@ -41,6 +49,8 @@ class Nvrtc(Toolchain):
             # Otherwise a file in the working folder could stand in for one of the headers.
             "--no-source-include",
             "--ptxas-options=--verbose",
+            # Leaves the CUDA runtime's declarations unparsed.
+            *(["--minimal"] if (major, minor) >= (12, 4) else []),
             # A hit in the driver's own cache would skip the assembler, and so its report.
             *(["--no-cache"] if (major, minor) >= (12, 9) else []),
         )
@@ -52,13 +62,13 @@ class Nvrtc(Toolchain):
 
     def _compile(self, source: bytes, options: Sequence[str]) -> tuple[bytes, str]:
         if not _IN_THIS_PROCESS.acquire(blocking=False):
-            done = run_script(nvrtc_call.__file__, [str(self._version), *options], source)
+            done = run_script(nvrtc_call.__file__, [_library().path, *options], source)
             if not done.returncode:
                 return done.stdout, done.stderr.decode(errors="replace")
-            # The child may have found another NVRTC, or none. A fault in the source will recur.
+            # The child may have been killed for memory. A fault in the source will recur.
             _IN_THIS_PROCESS.acquire()
         try:
-            return nvrtc_call.compile_source(source, options)
+            return _library().compile_source(source, options)
         except nvrtc_call.CompileError as error:
             raise self.failure(str(error)) from None
         finally:

@@ -1,3 +1,4 @@
+import ctypes
 import importlib.util
 import os
 import subprocess
@@ -71,9 +72,22 @@ def test_a_build_beside_two_others_gets_a_process_and_the_same_result(monkeypatc
     source = 'extern "C" __global__ void k(float* x) { *x *= 3; }'
     kernels, toolchain = [Kernel("k", "map", source)], Nvrtc(GPUS["sm_90"])
     alone = toolchain.build(kernels)
-    monkeypatch.delattr(nvrtc_call, "compile_source")
+    monkeypatch.delattr(nvrtc_call.Library, "compile_source")
     with nvrtc._IN_THIS_PROCESS, nvrtc._IN_THIS_PROCESS:
         assert toolchain.build(kernels) == alone
+
+
+def test_nvrtc_finds_the_builtins_that_lie_beside_it(tmp_path):
+    sources = {
+        "libnvrtc-builtins.so.1.2": "int present;",
+        "libnvrtc.so": """void nvrtcGetErrorString(void) {}
+          int nvrtcVersion(int* major, int* minor) { *major = 1, *minor = 2; return 0; }""",
+    }
+    for name, source in sources.items():
+        flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", tmp_path / name]
+        subprocess.run(["cc", *flags, "-xc", "-"], input=source, text=True, check=True)
+    assert nvrtc_call.Library(str(tmp_path / "libnvrtc.so")).version() == (1, 2)
+    assert hasattr(ctypes.CDLL("libnvrtc-builtins.so.1.2"), "present")
 
 
 def test_no_header_comes_from_the_working_folder(tmp_path, monkeypatch):
