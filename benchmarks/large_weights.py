@@ -13,14 +13,20 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import compiler
 
 WIDTH = 4096
+BLOCK = 128
+IN_BLOCKS = (
+    f"{{y}}w = DequantizeLinear<axis = 0, block_size = {BLOCK}>({{w}}, steps)"
+    " {y} = MatMul({x}, {y}w)"
+)
 LAYERS = {
     "fp32": (np.float32, "{y} = MatMul({x}, {w})"),
     "fp16": (np.float16, "{y}w = Cast<to = 1>({w}) {y} = MatMul({x}, {y}w)"),
@@ -30,29 +36,41 @@ LAYERS = {
         " {y}w = DequantizeLinear({w}, step) {y} = MatMul({y}x, {y}w)",
     ),
     "int8, weights only": (np.int8, "{y}w = DequantizeLinear({w}, step) {y} = MatMul({x}, {y}w)"),
+    "uint8, zero point": (
+        np.uint8,
+        "{y}w = DequantizeLinear({w}, step, zero) {y} = MatMul({x}, {y}w)",
+    ),
+    "int8, in blocks": (np.int8, IN_BLOCKS),
+    "int4, in blocks": (ml_dtypes.int4, IN_BLOCKS),
 }
 
 
 def write(path: Path, kind: str, gigabytes: float) -> int:
     """Returns the bytes of the weights."""
     dtype, layer = LAYERS[kind]
-    count = round(gigabytes * 1e9 / WIDTH**2 / np.dtype(dtype).itemsize)
+    draw = np.random.default_rng(0).integers
+
+    def packed() -> bytes:
+        return numpy_helper.from_array(draw(-3, 4, WIDTH**2, np.int8).astype(dtype)).raw_data
+
+    count = round(gigabytes * 1e9 / len(packed()))
     body = "\n".join(layer.format(x=f"t{i}", w=f"w{i}", y=f"t{i + 1}") for i in range(count))
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["": 21]> chain (float[1, {WIDTH}] t0) => (t{count})'
-        f" <float step = {{0.01}}> {{ {body} }}"
+        f" <float step = {{0.01}}, uint8 zero = {{121}}> {{ {body} }}"
     )
-    draw = np.random.default_rng(0).integers
+    steps = np.full((WIDTH // BLOCK, WIDTH), 0.01, np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(steps, "steps"))
     with path.with_name("weights.bin").open("wb") as file:
         for i in range(count):
-            weights = draw(-3, 4, (WIDTH, WIDTH), np.int8).astype(dtype)
-            tensor = model.graph.initializer.add(name=f"w{i}", dims=weights.shape)
-            tensor.data_type = helper.np_dtype_to_tensor_dtype(weights.dtype)
+            weights = packed()
+            tensor = model.graph.initializer.add(name=f"w{i}", dims=(WIDTH, WIDTH))
+            tensor.data_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
             tensor.data_location = TensorProto.EXTERNAL
-            place = {"location": "weights.bin", "offset": file.tell(), "length": weights.nbytes}
+            place = {"location": "weights.bin", "offset": file.tell(), "length": len(weights)}
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
-            weights.tofile(file)
+            file.write(weights)
         onnx.save(model, path)
         return file.tell()
 

@@ -1,23 +1,17 @@
 """Tensor data that protobuf has not decoded: in files beside the model, or in its own."""
 
-import mmap
 import re
 from pathlib import Path
 
 from onnx import TensorProto
 
 from compiler.errors import Category, Error
+from compiler.mapping import map_file
 
 LFS_POINTER = b"version https://git-lfs"
 
 OWN_FILE = "compiler.bytes"
 """The key of the entry that `wire` gives a tensor: the span of its data in the model's bytes."""
-
-
-def map_file(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        empty = not file.read(1)
-        return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 class ExternalData:

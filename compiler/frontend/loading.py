@@ -9,7 +9,8 @@ from onnx import ModelProto
 
 from compiler.errors import Category, Error
 from compiler.frontend import wire
-from compiler.frontend.external import LFS_POINTER, ExternalData, map_file
+from compiler.frontend.external import LFS_POINTER, ExternalData
+from compiler.mapping import map_file
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 

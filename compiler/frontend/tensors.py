@@ -13,6 +13,7 @@ from compiler.frontend.limits import check_shape
 from compiler.ir.dims import MAX_SIZE
 from compiler.ir.graph import expect
 from compiler.ir.types import STRING, Array, DType
+from compiler.mapping import release_copied
 
 _COMPLEX = (TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 
@@ -45,6 +46,7 @@ def decode(tensor: TensorProto, external: ExternalData) -> Array:
             return _from_fields(tensor, dtype, shape)
         if _is_packed(dtype):
             whole = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(stored))
+            release_copied([stored])
             return onnx.numpy_helper.to_array(whole)
         return np.frombuffer(stored, dtype).reshape(shape)
     except (ValueError, TypeError, IndexError, OverflowError) as error:

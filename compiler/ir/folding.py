@@ -12,7 +12,8 @@ from compiler.ir.dims import Bindings, Dim
 from compiler.ir.evaluate import run
 from compiler.ir.graph import Arrays, Primitive, Types, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, Array, DType, static
+from compiler.ir.types import BF16, BOOL, F16, F32, I32, I64, Array, DType, is_integer, static
+from compiler.mapping import release_copied
 
 MAX_FOLDED_ELEMENTS = 1 << 16
 """A constant that would grow past this is not folded; kernels compute it instead."""
@@ -23,7 +24,7 @@ MAX_SIZES = 64
 _PADDING_GROWTH = 64
 _SIZE_TYPES = (I64, I32, BOOL)
 _COPIED_ELEMENTS = 4096
-_HELD_TYPES = (I8, U8, I16, F16, BF16)
+_HELD_FLOATS = (F16, BF16)
 _WIDE_TYPES = (I32, F32)
 
 
@@ -78,10 +79,12 @@ def fold(op: Primitive, inputs: Sequence[Value], types: Types) -> list[Primitive
         growth = _PADDING_GROWTH if isinstance(op, p.Pad | p.Concat) else 1
         if elements > max(given * growth, _limit(op)):
             return None
-        if elements > _COPIED_ELEMENTS and (held := _without_widening(op, arrays, types[0].dtype)):
-            return [held]
-        arrays = [a.astype(x.dtype, copy=False) for a, x in zip(arrays, inputs, strict=True)]
-        return [p.Constant(array) for array in run(op, arrays, types, Bindings())]
+        if elements <= _COPIED_ELEMENTS:
+            return _computed(op, arrays, inputs, types)
+        held = _without_widening(op, arrays, types[0].dtype)
+        sources: list[Primitive] = [held] if held else _computed(op, arrays, inputs, types)
+        release_copied(arrays)
+        return sources
     if elements > MAX_SIZES or types[0].dtype not in _SIZE_TYPES:
         return None
     folded = _fold_sizes(op, inputs)
@@ -90,10 +93,17 @@ def fold(op: Primitive, inputs: Sequence[Value], types: Types) -> list[Primitive
     return [source_of(folded.ravel().tolist(), folded.shape, types[0].dtype)]
 
 
+def _computed(
+    op: Primitive, arrays: Arrays, inputs: Sequence[Value], types: Types
+) -> list[Primitive]:
+    arrays = [a.astype(x.dtype, copy=False) for a, x in zip(arrays, inputs, strict=True)]
+    return [p.Constant(array) for array in run(op, arrays, types, Bindings())]
+
+
 def _without_widening(op: Primitive, arrays: Arrays, dtype: DType) -> p.Constant | None:
     """The result in the type of `arrays`, if it only has their numbers and that is narrower."""
     held = arrays[0].dtype if arrays else dtype
-    is_narrower = held in _HELD_TYPES and held.itemsize < dtype.itemsize
+    is_narrower = (is_integer(held) or held in _HELD_FLOATS) and held.itemsize < dtype.itemsize
     if not is_narrower or dtype not in _WIDE_TYPES or not np.can_cast(held, dtype):
         return None
     if isinstance(op, p.Cast):

@@ -12,6 +12,7 @@ from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
+from compiler.passes.holding import widen_weights_in_kernels
 from compiler.passes.integers import shorten_integer_products
 from compiler.passes.loops import count_on_the_host, stack_what_loops_append
 from compiler.passes.precision import choose_precision
@@ -39,6 +40,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     split_long_reductions,
     widen_short_floats,
     shorten_integer_products,
+    widen_weights_in_kernels,
 )
 _REQUIRED: tuple[Pass, ...] = (
     expand_primitives,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import mmap
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import numpy as np
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Constant
 from compiler.ir.types import STRING, Array, DType
+from compiler.mapping import files_of, release
 from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, Plan, Step, Stretch
 from compiler.runtime.device import Device, Tensor, aligned
 
@@ -106,14 +106,14 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
     sizes = {b: a.size * b.dtype.itemsize for b, a in contents.items()}
     with device.current:
         memory = device.allocate(sum(map(aligned, sizes.values())) + ALIGNMENT)
-    files = {file for array in contents.values() if (file := _mapped_file(array)) is not None}
+    files = files_of(contents.values())
     # Saving host memory costs time: a collection scans the caller's whole heap, and each release
     # makes every thread fault its pages in again. It pays only where the copy lies there too.
     is_thrifty = device.uses_host_memory
     if is_thrifty and memory.size >= _WORTH_COLLECTING_BYTES:
         # Nodes and values form cycles, so dead graphs hold the host copies until a collection.
         gc.collect()
-        _release(files)
+        release(files)
     tensors: dict[Buffer, Tensor] = {}
     pending: deque[tuple[int, Array, DType] | None] = deque()
     address = memory.address
@@ -132,7 +132,7 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
                 converted += array.nbytes
                 if is_thrifty and converted >= _RESIDENT_BYTES:
                     converted = 0
-                    _release(files)
+                    release(files)
 
     helpers = min(cores - 1, memory.size // _PIECE_ELEMENTS // 4)
     pending.extend([None] * (helpers + 1))
@@ -143,7 +143,7 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
             each.result()
     with device.current:
         device.synchronize()
-    _release(files)
+    release(files)
     return tensors
 
 
@@ -151,22 +151,6 @@ def _gathered(piece: Array) -> Array:
     """Elements far apart evict each other from the cache, so they are first copied as they lie."""
     is_scattered = piece.ndim > 1 and abs(piece.strides[-1]) >= _FAR_BYTES
     return piece.copy(order="K") if is_scattered else piece
-
-
-def _mapped_file(array: Array) -> mmap.mmap | None:
-    """The read-only mapping that `array` is a view of."""
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap):
-        return owner.obj if memoryview(owner.obj).readonly else None
-    return None
-
-
-def _release(files: Iterable[mmap.mmap]) -> None:
-    """Pages that were read count as the process's memory. Those needed again are mapped again."""
-    for file in files:
-        file.madvise(mmap.MADV_DONTNEED)
 
 
 def _pieces(array: Array) -> Iterator[Array]:

@@ -25,7 +25,7 @@ class Library:
         # NVRTC opens this by name, and the one in the 13.0 wheel does not look beside itself.
         builtins = "libnvrtc-builtins.so.{}.{}".format(*self.version())
         with suppress(OSError):
-            ctypes.CDLL(Path(path).resolve().with_name(builtins))
+            ctypes.CDLL(str(Path(path).resolve().with_name(builtins)))
 
     def version(self) -> tuple[int, int]:
         major, minor = ctypes.c_int(), ctypes.c_int()

@@ -71,9 +71,11 @@ class Network:
         results = [helper.make_empty_tensor_value_info(y.name) for y in outputs]
         return helper.make_graph(self._nodes, "graph", self._inputs, results, initializers)
 
-    def model(self, *outputs):
+    def model(self, *outputs, opset=17):
         graph = self._graph(outputs, self._initializers)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
+        return helper.make_model(
+            graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)]
+        )
 
     def subgraph(self, build):
         """`build` declares the inputs with `input`, and returns the outputs."""

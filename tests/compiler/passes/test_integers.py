@@ -1,5 +1,6 @@
 """Quantised products add exactly, as in int32, however the model spells them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,7 +15,7 @@ TARGETS = ["ref", "cpu", "sim:sm_80", "sim:gfx942"]
 
 
 def steps(*shape, dtype=np.int8):
-    limits = np.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)
     return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
@@ -168,6 +169,35 @@ def test_large_weights_are_not_widened_before_they_go_to_the_device(
     assert [each.contents.dtype.name for each in buffers if each.contents is not None] == [held]
     for target in ("ref", "cpu", f"sim:{card}"):
         assert_right(model, target, "fp32", {"x": noise(4, 96)})
+
+
+SHORT_TYPES = [np.int8, ml_dtypes.int4, ml_dtypes.uint4]
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("dtype", SHORT_TYPES)
+def test_weights_scaled_by_blocks_keep_a_byte_each_on_the_device(dtype, has_zeros):
+    net = Network()
+    zeros = steps(3, 80, dtype=dtype) if has_zeros else None
+    w = net.DequantizeLinear(steps(96, 80, dtype=dtype), noise(3, 80), zeros, axis=0, block_size=32)
+    model = net.model(net.MatMul(net.input("x", [4, 96]), w), opset=21)
+    buffers = {each for launch in launches(model, "fp32", "sm_80") for each in launch.buffers}
+    assert max(each.bytes for each in buffers if each.contents is not None) == 96 * 80
+    for target, precision in [("ref", "fp32"), ("cpu", "fp32"), ("sim:sm_80", "fp16")]:
+        assert_right(model, target, precision, {"x": noise(4, 96)})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("quantises_input", [False, True])
+@pytest.mark.parametrize("dtype", SHORT_TYPES[1:])
+def test_large_four_bit_weights_are_multiplied(dtype, quantises_input, target):
+    net = Network()
+    x = net.input("x", [1, 32, 6, 6])
+    x = through_uint8(net, x) if quantises_input else x
+    w = net.DequantizeLinear(steps(64, 8, 3, 3, dtype=dtype), noise(64), axis=0)
+    rows = net.DequantizeLinear(steps(70, 1152, dtype=dtype), 0.5)
+    outputs = net.Conv(x, w, group=4), net.Gemm(net.Flatten(x), rows, transB=1)
+    assert_right(net.model(*outputs, opset=21), target, "fp32", {"x": noise(1, 32, 6, 6)})
 
 
 @pytest.mark.parametrize("target", ["cpu", "sim:sm_80"])

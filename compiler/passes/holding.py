@@ -1,0 +1,27 @@
+"""Leaves quantised weights in one byte each where a kernel dequantises them in every run.
+
+That is so for those with a scale for each block. As floats they would take four times the memory.
+"""
+
+from collections.abc import Sequence
+
+from compiler.ir import primitives as p
+from compiler.ir.graph import Graph, Primitive, Value
+from compiler.passes.rewriting import Goal, Rewriter, rewrite
+
+
+def widen_weights_in_kernels(graph: Graph, goal: Goal) -> Graph:
+    return rewrite(graph, _operands)
+
+
+def _operands(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    if not isinstance(op, p.Elementwise):
+        return None
+    operands = [_cast_when_read(b, x) for x in inputs]
+    return None if operands == list(inputs) else b.emit(op, *operands)
+
+
+def _cast_when_read(b: Rewriter, x: Value) -> Value:
+    if not isinstance(x.op, p.Constant) or x.op.wider is None or x.op.array.itemsize > 1:
+        return x
+    return b.emit_unfolded(p.Cast(x.dtype), b.constant(x.op.array))
