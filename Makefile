@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# The tests start hundreds of processes, and without bytecode each compiles the project again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint install
 
 demo: install  ## Sweep the starter models and print the report.
