@@ -1,7 +1,6 @@
 """Model files and external data, good and bad."""
 
 import gzip
-import mmap
 import os
 import random
 
@@ -13,6 +12,7 @@ from onnx import helper
 import compiler
 from compiler.frontend import import_model
 from compiler.ir.folding import array_of
+from compiler.mapping import files_of
 from tests.compiler.cases.catalog import all_cases
 from tests.compiler.cases.graphs import F32, Graph, tensor
 from tests.compiler.frontend.models import assert_same, build, refusal
@@ -78,10 +78,7 @@ def test_weights_stay_in_a_mapped_file(tmp_path):
 
 
 def is_mapped(constant):
-    owner = array_of(constant)
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return isinstance(owner.obj, mmap.mmap)
+    return bool(files_of([array_of(constant)]))
 
 
 def save_split(folder, location="weights.bin", **entries):
