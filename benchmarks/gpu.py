@@ -2,6 +2,9 @@
 
     python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32]
 
+Without --models, it runs the five models that the tiles were tuned on, and then six others at the
+first precision and batch, to show whether the tuning carries over.
+
 Shapes are pinned, inputs and outputs stay on the device, and a time is the median wall clock around
 a synchronised call. The peer is torch.compile with frozen weights, and `graph` is eager PyTorch;
 both are replayed as a CUDA graph. fp32 is IEEE on both sides. Our outputs are checked against ONNX
@@ -41,7 +44,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import compiler
 from farm.verdicts import TOLERANCES, compare
 
-MODELS = "resnet50,mobilenet-v2,vit-base,bert-base,gpt2"
+TUNED_ON = "resnet50,mobilenet-v2,vit-base,bert-base,gpt2"
+OTHERS = "densenet121,inception-v3,efficientnet-b0,convnext-tiny,swin-tiny,t5-encoder"
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -180,14 +184,20 @@ def ceilings() -> tuple[dict[str, float], float]:
 
 HEADINGS = ["model", "precision", "batch", "verdict", "launches", "ours, ms", "peer, ms", "ratio"]
 HEADINGS += ["graph, ms", "floor, ms", "cold, s", "warm, s", "peer's compile, s"]
-HEADINGS += ["ours, MB", "eager, MB"]
+HEADINGS += ["over cold", "ours, MB", "eager, MB"]
 
 
 def cells_of(c: Case) -> list[object]:
     cells = [c.model, c.precision, c.batch, "pass" if c.passed else "FAIL", c.kernels]
     cells += [f"{c.ours_ms:.3f}", f"{c.peer_ms:.3f}", f"{c.peer_ms / c.ours_ms:.2f}"]
     cells += [f"{c.graph_ms:.3f}", f"{c.floor_ms:.3f}", f"{c.cold_s:.2f}", f"{c.warm_s:.2f}"]
-    return [*cells, f"{c.peer_compile_s:.1f}", f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
+    cells += [f"{c.peer_compile_s:.1f}", f"{c.peer_compile_s / c.cold_s:.1f}"]
+    return [*cells, f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
+
+
+def _mean_of(case: Case) -> tuple[str, int, bool]:
+    """Cases with the same key share a mean."""
+    return case.precision, case.batch, case.model in OTHERS.split(",")
 
 
 def report(results: Iterable[Case]) -> list[Case]:
@@ -203,32 +213,36 @@ def report(results: Iterable[Case]) -> list[Case]:
     for case in results:
         cases.append(case)
         row(cells_of(case))
-    for (precision, batch), group in itertools.groupby(cases, lambda c: (c.precision, c.batch)):
+    for (precision, batch, _), group in itertools.groupby(cases, _mean_of):
         ratios = [(c.peer_ms / c.ours_ms, c.graph_ms / c.ours_ms) for c in group]
         peer, graph = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        print(f"{precision}, batch {batch}: geometric mean {peer:.2f}, against graph {graph:.2f}")
+        means = f"geometric mean {peer:.2f}, against graph {graph:.2f}"
+        print(f"{precision}, batch {batch}, {len(ratios)} models: {means}")
     return cases
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", default=MODELS)
+    parser.add_argument("--models")
     parser.add_argument("--batches", default="1,32")
     parser.add_argument("--precisions", default="fp16,fp32")
     parser.add_argument("--replicas", type=Path, default=os.environ.get("FARM_REPLICAS"))
     parser.add_argument("--jobs", type=int, default=5)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    models, spawn = args.models.split(","), multiprocessing.get_context("spawn")
-    settings = itertools.product(args.precisions.split(","), args.batches.split(","), models)
+    settings = itertools.product(args.precisions.split(","), map(int, args.batches.split(",")))
+    models = (args.models or TUNED_ON).split(",")
+    todo = [Case(model, batch, precision) for precision, batch in settings for model in models]
+    if not args.models:
+        todo += [Case(model, todo[0].batch, todo[0].precision) for model in OTHERS.split(",")]
+    spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool,
     ):
         setup = Setup(args.replicas or Path(scratch), scratch, *ceilings())
-        missing = [name for name in models if not (setup.folder / name / "model.onnx").exists()]
+        missing = {c.model for c in todo if not (setup.folder / c.model / "model.onnx").exists()}
         list(pool.map(replicas.export, missing, itertools.repeat(setup.folder)))
-        todo = [Case(model, int(batch), precision) for precision, batch, model in settings]
         cases = report(pool.map(measure, todo, itertools.repeat(setup)))
     if args.json:
         args.json.write_text(json.dumps([asdict(case) for case in cases], indent=1))
