@@ -90,6 +90,7 @@ class Body:
         self._atoms: dict[Atom, Term] = {}
         self._variables: set[Symbol] = set()
         self._indices: dict[Dim, Term] = {}
+        self._comparisons: dict[tuple[Dim, Dim], Term | bool] = {}
         self._known: dict[tuple[str, str, tuple[Term, ...]], Term] = {}
 
     def name(self, stem: str = "t") -> str:
@@ -255,6 +256,12 @@ class Body:
         return result
 
     def less(self, a: Dim, b: Dim) -> Term | bool:
+        # Overlapping windows ask the same again and again, and a proof that fails is slow.
+        if (a, b) not in self._comparisons:
+            self._comparisons[a, b] = self._less(a, b)
+        return self._comparisons[a, b]
+
+    def _less(self, a: Dim, b: Dim) -> Term | bool:
         if (known := dims.is_less(a, b)) is not None:
             return known
         for symbol in dims.symbols_of(a - b) & self._variables:

@@ -45,7 +45,7 @@ def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
                 f"{text}  gemm<{tiling}, {lanes}, {weights}>(left, right, {sizes}, finish);\n",
                 product.batches * down * across * enabled,
                 threads=tiling.threads(architecture),
-                shared_bytes=tiling.shared_bytes(product),
+                shared_bytes=tiling.shared_bytes(product.dtype),
                 headers=["gpu/gemm.h", *["gpu/group_sums.h"] * (tiling.sums is Sums.GROUP)],
                 takes_turn=True,
                 # Each of a thread's sums has its own instructions.

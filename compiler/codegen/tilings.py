@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 from compiler.architectures import Architecture
 from compiler.ir import dims
@@ -45,13 +46,35 @@ class Tiling:
     def sums_per_thread(self, architecture: Architecture) -> int:
         return self.rows * self.columns * self.deep // self.threads(architecture)
 
-    def shared_bytes(self, product: Product) -> int:
+    def shared_bytes(self, dtype: DType) -> int:
         pipeline = self.stages * (self.rows + self.columns) * self.row_bytes
         sums = self.deep * self.rows * (self.columns + 8)
-        return max(pipeline, sums * arithmetic_type(product.dtype).itemsize)
+        return max(pipeline, sums * arithmetic_type(dtype).itemsize)
 
     def __str__(self) -> str:
         return f"Tiling<{', '.join(map(str, dataclasses.astuple(self)))}>"
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """All that a choice depends on, so that a model's like layers share one. Open sizes are
+    guessed."""
+
+    dtype: DType
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    is_depth_known: bool
+
+    @classmethod
+    def of(cls, product: Product) -> "_Sizes":
+        sizes = product.batches, product.rows, product.columns, product.depth
+        batches, rows, columns, depth = map(_guess, sizes)
+        return cls(product.dtype, batches, rows, columns, depth, isinstance(product.depth, int))
+
+    def steps(self, tiling: Tiling) -> int:
+        return -(-self.depth * self.dtype.itemsize // tiling.row_bytes)
 
 
 _RATES = {Sums.PLAIN: (104, 81), Sums.MATRIX: (2700, 168), Sums.GROUP: (6100, 114)}
@@ -117,19 +140,18 @@ def choose_tilings(
     architecture: Architecture, product: Product, lanes: int
 ) -> list[tuple[Tiling, Dim]]:
     """Each tiling with a flag that is 1 for the sizes at which it is the one to launch."""
-    options = ranked(architecture, product, lanes)
+    sizes = _Sizes.of(product)
+    options = _ranked(architecture, sizes, lanes)
     if isinstance(product.rows * product.batches, int):
         return [(options[0], 1)]
     if product.batch_shape and not isinstance(product.batches, int):
         measure = product.batches * product.rows
-        cases = [(_guess(product.rows), max(n // _guess(product.rows), 1)) for n in _ROWS_TRIED]
+        cases = [dataclasses.replace(sizes, batches=max(n // sizes.rows, 1)) for n in _ROWS_TRIED]
     else:
-        measure, cases = product.rows, [(n, _guess(product.batches)) for n in _ROWS_TRIED]
-    costs = {t: [_cycles(architecture, product, t, *case) for case in cases] for t in options}
-    kept = _best_few(costs)
+        measure, cases = product.rows, [dataclasses.replace(sizes, rows=n) for n in _ROWS_TRIED]
+    winners = _winners(architecture, options, tuple(cases))
     flags: dict[Tiling, Dim] = {}
     reached: Dim = 1
-    winners = [min(kept, key=lambda t: costs[t][i]) for i in range(len(cases))]
     for i, tiling in enumerate(winners):
         if i + 1 == len(winners) or winners[i + 1] != tiling:
             beyond = dims.if_less(_ROWS_TRIED[i] * 3 // 2, measure) if i + 1 < len(winners) else 0
@@ -137,11 +159,25 @@ def choose_tilings(
     return [(tiling, flag) for tiling, flag in flags.items() if flag != 0]
 
 
-def ranked(architecture: Architecture, product: Product, lanes: int) -> list[Tiling]:
+def ranked(architecture: Architecture, product: Product, lanes: int) -> tuple[Tiling, ...]:
     """The tilings that fit, the quickest first."""
-    rows, batches = _guess(product.rows), _guess(product.batches)
-    options = _options(architecture, product, lanes)
-    return sorted(options, key=lambda t: _cycles(architecture, product, t, rows, batches))
+    return _ranked(architecture, _Sizes.of(product), lanes)
+
+
+@lru_cache
+def _ranked(architecture: Architecture, sizes: _Sizes, lanes: int) -> tuple[Tiling, ...]:
+    options = _options(architecture, sizes, lanes)
+    return tuple(sorted(options, key=lambda t: _cycles(architecture, sizes, t)))
+
+
+@lru_cache
+def _winners(
+    architecture: Architecture, options: tuple[Tiling, ...], cases: tuple[_Sizes, ...]
+) -> tuple[Tiling, ...]:
+    """For each case, the quickest of the few tilings that are worth building."""
+    costs = {t: [_cycles(architecture, case, t) for case in cases] for t in options}
+    kept = _best_few(costs)
+    return tuple(min(kept, key=lambda t: costs[t][i]) for i in range(len(cases)))
 
 
 def _best_few(costs: dict[Tiling, list[float]]) -> list[Tiling]:
@@ -166,19 +202,18 @@ def _guess(dim: Dim) -> int:
     return max(sizes(dim), 1)
 
 
-def _options(architecture: Architecture, product: Product, lanes: int) -> list[Tiling]:
+def _options(architecture: Architecture, sizes: _Sizes, lanes: int) -> list[Tiling]:
     """The tilings that fit the card, each with no more stages than it can hold and use."""
     options = []
-    for tiling in on_offer(architecture, product.dtype):
+    for tiling in on_offer(architecture, sizes.dtype):
         stages, fewest = tiling.stages, 2 + tiling.lag
-        if isinstance(product.depth, int):
-            steps = -(-product.depth * product.dtype.itemsize // tiling.row_bytes)
-            stages = min(stages, steps + 1 + tiling.lag)
+        if sizes.is_depth_known:
+            stages = min(stages, sizes.steps(tiling) + 1 + tiling.lag)
         fitting = architecture.shared_bytes // ((tiling.rows + tiling.columns) * tiling.row_bytes)
         tiling = dataclasses.replace(tiling, stages=max(min(stages, fitting), fewest))
-        step_bytes = 16 * (1 if tiling.sums is Sums.PLAIN else product.dtype.itemsize)
+        step_bytes = 16 * (1 if tiling.sums is Sums.PLAIN else sizes.dtype.itemsize)
         if (
-            tiling.shared_bytes(product) <= architecture.shared_bytes
+            tiling.shared_bytes(sizes.dtype) <= architecture.shared_bytes
             and tiling.row_bytes // tiling.deep >= step_bytes
             and tiling.columns // lanes <= tiling.threads(architecture)
         ):
@@ -186,34 +221,31 @@ def _options(architecture: Architecture, product: Product, lanes: int) -> list[T
     return options
 
 
-def _cycles(
-    architecture: Architecture, product: Product, tiling: Tiling, rows: int, batches: int
-) -> float:
+def _cycles(architecture: Architecture, sizes: _Sizes, tiling: Tiling) -> float:
     """A multiprocessor's time: its blocks' work adds up, and their waiting overlaps.
 
     The constants are a least-squares fit to `benchmarks/tilings.py` on an H100. Other cards share
     them, and differ only in how many multiprocessors and how much shared memory they have.
     """
-    blocks = batches * -(-rows // tiling.rows) * -(-_guess(product.columns) // tiling.columns)
-    turns = -(-blocks // architecture.units)
-    steps = -(-_guess(product.depth) * product.dtype.itemsize // tiling.row_bytes)
+    blocks = sizes.batches * -(-sizes.rows // tiling.rows) * -(-sizes.columns // tiling.columns)
+    turns, steps = -(-blocks // architecture.units), sizes.steps(tiling)
     area, threads = tiling.rows * tiling.columns, tiling.threads(architecture)
     products_a_cycle, bytes_a_cycle = _RATES[tiling.sums]
 
     fetching = (tiling.rows + tiling.columns) * tiling.row_bytes / 90
     reread = (tiling.rows * tiling.across + tiling.columns * tiling.down) * tiling.row_bytes
-    products = area * tiling.row_bytes // product.dtype.itemsize
+    products = area * tiling.row_bytes // sizes.dtype.itemsize
     step = math.hypot(fetching, products / products_a_cycle + reread / bytes_a_cycle)
     work = steps * (step + 0.4 * threads) + 0.08 * area * tiling.deep + 60
 
     stall = 85 * (1 - tiling.lag) + 256 / (tiling.stages - 1 - tiling.lag)
     waiting = steps * stall + 22 * area / threads
-    together = min(_resident_blocks(architecture, product, tiling), turns)
+    together = min(_resident_blocks(architecture, sizes.dtype, tiling), turns)
     return turns * work + -(-turns // together) * waiting / math.sqrt(together) + 2500
 
 
-def _resident_blocks(architecture: Architecture, product: Product, tiling: Tiling) -> int:
+def _resident_blocks(architecture: Architecture, dtype: DType, tiling: Tiling) -> int:
     threads, sums = tiling.threads(architecture), tiling.sums_per_thread(architecture)
     registers = min(sums * (2 if tiling.sums is Sums.PLAIN else 1) + 56, 255)
-    by_memory = architecture.shared_bytes // (tiling.shared_bytes(product) + 1024)
+    by_memory = architecture.shared_bytes // (tiling.shared_bytes(dtype) + 1024)
     return max(min(by_memory, 2048 // threads, 65536 // (threads * registers)), 1)

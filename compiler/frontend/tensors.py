@@ -77,6 +77,7 @@ def _shape(tensor: TensorProto | SparseTensorProto) -> tuple[int, ...]:
     return shape
 
 
+@cache
 def _is_packed(dtype: DType) -> bool:
     """Whether ONNX stores an element in less than a byte."""
     return dtype.name.startswith(("int4", "uint4", "int2", "uint2", "float4", "float6_"))

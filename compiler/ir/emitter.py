@@ -24,6 +24,7 @@ class Emitter:
         """What the nodes emitted from now on are attributed to."""
         self._nodes: list[Node] = []
         self._known: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
+        self._folded: dict[tuple[Primitive, tuple[Value, ...]], tuple[Value, ...]] = {}
 
     def region(self) -> Self:
         """An emitter for a branch or a loop's body."""
@@ -48,10 +49,17 @@ class Emitter:
             if node := scope._known.get((op, inputs)):
                 return node.outputs
             scope = scope.parent
+        # An exported model repeats its shape arithmetic in every layer.
+        if outputs := self._folded.get((op, inputs)):
+            return outputs
         types = op.infer([value.type for value in inputs])
-        if sources := fold(op, inputs, types):
-            return tuple(self.emit(source) for source in sources)
-        return self.adopt(Node.of(op, inputs, types, self.origin))
+        sources = fold(op, inputs, types)
+        if not sources:
+            return self.adopt(Node.of(op, inputs, types, self.origin))
+        outputs = tuple(self.emit(source) for source in sources)
+        if not any(_is_weight(value.op) for value in (*inputs, *outputs)):
+            self._folded[op, inputs] = outputs
+        return outputs
 
     def emit_unfolded(self, op: Primitive, *inputs: Value) -> Value:
         """For a node that a pass must see as it is, although its inputs may be constant."""
@@ -61,10 +69,9 @@ class Emitter:
 
     def adopt(self, node: Node) -> tuple[Value, ...]:
         """Append a typed node that is not to be folded, unless it has a twin here."""
-        op = node.op
         # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
-        if not isinstance(op, p.Constant) or op.array.nbytes <= _REMEMBERED_BYTES:
-            twin = self._known.setdefault((op, node.inputs), node)
+        if not _is_weight(node.op):
+            twin = self._known.setdefault((node.op, node.inputs), node)
             if twin is not node:
                 return twin.outputs
         if not _is_source(node):
@@ -89,6 +96,10 @@ class Emitter:
 
 def _is_source(node: Node) -> bool:
     return isinstance(node.op, p.Constant | p.Sizes)
+
+
+def _is_weight(op: Primitive | None) -> bool:
+    return isinstance(op, p.Constant) and op.array.nbytes > _REMEMBERED_BYTES
 
 
 def _has_effect(node: Node) -> bool:

@@ -64,7 +64,7 @@ def _dims_in(attributes: Iterable[object]) -> Iterator[Dim]:
         elif isinstance(attribute, Graph):
             for node in attribute.nodes:
                 yield from node.symbols()
-        elif dataclasses.is_dataclass(attribute):
+        elif not isinstance(attribute, int) and dataclasses.is_dataclass(attribute):
             yield from _dims_in(getattr(attribute, f.name) for f in dataclasses.fields(attribute))
 
 
@@ -140,7 +140,7 @@ class Node:
 
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that running it needs or defines."""
-        shapes = (dim for value in (*self.inputs, *self.outputs) for dim in value.shape)
+        shapes = [dim for value in (*self.inputs, *self.outputs) for dim in value.type.shape]
         return self.op.mentioned_symbols() | symbols_of(*shapes)
 
 

@@ -4,6 +4,7 @@ That is so for those with a scale for each block. As floats they would take four
 """
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Primitive, Value
@@ -11,7 +12,12 @@ from compiler.passes.rewriting import Goal, Rewriter, rewrite
 
 
 def widen_weights_in_kernels(graph: Graph, goal: Goal) -> Graph:
-    return rewrite(graph, _operands)
+    has_any = any(_is_held_in_bytes(node.op) for node in graph.walk())
+    return rewrite(graph, _operands) if has_any else graph
+
+
+def _is_held_in_bytes(op: Primitive | None) -> TypeGuard[p.Constant]:
+    return isinstance(op, p.Constant) and op.wider is not None and op.array.itemsize == 1
 
 
 def _operands(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
@@ -22,6 +28,6 @@ def _operands(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | No
 
 
 def _cast_when_read(b: Rewriter, x: Value) -> Value:
-    if not isinstance(x.op, p.Constant) or x.op.wider is None or x.op.array.itemsize > 1:
+    if not _is_held_in_bytes(x.op):
         return x
     return b.emit_unfolded(p.Cast(x.dtype), b.constant(x.op.array))

@@ -14,8 +14,8 @@ from compiler.ir.types import F16, F64, I64, Array, is_float, is_integer
 
 def _check_types(inputs: Types) -> None:
     a, b = inputs
-    fits = a.dtype == b.dtype and (is_float(a.dtype) or is_integer(a.dtype))
-    expect(fits, f"cannot multiply {a.dtype.name} by {b.dtype.name}", Category.INVALID_MODEL)
+    if a.dtype != b.dtype or not (is_float(a.dtype) or is_integer(a.dtype)):
+        expect(False, f"cannot multiply {a.dtype.name} by {b.dtype.name}", Category.INVALID_MODEL)
 
 
 def _matmul(a: Array, b: Array) -> Array:
