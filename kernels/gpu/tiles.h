@@ -89,7 +89,9 @@ struct PlainSums : WaveSums {
 
   template <int DEPTH, class Operand>
   DEVICE void add(Operand left, Operand right, int first, int lane) {
-    _Pragma("unroll 2") for (int k = first; k < first + DEPTH; k += STEP) {
+    // With many sums, one step hides its own loads, and a second only makes the build slower.
+    constexpr int TOGETHER = DOWN * ACROSS >= 64 ? 1 : 2;
+    _Pragma("unroll TOGETHER") for (int k = first; k < first + DEPTH; k += STEP) {
       Pack<T, STEP> b[ACROSS];
       UNROLL for (int j = 0; j < ACROSS; j++)
         b[j] = load_pack<STEP>(right.at(lane % 8, k, j * 8));
