@@ -22,6 +22,7 @@ Needs torch, torchvision, timm and transformers.
 import argparse
 import fcntl
 import gc
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -137,6 +138,9 @@ def prepare_peer(case: Case, setup: Setup, x: torch.Tensor) -> list[Callable[[],
     weights = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
     model(x)
     case.eager_mb = (torch.cuda.max_memory_allocated() - weights) / 1e6
+    # Imports are left out of both sides' times, and torch.compile puts these off to its first call.
+    for module in ("compile_fx", "freezing", "codegen.triton"):
+        importlib.import_module(f"torch._inductor.{module}")
     started = time.perf_counter()
     compiled = torch.compile(model, options={"freezing": True})
     compiled(x)
@@ -227,7 +231,7 @@ def main() -> None:
     parser.add_argument("--batches", default="1,32")
     parser.add_argument("--precisions", default="fp16,fp32")
     parser.add_argument("--replicas", type=Path, default=os.environ.get("FARM_REPLICAS"))
-    parser.add_argument("--jobs", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=6)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     settings = itertools.product(args.precisions.split(","), map(int, args.batches.split(",")))
