@@ -57,7 +57,7 @@ class Emitter:
         if not sources:
             return self.adopt(Node.of(op, inputs, types, self.origin))
         outputs = tuple(self.emit(source) for source in sources)
-        if not any(_is_weight(value.op) for value in (*inputs, *outputs)):
+        if not any(_is_large_constant(value.op) for value in (*inputs, *outputs)):
             self._folded[op, inputs] = outputs
         return outputs
 
@@ -70,7 +70,7 @@ class Emitter:
     def adopt(self, node: Node) -> tuple[Value, ...]:
         """Append a typed node that is not to be folded, unless it has a twin here."""
         # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
-        if not _is_weight(node.op):
+        if not _is_large_constant(node.op):
             twin = self._known.setdefault((node.op, node.inputs), node)
             if twin is not node:
                 return twin.outputs
@@ -98,7 +98,7 @@ def _is_source(node: Node) -> bool:
     return isinstance(node.op, p.Constant | p.Sizes)
 
 
-def _is_weight(op: Primitive | None) -> bool:
+def _is_large_constant(op: Primitive | None) -> bool:
     return isinstance(op, p.Constant) and op.array.nbytes > _REMEMBERED_BYTES
 
 

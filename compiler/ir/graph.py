@@ -64,6 +64,7 @@ def _dims_in(attributes: Iterable[object]) -> Iterator[Dim]:
         elif isinstance(attribute, Graph):
             for node in attribute.nodes:
                 yield from node.symbols()
+        # Most attributes are integers, and `is_dataclass` is slow to say no.
         elif not isinstance(attribute, int) and dataclasses.is_dataclass(attribute):
             yield from _dims_in(getattr(attribute, f.name) for f in dataclasses.fields(attribute))
 
