@@ -55,6 +55,7 @@ class Case:
     model: str
     batch: int
     precision: str
+    is_other: bool = False
     passed: bool = False
     kernels: int = 0
     ours_ms: float = 0
@@ -199,11 +200,6 @@ def cells_of(c: Case) -> list[object]:
     return [*cells, f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
 
 
-def _mean_of(case: Case) -> tuple[str, int, bool]:
-    """Cases with the same key share a mean."""
-    return case.precision, case.batch, case.model in OTHERS.split(",")
-
-
 def report(results: Iterable[Case]) -> list[Case]:
     """Prints each row as it arrives."""
 
@@ -217,7 +213,8 @@ def report(results: Iterable[Case]) -> list[Case]:
     for case in results:
         cases.append(case)
         row(cells_of(case))
-    for (precision, batch, _), group in itertools.groupby(cases, _mean_of):
+    groups = itertools.groupby(cases, lambda c: (c.precision, c.batch, c.is_other))
+    for (precision, batch, _), group in groups:
         ratios = [(c.peer_ms / c.ours_ms, c.graph_ms / c.ours_ms) for c in group]
         peer, graph = map(statistics.geometric_mean, zip(*ratios, strict=True))
         means = f"geometric mean {peer:.2f}, against graph {graph:.2f}"
@@ -238,7 +235,8 @@ def main() -> None:
     models = (args.models or TUNED_ON).split(",")
     todo = [Case(model, batch, precision) for precision, batch in settings for model in models]
     if not args.models:
-        todo += [Case(model, todo[0].batch, todo[0].precision) for model in OTHERS.split(",")]
+        batch, precision = todo[0].batch, todo[0].precision
+        todo += [Case(model, batch, precision, is_other=True) for model in OTHERS.split(",")]
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
