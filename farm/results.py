@@ -122,6 +122,8 @@ class Result:
     weak_reference: bool | None = None
     rule: str | None = None
     tolerance: float | None = None
+    rules_version: int | None = None
+    """The version of the rules that gave the verdict. Reports read None as version 1."""
 
     shapes: Shapes | None = None
     """Of the inputs that were timed."""

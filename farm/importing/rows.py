@@ -19,13 +19,13 @@ from farm.store import Run, RunState
 REQUIRED = ("run", "started", "model", "target", "precision", "status")
 
 _MEASURED = ("compile_s", "latency_ms", "rel_error")
-_OF_RUN = {"run": str, "commit": str, "dirty": bool, "rerun_of": str}
+_OF_RUN = {"run": str, "commit": str, "dirty": bool, "branch": str, "rerun_of": str}
 _KINDS = types_of(Result) | _OF_RUN
 _TEXTS = {name for name, kind in _KINDS.items() if kind in (str, str | None)}
 _NAMES = ("run", "model")
 _LOWER_CASE = ("target", "precision", "stage", "category")
 _LONGEST_NAME = 500  # PostgreSQL indexes no more than 2,700 bytes of a row.
-_SMALL = ("cores", "recompiles", "spills", "attempts")
+_SMALL = ("cores", "recompiles", "spills", "attempts", "rules_version")
 
 _instant = lru_cache(maxsize=1024)(instant)
 
@@ -86,6 +86,7 @@ def _row(record: Record, mark: str | None, *, is_json: bool) -> tuple[Run, Resul
         state=RunState.IMPORTED,
         commit=fields.pop("commit", None),
         dirty=fields.pop("dirty", None),
+        branch=fields.pop("branch", None),
         rerun_of=fields.pop("rerun_of", None),
     )
     return run, Result(**{"hardware": "unknown", **fields})

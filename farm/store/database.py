@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,10 +35,14 @@ class Database:
         self._url = _parse(location)
         self.name = _shown(self._url)
         self._sqlite = self._url.get_backend_name() == "sqlite"
+        self._read_only = False
         if self._sqlite:
-            _check_file(Path(self.name), create)
-            if not create and _is_archived(Path(self.name)):
-                place = Path(self.name).absolute().as_uri()
+            path = Path(self.name)
+            _check_file(path, create)
+            archived = _is_archived(path)
+            self._read_only = not create and (archived or not os.access(path, os.W_OK))
+            if self._read_only and archived:
+                place = path.absolute().as_uri()
                 self._url = self._url.set(database=place, query={"uri": "1", "immutable": "1"})
         self._engine = self._create_engine()
         try:
@@ -60,6 +65,13 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """One transaction."""
+        if self._read_only:
+            raise UsageError(f"cannot change the database {self.name}: it is read-only")
+        with self._transaction() as connection:
+            yield connection
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
         with self._connection() as connection, connection.begin():
             if self._sqlite:
                 # A transaction that reads first cannot wait for the write lock later: it fails.
@@ -105,7 +117,9 @@ class Database:
             tables = sa.inspect(connection).get_table_names()
             if tables and "alembic_version" not in tables and not create:
                 raise Missing(f"the database {self.name} is another program's: it has no results")
-            if self._sqlite:
+            if self._read_only:
+                self._switch_to_copy(connection)
+            elif self._sqlite:
                 # Lets a report read while sweeps write. The file keeps the setting.
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
@@ -114,7 +128,7 @@ class Database:
 
         settings = config.Config()
         settings.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-        with self.writing() as connection:
+        with self._transaction() as connection:
             if not self._sqlite:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             settings.attributes["connection"] = connection
@@ -125,6 +139,15 @@ class Database:
                     f"the database {self.name} has schema {_revision(connection)}, which a newer "
                     f"release or another program wrote; this release knows up to {REVISION}"
                 ) from None
+
+    def _switch_to_copy(self, connection: sa.Connection) -> None:
+        """A read-only file of an earlier release cannot be migrated, but a temporary copy can."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="farm-db-")
+        copy = str(Path(self._scratch.name, "copy.db"))
+        connection.exec_driver_sql("VACUUM INTO ?", (copy,))
+        connection.invalidate()
+        self._url = sa.URL.create("sqlite", database=copy)
+        self._engine = self._create_engine()
 
 
 def _parse(location: str) -> sa.URL:

@@ -19,6 +19,7 @@ _OF_RUN: dict[str, sa.Column[Any]] = {
     "started": runs.c.started,
     "commit": runs.c.commit,
     "dirty": runs.c.dirty,
+    "branch": runs.c.branch,
     "rerun_of": runs.c.rerun_of,
 }
 _OF_RESULT: dict[str, sa.Column[Any]] = {
@@ -93,7 +94,7 @@ def read_frame(
     # Read after the results, so that a sweep that starts meanwhile leaves no row without its run.
     of_runs = sa.select(runs.c.id, *_OF_RUN.values()).order_by(runs.c.started, runs.c.id)
     by_run = pd.DataFrame(list(connection.execute(of_runs)), columns=["id", *_OF_RUN]).astype(
-        {"run": "str", "commit": "str", "dirty": "boolean", "rerun_of": "str"}
+        {"run": "str", "commit": "str", "dirty": "boolean", "branch": "str", "rerun_of": "str"}
     )
     by_run["started"] = pd.to_datetime(by_run["started"], utc=True)
     positions = pd.Index(by_run["id"]).get_indexer(pd.Index(frame["run_id"]))

@@ -21,6 +21,7 @@ class Run:
     state: RunState
     commit: str | None = None
     dirty: bool | None = None
+    branch: str | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     jobs: int = 0

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration."""
 
 
@@ -44,6 +44,7 @@ runs = sa.Table(
     sa.Column("heartbeat", Instant),
     sa.Column("host", sa.Text),
     sa.Column("pid", sa.Integer),
+    sa.Column("branch", sa.Text),
     sa.UniqueConstraint("name", name="runs_name"),
 )
 
@@ -85,6 +86,7 @@ results = sa.Table(
     sa.Column("weak_reference", sa.Boolean),
     sa.Column("rule", sa.Text),
     sa.Column("tolerance", sa.Double),
+    sa.Column("rules_version", sa.Integer),
     sa.Column("shapes", Json),
     sa.Column("model_sha256", sa.Text),
     sa.Column("code_hash", sa.Text),

@@ -1,4 +1,6 @@
+import json
 import math
+import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -21,7 +23,6 @@ from reports.known import Known
 from tests.farm.postgres import PASSWORD
 
 NIGHT = datetime(2026, 12, 1, 2, tzinfo=UTC)
-RELEASED = sorted(Path(__file__).with_name("databases").glob("*.sql"))
 
 
 def run(name="night", days=0, **settings):
@@ -49,17 +50,52 @@ def test_every_field_of_a_result_has_a_column():
     assert {field.name for field in fields(Result)} <= set(COLUMNS)
 
 
-@pytest.mark.parametrize("dump", RELEASED, ids=lambda path: path.stem)
-def test_a_database_of_an_earlier_release_opens(dump, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript(dump.read_text())
-    with Store.open(str(tmp_path / "old.db")) as store:
+def restore(dump, path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript((Path(__file__).with_name("databases") / dump).read_text())
+    return str(path)
+
+
+def test_a_database_of_an_earlier_release_opens(tmp_path):
+    with Store.open(restore("0.1.0.sql", tmp_path / "old.db")) as store:
         rows = {row["model"]: row for row in store.rows(["kept"])}
         (pending,) = store.pending_jobs("kept").values()
         assert [known.url for known in store.known_failures()] == ["https://example.org/7"]
     assert (rows["good"]["status"], rows["good"]["latency_samples_ms"]) == ("pass", [1.5, 2.5])
     assert rows["bad"]["blockers"][0]["operator"] == "Foo"
     assert Job.from_json(pending).hints.shapes == ({"x": (1, 8)},)
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_known_failures_of_an_earlier_release_still_hold(cli, tmp_path, monkeypatch, writable):
+    path = Path(restore("0.1.0-nights.sql", tmp_path / "farm.db"))
+    before = path.read_bytes()
+    if not writable:
+        monkeypatch.setattr("os.access", lambda _, mode: mode != os.W_OK)
+    rows = json.loads(cli("results", "--all", "--format", "json").out)
+    assert [(row["rules_version"], row["branch"]) for row in rows] == [(1, None)] * 12
+    report = json.loads(cli("report", "--since", "night-0", "--format", "json").out)
+    assert {change["model"] for change in report["known"]} == {"refused", "wrong"}
+    assert [change["model"] for change in report["regressions"]] == ["crashes"]
+    assert {group["first_run"] for group in report["failures"]} == {"night-1"}
+    assert cli("known", "remove", report["known"][0]["signatures"][0]).code == (
+        0 if writable else 2
+    )
+    assert (path.read_bytes() == before) != writable
+
+
+@pytest.mark.parametrize("migrated", [True, False])
+def test_a_run_deleted_by_hand_leaves_nothing_to_the_next(tmp_path, migrated):
+    path = restore("0.1.0.sql", tmp_path / "old.db")
+    if migrated:
+        Store.open(path).close()
+    with closing(sqlite3.connect(path)) as shell, shell:
+        shell.execute("DELETE FROM runs")
+    with Store.open(path) as store:
+        store.start_run(run(), [{}])
+        store.finish_job("night", 0, result("good", latency_samples_ms=(7.0,)))
+        assert [row["latency_samples_ms"] for row in store.rows(["night"])] == [[7.0]]
+        assert store.pending_jobs("night") == {}
 
 
 def test_a_database_of_a_later_release_is_refused(tmp_path):
