@@ -18,6 +18,7 @@ from typing import Any, Self
 from farm.errors import UsageError
 from farm.files import read_text
 from farm.results import OWN_ENGINE, Status
+from model_zoo.sizes import parse_size
 
 FILE_NAME = "farm.toml"
 VERSION = 1
@@ -91,8 +92,6 @@ def _seconds(value: object) -> float:
 
 
 def _size(value: object) -> int:
-    from model_zoo import parse_size
-
     try:
         return parse_size(str(value))
     except ValueError:

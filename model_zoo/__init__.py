@@ -1,49 +1,21 @@
 """Models to test: where they come from, their stored test data, and inputs for those without.
 
 The driver turns sources into references with `resolve`; a worker turns one into files with `fetch`.
+
+The exported names are listed in `api` and imported on first use. A command that needs only a small
+module of this package, such as `text`, therefore starts without importing ONNX.
 """
 
-from model_zoo.cache import Cache
-from model_zoo.catalog import ZOO_REPO
-from model_zoo.errors import FetchError, HintError, SourceError
-from model_zoo.fetching import download_size, fetch, is_cached, pull
-from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
-from model_zoo.model import Array, Feed, Model, Value
-from model_zoo.refs import Filter, ModelRef, Origin, Shape
-from model_zoo.settings import Settings
-from model_zoo.sizes import format_size, parse_size
-from model_zoo.sources import resolve, resolve_one
-from model_zoo.stored import DataSet, data_sets
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "STYLES",
-    "ZOO_REPO",
-    "Array",
-    "Cache",
-    "DataSet",
-    "Feed",
-    "FetchError",
-    "Filter",
-    "HintError",
-    "InputGenerator",
-    "InputHints",
-    "Model",
-    "ModelRef",
-    "Origin",
-    "Settings",
-    "Shape",
-    "SourceError",
-    "Style",
-    "Value",
-    "data_sets",
-    "download_size",
-    "fetch",
-    "format_size",
-    "is_cached",
-    "parse_size",
-    "pinned_shapes",
-    "pull",
-    "resolve",
-    "resolve_one",
-    "sample_feed",
-]
+if TYPE_CHECKING:
+    from model_zoo.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        # `from model_zoo import hub` asks here first, and imports the submodule if we decline.
+        if name.startswith("_") or find_spec(f"{__name__}.{name}"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("model_zoo.api"), name)

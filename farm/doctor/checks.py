@@ -15,8 +15,8 @@ import psutil
 import compiler
 import model_zoo
 from farm.config import Config
+from farm.doctor.cases import elementwise
 from farm.doctor.findings import Finding, State, examine
-from farm.doctor.specimens import elementwise
 from farm.errors import FarmError
 from farm.jobs import machine
 from farm.provenance import package_version

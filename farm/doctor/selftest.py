@@ -1,12 +1,12 @@
-"""Runs each specimen on a target, and on `ref`."""
+"""Runs each case on a target, and on `ref`."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import compiler
 from farm import verdicts
+from farm.doctor.cases import CASES, Case
 from farm.doctor.findings import Finding, State, examine
-from farm.doctor.specimens import SPECIMENS, Specimen
 
 PRECISIONS = ("fp32", "fp16")
 
@@ -15,18 +15,18 @@ _SECONDS = 120.0
 
 def self_test(target: str) -> Iterator[Finding]:
     """A fault may leave a GPU's context unusable, so each check has a process of its own."""
-    for make in SPECIMENS:
+    for make in CASES:
         for precision in PRECISIONS:
             look = partial(check, make(), target, precision)
             yield examine(f"{make.__name__} {precision}", look, _SECONDS)
 
 
-def check(specimen: Specimen, target: str, precision: str) -> tuple[State, str]:
+def check(case: Case, target: str, precision: str) -> tuple[State, str]:
     try:
-        reference = compiler.compile(specimen.model, "ref").run(specimen.feed)
-        program = compiler.compile(specimen.model, target, precision)
+        reference = compiler.compile(case.model, "ref").run(case.feed)
+        program = compiler.compile(case.model, target, precision)
         # The first run launches kernels one by one; later ones replay a graph.
-        runs = [program.run(specimen.feed) for _ in range(3)]
+        runs = [program.run(case.feed) for _ in range(3)]
     except compiler.Error as error:
         return State.PROBLEM, str(error)
     worst = 0.0

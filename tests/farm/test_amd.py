@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from farm.doctor.specimens import attention
+from farm.doctor.cases import attention
 from tests.compiler.gpus import standin
 from tests.environment import zoo_data
 from tests.farm.harness import write_model

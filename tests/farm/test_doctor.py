@@ -7,8 +7,8 @@ import pytest
 import compiler
 from compiler.toolchains.sources import KERNELS, included_files
 from farm.doctor import checks, selftest
+from farm.doctor.cases import CASES, elementwise
 from farm.doctor.findings import State, examine
-from farm.doctor.specimens import SPECIMENS, elementwise
 from model_zoo import ZOO_REPO
 from tests.compiler.gpus import standin
 from tests.compiler.gpus.toolchains import real_toolchain
@@ -100,11 +100,11 @@ def test_the_self_test_notices_a_wrong_answer(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_specimens_use_every_template():
+def test_the_cases_use_every_template():
     used = set()
     for target in ("hip:gfx942", "cuda:sm_90"):
         real_toolchain(target.partition(":")[2])
-        for make in SPECIMENS:
+        for make in CASES:
             plan = compiler.compile(make().model, target, "fp16")._compiled.body
             for launch in plan.main.launches():
                 used |= included_files(launch.kernel.source).keys()
@@ -117,6 +117,6 @@ def test_the_self_test_goes_on_after_a_fault_and_names_what_failed(farm, tmp_pat
     arguments = ("doctor", "--self-test", "--target", "hip")
     found = by_subject(farm.json(*arguments, code=1, **rocm, STANDIN_FAULT="attention"))
     failed = {subject: detail for subject, (state, detail) in found.items() if state != "ok"}
-    assert len(found) == 1 + 2 * len(SPECIMENS)
+    assert len(found) == 1 + 2 * len(CASES)
     assert failed and all(subject.startswith("attention") for subject in failed)
     assert all("Memory access fault by GPU" in detail for detail in failed.values())

@@ -13,7 +13,7 @@ from compiler.errors import Category, Error
 from compiler.runtime.driver import Call
 from compiler.runtime.hip import HipDriver, find_card
 from compiler.toolchains.hiprtc import Hiprtc
-from farm.doctor.specimens import elementwise
+from farm.doctor.cases import elementwise
 from tests.compiler.gpus.kernels import Module, kernels_of
 from tests.compiler.gpus.standin.machine import machine
 
@@ -84,17 +84,17 @@ def misuse_is_an_error():
 
 
 def a_program_runs_profiles_and_gives_everything_back():
-    specimen = elementwise()
-    expected = compiler.compile(specimen.model, "ref").run(specimen.feed)
+    case = elementwise()
+    expected = compiler.compile(case.model, "ref").run(case.feed)
     gc.collect()
     handles, allocations = set(machine().handles), set(machine().device_memory)
-    program = compiler.compile(specimen.model, "hip")
+    program = compiler.compile(case.model, "hip")
     for _ in range(3):
-        for actual, wanted in zip(program.run(specimen.feed), expected, strict=True):
+        for actual, wanted in zip(program.run(case.feed), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, atol=1e-5)
-    assert all(each.ms > 0 for each in program.profile(specimen.feed))
+    assert all(each.ms > 0 for each in program.profile(case.feed))
     assert all(each.registers for each in program.kernels)
-    assert program.to_device(specimen.feed)["x"].__dlpack_device__() == (10, 0)
+    assert program.to_device(case.feed)["x"].__dlpack_device__() == (10, 0)
     del program
     gc.collect()
     left = {type(machine().handles[each]).__name__ for each in set(machine().handles) - handles}

@@ -12,8 +12,8 @@ from compiler.codegen import gpu_gemm, tilings
 from compiler.runtime import sim
 from farm import verdicts
 from farm.doctor import selftest
+from farm.doctor.cases import CASES, attention, convolution, large_gemms, matmul
 from farm.doctor.findings import State
-from farm.doctor.specimens import SPECIMENS, attention, convolution, large_products, matmul
 from tests.compiler.gpus.kernels import AMD
 from tests.compiler.gpus.matrix import PRECISIONS, inspect
 from tests.compiler.gpus.toolchains import real_toolchain
@@ -54,7 +54,7 @@ def test_a_small_transformer_passes_on_the_simulator(settings, architecture, pre
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [*AMD, "sm_80", "sm_90"])
 def test_every_template_is_right_on_the_simulator(architecture):
-    for make in SPECIMENS:
+    for make in CASES:
         state, detail = selftest.check(make(), f"sim:{architecture}", "fp16")
         assert state is State.OK, f"{make.__name__}: {detail}"
 
@@ -68,9 +68,9 @@ def test_a_kernel_is_held_to_its_own_buffers(monkeypatch):
         return dataclasses.replace(launch, sizes=tuple(sizes))
 
     monkeypatch.setattr(sim, "_with_extents", shortened)
-    specimen = SPECIMENS[0]()
+    case = CASES[0]()
     with pytest.raises(compiler.Error, match="out of bounds: it writes"):
-        compiler.compile(specimen.model, "sim:gfx942").run(specimen.feed)
+        compiler.compile(case.model, "sim:gfx942").run(case.feed)
 
 
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
@@ -89,10 +89,10 @@ def test_tiled_kernels_use_the_matrix_cores_and_spill_nothing(architecture, prec
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "gfx1201"])
 def test_attention_with_the_widest_heads_is_fused_right_and_spills_nothing(architecture):
     real_toolchain(architecture)
-    specimen = attention(head=128)
-    state, detail = selftest.check(specimen, f"sim:{architecture}", "fp16")
+    case = attention(head=128)
+    state, detail = selftest.check(case, f"sim:{architecture}", "fp16")
     assert state is State.OK and "attention" in detail, detail
-    assert inspect(specimen.model, architecture, "fp16").problems == []
+    assert inspect(case.model, architecture, "fp16").problems == []
 
 
 @pytest.mark.slow
@@ -104,7 +104,7 @@ def test_no_tile_that_a_card_may_be_given_spills(monkeypatch, architecture, prec
 
     real_toolchain(architecture)
     monkeypatch.setattr(gpu_gemm, "choose_tilings", every_tiling)
-    found = inspect(large_products().model, architecture, precision)
+    found = inspect(large_gemms().model, architecture, precision)
     assert found.problems == []
     assert found.tiled > 8
 

@@ -14,24 +14,24 @@ from model_zoo import Array
 
 
 @dataclass(frozen=True)
-class Specimen:
+class Case:
     model: onnx.ModelProto
     feed: dict[str, Array]
 
 
-def _specimen(
+def _case(
     body: str, feed: dict[str, Array], outputs: str, weights: dict[str, Array] | None = None
-) -> Specimen:
+) -> Case:
     """`body` is in ONNX's text syntax."""
     results = ", ".join(outputs.split())
     header = '<ir_version: 10, opset_import: ["": 21]>'
-    model = onnx.parser.parse_model(f"{header} specimen () => ({results}) {{ {body} }}")
+    model = onnx.parser.parse_model(f"{header} case () => ({results}) {{ {body} }}")
     for name, array in feed.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
     for name, array in (weights or {}).items():
         model.graph.initializer.append(numpy_helper.from_array(array, name))
-    return Specimen(model, feed)
+    return Case(model, feed)
 
 
 def _noise(*shape: int, scale: float = 1) -> Array:
@@ -44,8 +44,8 @@ def _integers(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
-def elementwise() -> Specimen:
-    return _specimen(
+def elementwise() -> Case:
+    return _case(
         """
         sum = Add(x, row)
         erf = Erf(sum)
@@ -60,8 +60,8 @@ def elementwise() -> Specimen:
     )
 
 
-def reductions() -> Specimen:
-    return _specimen(
+def reductions() -> Case:
+    return _case(
         """
         short = Softmax(x)
         long = LayerNormalization(wide, scale)
@@ -77,8 +77,8 @@ def reductions() -> Specimen:
     )
 
 
-def matmul() -> Specimen:
-    return _specimen(
+def matmul() -> Case:
+    return _case(
         """
         dense = Gemm(x, weight, bias)
         active = Relu(dense)
@@ -96,9 +96,9 @@ def matmul() -> Specimen:
     )
 
 
-def large_products() -> Specimen:
+def large_gemms() -> Case:
     """Enough work to fill a card, which makes the compiler choose its larger tiles."""
-    return _specimen(
+    return _case(
         """
         dense = MatMul(x, weight)
         summed = Conv<pads = [1, 1, 1, 1]>(image, filters, bias)
@@ -114,10 +114,10 @@ def large_products() -> Specimen:
     )
 
 
-def quantised() -> Specimen:
+def quantised() -> Case:
     """Sums up to 2**24, which matrix cores must get exactly, and deeper ones that they cannot."""
     draw = np.random.default_rng(0).integers
-    return _specimen(
+    return _case(
         """
         near = MatMulInteger(x, weight)
         deep = MatMulInteger(long, tall)
@@ -131,8 +131,8 @@ def quantised() -> Specimen:
     )
 
 
-def convolution() -> Specimen:
-    return _specimen(
+def convolution() -> Case:
+    return _case(
         """
         stem = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(image, first, bias)
         active = Relu(stem)
@@ -152,8 +152,8 @@ def convolution() -> Specimen:
     )
 
 
-def attention(head: int = 64) -> Specimen:
-    return _specimen(
+def attention(head: int = 64) -> Case:
+    return _case(
         """
         turned = Transpose<perm = [0, 1, 3, 2]>(keys)
         scores = MatMul(queries, turned)
@@ -173,9 +173,9 @@ def attention(head: int = 64) -> Specimen:
     )
 
 
-def selection() -> Specimen:
+def selection() -> Case:
     corners = np.abs(_noise(1, 300, 2, scale=40)).round()
-    return _specimen(
+    return _case(
         """
         largest, places = TopK(x, k)
         positive = Greater(x, zero)
@@ -204,12 +204,12 @@ def selection() -> Specimen:
     )
 
 
-SPECIMENS = (
+CASES = (
     elementwise,
     reductions,
     matmul,
     convolution,
-    large_products,
+    large_gemms,
     quantised,
     attention,
     selection,
