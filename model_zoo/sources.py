@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from model_zoo import catalog, starter
 from model_zoo.cache import Cache, key_of
 from model_zoo.errors import FetchError, SourceError
-from model_zoo.lists import read_list
+from model_zoo.lists import listed_path, read_list
 from model_zoo.local import is_model_file, local_refs, stem
 from model_zoo.naming import with_unique_names
 from model_zoo.refs import ModelRef, Origin, RemoteFile, Repository, matches
@@ -141,7 +141,7 @@ def _listed_source(text: str, folder: Path) -> str:
         raise SourceError("a list cannot include another list")
     if text == "starter" or _SCHEME.fullmatch(text):
         return text
-    path = folder.absolute() / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111
+    path = listed_path(text, folder)
     if os.path.lexists(path) or not _is_bare_name(text):
         return str(path)
     return f"starter:{text}" if text.endswith(starter.SUFFIX) else f"zoo:{text}"

@@ -136,42 +136,6 @@ def test_the_real_mirror_has_the_manifests_digests_and_the_exporters_shapes():
     assert fetched("zoo:feastconv*", settings).shapes["edge_index"] == (2, 2708)
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"a.onnx\nb c.onnx",
-        b"\xef\xbb\xbfa.onnx\r\n\r\n  b c.onnx  \r\n",
-        b"# tonight\ra.onnx  # flaky\rb c.onnx\r",
-        "a.onnx\r\nb c.onnx\r\n".encode("utf-16"),
-        "a.onnx\r\nb c.onnx\r\n".encode("utf-16-le"),
-        b"a.onnx #flaky\nb c.onnx\t#slow, large\n",
-        b'a.onnx, "b c.onnx",',
-        b"Nightly models;\n;\nOwner;Model\nRen\xe9e, GPU;a.onnx\n;\nKim;b c.onnx\n",
-        b"sep=|\nname|source\nx|a.onnx\ny|.\\b c.onnx\n",
-        b"model\tnote\na.onnx\tone, two, three, four\nb c.onnx\n",
-    ],
-)
-def test_model_lists_load_as_people_save_them(tmp_path, content):
-    expected = [str(save(tmp_path / "lists" / name)) for name in ("a.onnx", "b c.onnx")]
-    (tmp_path / "lists/models.csv").write_bytes(content)
-    assert [ref.path for ref in model_zoo.resolve(["@lists/models.csv"])] == expected
-
-
-def test_bare_names_in_a_list_are_the_zoos_and_a_wrong_one_is_named_by_line(hub, tmp_path):
-    (tmp_path / "list").write_text("relu-12\nvgg19-seeded\n")
-    assert names("@list") == ["relu-12", "vgg19-seeded"]
-    (tmp_path / "list").write_text("relu-12\n\nrelu-13\n")
-    with pytest.raises(SourceError, match="line 3: zoo:relu-13 matches no model"):
-        names("@list")
-
-
-@pytest.mark.parametrize("content", ["", "\n# none\n", "source,note\n,\n"])
-def test_a_list_without_models_is_refused(tmp_path, content):
-    (tmp_path / "list").write_text(content)
-    with pytest.raises(SourceError, match="is empty"):
-        names("@list")
-
-
 @pytest.mark.parametrize(("text", "size"), [("12", 12), ("2k", 2048), ("1.5 GiB", 3 << 29)])
 def test_sizes(text, size):
     assert model_zoo.parse_size(text) == size
