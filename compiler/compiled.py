@@ -22,4 +22,6 @@ class Compiled:
 
 def kernels_of(block: Block) -> list[Kernel]:
     """Each once, in the order of their first launches."""
-    return list({launch.kernel.name: launch.kernel for launch in block.launches()}.values())
+    kernels = [launch.kernel for launch in block.launches()]
+    kernels += [launch.wide.kernel for launch in block.launches() if launch.wide]
+    return list({kernel.name: kernel for kernel in kernels}.values())

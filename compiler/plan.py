@@ -57,6 +57,15 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class WideVariant:
+    """A GPU kernel with 64-bit indices, for the sizes at which its 32-bit twin might overflow."""
+
+    kernel: Kernel
+    bound: Dim
+    """No integer in the kernel is larger than this, so under 2**31 the twin is safe."""
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     buffers: tuple[Buffer, ...]
@@ -66,6 +75,9 @@ class Launch:
     blocks: Dim
     """Along x; on a CPU, tasks. With none, the launch is skipped."""
     origins: tuple[Origin, ...]
+    wide: WideVariant | None = None
+    limited: tuple[Dim, ...] = ()
+    """Sizes that the kernel can hold only in 32 bits. If one reaches 2**31, the run is refused."""
 
 
 STATUS = Buffer(I32, (1,))
@@ -84,7 +96,7 @@ class Stretch:
     creates: tuple[Buffer, ...]
     """The buffers written here that later steps use."""
     largest: tuple[Dim, ...] = ()
-    """Sizes that the kernels index with 32 bits. If one reaches 2**31, the run is refused."""
+    """The `limited` sizes of all the launches."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ DEFINE_BITCAST(bits_f16, u16, half)
 #undef DEFINE_BITCAST
 
 // Rounds down. Anything divided by zero is zero, as it is for dimensions.
+#ifdef __cplusplus
+template <class ix>
+#endif
 DEVICE ix floor_div(ix a, ix b) {
   if (b == 0) return 0;
   ix q = a / b;

@@ -11,12 +11,11 @@ _TYPICAL_SIZE = 64
 """Stands for every symbol when buffers are compared. A wrong guess costs only memory."""
 
 
-def plan_stretch(launches: Sequence[Launch], kept: Sequence[Buffer], gpu: bool) -> Stretch:
+def plan_stretch(launches: Sequence[Launch], kept: Sequence[Buffer]) -> Stretch:
     """`kept` are the buffers that this stretch makes and later steps use."""
     last_use = {buffer: i for i, launch in enumerate(launches) for buffer in launch.buffers}
     slots = _share(launches, last_use, {*kept, STATUS})
-    sizes = dict.fromkeys(dims.product(buffer.shape) for buffer in last_use)
-    largest = tuple(n for n in sizes if gpu and dims.bounds(n)[1] >= 2**31)
+    largest = tuple({size: None for launch in launches for size in launch.limited})
     return Stretch(tuple(launches), slots, tuple(kept), largest)
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from compiler.codegen.function import Function
+from compiler.codegen.index_range import INT32_MAX, has_remainder
 from compiler.ir import dims
 from compiler.ir.dims import Atom, Compound, Dim, Symbol
 
@@ -157,6 +158,7 @@ class Body:
     @contextmanager
     def team_loop(self, parent: Scope, extent: Dim, team: int) -> Iterator[tuple[Scope, Symbol]]:
         """A loop whose iterations `team` threads share; `member` is this one's place among them."""
+        self.expect_index(extent + team)
         with self.loop(parent, dims.ceil_div(extent, team)) as (scope, turn):
             name = self.name("n")
             scope.items.append(f"ix {name} = {turn} * {team} + member;")
@@ -166,6 +168,7 @@ class Body:
 
     def variable(self, term: Term, extent: Dim) -> Symbol:
         """A symbol for `term`, which is in `range(extent)`."""
+        self.expect_index(extent)
         symbol = Symbol.below(term.text, extent)
         self._atoms[symbol] = term
         self._variables.add(symbol)
@@ -186,9 +189,38 @@ class Body:
     # Index arithmetic.
 
     def index(self, dim: Dim) -> Term:
+        """The value of `dim`. The kernel's index type is made wide enough for all its terms."""
         if dim not in self._indices:
-            self._indices[dim] = self._index(dim)
+            wraps = self._may_overflow(dim) and _is_proved_to_fit(dim)
+            if not wraps:
+                self.expect_index(dim)
+            self._indices[dim] = self._index(dim, wraps)
         return self._indices[dim]
+
+    def offset(self, dim: Dim, elements: Dim) -> Term:
+        """The value of `dim`, which is used only where it is in `range(elements)`.
+
+        Arithmetic modulo 2**32 gives that value however large the terms are, so the index type
+        has only to hold `elements`.
+        """
+        if dim in self._indices or not self._may_overflow(dim):
+            return self.index(dim)
+        self.expect_index(elements)
+        return self._index(dim, wraps=True)
+
+    def expect_index(self, dim: Dim) -> None:
+        """Makes the kernel's index type wide enough for `dim` and for each of its terms."""
+        if self.gpu:
+            self.function.indices.include(self.magnitude(dim))
+
+    def magnitude(self, dim: Dim) -> Dim:
+        return self.function.indices.magnitude(dim, self.is_fixed)
+
+    def _may_overflow(self, dim: Dim) -> bool:
+        """Whether `dim` has terms that cancel, and that 32 bits may not hold."""
+        if not self.gpu or self.is_fixed(dim) or not has_remainder(dim):
+            return False
+        return dims.bounds(self.magnitude(dim))[1] > INT32_MAX
 
     def _known_size(self, dim: Dim) -> Term:
         """A literal if it can be, even in a function for any size."""
@@ -211,7 +243,7 @@ class Body:
     def varies(self, dim: Dim) -> bool:
         return any(s in self._variables and self._atoms[s].varies for s in dims.symbols_of(dim))
 
-    def _index(self, dim: Dim) -> Term:
+    def _index(self, dim: Dim, wraps: bool) -> Term:
         if self.is_fixed(dim):
             return self.fixed(self.function.size(dim), "ix")
         if isinstance(dim, Atom):
@@ -222,31 +254,34 @@ class Body:
             scale = coefficient * dims.product(atom for atom in monomial if atom not in moving)
             scales[moving] = scales.get(moving, 0) + scale
         products = [
-            [self.index(factor) for factor in (*moving, scale) if factor != 1 or not moving]
+            [*map(self.index, moving), self._index(scale, wraps)]
+            if scale != 1 or not moving
+            else [*map(self.index, moving)]
             for moving, scale in scales.items()
         ]
         steady = [factors for factors in products if not any(term.varies for term in factors)]
         if len(steady) not in (0, len(products)):
-            products = [[self._sum(steady)], *(each for each in products if each not in steady)]
-        return self._sum(products)
+            others = (each for each in products if each not in steady)
+            products = [[self._sum(steady, wraps)], *others]
+        return self._sum(products, wraps)
 
-    def _sum(self, products: list[list[Term]]) -> Term:
+    def _sum(self, products: list[list[Term]], wraps: bool) -> Term:
         operands = [term for factors in products for term in factors]
         if len(operands) == 1:
             return operands[0]
-        template = " + ".join(" * ".join(["{}"] * len(factors)) for factors in products)
-        return self.let("ix", template, *operands)
+        factor = "(ux){}" if wraps else "{}"
+        template = " + ".join(" * ".join([factor] * len(factors)) for factors in products)
+        return self.let("ix", f"(ix)({template})" if wraps else template, *operands)
 
     def _compound(self, atom: Compound) -> Term:
         if atom.function is dims.Function.FLOOR_DIV:
             a, b = atom.operands
             if dims.is_at_most(0, a) and self.is_fixed(b) and dims.bounds(b)[0] >= 0:
                 # A divisor is zero only for an empty tensor, whose loads are switched off.
-                unsigned = "u32" if self.gpu else "u64"
-                template = f"(ix)(({unsigned}){{}} / ({unsigned}){{}})"
+                template = "(ix)((ux){} / (ux){})"
                 divisor = self._known_size if self.varies(a) else self.index
                 return self.let("ix", template, self.index(a), divisor(dims.maximum(b, 1)))
-            return self.let("ix", "floor_div({}, {})", self.index(a), self.index(b))
+            return self.let("ix", "floor_div((ix){}, (ix){})", self.index(a), self.index(b))
         test = {"min": "{0} < {1}", "max": "{0} > {1}", "broadcast": "{0} != 1"}[
             atom.function.value
         ]
@@ -313,3 +348,7 @@ class Body:
         if not loop.independent:
             return ""
         return f'_Pragma("omp simd {" ".join(loop.clauses)}") ' if loop.clauses else "SIMD "
+
+
+def _is_proved_to_fit(dim: Dim) -> bool:
+    return bool(dims.is_at_most(dim, INT32_MAX) and dims.is_at_most(-INT32_MAX, dim))

@@ -46,7 +46,8 @@ class Flat:
         count, each = self.body.index(self._units).text, self.body.index(self._each).text
         header = f"for (ix unit = first * {each}; unit < end * {each} && unit < {count}; unit++)"
         if self.body.gpu:
-            self.body.top.items.append(f"ix unit = block_index() * {each} + thread_index();")
+            self.body.expect_index(self._units + self._each)
+            self.body.top.items.append(f"ix unit = (ix)block_index() * {each} + thread_index();")
             header = f"if (unit < {count})"
         with self.body.block(self.body.top, header) as scope:
             self.elements.scope = scope
@@ -106,7 +107,8 @@ class Call:
 
     def sizes(self, *sizes: Dim) -> str:
         """As arguments, so that one kernel serves all calls whose hooks are the same."""
-        return ", ".join(f"(ix){self.function.argument(size)}" for size in sizes)
+        self.function.limit(*sizes)
+        return ", ".join(f"(i32){self.function.argument(size)}" for size in sizes)
 
     def memory(self, buffer: Buffer, element: str) -> str:
         """Scratch memory, or the result. Scratch counts as written by all that use it, so it has a
@@ -117,6 +119,13 @@ class Call:
         self, kind: str, header: str, call: str, blocks: Dim, threads: int, shared_bytes: int = 0
     ) -> Launch:
         text = f"{self._text}  {call};\n"
+        self.function.limit_buffers()
         return self.function.launch(
-            kind, text, blocks, threads=threads, shared_bytes=shared_bytes, headers=[header]
+            kind,
+            text,
+            blocks,
+            threads=threads,
+            shared_bytes=shared_bytes,
+            headers=[header],
+            is_template=True,
         )

@@ -4,16 +4,18 @@ import hashlib
 from collections.abc import Sequence
 
 from compiler.architectures import Architecture
+from compiler.codegen.index_range import INT32_MAX, IndexRange
 from compiler.codegen.scalars import stored_as
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Origin
-from compiler.plan import Buffer, Kernel, Launch
+from compiler.plan import Buffer, Kernel, Launch, WideVariant
 
 NAME = "@"
 """Stands for the kernel's name in its source, from which the name is derived."""
 
 _SMALL_SIZE = 4
+_WIDE_INDICES = "  typedef i64 ix;\n  typedef u64 ux;\n"
 
 _PREFETCHED_BYTES = 128 << 10
 """A larger weight is likely a table, of which little is read."""
@@ -29,6 +31,8 @@ class Function:
         """With `any_size`, known sizes are arguments too, so that more launches share a kernel."""
         self.architecture = architecture
         self.any_size = any_size
+        self.indices = IndexRange()
+        self._limited: dict[Dim, None] = {}
         self._trailing: tuple[Dim, ...] = ()
         self._origins = tuple(origins)
         self._buffers: dict[Buffer, str] = {}
@@ -45,6 +49,13 @@ class Function:
         if isinstance(dim, int) and (self._is_small(dim) if self.any_size else abs(dim) < 2**31):
             return str(dim) if dim >= 0 else f"({dim})"
         return f"(ix){self.argument(dim)}"
+
+    def limit(self, *sizes: Dim) -> None:
+        """Records sizes that a template holds in 32 bits, whatever the kernel's index type."""
+        self._limited.update({size: None for size in sizes if dims.bounds(size)[1] > INT32_MAX})
+
+    def limit_buffers(self) -> None:
+        self.limit(*(dims.product(buffer.shape) for buffer in self._buffers))
 
     def _is_small(self, size: int) -> bool:
         """These decide which instructions a loop is made of."""
@@ -104,8 +115,14 @@ class Function:
         preamble: str = "",
         takes_turn: bool = False,
         effort: int = 1,
+        is_template: bool = False,
     ) -> Launch:
-        """`takes_turn` says that a GPU kernel's template calls `take_turn` itself."""
+        """`takes_turn` says that a GPU kernel's template calls `take_turn` itself.
+
+        Where open sizes decide whether 32-bit indices are enough, a kernel is built with both
+        widths. One that `is_template` is slow to build and has its index arithmetic outside its
+        inner loops, so it is built only with 64 bits.
+        """
         if self.architecture.is_gpu:
             headers = headers or ["gpu/gpu.h"]
             head = f"KERNEL({threads}) {NAME}({', '.join(self.parameters())}) {{\n"
@@ -114,14 +131,23 @@ class Function:
             head = f"void {NAME}(const i64* arguments, i64 first, i64 end, void* workspace) {{\n"
             head += self.unpacked()
         includes = "".join(f'#include "{name}"\n' for name in (self.architecture.header, *headers))
-        source = f"{includes}{preamble}{head}{body}}}\n"
-        digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
-        name = f"{kind}_{digest[:16]}"
+
+        def kernel(is_wide: bool) -> Kernel:
+            source = f"{includes}{preamble}{head}{_WIDE_INDICES * is_wide}{body}}}\n"
+            digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
+            name = f"{kind}_{digest[:16]}"
+            return Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes, effort)
+
+        bound = self.indices.bound
+        may_overflow = dims.bounds(bound)[1] > INT32_MAX
+        has_both = may_overflow and not is_template and not isinstance(bound, int)
         return Launch(
-            Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes, effort),
+            kernel(may_overflow and not has_both),
             tuple(self._buffers),
             tuple(self._written),
             (*(dim for _, dim in self._sizes.values()), *self._trailing),
             blocks,
             self._origins,
+            WideVariant(kernel(True), bound) if has_both else None,
+            tuple(self._limited),
         )

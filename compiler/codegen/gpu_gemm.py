@@ -26,6 +26,9 @@ from compiler.schedule.contractions import (
 from compiler.schedule.fusion import Group, is_weight
 from compiler.schedule.indexing import Index, aligned
 
+_LARGEST_TILE = 4096
+"""The templates round their sizes up to whole tiles, none of which is longer than this."""
+
 
 def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
     hooks, architecture = _Hooks(context, group), context.architecture
@@ -48,6 +51,7 @@ def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
                 shared_bytes=tiling.shared_bytes(product.dtype),
                 headers=["gpu/gemm.h", *["gpu/group_sums.h"] * (tiling.sums is Sums.GROUP)],
                 takes_turn=True,
+                is_template=True,
                 # Each of a thread's sums has its own instructions.
                 effort=3 + tiling.sums_per_thread(architecture) // 16,
             )
@@ -73,6 +77,7 @@ def generate_attention(context: Context, group: Group) -> list[Launch]:
         shared_bytes=attention_tile(architecture, product.depth, width) or 0,
         headers=["gpu/attention.h"],
         takes_turn=True,
+        is_template=True,
         effort=7,
     )
     return [launch]
@@ -90,6 +95,8 @@ class _Hooks:
         self.context, self.group = context, group
         self.product = Product(group.anchor)
         self.function: Function = context.function(group)
+        sizes = self.product.rows, self.product.columns, self.product.depth
+        self.function.limit(*(size + _LARGEST_TILE for size in sizes))
 
     def operands(self, *names: str) -> str:
         named = zip(names, self.product.operands(), strict=True)
@@ -111,8 +118,13 @@ class _Hooks:
             depth_parts.append(sum(term for term in terms if not by_depth.is_fixed(term)))
             row_parts.append(whole - depth_parts[-1])
             assert by_row.is_fixed(depth_parts[-1]), "the layout left a row and a depth entangled"
-        place = f"Place<{len(operand.padded_axes)}>"
-        limits = ", ".join(function.size(operand.value.shape[i]) for i in operand.padded_axes)
+        function.indices.include(
+            by_row.magnitude(row_parts[0]) + by_depth.magnitude(depth_parts[0])
+        )
+        place = f"Place<ix, {len(operand.padded_axes)}>"
+        limits = ", ".join(
+            f"(i32){function.size(operand.value.shape[i])}" for i in operand.padded_axes
+        )
         return (
             f"operand({function.buffer(self.context.buffer(source))},\n"
             f"  [=](ix batch, ix row) {{\n{_returning(by_row, place, row_parts)}  }},\n"
@@ -163,4 +175,5 @@ class _Run:
 
 def _returning(body: Body, place: str, parts: list[Dim]) -> str:
     offset, *at = (body.index(part).text for part in parts)
-    return f"{body.text()}  return {place}{{{offset}, {{{', '.join(at)}}}}};\n"
+    coordinates = ", ".join(f"(i32){each}" for each in at)
+    return f"{body.text()}  return {place}{{{offset}, {{{coordinates}}}}};\n"

@@ -24,7 +24,7 @@ def load(body: Body, buffer: Buffer, at: Dim, guard: Term | None = None) -> Term
     if run is not None and body.gpu:
         start, width = run
         template = f"load_pack<{width}>({name} + {{0}}{', {1}' * checked})"
-        pack = body.let(f"Pack<{stored}, {width}>", template, body.index(start), *guards)
+        pack = body.let(f"Pack<{stored}, {width}>", template, _offset(body, buffer, start), *guards)
         return _each_lane(body, at, pack, ctype, decode.format("{0}.v[{1}]"))
     if run is not None and (checked or _is_widened(body, buffer, at)):
         pointer = _pointer(body, buffer, run[0], guard if checked else None)
@@ -41,9 +41,12 @@ def load(body: Body, buffer: Buffer, at: Dim, guard: Term | None = None) -> Term
         element = decode.format(f"(*(const {stored}*)({choice}))")
         return body.let(ctype, element, body.index(at), *guards)
     element = decode.format(f"{name}[{{0}}]")
-    return body.let(
-        ctype, f"{{1}} ? {element} : 0" if checked else element, body.index(at), *guards
-    )
+    template = f"{{1}} ? {element} : 0" if checked else element
+    return body.let(ctype, template, _offset(body, buffer, at), *guards)
+
+
+def _offset(body: Body, buffer: Buffer, at: Dim) -> Term:
+    return body.offset(at, dims.product(buffer.shape))
 
 
 def held_as(body: Body, dtype: DType) -> str:
@@ -90,9 +93,9 @@ def store(body: Body, scope: Scope, buffer: Buffer, at: Dim, term: Term) -> None
     if run is None and buffer.dtype == F16 and _is_widened(body, buffer, at):
         term, element = _rounded_together(body, scope, term), "{0}"
     if run is None:
-        body.write(f"{name}[{{1}}] = {element};", term, body.index(at), scope=scope)
+        body.write(f"{name}[{{1}}] = {element};", term, _offset(body, buffer, at), scope=scope)
         return
-    start, pack = body.index(run[0]), body.name("out")
+    start, pack = _offset(body, buffer, run[0]), body.name("out")
     stored = scalars.stored_as(buffer.dtype)
     if body.gpu:
         ctype, call = f"Pack<{stored}, {run[1]}>", f"store_pack({name} + {start.text}, {pack})"

@@ -170,8 +170,9 @@ class _GpuNest(Nest):
         threads = team * abreast if spans_waves else _THREADS
         count, thread = body.index(units).text, "(u32)thread_index()"
         place = f"{thread} % {abreast}" if abreast > 1 else f"{thread} / {team}"
+        body.expect_index(units + threads)
         body.top.items += [
-            f"ix unit = block_index() * {threads // team} + {place};",
+            f"ix unit = (ix)block_index() * {threads // team} + {place};",
             f"ix member = {thread} / {abreast} % {team};",
             # A team must stay for its wave's shuffles, so a spare one repeats the last unit.
             f"if (unit >= {count}) " + ("return;" if team == 1 else f"unit = {count} - 1;"),

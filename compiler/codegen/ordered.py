@@ -49,7 +49,7 @@ def generate_scatter(context: Context, group: Group) -> list[Launch]:
             else:
                 target = f"{put.function.buffer(buffer, written=True)}[{{0}}]"
                 statement = _update(root.op.op, buffer.dtype, target, body.gpu)
-                body.write(f"{statement};", body.index(place), update, scope=inner)
+                body.write(f"{statement};", body.offset(place, root.size), update, scope=inner)
     return [copy.launch("scatter"), put.launch("scatter")]
 
 

@@ -46,7 +46,7 @@ def _block(graph: Graph, architecture: Architecture, faults: list[Origin | None]
                 or root in leaving
                 or read_in.get(root, i) > i
             ]
-            steps.append(plan_stretch(launches, kept, architecture.is_gpu))
+            steps.append(plan_stretch(launches, kept))
         if phase.fetching:
             steps.append(_host(context, [placement.hosted[node] for node in phase.fetching]))
         steps.extend(_region(context, node) for node in phase.regions)

@@ -154,7 +154,7 @@ class _GpuRanking:
 
     def sort(self) -> Launch:
         call, length = self._keyed_call(), self._sorted
-        entry = f"{self._entry}{{key(row, at), at}}"
+        entry = f"{self._entry}{{key(row, at), (i32)at}}"
         if self._selects != 0:
             candidates = call.memory(self._candidates, self._entry)
             candidate = f"({candidates})[row * {call.sizes(self._stride)} + at]"

@@ -1,7 +1,7 @@
 """The steps of a plan, prepared to run. What does not depend on a run is done once, here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Protocol
 
@@ -110,14 +110,17 @@ class _StretchRunner:
         self._launches = stretch.launches
         self._memory = context.memory
         self._binder = Binder(stretch, context.addresses, context.device.max_blocks)
-        self._routine = context.device.routine(stretch.launches)
+        # The second is for sizes that need 64-bit indices.
+        self._routines = [context.device.routine(stretch.launches)]
+        if any(launch.wide for launch in stretch.launches):
+            self._routines.append(context.device.routine(list(map(_widened, stretch.launches))))
         self.reads: Sequence[Buffer] = self._binder.reads
         self.creates: Sequence[Buffer] = stretch.creates
         share = _REMEMBERED_LAUNCHES // max(len(stretch.launches), 1)
         remember = lru_cache(min(max(share, _FEWEST_REMEMBERED), _MOST_REMEMBERED))
         self._layout = remember(self._binder.lay_out)
         # No method of self: a cycle would keep device memory until the garbage collector ran.
-        self._bound = remember(partial(_bind, self._binder, self._routine))
+        self._bound = remember(partial(_bind, self._binder, self._routines))
 
     def run(self, frame: Frame) -> None:
         tensors, memory = frame.tensors, self._memory
@@ -132,15 +135,19 @@ class _StretchRunner:
         if frame.times is None:
             self._bound(layout, *addresses)()
         else:
-            times = self._routine.time(self._binder.pack(layout, *addresses))
+            times = self._routines[layout.is_wide].time(self._binder.pack(layout, *addresses))
             timed = zip(self._launches, times, strict=True)
             frame.times += [(each, ms) for each, ms in timed if frame.sizes(each.blocks) > 0]
 
 
+def _widened(launch: Launch) -> Launch:
+    return replace(launch, kernel=launch.wide.kernel) if launch.wide else launch
+
+
 def _bind(
-    binder: Binder, routine: Routine, layout: Layout, *addresses: int
+    binder: Binder, routines: Sequence[Routine], layout: Layout, *addresses: int
 ) -> Callable[[], object]:
-    return routine.bind(binder.pack(layout, *addresses))
+    return routines[layout.is_wide].bind(binder.pack(layout, *addresses))
 
 
 class _HostRunner:

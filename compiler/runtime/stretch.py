@@ -26,6 +26,8 @@ class Layout:
     """The value of each of the stretch's dimensions."""
     offsets: list[int]
     arena_bytes: int
+    is_wide: bool
+    """Whether the launches need their variants with 64-bit indices."""
     creates: list[tuple[DType, tuple[int, ...], int]]
     """The type, shape and bytes of each buffer that it creates."""
 
@@ -45,6 +47,7 @@ class Binder:
         self._slots = [list({number(each.bytes) for each in slot}) for slot in stretch.slots]
         self._shapes = [[number(dim) for dim in each.shape] for each in stretch.creates]
         self._largest = list({number(dim) for dim in stretch.largest})
+        self._bounds = list({number(each.wide.bound) for each in stretch.launches if each.wide})
         self._blocks = list({number(launch.blocks) for launch in stretch.launches})
         words: list[int | Buffer] = []
         for launch in stretch.launches:
@@ -75,7 +78,8 @@ class Binder:
             if shape and min(shape) < 0:
                 raise Error(Category.SHAPE, f"a tensor would have the shape {list(shape)}")
             creates.append((buffer.dtype, shape, math.prod(shape) * buffer.dtype.itemsize))
-        return Layout(numbers, offsets, arena_bytes, creates)
+        is_wide = max(map(value, self._bounds), default=0) > MAX_SIZE
+        return Layout(numbers, offsets, arena_bytes, is_wide, creates)
 
     def pack(self, layout: Layout, arena: int, *addresses: int) -> Words:
         table = [*layout.numbers, *[arena + offset for offset in layout.offsets], *addresses]

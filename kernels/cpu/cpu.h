@@ -12,6 +12,7 @@ typedef unsigned u32;
 typedef __INT64_TYPE__ i64;
 typedef __UINT64_TYPE__ u64;
 typedef i64 ix;
+typedef u64 ux;
 typedef u16 half;
 
 #define DEVICE static inline __attribute__((always_inline, unused))

@@ -35,16 +35,17 @@ DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish 
   float* products = reinterpret_cast<float*>(q_tile.from_row(ROWS + 4 * KEYS).start);
   products += wave * 16 * STRIDE;
   auto fetch = [&](int step) {
-    typedef Copier<KEYS, ROW_BYTES, THREADS> Keys;
+    typedef Copier<KEYS, ROW_BYTES, THREADS, K> Keys;
+    typedef Copier<KEYS, ROW_BYTES, THREADS, V> Values;
     if (step * KEYS < keys) {
       Keys(k, batch, step * KEYS, keys).copy(k, k_tile(step), 0, DEPTH / 8);
-      Keys(v, batch, step * KEYS, keys).copy(v, v_tile(step), 0, WIDTH / 8);
+      Values(v, batch, step * KEYS, keys).copy(v, v_tile(step), 0, WIDTH / 8);
     }
     copy_commit();
   };
 
   take_turn();
-  Copier<ROWS, ROW_BYTES, THREADS>(q, batch, row, queries).copy(q, q_tile, 0, DEPTH / 8);
+  Copier<ROWS, ROW_BYTES, THREADS, Q>(q, batch, row, queries).copy(q, q_tile, 0, DEPTH / 8);
   fetch(0);
   fetch(1);
   copy_wait<1>();

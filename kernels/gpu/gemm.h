@@ -38,8 +38,8 @@ DEVICE void gemm(Operand<T, AXES, A...> left, Operand<T, 0, B...> right, int row
   int team_row = team / Shape::ACROSS % Shape::DOWN * (ROWS / Shape::DOWN);
   int layer = team / (Shape::ACROSS * Shape::DOWN);
 
-  Copier<ROWS, Shape::ROW_BYTES, THREADS, AXES> lefts(left, batch, row, rows);
-  Copier<COLUMNS, Shape::ROW_BYTES, THREADS> rights(right, batch, column, columns);
+  Copier<ROWS, Shape::ROW_BYTES, THREADS, decltype(left)> lefts(left, batch, row, rows);
+  Copier<COLUMNS, Shape::ROW_BYTES, THREADS, decltype(right)> rights(right, batch, column, columns);
   auto stage = [](u32 step) {
     return Stage{shared_memory()}.from_row(step % STAGES * (ROWS + COLUMNS));
   };

@@ -1,8 +1,10 @@
 // What every GPU kernel starts from, after its architecture's header.
 #pragma once
 
-// The host refuses a run in which a tensor has 2**31 elements.
+// The index type, signed and unsigned. A generated kernel whose index arithmetic may pass 2**31
+// declares 64-bit ones in its own body.
 typedef i32 ix;
+typedef u32 ux;
 
 #include "scalar.h"
 

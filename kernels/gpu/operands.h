@@ -5,34 +5,35 @@
 
 // An element's place in an operand is the sum of two of these: its row's and its depth's. `at` is
 // its index on the AXES on which it may lie in a convolution's padding.
-template <int AXES>
+template <class Offset, int AXES>
 struct Place {
-  ix offset;
-  ix at[AXES + 1];
+  Offset offset;
+  int at[AXES + 1];
 };
 
-template <class T, int AXES, class OfRow, class OfChunk>
+template <class T, int AXES, class Offset, class OfRow, class OfChunk>
 struct Operand {
+  typedef Place<Offset, AXES> Position;
+  static constexpr int PADDED_AXES = AXES;
   const T* data;
   OfRow of_row;      // (batch, row) -> Place
   OfChunk of_chunk;  // the number of a 16-byte chunk of the depth -> Place
-  Place<AXES> sizes;
+  Position sizes;
 };
 
-template <int AXES, class T, class OfRow, class OfChunk>
-DEVICE auto operand(const T* data, OfRow of_row, OfChunk of_chunk, Place<AXES> sizes) {
-  return Operand<T, AXES, OfRow, OfChunk>{data, of_row, of_chunk, sizes};
+template <int AXES, class T, class Offset, class OfRow, class OfChunk>
+DEVICE auto operand(const T* data, OfRow of_row, OfChunk of_chunk, Place<Offset, AXES> sizes) {
+  return Operand<T, AXES, Offset, OfRow, OfChunk>{data, of_row, of_chunk, sizes};
 }
 
 // One thread's part in copying ROWS rows of an operand: the same chunk of every few rows.
-template <int ROWS, int ROW_BYTES, int THREADS, int AXES = 0>
+template <int ROWS, int ROW_BYTES, int THREADS, class Source>
 struct Copier {
   static constexpr int CHUNKS = ROW_BYTES / 16, AT_ONCE = THREADS / CHUNKS;
   static constexpr int PASSES = (ROWS + AT_ONCE - 1) / AT_ONCE;
-  Place<AXES> rows[PASSES];
+  typename Source::Position rows[PASSES];
 
   // Rows past the end repeat the last one, and what is computed from them is dropped.
-  template <class Source>
   DEVICE Copier(const Source& source, int batch, int first, int count) {
     UNROLL for (int i = 0; i < PASSES; i++) {
       int row = first + i * AT_ONCE + (u32)thread_index() / CHUNKS;
@@ -41,14 +42,14 @@ struct Copier {
   }
 
   // The depth has `chunks` chunks, and zeros follow them.
-  template <class Source, class To>
+  template <class To>
   DEVICE void copy(const Source& source, To tile, int step, int chunks) const {
     u32 slot = (u32)thread_index() % CHUNKS, row = (u32)thread_index() / CHUNKS;
     int chunk = step * CHUNKS + slot;
-    Place<AXES> depth = source.of_chunk(chunk);
+    auto depth = source.of_chunk(chunk);
     UNROLL for (int i = 0; i < PASSES; i++) {
       bool valid = chunk < chunks;
-      UNROLL for (int axis = 0; axis < AXES; axis++)
+      UNROLL for (int axis = 0; axis < Source::PADDED_AXES; axis++)
         valid &= (u32)(rows[i].at[axis] + depth.at[axis]) < (u32)source.sizes.at[axis];
       if (ROWS % AT_ONCE == 0 || row + i * AT_ONCE < ROWS)
         copy16(tile.at(row + i * AT_ONCE, slot * To::CHUNK),

@@ -13,6 +13,7 @@ from compiler.ir.dims.expr import (
     Symbol,
     bounds,
     divide,
+    from_terms,
     raw_terms,
     symbols_of,
 )
@@ -41,6 +42,8 @@ def floor_div(a: Dim, b: Dim) -> Dim:
         quotient, rest = quotient + carry, rest - carry * b
         if isinstance(rest, int) or (carry and _within(rest, b)):
             return quotient
+        if (simpler := _divide_remainders(rest, b)) is not None:
+            return quotient + simpler
     if bounds(b)[0] >= 0:
         for factor in _common_factors(rest, b):
             high, low = divide(rest, factor)
@@ -51,6 +54,28 @@ def floor_div(a: Dim, b: Dim) -> Dim:
             top, bottom = inner.operands
             return quotient + floor_div(top + offset * bottom, bottom * b)
     return quotient + _quotient(rest, b)
+
+
+def _divide_remainders(dividend: Dim, divisor: int) -> Dim | None:
+    """The quotient of an index in which the terms of two remainders have merged, if it simplifies.
+
+    With `c = i - 2560 * q` and `p = q - 1024 * r`, the index `1024 * c + p` has the one term
+    `-2621439 * q`. That hides the factor 1024, and overflows long before the index does.
+    """
+    terms = raw_terms(dividend)
+    merged = [c for monomial, c in terms.items() if monomial and c < 0]
+    if not merged or all(symbol.extent is None for symbol in symbols_of(dividend)):
+        return None
+    atoms = {atom for monomial in terms for atom in monomial}
+    for factor in _common_factors(dividend, divisor):
+        if isinstance(factor, int) and any(c < -factor and c % factor for c in merged):
+            inner = floor_div(dividend, factor)
+            if all(atoms.issuperset(monomial) for monomial in raw_terms(inner)):
+                return floor_div(inner, divisor // factor)
+    whole = from_terms({m: c // divisor for m, c in terms.items() if m and c < -divisor})
+    rest = dividend - whole * divisor
+    (low, high), (new_low, new_high) = bounds(dividend), bounds(rest)
+    return whole + floor_div(rest, divisor) if 2 * (new_high - new_low) < high - low else None
 
 
 def _within(dim: Dim, limit: Dim) -> bool:
