@@ -55,16 +55,19 @@ def dump_plan(
     code: Sequence[CodeObject],
 ) -> None:
     files = zip(dump_code(folder, toolchain, code), code, strict=True)
-    describer = _Describer(weights)
     document = {
         "architecture": toolchain.architecture.name,
         "toolchain": toolchain.description,
         "flags": toolchain.flags,
         "code": {name: list(each.kernels) for name, each in files},
-        **describer.block(plan.main),
-        "buffers": list(describer.buffers.values()),
+        **describe_plan(plan, weights),
     }
     _write(folder / "plan.json", json.dumps(document, indent=1).encode())
+
+
+def describe_plan(plan: Plan, weights: Collection[Buffer]) -> _Json:
+    describer = _Describer(weights)
+    return {**describer.block(plan.main), "buffers": list(describer.buffers.values())}
 
 
 def _write(path: Path, content: bytes) -> None:
