@@ -1,48 +1,63 @@
 // wgmma, from the PTX ISA. Each wave does its 16 rows of a product as late as it may: at the wait.
 #pragma once
 
+#include <optional>
+
 #include "sim/runtime/instructions.h"
 
 namespace sim {
 
-// A matrix in shared memory with k contiguous, as its 64-bit descriptor gives it.
+// A matrix in shared memory, as its 64-bit descriptor gives it. It is K-major (k is contiguous)
+// unless the instruction says that it is transposed.
 class SharedMatrix {
 public:
-  explicit SharedMatrix(u64 descriptor)
-      : start_((descriptor & 0x3fff) << 4), stride_((descriptor >> 32 & 0x3fff) << 4) {
+  explicit SharedMatrix(u64 descriptor, bool is_transposed = false)
+      : start_((descriptor & 0x3fff) << 4), leading_((descriptor >> 16 & 0x3fff) << 4),
+        stride_((descriptor >> 32 & 0x3fff) << 4), is_transposed_(is_transposed) {
     if (descriptor >> 62 != 1 || descriptor >> 49 & 7)
       trap("gives wgmma a descriptor with another swizzle than 128 bytes, or a base offset");
-    if (start_ % 1024 > 128 - 32 || start_ % 32)
+    if (start_ % 1024 > (is_transposed ? 0 : 128 - 32) || start_ % 32)
       trap("gives wgmma a tile at byte %llu of shared memory, which is misaligned", start_);
   }
 
   // Sixteen halves of a row. The whole warpgroup counts as their reader.
   void read_row(int row, float* to, int step) const {
+    // In a transposed matrix a chunk holds one k of eight rows, so two of those fall to each row.
     for (int chunk = 0; chunk < 2; chunk++) {
-      u64 offset = start_ + row / 8 * stride_ + row % 8 * 128 + chunk * 16;
+      int k = row % 8 * 2 + chunk;
+      u64 offset = start_ + (is_transposed_ ? row / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 +
+                                                  row % 64 / 8 * 16
+                                            : row / 8 * stride_ + row % 8 * 128 + chunk * 16);
       offset ^= (offset >> 7 & 7) << 4;
       if (offset + 16 > shared_bytes)
         trap_bounds(reinterpret_cast<u64>(shared) + offset, 16, Access::read);
       mark_shared(offset, 16, Access::read, SEVERAL);
       auto halves = reinterpret_cast<const u16*>(shared + offset);
-      for (int k = 0; to && k < 8; k++) to[(chunk * 8 + k) * step] = HALVES.values[halves[k]];
+      for (int i = 0; to && i < 8; i++)
+        to[is_transposed_ ? k * step + i - row % 8 : (chunk * 8 + i) * step] =
+            HALVES.values[halves[i]];
     }
   }
 
 private:
   u64 start_;
+  u64 leading_;
   u64 stride_;
+  bool is_transposed_;
 };
 
 struct GroupProduct {
   int n;
-  SharedMatrix a, b;
+  std::optional<SharedMatrix> a;
+  SharedMatrix b;
   int first_row;
   int group;
-  float* sums[32]; // of each lane
+  bool accumulate;
+  float* sums[32];                      // of each lane
+  const isa::Words<4>* a_registers[32]; // likewise, where A is not in shared memory
 
   void mark_operands() const {
-    for (int i = 0; i < 16; i++) a.read_row(first_row + i, nullptr, 0);
+    for (int i = 0; a && i < 16; i++) a->read_row(first_row + i, nullptr, 0);
     for (int j = 0; j < n; j++) b.read_row(j, nullptr, 0);
   }
 
@@ -51,12 +66,17 @@ struct GroupProduct {
     float left[16], right[16][WIDEST];
     for (int j = 0; j < n; j++) b.read_row(j, &right[0][j], WIDEST);
     for (int i = 0; i < 16; i++) {
-      a.read_row(first_row + i, left, 1);
+      if (a) a->read_row(first_row + i, left, 1);
+      // In registers, a wave's rows of A lie as they do for mma.m16n8k16.
+      for (int k = 0; !a && k < 16; k++)
+        left[k] = element(*a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item);
       float row[WIDEST] = {};
       for (int k = 0; k < 16; k++)
         for (int j = 0; j < n; j++) row[j] += left[k] * right[k][j];
-      for (int j = 0; j < n; j++)
-        sums[4 * (i % 8) + j % 8 / 2][4 * (j / 8) + 2 * (i / 8) + j % 2] += row[j];
+      for (int j = 0; j < n; j++) {
+        float& sum = sums[4 * (i % 8) + j % 8 / 2][4 * (j / 8) + 2 * (i / 8) + j % 2];
+        sum = accumulate ? sum + row[j] : row[j];
+      }
     }
   }
 };
@@ -80,6 +100,9 @@ struct IssueProduct {
   int n;
   float* sums;
   u64 a, b;
+  const isa::Words<4>* a_registers = nullptr;
+  bool accumulate = true;
+  bool is_b_transposed = false;
 
   static void execute(Thread* lanes) {
     ProductQueue& queue = products_of(*lanes);
@@ -87,12 +110,14 @@ struct IssueProduct {
     if ((lanes->index | 127) >= launch.threads) trap("is at wgmma without a whole warpgroup");
     const IssueProduct& first = operands_of<IssueProduct>(*lanes);
     int first_row = lanes->index % 128 / 32 * 16;
-    GroupProduct product = {
-        first.n, SharedMatrix(first.a), SharedMatrix(first.b), first_row, queue.groups, {}};
+    SharedMatrix b(first.b, first.is_b_transposed);
+    GroupProduct product = {first.n, {}, b, first_row, queue.groups, first.accumulate, {}, {}};
+    if (!first.a_registers) product.a.emplace(first.a);
     for (int lane = 0; lane < 32; lane++) {
       const IssueProduct& own = operands_of<IssueProduct>(lanes[lane]);
       if (own.a != first.a || own.b != first.b) trap("is at wgmma, whose lanes name other tiles");
       product.sums[lane] = own.sums;
+      product.a_registers[lane] = own.a_registers;
     }
     product.mark_operands();
     queue.pending.push_back(product);
@@ -119,6 +144,10 @@ struct CommitProducts {
 
 void wgmma_fence() { products_of(*current).is_fenced = true; }
 void wgmma_m64k16(int n, float* sums, u64 a, u64 b) { issue(IssueProduct{n, sums, a, b}); }
+void wgmma_m64k16_from_registers(int n, float* sums, const isa::Words<4>* a, u64 b, bool accumulate,
+                                 bool is_b_transposed) {
+  issue(IssueProduct{n, sums, 0, b, a, accumulate, is_b_transposed});
+}
 void wgmma_commit_group() { issue(CommitProducts{}); }
 void wgmma_wait_group(int pending) { issue(AwaitProducts{pending}); }
 
