@@ -22,7 +22,7 @@ LFS_SUFFIXES = (".onnx", ".gz", ".bin", ".data", ".onnx_data")
 
 @dataclass
 class Fault:
-    """What to do, `times` times, in place of answering a GET whose path contains `path`."""
+    """What to do, `times` times, in place of answering a request whose path contains `path`."""
 
     path: str
     status: int | None = None
@@ -30,6 +30,7 @@ class Fault:
     cut_after: int | None = None
     corrupt: bool = False
     times: int = 1
+    method: str = "GET"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = repos
         self.page_size = page_size
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.link_host = self.url
         self.faults = []
         self.requests = []
         self.honours_ranges = True
@@ -91,7 +93,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def fault_for(self, path):
         for fault in self.server.faults:
-            if self.command == "GET" and fault.times and fault.path in path:
+            if self.command == fault.method and fault.times and fault.path in path:
                 fault.times -= 1
                 return fault
         return Fault(path)
@@ -108,7 +110,7 @@ class Handler(BaseHTTPRequestHandler):
             )
             for path, size, digest in files[start:end]
         ]
-        link = f'<{self.server.url}/api/models/{repo}/tree/main?cursor={end}>; rel="next"'
+        link = f'<{self.server.link_host}/api/models/{repo}/tree/main?cursor={end}>; rel="next"'
         self.answer(200, json.dumps(page).encode(), {"Link": link} if end < len(files) else {})
 
     def send_file(self, home, name, fault):

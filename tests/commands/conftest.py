@@ -4,9 +4,9 @@ from dataclasses import dataclass
 import pytest
 
 from farm.cli import main
-from tests.model_zoo.conftest import hub, own_environment
+from tests.model_zoo.conftest import hub, own_environment, pauses
 
-__all__ = ["hub", "own_environment"]
+__all__ = ["hub", "own_environment", "pauses"]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 import hashlib
+import logging
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 import model_zoo
 from model_zoo import FetchError, Settings
-from model_zoo.hub import ATTEMPTS
-from tests.hub import Fault
+from model_zoo.hub import DOWNLOAD_ATTEMPTS as ATTEMPTS
+from tests.hub import Fault, serve_hub
 from tests.model_zoo.samples import fetched, names, refusal
 
 SOURCE, FILE = "zoo:negate-7-int8", "negate-7-int8.onnx"
@@ -56,18 +56,41 @@ def test_a_passing_refusal_is_retried(hub, content, path, status):
     assert fault.times == 0
 
 
-def test_pauses_grow_and_obey_retry_after(hub, monkeypatch):
-    pauses = []
-    monkeypatch.setattr("model_zoo.hub.time", SimpleNamespace(sleep=pauses.append, time=lambda: 0))
-    date = "Thu, 01 Jan 1970 00:00:09 GMT"
-    hub.faults += [
-        Fault(FILE, 502, times=2),
-        Fault(FILE, 429, {"Retry-After": "7"}),
-        Fault(FILE, 503, {"Retry-After": date}),
-    ]
+@pytest.mark.parametrize(
+    ("source", "method", "path"),
+    [
+        (SOURCE, "GET", "/tree/main?recursive"),
+        (SOURCE, "GET", "cursor=4"),
+        (SOURCE, "GET", FILE),
+        (ENCODER, "HEAD", "weights.bin"),
+    ],
+)
+@pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=280'}, {"Retry-After": "280"}])
+def test_a_rate_limit_is_waited_out(hub, pauses, source, method, path, header):
+    hub.faults.append(Fault(path, 429, header, method=method))
+    fetched(source)
+    assert pauses == [281]
+
+
+def test_pauses_grow_while_a_server_fails(hub, pauses):
+    hub.faults.append(Fault(FILE, 502, times=3))
     fetched(SOURCE)
-    assert pauses[0] < pauses[1] < 1
-    assert pauses[2:] == [7, 9]
+    assert pauses == [1, 2, 4]
+
+
+def test_page_links_that_lead_past_a_proxy_are_followed_through_it(hub):
+    with serve_hub({}) as behind:
+        hub.link_host = behind.url
+        assert len(names("zoo:all")) == 4
+    assert not behind.requests
+
+
+def test_the_password_of_an_endpoint_is_never_shown(hub, monkeypatch, caplog):
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("://", "://user:secret@"))
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    hub.faults.append(Fault(FILE, 429, {"Retry-After": "1"}, times=99))
+    assert "secret" not in str(refusal(SOURCE)) + caplog.text
+    assert "Rate limited" in caplog.text
 
 
 def test_a_hub_that_stays_down_is_transient(hub):
