@@ -6,6 +6,7 @@ from model_zoo.errors import FetchError, HintError, SourceError
 from model_zoo.fetching import download_size, fetch, is_cached, pull
 from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
 from model_zoo.model import Array, Feed, Model, Value
+from model_zoo.naming import has_test_data
 from model_zoo.refs import Filter, ModelRef, Origin, Shape
 from model_zoo.settings import Settings
 from model_zoo.sizes import format_size, parse_size
@@ -36,6 +37,7 @@ __all__ = [
     "download_size",
     "fetch",
     "format_size",
+    "has_test_data",
     "is_cached",
     "parse_size",
     "pinned_shapes",

@@ -1,4 +1,9 @@
-"""The ONNX Model Zoo: built from a listing of its files, and from its manifest where it has one."""
+"""The ONNX Model Zoo's catalog, built from a listing of its files.
+
+Only the `.onnx` files are required, because copies of the zoo differ in what else they hold. A
+tarball adds stored test data, the manifest adds opsets, digests and input shapes, and a
+`turnkey_stats.yaml` adds the input shapes of the model beside it.
+"""
 
 import json
 import logging
@@ -13,6 +18,7 @@ from model_zoo.errors import FetchError, SourceError
 from model_zoo.local import files_under
 from model_zoo.refs import ModelRef, Origin, RemoteFile, Repository, Shape, matches, normal_tag
 from model_zoo.settings import Settings
+from model_zoo.text import decode
 
 ZOO_REPO = "onnxmodelzoo/legacy_models"
 MANIFEST = "ONNX_HUB_MANIFEST.json"
@@ -26,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Record:
-    """What the manifest says of one model."""
+    """The manifest's entry for one model."""
 
     opset: int | None = None
     tags: tuple[str, ...] = ()
@@ -59,7 +65,7 @@ def select(refs: list[ModelRef], pattern: str) -> list[ModelRef]:
 
 
 def _spellings(path: str) -> list[str]:
-    """The path and its tails, so that a mirror's own place does not matter; and the file's stem."""
+    """What a glob may match: the path within the zoo, the file's name, and its stem."""
     parts = path.replace(".tar.gz", ".onnx").split("/")
     depth = len(parts) - parts.index("validated") if "validated" in parts else 3 + ("skip" in parts)
     return ["/".join(parts[-depth:]), parts[-1], parts[-1].removesuffix(".onnx")]
@@ -74,7 +80,7 @@ def _mirror_listing(mirror: Path) -> tuple[list[RemoteFile], str]:
         if path.exists()
     ]
     manifest = mirror / MANIFEST
-    return files, manifest.read_text("utf-8-sig", "replace") if manifest.exists() else ""
+    return files, decode(manifest.read_bytes()) if manifest.exists() else ""
 
 
 def _hub_listing(repository: Repository, settings: Settings) -> tuple[list[RemoteFile], str]:
@@ -89,9 +95,7 @@ def _hub_listing(repository: Repository, settings: Settings) -> tuple[list[Remot
         try:
             files = hub.list_files(repository)
             listed = any(file.path == MANIFEST for file in files)
-            manifest = (
-                hub.read(repository, MANIFEST).decode("utf-8-sig", "replace") if listed else ""
-            )
+            manifest = decode(hub.read(repository, MANIFEST)) if listed else ""
         except FetchError as error:
             problem = error
         else:

@@ -22,18 +22,19 @@ def with_unique_names(refs: Iterable[ModelRef], cache: Cache) -> list[ModelRef]:
         by_name[ref.name].append(ref)
     named = []
     for group in by_name.values():
-        named += group if len(group) == 1 else _told_apart(_distinct(group, cache))
+        named += group if len(group) == 1 else _disambiguated(_distinct(group, cache))
     return named
 
 
 def _distinct(group: list[ModelRef], cache: Cache) -> list[ModelRef]:
     kept: dict[object, ModelRef] = {}
-    for ref in sorted(group, key=lambda ref: not _has_test_data(ref)):
+    for ref in sorted(group, key=lambda ref: not has_test_data(ref)):
         kept.setdefault(_identity(ref, cache) or ref, ref)
     return [ref for ref in group if ref in kept.values()]
 
 
-def _has_test_data(ref: ModelRef) -> bool:
+def has_test_data(ref: ModelRef) -> bool:
+    """Whether the model comes with stored inputs and outputs. A tarball is assumed to."""
     return archives.is_archive(ref.path) or (
         ref.origin is Origin.LOCAL and bool(data_set_paths(Path(ref.path).parent))
     )
@@ -52,7 +53,7 @@ def _identity(ref: ModelRef, cache: Cache) -> str | None:
         return None
 
 
-def _told_apart(group: list[ModelRef]) -> list[ModelRef]:
+def _disambiguated(group: list[ModelRef]) -> list[ModelRef]:
     if len(group) == 1:
         return group
     parents = [_parents(ref) for ref in group]

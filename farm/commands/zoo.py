@@ -73,7 +73,9 @@ def list_(
     total = format_size(sum(ref.size for ref, _ in found))
     missing = format_size(sum(ref.download_size for ref, held in found if not held))
     title = f"{counted(len(found), 'model')}, {total}; {missing} to download"
-    emit([Section(title, header=("name", "opset", "size", "cached", "tags"), rows=rows)])
+    with_data = sum(model_zoo.has_test_data(ref) for ref, _ in found)
+    note = f"{with_data:,} with stored test data; the rest are checked on generated inputs."
+    emit([Section(title, [note], header=("name", "opset", "size", "cached", "tags"), rows=rows)])
 
 
 @app.command()
@@ -155,6 +157,7 @@ def _as_json(ref: model_zoo.ModelRef, cached: bool) -> dict[str, object]:
         "sha256": ref.sha256,
         "tags": ref.tags,
         "cached": cached,
+        "test_data": model_zoo.has_test_data(ref),
     }
 
 

@@ -1,5 +1,10 @@
+import json
+
+import pytest
+
 from model_zoo import Cache, Settings
 from tests.hub import Fault
+from tests.model_zoo.samples import fetched, save
 
 
 def listed(farm, *flags):
@@ -53,3 +58,30 @@ def test_a_hub_that_is_down_is_one_line_and_exit_3(farm, hub):
     hub.faults.append(Fault("/tree/", 503, times=99))
     outcome = farm("zoo", "list")
     assert (outcome.code, outcome.err.count("\n"), "503" in outcome.err) == (3, 1, True)
+
+
+@pytest.mark.parametrize("tarballs", [False, True])
+@pytest.mark.parametrize("manifest", [False, True])
+@pytest.mark.parametrize("stats", [False, True])
+def test_a_copy_of_the_zoo_needs_only_its_onnx_files(
+    farm, hub, tmp_path, tarballs, manifest, stats
+):
+    zoo, relu = tmp_path / "zoo", "validated/vision/relu/model/relu-12"
+    if not tarballs:
+        (zoo / f"{relu}.tar.gz").unlink()
+    if manifest:
+        entry = {"model_path": f"{relu}.onnx", "metadata": {"tags": ["activation"]}}
+        (zoo / "ONNX_HUB_MANIFEST.json").write_text(json.dumps([entry]))
+    net = zoo / "Computer_Vision/net_Opset16_timm/net_Opset16.onnx"
+    save(net, "(float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }")
+    if stats:
+        net.with_name("turnkey_stats.yaml").write_text("onnx_input_dimensions: {x: [7, 3]}")
+
+    row = farm("zoo", "list", "zoo:relu-12", "--format", "json").json[0]
+    assert (row["opset"], row["test_data"]) == (12, tarballs)
+    assert ("activation" in row["tags"]) == manifest
+    assert f"{int(tarballs)} with stored test data" in farm("zoo", "list").out
+    assert fetched("zoo:net_Opset16_timm").shapes == ({"x": (7, 3)} if stats else {})
+    for name, stored in (("relu-12", tarballs), ("net_Opset16_timm", False)):
+        row = farm("verify", f"zoo:{name}", "--target", "ref", "--format", "json").json
+        assert (row["status"], row["reference"]) == ("pass", "stored" if stored else "onnxruntime")

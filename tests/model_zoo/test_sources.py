@@ -119,11 +119,14 @@ def test_references_survive_json_and_pickle_and_their_source_finds_them(hub, tmp
         assert model_zoo.resolve([ref.source]) == [ref]
 
 
-def test_every_model_of_the_real_listing_has_a_name_of_its_own(monkeypatch):
+@pytest.mark.parametrize(("suffixes", "with_data"), [((".onnx", ".tar.gz"), 184), (".onnx", 0)])
+def test_every_model_of_the_real_listing_has_a_name_of_its_own(monkeypatch, suffixes, with_data):
     rows = [line.split("\t") for line in zoo_data("files.tsv").read_text().splitlines()[1:]]
+    rows = [row for row in rows if row[0].endswith(suffixes)]
     with serve_hub({model_zoo.ZOO_REPO: [(p, int(size), sha) for p, size, sha in rows]}) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        every, validated = names("zoo:all"), names("zoo:validated")
+        every, validated = names("zoo:all"), model_zoo.resolve(["zoo:validated"])
+    assert sum(map(model_zoo.has_test_data, validated)) == with_data
     assert len(set(every)) == len(every) == 2325
     assert len(validated) == 190
     assert not any("/" in name for name in every)
