@@ -130,7 +130,7 @@ def report(name: str, case: Case) -> float:
 def main() -> None:
     # Imported here, because each contender's process imports this file too.
     import model_zoo
-    from compiler import processors
+    from compiler.hardware import processors
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sources", nargs="*", help="as for `farm sweep`; by default, starter")

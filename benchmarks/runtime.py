@@ -17,7 +17,7 @@ import psutil
 from compiler import targets
 from compiler.ir.dims import Symbol
 from compiler.ir.types import F16, F32
-from compiler.plan import Block, Buffer, Repeat, Stretch
+from compiler.plan import Block, Buffer, HostLoop, LaunchSequence
 from compiler.runtime.driver import Driver
 from tests.compiler.runtime.plans import Writer, alone, vector, weight
 
@@ -55,8 +55,8 @@ def new_shapes(writer: Writer) -> None:
         writer.add(chain[at + 1], chain[at], chain[at], sizes={"p": (n + at) // 2 * n, "q": n + at})
         for at in range(LAUNCHES)
     )
-    stretch = Stretch(launches, (tuple(chain[1:-1:2]), tuple(chain[2:-1:2])), (chain[-1],))
-    program, process = writer.program((chain[0],), [stretch], (chain[-1],)), psutil.Process()
+    sequence = LaunchSequence(launches, (tuple(chain[1:-1:2]), tuple(chain[2:-1:2])), (chain[-1],))
+    program, process = writer.program((chain[0],), [sequence], (chain[-1],)), psutil.Process()
     samples, resident = [], []
     for length in np.random.default_rng(0).permutation(1000) + 1:
         feed = program.to_device({"x0": np.zeros(length, F32)})
@@ -74,7 +74,7 @@ def loop(writer: Writer) -> None:
     step = alone(writer.add(following, state, state, sizes={"at": at}))
     outputs = (vector(1), Buffer(F32, (TRIPS, 1)))
     body = Block((state,), (step,), (following, following))
-    program = writer.program((x,), [Repeat(TRIPS, at, body, 1, 1, (x,), outputs, ())], outputs)
+    program = writer.program((x,), [HostLoop(TRIPS, at, body, 1, 1, (x,), outputs, ())], outputs)
     each = statistics.median(program.benchmark({"x0": np.zeros(1, F32)}, 10)) / TRIPS
     print(f"an iteration of a loop that stacks: {each * 1e3:.1f} us")
 

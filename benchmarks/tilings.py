@@ -53,17 +53,17 @@ def survey(path, batch, precision, candidates, pool):
     """A row for each launch of a product, when all of its candidates are launched in turn."""
     rows, tried = [], []
 
-    def all_plausible(architecture, product, lanes):
-        tried[:] = tilings.ranked(architecture, product, lanes)[:candidates]
+    def all_plausible(architecture, gemm, lanes):
+        tried[:] = tilings.ranked(architecture, gemm, lanes)[:candidates]
         return [(tiling, 1) for tiling in tried]
 
     def generate(context, group):
-        launches, product = (
+        launches, gemm = (
             gpu_gemm.generate_gpu_gemm(context, group),
-            gpu_gemm.Product(group.anchor),
+            gpu_gemm.Gemm(group.anchor),
         )
-        sizes = {name: getattr(product, name) for name in ("batches", "rows", "columns", "depth")}
-        sizes |= {"taps": product.depth // product.depth_shape[-1], "epilogue": len(group.nodes)}
+        sizes = {name: getattr(gemm, name) for name in ("batches", "rows", "columns", "depth")}
+        sizes |= {"taps": gemm.k // gemm.k_shape[-1], "epilogue": len(group.nodes)}
         number = len(rows)
         for rank, (tiling, launch) in enumerate(zip(tried, launches, strict=True)):
             described = {"tiling": dataclasses.astuple(tiling), "kernel": launch.kernel.name}
@@ -74,7 +74,7 @@ def survey(path, batch, precision, candidates, pool):
         mock.patch.object(gpu_gemm, "choose_tilings", all_plausible),
         mock.patch.object(kernels, "generate_gpu_gemm", generate),
         mock.patch.object(pipeline, "build", lambda _, ks, *rest: tuple(pool.map(build_one, ks))),
-        mock.patch.object(gpu._Stretch, "time", time_alone),
+        mock.patch.object(gpu._GpuRoutine, "time", time_alone),
     ):
         (port,) = compiler.read(path).inputs
         usual = 128 if port.dtype.kind == "i" else 224

@@ -7,13 +7,13 @@ outputs = program.run({"input": array})
 from compiler import backend
 from compiler.errors import Category, Error, Stage
 from compiler.frontend.registry import OperatorSupport, operators
+from compiler.ir.signature import Port
 from compiler.options import Options
 from compiler.passes import PASSES, REQUIRED_PASSES
 from compiler.pipeline import Summary, compile, load, read
 from compiler.program import KernelInfo, KernelTime, Program
 from compiler.runtime.dlpack import DeviceArray
 from compiler.saved.file import is_saved_program
-from compiler.signature import Port
 from compiler.targets import TargetInfo, check_target, describe_target
 
 __all__ = [

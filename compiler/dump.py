@@ -17,11 +17,11 @@ from compiler.plan import (
     Host,
     Kernel,
     Launch,
+    LaunchSequence,
     Plan,
     Step,
-    Stretch,
 )
-from compiler.runtime.stretch import slot_offsets
+from compiler.runtime.binding import slot_offsets
 from compiler.toolchains.sources import included_files
 from compiler.toolchains.toolchain import CodeObject, Toolchain
 
@@ -106,8 +106,8 @@ class _Describer:
         return [self._buffer(buffer)["id"] for buffer in buffers]
 
     def _step(self, step: Step) -> _Json:
-        if isinstance(step, Stretch):
-            return self._stretch(step)
+        if isinstance(step, LaunchSequence):
+            return self._sequence(step)
         edges = {"inputs": self._numbers(step.inputs), "outputs": self._numbers(step.outputs)}
         if isinstance(step, Host):
             return {"step": "host", **edges, "graph": format_graph(step.graph).splitlines()}
@@ -117,13 +117,13 @@ class _Describer:
         control = {"trips": _dim(step.trips), "proceed": _dim(step.proceed)}
         return {"step": "repeat", **edges, **control, "body": self.block(step.body)}
 
-    def _stretch(self, stretch: Stretch) -> _Json:
+    def _sequence(self, sequence: LaunchSequence) -> _Json:
         """Offsets are known where every size is."""
-        launches = [self._launch(launch) for launch in stretch.launches]
-        sizes = [static(buffer.bytes for buffer in slot) for slot in stretch.slots]
+        launches = [self._launch(launch) for launch in sequence.launches]
+        sizes = [static(buffer.bytes for buffer in slot) for slot in sequence.slots]
         known = [max(each) for each in sizes if each]
         offsets = slot_offsets(known) if len(known) == len(sizes) else [None] * (len(sizes) + 1)
-        for number, slot in enumerate(stretch.slots):
+        for number, slot in enumerate(sequence.slots):
             for buffer in slot:
                 self._buffer(buffer).update(place="arena", slot=number, offset=offsets[number])
         return {"step": "stretch", "arena_bytes": offsets[-1], "launches": launches}

@@ -1,5 +1,6 @@
 """The one exception that the compiler raises."""
 
+import errno
 from collections.abc import Sequence
 from enum import StrEnum
 
@@ -61,3 +62,37 @@ class Error(Exception):
         if self.pass_name:
             place.append(f"in pass {self.pass_name}")
         return f"{' '.join(place)}: {self.message}" if place else self.message
+
+
+def classified(exception: Exception, stage: Stage) -> Error:
+    """The exception itself if it is an `Error`, or else one that it is the cause of."""
+    if isinstance(exception, Error):
+        error = exception
+    else:
+        if isinstance(exception, MemoryError) or getattr(exception, "errno", 0) == errno.ENOMEM:
+            error = Error(Category.OOM, str(exception) or "out of memory")
+        else:
+            error = Error(Category.INTERNAL, f"{type(exception).__name__}: {exception}")
+        error.__cause__ = exception
+    for each in (error, *error.blockers):
+        each.stage = each.stage or stage
+    return error
+
+
+class During:
+    """A context in which any exception becomes an `Error` that names the stage.
+
+    It has no state, and so can be shared.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        if isinstance(exception, Exception):
+            error = classified(exception, self._stage)
+            if error is not exception:
+                raise error

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from compiler import codegen, dump, frontend, passes, processors, targets
-from compiler.compiled import Compiled, kernels_of
-from compiler.errors import Error, Stage
+from compiler import codegen, dump, frontend, passes, targets
+from compiler.errors import During, Error, Stage
+from compiler.hardware import processors
 from compiler.ir.graph import Graph
+from compiler.ir.signature import Port
 from compiler.ir.text import format_graph
 from compiler.ir.types import Array
 from compiler.options import Options
@@ -25,8 +26,7 @@ from compiler.runtime.cpu import build_runtime, runtime_parts
 from compiler.runtime.engine import Engine, Interpreter, Unrunnable
 from compiler.runtime.executor import Executor
 from compiler.saved import file
-from compiler.signature import Port
-from compiler.stages import During
+from compiler.saved.compiled import Compiled, kernels_of
 from compiler.targets import Family, Target
 from compiler.toolchains.build import build, fingerprint
 from compiler.toolchains.toolchain import CodeObject, Toolchain

@@ -86,7 +86,7 @@ range uses a valid one instead, and stores here the number of its entry in `Plan
 
 
 @dataclass(frozen=True)
-class Stretch:
+class LaunchSequence:
     """Launches between which the host has nothing to do, so that they can replay as one graph."""
 
     launches: tuple[Launch, ...]
@@ -95,7 +95,7 @@ class Stretch:
     place in the arena, which is as large as the largest of them."""
     creates: tuple[Buffer, ...]
     """The buffers written here that later steps use."""
-    largest: tuple[Dim, ...] = ()
+    limited: tuple[Dim, ...] = ()
     """The `limited` sizes of all the launches."""
 
 
@@ -124,7 +124,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class HostLoop:
     """`primitives.Loop`, but the body's results are only the carried and the stacked values."""
 
     trips: Dim
@@ -138,13 +138,13 @@ class Repeat:
     fresh: tuple[Symbol, ...]
 
 
-Step: TypeAlias = Stretch | Host | Branch | Repeat
+Step: TypeAlias = LaunchSequence | Host | Branch | HostLoop
 
 
 @dataclass(frozen=True)
 class Block:
     """A result may be a parameter or a weight, and may be listed twice. A buffer is written only
-    in the stretch that creates it."""
+    in the sequence that creates it."""
 
     params: tuple[Buffer, ...]
     steps: tuple[Step, ...]
@@ -157,12 +157,12 @@ class Block:
             if isinstance(step, Branch):
                 yield from step.then.walk()
                 yield from step.otherwise.walk()
-            elif isinstance(step, Repeat):
+            elif isinstance(step, HostLoop):
                 yield from step.body.walk()
 
     def launches(self) -> Iterator[Launch]:
         for step in self.walk():
-            if isinstance(step, Stretch):
+            if isinstance(step, LaunchSequence):
                 yield from step.launches
 
 

@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from compiler.compiled import Compiled, kernels_of
-from compiler.errors import Category, Error, Stage
+from compiler.errors import Category, During, Error, Stage
 from compiler.ir.graph import Graph, Node
+from compiler.ir.signature import Kind, Port
 from compiler.ir.types import STRING
 from compiler.plan import Host
 from compiler.runtime.dlpack import DeviceArray, adopt
 from compiler.runtime.engine import Engine
 from compiler.saved import file
-from compiler.signature import Kind, Port
-from compiler.stages import During
+from compiler.saved.compiled import Compiled, kernels_of
 
 _DLPACK_CPU = 1
-# The first call grows the arena, the next binds stretches to it, and the last records graphs.
+# The first call grows the arena, the next binds sequences to it, and the last records graphs.
 _GPU_WARM_UP_CALLS = 3
 _RUNNING = During(Stage.RUN)
 

@@ -9,9 +9,9 @@ from enum import StrEnum, auto
 
 import numpy as np
 
-from compiler import processors
-from compiler.architectures import GPUS, Architecture, Vendor
 from compiler.errors import Category, Error
+from compiler.hardware import processors
+from compiler.hardware.architectures import GPUS, Architecture, Vendor
 from compiler.runtime import cuda
 from compiler.runtime.cpu import Cpu
 from compiler.runtime.device import Device
@@ -210,4 +210,4 @@ def _architecture_of(card: Card) -> Architecture:
     if known is None:
         message = f"the {card.name} is {card.architecture}; supported are {', '.join(GPUS)}"
         raise Error(Category.DEVICE, message)
-    return dataclasses.replace(known, name=card.architecture, units=card.units)
+    return dataclasses.replace(known, name=card.architecture, multiprocessors=card.multiprocessors)

@@ -1,22 +1,22 @@
-"""Plans a stretch's memory by lifetimes. Sizes are symbolic, so the plan holds for every shape."""
+"""Plans a launch sequence's memory by lifetimes. The plan holds for every shape."""
 
 import math
 from collections.abc import Collection, Sequence
 
 from compiler.ir import dims
 from compiler.ir.dims import Bindings
-from compiler.plan import STATUS, Buffer, Launch, Stretch
+from compiler.plan import STATUS, Buffer, Launch, LaunchSequence
 
 _TYPICAL_SIZE = 64
 """Stands for every symbol when buffers are compared. A wrong guess costs only memory."""
 
 
-def plan_stretch(launches: Sequence[Launch], kept: Sequence[Buffer]) -> Stretch:
-    """`kept` are the buffers that this stretch makes and later steps use."""
+def plan_sequence(launches: Sequence[Launch], kept: Sequence[Buffer]) -> LaunchSequence:
+    """`kept` are the buffers that this sequence makes and later steps use."""
     last_use = {buffer: i for i, launch in enumerate(launches) for buffer in launch.buffers}
     slots = _share(launches, last_use, {*kept, STATUS})
-    largest = tuple({size: None for launch in launches for size in launch.limited})
-    return Stretch(tuple(launches), slots, tuple(kept), largest)
+    limited = tuple({size: None for launch in launches for size in launch.limited})
+    return LaunchSequence(tuple(launches), slots, tuple(kept), limited)
 
 
 def _share(

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from compiler.architectures import Architecture
 from compiler.codegen.function import Function
+from compiler.hardware.architectures import Architecture
 from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
 from compiler.ir.graph import Origin, Value
+from compiler.ir.indexing import Index, offset
 from compiler.ir.types import Array
 from compiler.plan import Buffer
 from compiler.schedule.fusion import Group, is_weight
-from compiler.schedule.indexing import Index, offset
-from compiler.schedule.layouts import Copy, Layouts, storage_type
+from compiler.schedule.layouts import Copy, Layouts
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Context:
         if value not in self._buffers:
             order, contents = self.layouts.orders[value], weight_of(value)
             self._buffers[value] = Buffer(
-                storage_type(value),
+                value.storage,
                 tuple(value.shape[axis] for axis in order),
                 None if contents is None else contents.transpose(order),
             )

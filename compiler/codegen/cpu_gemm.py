@@ -15,12 +15,11 @@ from compiler.codegen.function import NAME, Function
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.gemm import Gemm
+from compiler.ir.indexing import reshape_groups
 from compiler.ir.types import F16, Array, static
 from compiler.plan import Launch
-from compiler.schedule.contractions import Product
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import reshape_groups
-from compiler.schedule.layouts import storage_type
 from compiler.schedule.strided import Axes, Strided
 
 # As in `kernels/cpu/product.c`.
@@ -41,9 +40,9 @@ kernel touches cost nothing."""
 
 def generate_cpu_gemm(context: Context, group: Group) -> list[Launch]:
     assert group.anchor is not None
-    product, function = Product(group.anchor), context.function(group, any_size=True)
-    tile = choose_tile(context.architecture, product, product.has_weights)
-    work = by_winograd(context, product, tile) or _directly(context, product, tile)
+    gemm, function = Gemm(group.anchor), context.function(group, any_size=True)
+    tile = choose_tile(context.architecture, gemm, gemm.has_weights)
+    work = by_winograd(context, gemm, tile) or _directly(context, gemm, tile)
     operands = f"{function.buffer(work.left)}, {function.buffer(work.right)}"
     epilogue = _epilogue(context, group, function, tile)
     preamble = (
@@ -64,23 +63,23 @@ def generate_cpu_gemm(context: Context, group: Group) -> list[Launch]:
     ]
 
 
-def _directly(context: Context, product: Product, tile: Tile) -> Work:
-    left, right = (context.layouts.strided(product, is_left) for is_left in (True, False))
+def _directly(context: Context, gemm: Gemm, tile: Tile) -> Work:
+    left, right = (context.layouts.strided(gemm, is_left) for is_left in (True, False))
     assert left is not None, "layouts give each operand strides"
-    if product.has_weights:
-        buffer, right = panels_of(_by_column(product), tile), None
+    if gemm.has_weights:
+        buffer, right = panels_of(_by_column(gemm), tile), None
     else:
         assert right is not None, "layouts give each operand strides"
         buffer = context.buffer(right.source)
-    depth = product.depth // tile.step
+    depth = gemm.k // tile.step
     typical = depth if isinstance(depth, int) else _MOST_BLOCK_DEPTH
     most = min(_SLAB_ELEMENTS // even_part(typical, _MOST_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
-    columns = block_columns(product.columns, most, tile)
-    across = dims.ceil_div(product.columns, columns)
-    pieces = product.batches * dims.ceil_div(product.rows, tile.rows) * across
+    columns = block_columns(gemm.n, most, tile)
+    across = dims.ceil_div(gemm.n, columns)
+    pieces = gemm.batches * dims.ceil_div(gemm.m, tile.rows) * across
     # A single row waits for its weights, and the epilogue is worth some steps of the depth.
     pieces_in_task = max(_TASK_PRODUCTS // (max(tile.rows, 4) * columns * (typical + 16)), 1)
-    sizes = (product.batches, product.rows, product.columns, depth, columns, pieces_in_task)
+    sizes = (gemm.batches, gemm.m, gemm.n, depth, columns, pieces_in_task)
     lines = _MOST_BLOCK_TILES * tile.rows + _MOST_BLOCK_DEPTH + 1
     return Work(
         context.buffer(left.source),
@@ -91,20 +90,20 @@ def _directly(context: Context, product: Product, tile: Tile) -> Work:
     )
 
 
-def _by_column(product: Product) -> Array:
+def _by_column(gemm: Gemm) -> Array:
     """The weights as [batch, column, *depth]."""
-    weights = weight_of(product.node.inputs[1])
-    shape = static((product.batches, product.columns, *product.depth_shape))
+    weights = weight_of(gemm.node.inputs[1])
+    shape = static((gemm.batches, gemm.n, *gemm.k_shape))
     assert weights is not None
     assert shape is not None
-    if isinstance(product.node.op, p.Conv):
+    if isinstance(gemm.node.op, p.Conv):
         return np.moveaxis(weights, 1, -1).reshape(shape)
     return np.swapaxes(weights, -1, -2).reshape(shape)
 
 
 def _addresses(left: Strided, right: Strided | None, tile: Tile) -> list[Dim]:
     """The end of `struct Product`. A constant right operand is None."""
-    stored = storage_type(left.source)
+    stored = left.source.storage
     runs = left.depth
     run: Dim = 1
     if runs and runs[-1][1] == 1:
@@ -113,7 +112,7 @@ def _addresses(left: Strided, right: Strided | None, tile: Tile) -> list[Dim]:
     axes = [n for each in (left.batches, left.rows, runs) for n in _listed(each, stored.itemsize)]
     if right is None:
         return [*words, 0, 0, 0, *axes, *_listed((), 0) * 2]
-    size = storage_type(right.source).itemsize
+    size = right.source.storage.itemsize
     words += [right.start * size, sum(stride for _, stride in right.rows) * size, size]
     return [*words, *axes, *_listed(right.batches, size), *_listed(right.depth, size)]
 
@@ -124,11 +123,11 @@ def _listed(axes: Axes, itemsize: int) -> list[Dim]:
     return [len(axes), *(n for size, stride in reversed(axes) for n in (size, stride * itemsize))]
 
 
-def _epilogue_lanes(group: Group, product: Product, most: int) -> int:
+def _epilogue_lanes(group: Group, gemm: Gemm, most: int) -> int:
     """Fewer than a vector, if they then stay in one of the parts that a reshape cuts a row into."""
     if group.path and isinstance(group.path[0].op, p.Reshape):
-        source, shape = product.node.outputs[0].shape, group.path[0].shape
-        axis = 1 if isinstance(product.node.op, p.Conv) else len(source) - 1
+        source, shape = gemm.node.outputs[0].shape, group.path[0].shape
+        axis = 1 if isinstance(gemm.node.op, p.Conv) else len(source) - 1
         for old, new in reshape_groups(source, shape):
             if old == [axis] and len(new) > 1 and isinstance(size := shape[new[-1]], int):
                 return math.gcd(size, most) if size % 4 == 0 else most
@@ -137,17 +136,17 @@ def _epilogue_lanes(group: Group, product: Product, most: int) -> int:
 
 def _epilogue(context: Context, group: Group, function: Function, tile: Tile) -> str:
     assert group.anchor is not None
-    product, body, ctype = Product(group.anchor), Body(function), scalars.stored_as(tile.sums)
-    batch, columns = body.parameter("batch", product.batches), product.columns
+    gemm, body, ctype = Gemm(group.anchor), Body(function), scalars.stored_as(tile.sums)
+    batch, columns = body.parameter("batch", gemm.batches), gemm.n
     with body.block(body.top, "for (ix row = top; row < top + count; row++)") as outer:
         line = f"(const {ctype}*)sums + (row - top) * stride"
         outer.items.append(f"const {ctype}* RESTRICT line = {line};")
-        row = body.variable(Term("row", "ix", outer), product.rows)
-        lanes = _epilogue_lanes(group, product, tile.lanes)
+        row = body.variable(Term("row", "ix", outer), gemm.m)
+        lanes = _epilogue_lanes(group, gemm, tile.lanes)
         with vector_loop(body, outer, columns, lanes, ("left", "left + width")) as (scope, column):
             element = body.let(
                 ctype, "{}[{} - left]", Term("line", f"const {ctype}*", scope), body.index(column)
             )
             elements = Elements(context, group, body)
-            elements.finish(scope, product.result(batch, row, column), element)
+            elements.finish(scope, gemm.index_in_result(batch, row, column), element)
     return body.text()

@@ -16,10 +16,10 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
+from compiler.ir.indexing import Index, reshape_groups, unflatten
 from compiler.ir.types import Shape, static
 from compiler.plan import Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import Index, reshape_groups, unflatten
 from compiler.schedule.layouts import Copy
 
 _TASK_ELEMENTS = 1 << 14

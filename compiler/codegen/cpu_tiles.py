@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from compiler.architectures import Architecture
 from compiler.codegen import scalars
+from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Dim
+from compiler.ir.gemm import Gemm
 from compiler.ir.types import I16, Array, DType, arithmetic_type
 from compiler.plan import Buffer
-from compiler.schedule.contractions import Product
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,17 @@ class Tile:
         return f'#ifndef {guard}\n#define {guard}\n{defines}#include "cpu/tile.h"\n#endif\n'
 
 
-def choose_tile(architecture: Architecture, product: Product, constant: bool) -> Tile:
-    sums = arithmetic_type(product.node.inputs[0].dtype)
+def choose_tile(architecture: Architecture, gemm: Gemm, constant: bool) -> Tile:
+    sums = arithmetic_type(gemm.node.inputs[0].dtype)
     lanes = architecture.vector_bytes // sums.itemsize
     many = architecture.vector_registers >= 32
     shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if many else [(6, 2), (8, 1)]
-    if isinstance(columns := product.columns, int):
+    if isinstance(columns := gemm.n, int):
         # A narrower tile does more loads for each product, so it must save some padding.
         shapes.sort(key=lambda shape: -(-columns // (shape[1] * lanes)) * (shape[1] + 0.25))
     rows, vectors = shapes[0]
-    weights = product.dtype if constant else sums
-    rows = 1 if dims.is_at_most(product.rows, 2) else rows
+    weights = gemm.dtype if constant else sums
+    rows = 1 if dims.is_at_most(gemm.m, 2) else rows
     return Tile(sums, weights, architecture.vector_bytes, rows, vectors)
 
 

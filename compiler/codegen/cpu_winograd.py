@@ -6,8 +6,8 @@ from compiler.codegen.context import Context, weight_of
 from compiler.codegen.cpu_tiles import Tile, Work, block_columns, panels_of
 from compiler.ir import dims
 from compiler.ir import primitives as p
+from compiler.ir.gemm import Gemm
 from compiler.ir.types import F16, F32, Array
-from compiler.schedule.contractions import Product
 from compiler.schedule.layouts import with_innermost
 
 # As in `kernels/cpu/winograd.h`.
@@ -24,14 +24,14 @@ _FEWEST_PIXELS = 100
 _BLOCK_COLUMNS = 64
 
 
-def by_winograd(context: Context, product: Product, tile: Tile) -> Work | None:
+def by_winograd(context: Context, gemm: Gemm, tile: Tile) -> Work | None:
     """None where a direct sum is quicker, or the only way."""
-    op, (x, w) = product.node.op, product.node.inputs
-    weights = weight_of(w) if product.has_weights else None
+    op, (x, w) = gemm.node.op, gemm.node.inputs
+    weights = weight_of(w) if gemm.has_weights else None
     if not isinstance(op, p.Conv) or (op.window, op.groups) != (_WINDOW, 1) or weights is None:
         return None
     filters, channels = weights.shape[:2]
-    images, height, width = product.row_shape
+    images, height, width = gemm.m_shape
     is_dense = x in context.layouts.stored and context.layouts.orders[x] == with_innermost(4, 1)
     is_thin = 1 in (height, width) or dims.is_less(height * width, _FEWEST_PIXELS)
     is_wide = channels in _CHANNELS and filters >= _FEWEST_FILTERS

@@ -10,10 +10,10 @@ from compiler.codegen.elements import Elements
 from compiler.codegen.nests import gpu_width
 from compiler.ir import dims
 from compiler.ir.dims import Dim
+from compiler.ir.indexing import Index, Order, unflatten
 from compiler.ir.types import Shape
 from compiler.plan import Buffer, Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import Index, Order, unflatten
 
 _THREADS = 128
 _TASK_ELEMENTS = 1 << 14

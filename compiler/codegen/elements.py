@@ -14,11 +14,11 @@ from compiler.errors import Category, Error
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
+from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I32, U32, DType, replaced, value_range
 from compiler.plan import STATUS
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.schedule.layouts import Copy
 
 _AFFINE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
@@ -101,7 +101,9 @@ class Elements:
                     self._coefficient(op.op, x) or self.at(x, aligned(index, x), guard)
                     for x in inputs
                 ]
-                rough = scalars.ROUGH.get(op.op) if value.narrow and body.gpu else None
+                rough = (
+                    scalars.ROUGH.get(op.op) if value.storage != value.dtype and body.gpu else None
+                )
                 template = rough or self.operation(op.op, inputs[-1].dtype)
                 return body.let(ctype, template, *operands)
             case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:

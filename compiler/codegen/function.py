@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 
-from compiler.architectures import Architecture
 from compiler.codegen.index_range import INT32_MAX, IndexRange
 from compiler.codegen.scalars import stored_as
+from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Origin

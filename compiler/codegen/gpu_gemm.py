@@ -11,20 +11,15 @@ from compiler.codegen.elements import Elements
 from compiler.codegen.function import Function
 from compiler.codegen.nests import gpu_width
 from compiler.codegen.tilings import Sums, choose_tilings
+from compiler.hardware.architectures import CHUNK_BYTES
+from compiler.hardware.attention import ATTENTION_ROWS, attention_keys, attention_tile
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.gemm import Gemm, Operand
+from compiler.ir.indexing import Index, aligned
 from compiler.plan import Launch
-from compiler.schedule.contractions import (
-    ATTENTION_ROWS,
-    CHUNK_BYTES,
-    Operand,
-    Product,
-    attention_keys,
-    attention_tile,
-)
 from compiler.schedule.fusion import Group, is_weight
-from compiler.schedule.indexing import Index, aligned
 
 _LARGEST_TILE = 4096
 """The templates round their sizes up to whole tiles, none of which is longer than this."""
@@ -32,23 +27,23 @@ _LARGEST_TILE = 4096
 
 def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
     hooks, architecture = _Hooks(context, group), context.architecture
-    product, function = hooks.product, hooks.function
-    lanes = gpu_width(group, product.columns)
-    text = hooks.operands("left", "right") + hooks.epilogue(product.columns, lanes)
-    chunks = product.depth * product.dtype.itemsize // CHUNK_BYTES
-    sizes = ", ".join(map(function.size, (product.rows, product.columns, chunks)))
-    weights = _flag(is_weight(product.node.inputs[1]))
+    gemm, function = hooks.gemm, hooks.function
+    lanes = gpu_width(group, gemm.n)
+    text = hooks.operands("left", "right") + hooks.epilogue(gemm.n, lanes)
+    chunks = gemm.k * gemm.dtype.itemsize // CHUNK_BYTES
+    sizes = ", ".join(map(function.size, (gemm.m, gemm.n, chunks)))
+    weights = _flag(is_weight(gemm.node.inputs[1]))
     launches = []
-    for tiling, enabled in choose_tilings(architecture, product, lanes):
-        down = dims.ceil_div(product.rows, tiling.rows)
-        across = dims.ceil_div(product.columns, tiling.columns)
+    for tiling, enabled in choose_tilings(architecture, gemm, lanes):
+        down = dims.ceil_div(gemm.m, tiling.rows)
+        across = dims.ceil_div(gemm.n, tiling.columns)
         launches.append(
             function.launch(
-                "conv" if isinstance(product.node.op, p.Conv) else "matmul",
+                "conv" if isinstance(gemm.node.op, p.Conv) else "matmul",
                 f"{text}  gemm<{tiling}, {lanes}, {weights}>(left, right, {sizes}, finish);\n",
-                product.batches * down * across * enabled,
+                gemm.batches * down * across * enabled,
                 threads=tiling.threads(architecture),
-                shared_bytes=tiling.shared_bytes(product.dtype),
+                shared_bytes=tiling.shared_bytes(gemm.dtype),
                 headers=["gpu/gemm.h", *["gpu/group_sums.h"] * (tiling.sums is Sums.GROUP)],
                 takes_turn=True,
                 is_template=True,
@@ -61,20 +56,20 @@ def generate_gpu_gemm(context: Context, group: Group) -> list[Launch]:
 
 def generate_attention(context: Context, group: Group) -> list[Launch]:
     hooks, architecture = _Hooks(context, group), context.architecture
-    product, function = hooks.product, hooks.function
-    op, width = product.node.op, product.node.inputs[2].shape[-1]
+    gemm, function = hooks.gemm, hooks.function
+    op, width = gemm.node.op, gemm.node.inputs[2].shape[-1]
     assert isinstance(op, p.Attention)
-    lanes = next(n for n in (4, 2, 1) if dims.is_multiple(product.columns, n))
+    lanes = next(n for n in (4, 2, 1) if dims.is_multiple(gemm.n, n))
     text = hooks.operands("q", "k", "v") + hooks.score(lanes) + hooks.epilogue(width, 8)
     waves, keys = ATTENTION_ROWS // 16, attention_keys(architecture)
-    settings = f"{waves}, {keys}, {product.depth}, {width}, {lanes}, {_flag(op.zero_if_masked)}"
-    sizes = ", ".join(map(function.size, (product.rows, product.columns)))
+    settings = f"{waves}, {keys}, {gemm.k}, {width}, {lanes}, {_flag(op.zero_if_masked)}"
+    sizes = ", ".join(map(function.size, (gemm.m, gemm.n)))
     launch = function.launch(
         "attention",
         f"{text}  attention<{settings}>(q, k, v, {sizes}, score, finish);\n",
-        product.batches * dims.ceil_div(product.rows, ATTENTION_ROWS),
-        threads=waves * architecture.wave,
-        shared_bytes=attention_tile(architecture, product.depth, width) or 0,
+        gemm.batches * dims.ceil_div(gemm.m, ATTENTION_ROWS),
+        threads=waves * architecture.warp_size,
+        shared_bytes=attention_tile(architecture, gemm.k, width) or 0,
         headers=["gpu/attention.h"],
         takes_turn=True,
         is_template=True,
@@ -93,23 +88,23 @@ class _Hooks:
     def __init__(self, context: Context, group: Group) -> None:
         assert group.anchor is not None
         self.context, self.group = context, group
-        self.product = Product(group.anchor)
+        self.gemm = Gemm(group.anchor)
         self.function: Function = context.function(group)
-        sizes = self.product.rows, self.product.columns, self.product.depth
+        sizes = self.gemm.m, self.gemm.n, self.gemm.k
         self.function.limit(*(size + _LARGEST_TILE for size in sizes))
 
     def operands(self, *names: str) -> str:
-        named = zip(names, self.product.operands(), strict=True)
+        named = zip(names, self.gemm.operands(), strict=True)
         return "".join(f"  auto {name} = {self._operand(each)};\n" for name, each in named)
 
     def _operand(self, operand: Operand) -> str:
         """Splits an element's address into what its row gives and what its depth gives."""
-        function, chunk = self.function, CHUNK_BYTES // self.product.dtype.itemsize
+        function, chunk = self.function, CHUNK_BYTES // self.gemm.dtype.itemsize
         by_row, by_depth = Body(function), Body(function)
-        index = operand.chunk_index(
-            by_row.parameter("batch", self.product.batches),
+        index = operand.index_at(
+            by_row.parameter("batch", self.gemm.batches),
             by_row.parameter("row", operand.rows),
-            by_depth.parameter("chunk", dims.product(operand.depth_shape) // chunk) * chunk,
+            by_depth.parameter("chunk", dims.product(operand.k_shape) // chunk) * chunk,
         )
         source, offset = self.context.layouts.address(operand.value, index)
         row_parts, depth_parts = [], []
@@ -138,8 +133,8 @@ class _Hooks:
         return run.definition("finish")
 
     def score(self, lanes: int) -> str:
-        with self._run(self.product.columns, lanes) as run:
-            factors = self.product.node.inputs[3:]
+        with self._run(self.gemm.n, lanes) as run:
+            factors = self.gemm.node.inputs[3:]
             scale, shift = (run.elements.at(x, aligned(run.index, x)) for x in factors)
             run.elements.body.write(
                 "{0} = {0} * {1} + {2};", run.sums, scale, shift, scope=run.scope
@@ -148,13 +143,13 @@ class _Hooks:
 
     @contextmanager
     def _run(self, columns: Dim, lanes: int) -> Iterator["_Run"]:
-        body, ctype = Body(self.function), scalars.computed_as(self.product.dtype)
-        batch = body.parameter("batch", self.product.batches)
-        row = body.parameter("row", self.product.rows)
+        body, ctype = Body(self.function), scalars.computed_as(self.gemm.dtype)
+        batch = body.parameter("batch", self.gemm.batches)
+        row = body.parameter("row", self.gemm.m)
         with body.block(body.top) as scope:
             column = body.parameter("run", columns // lanes) * lanes + body.add_lanes(scope, lanes)
             sums = Term(f"sums.v[{'l' if lanes > 1 else 0}]", ctype, scope, varies=lanes > 1)
-            index = self.product.result(batch, row, column)
+            index = self.gemm.index_in_result(batch, row, column)
             yield _Run(Elements(self.context, self.group, body), scope, index, sums, lanes)
 
 

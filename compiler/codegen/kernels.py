@@ -14,8 +14,8 @@ from compiler.codegen.strips import generate_strips, strip_pixels
 from compiler.codegen.suppression import generate_suppression
 from compiler.errors import Error
 from compiler.ir import primitives as p
+from compiler.ir.gemm import is_tiled
 from compiler.plan import Launch
-from compiler.schedule.contractions import is_tiled
 from compiler.schedule.fusion import Group
 
 Generator = Callable[[Context, Group], list[Launch]]

@@ -19,11 +19,10 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
+from compiler.ir.indexing import Index, unflatten
 from compiler.ir.types import Shape
 from compiler.plan import Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import Index, unflatten
-from compiler.schedule.layouts import storage_type
 
 _THREADS = 128
 _LARGEST_TEAM = 512
@@ -72,7 +71,7 @@ class Space:
 
 def generate_gpu_nest(context: Context, group: Group) -> list[Launch]:
     space = Space.of(context, group)
-    width, wave = gpu_width(group, space.inner_size), context.architecture.wave
+    width, wave = gpu_width(group, space.inner_size), context.architecture.warp_size
     # A window's loads wait for one another, so a small tensor needs threads more than wide loads.
     while group.anchor and width > 2 and dims.is_less(group.root.size, width * _BUSY_THREADS):
         width //= 2
@@ -89,7 +88,7 @@ def generate_gpu_nest(context: Context, group: Group) -> list[Launch]:
 def gpu_width(group: Group, size: Dim) -> int:
     """Lanes that fill 16 bytes of the narrowest tensor, or fewer so as to divide `size`."""
     large = [v for v in (group.root, *group.reads) if v.size != 1] or [group.root]
-    widest = 8 if any(storage_type(value).itemsize <= 2 for value in large) else 4
+    widest = 8 if any(value.storage.itemsize <= 2 for value in large) else 4
     return next(n for n in (8, 4, 2, 1) if n <= widest and dims.is_multiple(size, n))
 
 
@@ -159,13 +158,13 @@ class _GpuNest(Nest):
         self.unit_lanes = 1 if space.lanes_along_row else width
         self.units = dims.product(space.sizes(space.outer)) // self.unit_lanes
         architecture = context.architecture
-        is_scattered = not space.lanes_along_row and team >= architecture.wave
-        if is_scattered and dims.is_at_most(architecture.units * _ABREAST, self.units):
+        is_scattered = not space.lanes_along_row and team >= architecture.warp_size
+        if is_scattered and dims.is_at_most(architecture.multiprocessors * _ABREAST, self.units):
             self.team, self.abreast = min(team, _LARGEST_TEAM // _ABREAST), _ABREAST
 
     def launch(self, enabled: Dim) -> Launch:
         body, space, team, abreast = self.body, self.space, self.team, self.abreast
-        wave, width, units = self.function.architecture.wave, self.unit_lanes, self.units
+        wave, width, units = self.function.architecture.warp_size, self.unit_lanes, self.units
         spans_waves = team * abreast > wave
         threads = team * abreast if spans_waves else _THREADS
         count, thread = body.index(units).text, "(u32)thread_index()"

@@ -11,11 +11,11 @@ from compiler.codegen.sorting import SCAN_BYTES
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.indexing import unflatten
 from compiler.ir.primitives import Op
 from compiler.ir.types import BOOL, F32, I32, DType, arithmetic_type
 from compiler.plan import Buffer, Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import unflatten
 
 _HEADER = "gpu/scan.h"
 _SCAN_THREADS = 256

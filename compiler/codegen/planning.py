@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from compiler.architectures import Architecture
-from compiler.codegen.arena import plan_stretch
+from compiler.codegen.arena import plan_sequence
 from compiler.codegen.context import Context
 from compiler.codegen.kernels import generate
+from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.folding import dims_of
 from compiler.ir.graph import Graph, Node, Origin
-from compiler.plan import Block, Branch, Host, Plan, Repeat, Step
+from compiler.plan import Block, Branch, Host, HostLoop, Plan, Step
 from compiler.schedule.fusion import fuse
-from compiler.schedule.hosting import place
+from compiler.schedule.host_placement import place
 from compiler.schedule.layouts import assign_layouts
 from compiler.schedule.phases import into_phases
 
@@ -46,7 +46,7 @@ def _block(graph: Graph, architecture: Architecture, faults: list[Origin | None]
                 or root in leaving
                 or read_in.get(root, i) > i
             ]
-            steps.append(plan_stretch(launches, kept))
+            steps.append(plan_sequence(launches, kept))
         if phase.fetching:
             steps.append(_host(context, [placement.hosted[node] for node in phase.fetching]))
         steps.extend(_region(context, node) for node in phase.regions)
@@ -62,7 +62,7 @@ def _host(context: Context, graphs: Sequence[Graph]) -> Host:
     return Host(Graph(params, nodes, results), inputs, outputs)
 
 
-def _region(context: Context, node: Node) -> Branch | Repeat:
+def _region(context: Context, node: Node) -> Branch | HostLoop:
     op, architecture, faults = node.op, context.architecture, context.faults
     inputs, outputs = (
         tuple(map(context.edge, node.inputs)),
@@ -74,7 +74,7 @@ def _region(context: Context, node: Node) -> Branch | Repeat:
     assert isinstance(op, p.Loop)
     body, proceed = _with_condition_read(op.body)
     block = _block(body, architecture, faults)
-    return Repeat(op.trips, op.iteration, block, proceed, op.carried, inputs, outputs, op.fresh)
+    return HostLoop(op.trips, op.iteration, block, proceed, op.carried, inputs, outputs, op.fresh)
 
 
 def _with_condition_read(body: Graph) -> tuple[Graph, Dim]:

@@ -10,10 +10,10 @@ from compiler.codegen.elements import Elements
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.indexing import unflatten
 from compiler.ir.types import U64, DType, arithmetic_type
 from compiler.plan import Buffer, Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import unflatten
 
 SCAN_BYTES = 256
 """As in `kernels/gpu/scan.h`."""

@@ -7,10 +7,10 @@ from compiler.codegen.elements import Elements
 from compiler.codegen.sorting import SCAN_BYTES, Ranking, key_of, rank_on_cpu, rank_on_gpu
 from compiler.ir import dims
 from compiler.ir.dims import Dim
+from compiler.ir.indexing import unflatten
 from compiler.ir.types import F32, I64, U64
 from compiler.plan import Buffer, Launch
 from compiler.schedule.fusion import Group
-from compiler.schedule.indexing import unflatten
 
 _KIND = "nms"
 _HEADER = "gpu/suppress.h"

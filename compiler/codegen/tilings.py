@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
 
-from compiler.architectures import Architecture
+from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Bindings, Dim
+from compiler.ir.gemm import Gemm
 from compiler.ir.types import F16, F32, DType, arithmetic_type
-from compiler.schedule.contractions import Product
 
 _MOST_VARIANTS = 3
 _ROWS_TRIED = [1 << n for n in range(4, 19)]
@@ -40,7 +40,7 @@ class Tiling:
     lag: int = 0
 
     def threads(self, architecture: Architecture) -> int:
-        team = architecture.wave * (4 if self.sums is Sums.GROUP else 1)
+        team = architecture.warp_size * (4 if self.sums is Sums.GROUP else 1)
         return self.down * self.across * self.deep * team
 
     def sums_per_thread(self, architecture: Architecture) -> int:
@@ -68,10 +68,10 @@ class _Sizes:
     is_depth_known: bool
 
     @classmethod
-    def of(cls, product: Product) -> "_Sizes":
-        sizes = product.batches, product.rows, product.columns, product.depth
+    def of(cls, gemm: Gemm) -> "_Sizes":
+        sizes = gemm.batches, gemm.m, gemm.n, gemm.k
         batches, rows, columns, depth = map(_guess, sizes)
-        return cls(product.dtype, batches, rows, columns, depth, isinstance(product.depth, int))
+        return cls(gemm.dtype, batches, rows, columns, depth, isinstance(gemm.k, int))
 
     def steps(self, tiling: Tiling) -> int:
         return -(-self.depth * self.dtype.itemsize // tiling.row_bytes)
@@ -136,19 +136,17 @@ def on_offer(architecture: Architecture, dtype: DType) -> list[Tiling]:
     return [tiling for tiling in _TILINGS if tiling.sums in usable]
 
 
-def choose_tilings(
-    architecture: Architecture, product: Product, lanes: int
-) -> list[tuple[Tiling, Dim]]:
+def choose_tilings(architecture: Architecture, gemm: Gemm, lanes: int) -> list[tuple[Tiling, Dim]]:
     """Each tiling with a flag that is 1 for the sizes at which it is the one to launch."""
-    sizes = _Sizes.of(product)
+    sizes = _Sizes.of(gemm)
     options = _ranked(architecture, sizes, lanes)
-    if isinstance(product.rows * product.batches, int):
+    if isinstance(gemm.m * gemm.batches, int):
         return [(options[0], 1)]
-    if product.batch_shape and not isinstance(product.batches, int):
-        measure = product.batches * product.rows
+    if gemm.batch_shape and not isinstance(gemm.batches, int):
+        measure = gemm.batches * gemm.m
         cases = [dataclasses.replace(sizes, batches=max(n // sizes.rows, 1)) for n in _ROWS_TRIED]
     else:
-        measure, cases = product.rows, [dataclasses.replace(sizes, rows=n) for n in _ROWS_TRIED]
+        measure, cases = gemm.m, [dataclasses.replace(sizes, rows=n) for n in _ROWS_TRIED]
     winners = _winners(architecture, options, tuple(cases))
     flags: dict[Tiling, Dim] = {}
     reached: Dim = 1
@@ -159,9 +157,9 @@ def choose_tilings(
     return [(tiling, flag) for tiling, flag in flags.items() if flag != 0]
 
 
-def ranked(architecture: Architecture, product: Product, lanes: int) -> tuple[Tiling, ...]:
+def ranked(architecture: Architecture, gemm: Gemm, lanes: int) -> tuple[Tiling, ...]:
     """The tilings that fit, the quickest first."""
-    return _ranked(architecture, _Sizes.of(product), lanes)
+    return _ranked(architecture, _Sizes.of(gemm), lanes)
 
 
 @lru_cache
@@ -228,7 +226,7 @@ def _cycles(architecture: Architecture, sizes: _Sizes, tiling: Tiling) -> float:
     them, and differ only in how many multiprocessors and how much shared memory they have.
     """
     blocks = sizes.batches * -(-sizes.rows // tiling.rows) * -(-sizes.columns // tiling.columns)
-    turns, steps = -(-blocks // architecture.units), sizes.steps(tiling)
+    turns, steps = -(-blocks // architecture.multiprocessors), sizes.steps(tiling)
     area, threads = tiling.rows * tiling.columns, tiling.threads(architecture)
     products_a_cycle, bytes_a_cycle = _RATES[tiling.sums]
 

@@ -14,12 +14,12 @@ from compiler.codegen.body import Guard, Scope, Term
 from compiler.codegen.memory import held_as
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.gemm import under_window
 from compiler.ir.graph import Value
+from compiler.ir.indexing import Index
 from compiler.ir.primitives import Op
 from compiler.ir.types import Shape, static
-from compiler.schedule.contractions import under_window
 from compiler.schedule.fusion import is_weight
-from compiler.schedule.indexing import Index
 
 if TYPE_CHECKING:
     from compiler.codegen.elements import Elements

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from compiler.errors import Category, Error
-from compiler.mapping import map_file
+from compiler.files.memory_map import map_file
 
 LFS_POINTER = b"version https://git-lfs"
 

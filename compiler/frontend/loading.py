@@ -8,9 +8,9 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from compiler.errors import Category, Error
+from compiler.files.memory_map import map_file
 from compiler.frontend import wire
 from compiler.frontend.external import LFS_POINTER, ExternalData
-from compiler.mapping import map_file
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 

@@ -20,8 +20,8 @@ from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Graph, Value, expect
+from compiler.ir.signature import Signature
 from compiler.ir.types import F32, TensorType
-from compiler.signature import Signature
 
 _MOST_BLOCKERS = 50
 

@@ -11,8 +11,8 @@ from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value, expect
 from compiler.ir.primitives import Relation
+from compiler.ir.signature import MAX_RANK
 from compiler.ir.types import Shape, arithmetic_type, is_float, static
-from compiler.signature import MAX_RANK
 
 
 def widen(b: Builder, x: Value) -> Value:

@@ -7,8 +7,8 @@ from compiler.frontend.containers import Item, Listed, Maybe, Packed, describe
 from compiler.frontend.node import invalid
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Value, expect
+from compiler.ir.signature import MAX_RANK
 from compiler.ir.types import BOOL, I64, STRING, DType, Shape
-from compiler.signature import MAX_RANK
 
 
 def blank(b: Builder, dtype: DType, shape: Shape) -> Value:

@@ -17,8 +17,8 @@ from compiler.frontend.tensors import dtype_of
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Value, expect
+from compiler.ir.signature import MAX_RANK, Kind, Port
 from compiler.ir.types import BOOL, I64, Array, TensorType
-from compiler.signature import MAX_RANK, Kind, Port
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 """Sizes by input. None, -1 or a name leaves an axis symbolic, which pins only the rank."""

@@ -8,12 +8,12 @@ import onnx
 from onnx import SparseTensorProto, TensorProto
 
 from compiler.errors import Category, Error
+from compiler.files.memory_map import release_copied
 from compiler.frontend.external import ExternalData
 from compiler.frontend.limits import check_shape
 from compiler.ir.dims import MAX_SIZE
 from compiler.ir.graph import expect
 from compiler.ir.types import STRING, Array, DType
-from compiler.mapping import release_copied
 
 _COMPLEX = (TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 

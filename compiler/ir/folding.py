@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from compiler.files.memory_map import release_copied
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Bindings, Dim
@@ -13,7 +14,6 @@ from compiler.ir.evaluate import run
 from compiler.ir.graph import Arrays, Primitive, Types, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import BF16, BOOL, F16, F32, I32, I64, Array, DType, is_integer, static
-from compiler.mapping import release_copied
 
 MAX_FOLDED_ELEMENTS = 1 << 16
 """A constant that would grow past this is not folded; kernels compute it instead."""

@@ -10,7 +10,7 @@ from typing import ClassVar, Self, TypeAlias
 
 from compiler.errors import Category, Error
 from compiler.ir.dims import Bindings, Dim, Expr, Symbol, symbols_of
-from compiler.ir.types import Array, DType, Shape, TensorType
+from compiler.ir.types import Array, DType, Shape, TensorType, halved
 
 Types: TypeAlias = Sequence[TensorType]
 Arrays: TypeAlias = Sequence[Array]
@@ -97,6 +97,11 @@ class Value:
     @property
     def dtype(self) -> DType:
         return self.type.dtype
+
+    @property
+    def storage(self) -> DType:
+        """The type of its elements wherever it is in memory."""
+        return halved(self.dtype) if self.narrow else self.dtype
 
     @property
     def shape(self) -> Shape:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from compiler.architectures import Architecture
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import Architecture
 from compiler.ir.graph import Graph
 from compiler.ir.text import format_graph
 from compiler.ir.verify import verify
@@ -12,20 +12,20 @@ from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
-from compiler.passes.holding import widen_weights_in_kernels
 from compiler.passes.integers import shorten_integer_products
 from compiler.passes.loops import count_on_the_host, stack_what_loops_append
+from compiler.passes.packed_weights import widen_weights_in_kernels
 from compiler.passes.precision import choose_precision
 from compiler.passes.qdq import multiply_quantised_integers
 from compiler.passes.reads import read_at_the_source
-from compiler.passes.rewriting import Goal
+from compiler.passes.rewriting import PassContext
 from compiler.passes.siblings import merge_sibling_matmuls
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
 from compiler.passes.weights import fold_into_weights
 from compiler.passes.widening import widen_short_floats
 
-Pass = Callable[[Graph, Goal], Graph]
+Pass = Callable[[Graph, PassContext], Graph]
 
 _OPTIONAL: tuple[Pass, ...] = (
     multiply_quantised_integers,
@@ -59,7 +59,7 @@ def optimize(
     graph: Graph, precision: str, architecture: Architecture | None, options: Options
 ) -> Graph:
     """`architecture` is None for the `ref` target."""
-    goal = Goal(precision == "fp16", architecture)
+    context = PassContext(precision == "fp16", architecture)
     for number, run in enumerate((*_OPTIONAL, *_REQUIRED), 1):
         name = run.__name__
         if name in options.skip_passes:
@@ -67,7 +67,7 @@ def optimize(
                 break
             continue
         try:
-            graph = run(graph, goal)
+            graph = run(graph, context)
             if options.verify:
                 verify(graph)
         except Error as error:

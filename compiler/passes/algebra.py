@@ -12,10 +12,10 @@ from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import BOOL, STRING, is_float
-from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite, with_constant
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, with_constant
 
 
-def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
+def simplify_algebra(graph: Graph, context: PassContext) -> Graph:
     return rewrite(
         graph,
         _quantised_weights,
@@ -28,7 +28,7 @@ def simplify_algebra(graph: Graph, goal: Goal) -> Graph:
         _part_of_concat,
         _shared_matrix,
         _scale_after_matmul,
-        regions=partial(_constant_captures, goal=goal),
+        regions=partial(_constant_captures, context=context),
     )
 
 
@@ -39,14 +39,14 @@ def _quantised_weights(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> V
 
 
 def _constant_captures(
-    b: Rewriter, op: Primitive, inputs: Sequence[Value], goal: Goal
+    b: Rewriter, op: Primitive, inputs: Sequence[Value], context: PassContext
 ) -> Sequence[Value] | None:
     """Weights that were folded only now move into their regions, where products can pack them."""
     first = op.carried if isinstance(op, p.Loop) else 0
     known = {i: x.op for i, x in enumerate(inputs) if i >= first and isinstance(x.op, p.Constant)}
     if not known:
         return None
-    regions = [simplify_algebra(_given(region, known), goal) for region in op.regions]
+    regions = [simplify_algebra(_given(region, known), context) for region in op.regions]
     others = (x for i, x in enumerate(inputs) if i not in known)
     return b.emit_all(op.with_regions(regions), *others)
 

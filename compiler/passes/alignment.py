@@ -10,19 +10,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from compiler.hardware.architectures import CHUNK_BYTES
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
+from compiler.ir.gemm import is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.types import F16, F32, I32, replaced
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
-from compiler.schedule.contractions import CHUNK_BYTES, is_tiled
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _NARROWEST_GROUP = 16
 
 
-def align_contractions(graph: Graph, goal: Goal) -> Graph:
+def align_contractions(graph: Graph, context: PassContext) -> Graph:
     def align(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Conv | p.MatMul):
             return None
@@ -30,9 +31,9 @@ def align_contractions(graph: Graph, goal: Goal) -> Graph:
         if isinstance(op, p.Conv):
             op, w = _widen_groups(b, op, w)
         if is_tiled(op, x, w):
-            dtype = F16 if (goal.half or op.half) and x.dtype == F32 else x.dtype
-            chunk = CHUNK_BYTES // dtype.itemsize if goal.gpu else 2 if dtype == I32 else 1
-            if isinstance(op, p.Conv) and not goal.gpu:
+            dtype = F16 if (context.half or op.half) and x.dtype == F32 else x.dtype
+            chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else 2 if dtype == I32 else 1
+            if isinstance(op, p.Conv) and not context.gpu:
                 op, x = _pad_image(b, op, x)
             if isinstance(op, p.MatMul):
                 x, w = pad_axis(b, x, -1, chunk), pad_axis(b, w, -2, chunk)
@@ -40,7 +41,7 @@ def align_contractions(graph: Graph, goal: Goal) -> Graph:
                 x, w = _pad_groups(b, x, op.groups, chunk), pad_axis(b, w, 1, chunk)
         return b.emit(op, x, w)
 
-    return graph if goal.architecture is None else rewrite(graph, align)
+    return graph if context.architecture is None else rewrite(graph, align)
 
 
 def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from compiler.hardware.architectures import CHUNK_BYTES
+from compiler.hardware.attention import attention_tile
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.folding import scalar_of
@@ -11,15 +13,14 @@ from compiler.ir.primitives import Op
 from compiler.ir.types import F16, F32, I32
 from compiler.passes.alignment import pad_axis
 from compiler.passes.ranges import are_whole_in_fp16
-from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
-from compiler.schedule.contractions import CHUNK_BYTES, attention_tile
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
 _CHUNK = CHUNK_BYTES // F16.itemsize
 _DEEPEST = 12
 """Nodes between the first product and the softmax."""
 
 
-def recognise_attention(graph: Graph, goal: Goal) -> Graph:
+def recognise_attention(graph: Graph, context: PassContext) -> Graph:
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.MatMul) or inputs[0].dtype not in (F32, F16):
             return None
@@ -28,7 +29,7 @@ def recognise_attention(graph: Graph, goal: Goal) -> Graph:
         probabilities = _without_nan_guard(guarded)
         logits = _softmax_input(_before_rounding(probabilities))
         scores = _affine(b, logits, _DEEPEST) if logits else None
-        if scores is None or goal.architecture is None:
+        if scores is None or context.architecture is None:
             return None
         q, k = scores.product.inputs
         if scores.product.shape[-2:] != weights.shape[-2:] or q.dtype != v.dtype:
@@ -36,7 +37,7 @@ def recognise_attention(graph: Graph, goal: Goal) -> Graph:
         if q.rank != k.rank or v.rank != weights.rank:
             return None
         depth, width = (dims.ceil_div(x.shape[-1], _CHUNK) * _CHUNK for x in (q, v))
-        if not attention_tile(goal.architecture, depth, width):
+        if not attention_tile(context.architecture, depth, width):
             return None
         batch = weights.shape[:-2]
         q, k = (b.reshape(x, (*batch, *x.shape[-2:])) for x in (q, k))
@@ -44,7 +45,7 @@ def recognise_attention(graph: Graph, goal: Goal) -> Graph:
         padded = (pad_axis(b, x, axis, _CHUNK) for x, axis in [(q, -1), (k, -2), (v, -1)])
         return b.slice(b.emit(fused, *padded, scores.scale, scores.shift), -1, 0, v.shape[-1])
 
-    has_kernel = goal.half and goal.architecture and goal.architecture.matrix_cores
+    has_kernel = context.half and context.architecture and context.architecture.matrix_cores
     return rewrite(graph, rule) if has_kernel else graph
 
 

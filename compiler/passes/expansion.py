@@ -8,13 +8,13 @@ from compiler.ir.dims import Symbol
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import I32, I64
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _WIDEST_CONCAT = 32
 
 
-def expand_primitives(graph: Graph, goal: Goal) -> Graph:
-    if goal.architecture is None:
+def expand_primitives(graph: Graph, context: PassContext) -> Graph:
+    if context.architecture is None:
         return graph
     return rewrite(graph, _nonzero, _suppression, _wide_concat)
 

@@ -10,15 +10,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from compiler.hardware.architectures import CHUNK_BYTES
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.folding import array_of
+from compiler.ir.gemm import is_tiled, k_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F16, F32, I32
 from compiler.passes.ranges import are_whole_in_fp16, integer_range, largest_integer
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
-from compiler.schedule.contractions import CHUNK_BYTES, depth_of, is_tiled
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _WHOLE_IN_I16 = 2**15 - 1
 _WHOLE_IN_F32 = 2**24
@@ -26,8 +27,8 @@ _CHUNK = CHUNK_BYTES // F16.itemsize
 _MOST_PARTS = 6
 
 
-def shorten_integer_products(graph: Graph, goal: Goal) -> Graph:
-    if goal.architecture is None or (goal.gpu and not goal.architecture.matrix_cores):
+def shorten_integer_products(graph: Graph, context: PassContext) -> Graph:
+    if context.architecture is None or (context.gpu and not context.architecture.matrix_cores):
         return graph
 
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
@@ -35,7 +36,7 @@ def shorten_integer_products(graph: Graph, goal: Goal) -> Graph:
             return None
         if not is_tiled(op, *inputs):
             return None
-        shorten = _on_matrix_cores if goal.gpu else _in_pairs
+        shorten = _on_matrix_cores if context.gpu else _in_pairs
         return shorten(b, dataclasses.replace(op, half=True), *inputs)
 
     return rewrite(graph, rule)
@@ -74,7 +75,7 @@ def _splits(
 
 def _adds_exactly(op: p.Contraction, x: Value, w: Value) -> bool:
     """Whether fp32 holds the sum of any of a result's terms, and so each step of any order."""
-    worst = largest_integer(x) * largest_integer(w) * depth_of(op, w)
+    worst = largest_integer(x) * largest_integer(w) * k_of(op, w)
     if dims.is_at_most(worst, _WHOLE_IN_F32):
         return True
     if (weights := array_of(w)) is None:

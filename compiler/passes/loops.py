@@ -11,17 +11,17 @@ from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import I32, I64, replaced
-from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
 _Item = TypeVar("_Item")
 
 
-def count_on_the_host(graph: Graph, goal: Goal) -> Graph:
+def count_on_the_host(graph: Graph, context: PassContext) -> Graph:
     """A counter follows from the iteration, so a condition on it need not wait for the device."""
     return rewrite(graph, regions=_counted) if _has_loop(graph) else graph
 
 
-def stack_what_loops_append(graph: Graph, goal: Goal) -> Graph:
+def stack_what_loops_append(graph: Graph, context: PassContext) -> Graph:
     """`torch.cat` in a scripted loop copies all that it has so far, which is quadratic."""
     return rewrite(graph, regions=_stacked) if _has_loop(graph) else graph
 

@@ -13,13 +13,13 @@ from enum import Enum, auto
 
 import numpy as np
 
+from compiler.hardware.processors import usable_cores
 from compiler.ir import primitives as p
 from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, Array, is_float
-from compiler.passes.rewriting import Goal, is_op
-from compiler.processors import usable_cores
+from compiler.passes.rewriting import PassContext, is_op
 
 _LARGEST = 3e4
 """Half of fp16's range, so that there is room to add."""
@@ -44,8 +44,8 @@ class _Kind(Enum):
     LARGE = auto()
 
 
-def choose_precision(graph: Graph, goal: Goal) -> Graph:
-    if goal.half:
+def choose_precision(graph: Graph, context: PassContext) -> Graph:
+    if context.half:
         _mark(graph)
     return graph
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.folding import is_held_narrow
+from compiler.ir.gemm import k_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I32
 from compiler.passes.ranges import largest_integer
-from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite
-from compiler.schedule.contractions import depth_of
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
 _MOST_STEPS = 255
 _LARGEST_SUM = 2**31 - 1
@@ -26,21 +26,21 @@ class _Quantised:
     scale: Value
 
 
-def multiply_quantised_integers(graph: Graph, goal: Goal) -> Graph:
+def multiply_quantised_integers(graph: Graph, context: PassContext) -> Graph:
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Conv | p.MatMul) or not (w := _quantised(b, inputs[1])):
             return None
         if not (scales := _for_each_result(b, op, w)):
             return None
         x = _quantised(b, inputs[0])
-        fits = dims.is_at_most(depth_of(op, w.steps) * _MOST_STEPS**2, _LARGEST_SUM)
+        fits = dims.is_at_most(k_of(op, w.steps) * _MOST_STEPS**2, _LARGEST_SUM)
         if x and x.scale.size == 1 and fits:
             sums = b.cast(b.emit(op, x.steps, w.steps), F32)
             return b.mul(sums, b.mul(b.reshape(x.scale, ()), scales))
         if not is_held_narrow(w.steps):
             return None
         # Scaling large weights would copy them. fp16 holds their steps, and a CPU rounds no input.
-        op = dataclasses.replace(op, half=goal.architecture is not None and not goal.gpu)
+        op = dataclasses.replace(op, half=context.architecture is not None and not context.gpu)
         return b.mul(b.emit(op, inputs[0], b.cast(w.steps, F32)), scales)
 
     return rewrite(graph, rule)

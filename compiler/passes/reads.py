@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from compiler.ir import primitives as p
 from compiler.ir.folding import folds_on_dims
 from compiler.ir.graph import Graph, Node, Primitive, Value
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _MOST_ELEMENTS = 8
 
 
-def read_at_the_source(graph: Graph, goal: Goal) -> Graph:
+def read_at_the_source(graph: Graph, context: PassContext) -> Graph:
     derived = _derived(graph)
 
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         return b.emit(op, *(_as_sizes(b, x) for x in inputs)) if b.node in derived else None
 
-    return rewrite(graph, rule) if derived and goal.architecture else graph
+    return rewrite(graph, rule) if derived and context.architecture else graph
 
 
 def _derived(graph: Graph) -> set[Node]:

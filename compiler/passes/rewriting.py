@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from compiler.architectures import Architecture
 from compiler.errors import Error
+from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Graph, Node, Primitive, Value
@@ -14,8 +14,8 @@ from compiler.ir.primitives import Op
 
 
 @dataclass(frozen=True)
-class Goal:
-    """What the graph is being optimised for."""
+class PassContext:
+    """The precision and the processor that the graph is being optimised for."""
 
     half: bool
     architecture: Architecture | None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite, with_constant
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, with_constant
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Projection:
     result: Value
 
 
-def merge_sibling_matmuls(graph: Graph, goal: Goal) -> Graph:
+def merge_sibling_matmuls(graph: Graph, context: PassContext) -> Graph:
     merged: dict[Value, Value] = {}
     seen: set[Node] = set()
 

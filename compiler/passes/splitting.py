@@ -13,7 +13,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.types import arithmetic_type, replaced, static
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _Number = TypeVar("_Number", bound=Dim)
 
@@ -28,10 +28,10 @@ _WIDE_WINDOW = 3
 """How many times fewer elements a window must read to be taken apart."""
 
 
-def split_long_reductions(graph: Graph, goal: Goal) -> Graph:
-    if goal.architecture is None:
+def split_long_reductions(graph: Graph, context: PassContext) -> Graph:
+    if context.architecture is None:
         return graph
-    return rewrite(graph, _split if goal.gpu else _axis_by_axis)
+    return rewrite(graph, _split if context.gpu else _axis_by_axis)
 
 
 def _axis_by_axis(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

@@ -12,13 +12,13 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.types import static
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _FEW_CHANNELS = 4
 
 
-def fold_strides_into_channels(graph: Graph, goal: Goal) -> Graph:
-    return rewrite(graph, _fold) if goal.gpu else graph
+def fold_strides_into_channels(graph: Graph, context: PassContext) -> Graph:
+    return rewrite(graph, _fold) if context.gpu else graph
 
 
 def _fold(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

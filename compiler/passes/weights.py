@@ -12,14 +12,14 @@ from compiler.ir.folding import array_of, is_held_narrow, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, F64
-from compiler.passes.rewriting import Goal, Rewriter, is_op, rewrite, with_constant
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, with_constant
 
 _LEAST_SCALE_AT_FP16 = 2**-7
 """A smaller one, such as a layer scale, would push ordinary weights into fp16's subnormals."""
 
 
-def fold_into_weights(graph: Graph, goal: Goal) -> Graph:
-    scale = partial(_fold_scale, least=_LEAST_SCALE_AT_FP16 if goal.half else 0)
+def fold_into_weights(graph: Graph, context: PassContext) -> Graph:
+    scale = partial(_fold_scale, least=_LEAST_SCALE_AT_FP16 if context.half else 0)
     return rewrite(graph, scale, _fold_shift, _fold_padding)
 
 

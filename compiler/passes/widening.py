@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.types import BF16, F16, F32
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _ARITHMETIC = (p.Elementwise, p.Reduce, p.WindowReduce, p.Cumulative, p.MatMul, p.Conv)
 _MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take)
 _ROUNDING_OPERATORS = ("Cast", "CastLike")
 
 
-def widen_short_floats(graph: Graph, goal: Goal) -> Graph:
-    short = (BF16,) if goal.half else (BF16, F16)
+def widen_short_floats(graph: Graph, context: PassContext) -> Graph:
+    short = (BF16,) if context.half else (BF16, F16)
     behind: dict[Value, Value] = {}
     """For a value of the old graph, the fp32 one that is rounded to give it."""
 
@@ -34,7 +34,11 @@ def widen_short_floats(graph: Graph, goal: Goal) -> Graph:
             return None
         else:
             wide = [b.cast(x, F32) if x.dtype in short else x for x in carried]
-            if goal.architecture and isinstance(op, p.Contraction) and _is_fp16_weight(carried[1]):
+            if (
+                context.architecture
+                and isinstance(op, p.Contraction)
+                and _is_fp16_weight(carried[1])
+            ):
                 op = dataclasses.replace(op, half=True)
             result = b.emit(op, *wide)
         if dtype in short:

@@ -1,4 +1,4 @@
-"""The `cpu` target's device. A stretch is one call into `kernels/cpu/pool.c`."""
+"""The `cpu` target's device. A launch sequence is one call into `kernels/cpu/pool.c`."""
 
 import ctypes
 import mmap
@@ -132,7 +132,7 @@ class Cpu(Device):
         return address if is_safe and address % _BORROWED_ALIGNMENT == 0 else None
 
     def synchronize(self) -> None:
-        """A stretch has finished when its call returns."""
+        """A launch sequence has finished when its call returns."""
 
 
 class _Stretch(Routine):

@@ -65,7 +65,7 @@ def find_card() -> Card:
     return Card(
         name=name.partition(b"\0")[0].decode().strip(),
         architecture=f"sm_{major}{minor}",
-        units=_attribute("MULTIPROCESSOR_COUNT"),
+        multiprocessors=_attribute("MULTIPROCESSOR_COUNT"),
         driver_version=f"CUDA {version // 1000}.{version % 1000 // 10}",
     )
 

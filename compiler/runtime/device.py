@@ -10,11 +10,11 @@ from typing import TypeAlias
 import numpy as np
 
 from compiler.ir.types import Array, DType
-from compiler.plan import ALIGNMENT, Kernel, Launch, Stretch
+from compiler.plan import ALIGNMENT, Kernel, Launch, LaunchSequence
 from compiler.toolchains.toolchain import CodeObject
 
 Words: TypeAlias = "array[int]"
-"""For each launch of a stretch: its number of blocks, then its arguments."""
+"""For each launch of a launch sequence: its number of blocks, then its arguments."""
 
 
 def word_offsets(launches: Sequence[Launch]) -> list[int]:
@@ -93,7 +93,7 @@ def view(tensor: Tensor) -> Array:
 
 
 class Routine(ABC):
-    """The launches of one stretch."""
+    """The launches of one launch sequence."""
 
     @abstractmethod
     def bind(self, words: Words) -> Callable[[], object]:
@@ -134,9 +134,9 @@ class Device(ABC):
     @abstractmethod
     def copy(self, destination: int, source: int, size: int) -> None: ...
 
-    def prepare(self, stretch: Stretch) -> Stretch:
-        """The stretch as this device wants it launched."""
-        return stretch
+    def prepare(self, sequence: LaunchSequence) -> LaunchSequence:
+        """The sequence as this device wants it launched."""
+        return sequence
 
     def borrow(self, array: Array) -> int | None:
         """The array's own address, if kernels can read it where it is."""

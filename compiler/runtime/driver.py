@@ -16,7 +16,7 @@ class Card:
     name: str
     architecture: str
     """Without feature suffixes: `sm_90`, `gfx942`."""
-    units: int
+    multiprocessors: int
     driver_version: str
 
 

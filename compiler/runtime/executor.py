@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.errors import Category, Error
 from compiler.ir.types import STRING, Array
-from compiler.plan import STATUS, Branch, Buffer, Launch, Plan, Repeat, Stretch
+from compiler.plan import STATUS, Branch, Buffer, HostLoop, Launch, LaunchSequence, Plan
 from compiler.runtime.device import Device, Tensor
 from compiler.runtime.dlpack import DeviceArray, tensor_of
 from compiler.runtime.engine import Engine, Parameters
@@ -133,13 +133,13 @@ class Executor(Engine):
 
 
 def _passed_on(plan: Plan) -> list[Buffer]:
-    """The buffers that are a block's results, or the inputs of a step that is not a stretch."""
+    """The buffers that are a block's results, or the inputs of a step that launches nothing."""
     buffers = list(plan.main.results)
     for step in plan.main.walk():
-        if not isinstance(step, Stretch):
+        if not isinstance(step, LaunchSequence):
             buffers += step.inputs
         if isinstance(step, Branch):
             buffers += (*step.then.results, *step.otherwise.results)
-        elif isinstance(step, Repeat):
+        elif isinstance(step, HostLoop):
             buffers += step.body.results
     return buffers

@@ -61,7 +61,7 @@ class Gpu(Device):
                 self._functions[name] = self.driver.function(module, name, shared_bytes[name])
 
     def routine(self, launches: Sequence[Launch]) -> Routine:
-        return _Stretch(self, launches, [self._functions[each.kernel.name] for each in launches])
+        return _GpuRoutine(self, launches, [self._functions[each.kernel.name] for each in launches])
 
     def allocate(self, size: int) -> Allocation:
         allocation = Allocation(self.driver.allocate(size), size)
@@ -123,7 +123,7 @@ def _close(driver: Driver, modules: Sequence[Handle], pinned: int) -> None:
         driver.close()
 
 
-class _Stretch(Routine):
+class _GpuRoutine(Routine):
     """The driver copies arguments as it launches, so all sets of words pass through one array."""
 
     def __init__(self, gpu: Gpu, launches: Sequence[Launch], functions: Sequence[Handle]) -> None:
@@ -174,7 +174,7 @@ class _Stretch(Routine):
     def _get_ahead(self, graph: Handle, count: int) -> None:
         """Keeps the GPU busy while launches are queued, or events would time the host instead.
 
-        A stretch writes nothing that it is given, so running it again changes nothing.
+        A launch sequence writes nothing that it is given, so running it again changes nothing.
         """
         driver = self.gpu.driver
         for _ in range(2):
@@ -189,22 +189,22 @@ class _Stretch(Routine):
 class _Bound:
     """Launches one by one at first. A graph costs more than that to make, so it waits for reuse."""
 
-    def __init__(self, stretch: _Stretch, words: Words) -> None:
-        self._stretch = stretch
-        self._driver = stretch.gpu.driver
+    def __init__(self, routine: _GpuRoutine, words: Words) -> None:
+        self._routine = routine
+        self._driver = routine.gpu.driver
         self._words = words
         self._is_reused = False
         self._graph: Handle | None = None
 
     def start(self) -> None:
         if self._graph is None:
-            launches = self._stretch.launches(self._words)
+            launches = self._routine.launches(self._words)
             if not self._is_reused or len(launches) < 2:
                 self._is_reused = True
                 for call, blocks in launches:
                     self._driver.launch(call, blocks)
                 return
             self._graph = self._driver.record(launches)
-            release, destroy = self._stretch.gpu.release, self._driver.destroy_graph
+            release, destroy = self._routine.gpu.release, self._driver.destroy_graph
             weakref.finalize(self, release, destroy, self._graph).atexit = False
         self._driver.replay(self._graph)

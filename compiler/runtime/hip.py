@@ -78,7 +78,7 @@ def find_card() -> Card:
         # The name comes from a table in libdrm, which containers often lack.
         name=properties.name.strip() or f"AMD {architecture}",
         architecture=architecture,
-        units=properties.multiProcessorCount,
+        multiprocessors=properties.multiProcessorCount,
         driver_version=f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}",
     )
 

@@ -1,4 +1,4 @@
-"""A program's working memory: one arena for all stretches, and a pool for what outlives them."""
+"""A program's working memory: an arena for launch sequences, and a pool for what outlives them."""
 
 import heapq
 import itertools
@@ -64,7 +64,7 @@ class Memory:
             self._trim(self._run - _RECENT_RUNS, IDLE_LIMIT_BYTES)
 
     def arena(self, size: int) -> int:
-        """The address of at least `size` bytes. Their contents last only for one stretch."""
+        """The address of at least `size` bytes, whose contents last for one launch sequence."""
         if size > self._arena.size:
             is_first = not self._arena.size
             self._arena = Allocation(0, 0)  # Freed first, so that the two never add up.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from compiler.architectures import Architecture
 from compiler.errors import Category, Error
-from compiler.plan import STATUS, Launch, Stretch
+from compiler.hardware.architectures import Architecture
+from compiler.plan import STATUS, Launch, LaunchSequence
 from compiler.runtime.driver import Call, Driver, Handle
 from compiler.runtime.gpu import Gpu
 from compiler.runtime.library import function_address, load_library, unload_library
@@ -180,8 +180,8 @@ class SimulatedGpu(Gpu):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(SimDriver(architecture, with_extents=True))
 
-    def prepare(self, stretch: Stretch) -> Stretch:
-        return replace(stretch, launches=tuple(map(_with_extents, stretch.launches)))
+    def prepare(self, sequence: LaunchSequence) -> LaunchSequence:
+        return replace(sequence, launches=tuple(map(_with_extents, sequence.launches)))
 
 
 def _with_extents(launch: Launch) -> Launch:

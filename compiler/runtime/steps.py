@@ -13,13 +13,13 @@ from compiler.ir.dims import Bindings, Symbol, bounds
 from compiler.ir.evaluate import bind_shape, evaluate
 from compiler.ir.graph import Graph
 from compiler.ir.types import STRING, Array
-from compiler.plan import Block, Branch, Buffer, Host, Launch, Repeat, Step, Stretch
+from compiler.plan import Block, Branch, Buffer, Host, HostLoop, Launch, LaunchSequence, Step
+from compiler.runtime.binding import Binder, Layout
 from compiler.runtime.checks import Checks
 from compiler.runtime.device import Device, Routine, Tensor
 from compiler.runtime.memory import Memory
-from compiler.runtime.stretch import Binder, Layout
 
-# A stretch remembers as many sets of sizes as hold this many launches, within the two limits.
+# A launch sequence remembers as many sets of sizes as hold this many launches, within two limits.
 _REMEMBERED_LAUNCHES = 4096
 _FEWEST_REMEMBERED = 16
 _MOST_REMEMBERED = 256
@@ -96,27 +96,27 @@ class BlockRunner:
 
 
 def _runner(step: Step, context: Context) -> _Runner:
-    if isinstance(step, Stretch):
-        return _StretchRunner(step, context)
+    if isinstance(step, LaunchSequence):
+        return _SequenceRunner(step, context)
     if isinstance(step, Host):
         is_small = all(bounds(b.bytes)[1] <= _REMEMBERED_OUTPUT_BYTES for b in step.outputs)
         return _HostRunner(step, context) if step.inputs or not is_small else _SizesRunner(step)
     return _BranchRunner(step, context) if isinstance(step, Branch) else _LoopRunner(step, context)
 
 
-class _StretchRunner:
-    def __init__(self, stretch: Stretch, context: Context) -> None:
-        stretch = context.device.prepare(stretch)
-        self._launches = stretch.launches
+class _SequenceRunner:
+    def __init__(self, sequence: LaunchSequence, context: Context) -> None:
+        sequence = context.device.prepare(sequence)
+        self._launches = sequence.launches
         self._memory = context.memory
-        self._binder = Binder(stretch, context.addresses, context.device.max_blocks)
+        self._binder = Binder(sequence, context.addresses, context.device.max_blocks)
         # The second is for sizes that need 64-bit indices.
-        self._routines = [context.device.routine(stretch.launches)]
-        if any(launch.wide for launch in stretch.launches):
-            self._routines.append(context.device.routine(list(map(_widened, stretch.launches))))
+        self._routines = [context.device.routine(sequence.launches)]
+        if any(launch.wide for launch in sequence.launches):
+            self._routines.append(context.device.routine(list(map(_widened, sequence.launches))))
         self.reads: Sequence[Buffer] = self._binder.reads
-        self.creates: Sequence[Buffer] = stretch.creates
-        share = _REMEMBERED_LAUNCHES // max(len(stretch.launches), 1)
+        self.creates: Sequence[Buffer] = sequence.creates
+        share = _REMEMBERED_LAUNCHES // max(len(sequence.launches), 1)
         remember = lru_cache(min(max(share, _FEWEST_REMEMBERED), _MOST_REMEMBERED))
         self._layout = remember(self._binder.lay_out)
         # No method of self: a cycle would keep device memory until the garbage collector ran.
@@ -222,7 +222,7 @@ class _BranchRunner:
 
 
 class _LoopRunner:
-    def __init__(self, step: Repeat, context: Context) -> None:
+    def __init__(self, step: HostLoop, context: Context) -> None:
         self._step = step
         self._context = context
         self._body = BlockRunner(step.body, context)

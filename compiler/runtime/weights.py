@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 
+from compiler.files.memory_map import files_of, release
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Constant
 from compiler.ir.types import STRING, Array, DType
-from compiler.mapping import files_of, release
-from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, Plan, Step, Stretch
+from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, LaunchSequence, Plan, Step
 from compiler.runtime.device import Device, Tensor, aligned
 
 # A piece fits in a core's cache, which is what makes a transposing copy fast.
@@ -69,7 +69,7 @@ def _replace_in_block(block: Block, new: Callable[[Buffer], Buffer]) -> Block:
 
 
 def _replace_in_step(step: Step, new: Callable[[Buffer], Buffer]) -> Step:
-    if isinstance(step, Stretch):
+    if isinstance(step, LaunchSequence):
         launches = tuple(
             dataclasses.replace(launch, buffers=tuple(map(new, launch.buffers)))
             for launch in step.launches

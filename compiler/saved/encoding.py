@@ -5,7 +5,8 @@ is named by `{"@": row}`. A row is a kind and its fields, and names only earlier
 survives and nothing nests deeply. Arrays and code are sections of the file, named by number.
 
 A dataclass is stored under its name with its fields' names. Those names are therefore part of the
-format: a new field needs a default, and a renamed one needs a new version that reads the old.
+format: a new field needs a default, and a renamed one needs a new version and an entry in
+`upgrades`.
 """
 
 import dataclasses
@@ -29,12 +30,12 @@ Section: TypeAlias = bytes | Array | Buffer
 """Code, a constant, or a weight whose contents are on a device."""
 
 _MODULES = (
-    "compiler.compiled",
+    "compiler.saved.compiled",
     "compiler.errors",
     "compiler.ir.graph",
     "compiler.ir.types",
     "compiler.plan",
-    "compiler.signature",
+    "compiler.ir.signature",
     "compiler.targets",
     "compiler.toolchains.toolchain",
 )

@@ -1,4 +1,4 @@
-"""A saved program is a sealed file. Section 0 is its JSON; the rest are its code and its arrays."""
+"""A saved program's file. Section 0 is its JSON, and the rest are its code and its arrays."""
 
 import json
 import math
@@ -9,15 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from compiler import sealed
-from compiler.compiled import Compiled
 from compiler.errors import Category, Error
+from compiler.files import container
 from compiler.ir.types import static
 from compiler.plan import Buffer
 from compiler.runtime.engine import Engine
+from compiler.saved.compiled import Compiled
 from compiler.saved.encoding import Decoder, Encoder, Section
+from compiler.saved.upgrades import upgraded
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"\x89FARMPRG"
 
@@ -25,7 +26,7 @@ _MAGIC = b"\x89FARMPRG"
 def is_saved_program(path: str | os.PathLike[str]) -> bool:
     """Whether the file starts like a saved program, of any version."""
     try:
-        return Path(path).is_file() and sealed.version_of(Path(path), _MAGIC) is not None
+        return Path(path).is_file() and container.version_of(Path(path), _MAGIC) is not None
     except OSError:
         return False
 
@@ -42,7 +43,7 @@ def write(path: Path, compiled: Compiled, engine: Engine, notes: Mapping[str, st
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
     sections = _sections(compiled, engine, notes)
-    sealed.write(path, _MAGIC, VERSION, list(map(_length, sections)), map(contents, sections))
+    container.write(path, _MAGIC, VERSION, list(map(_length, sections)), map(contents, sections))
 
 
 def _sections(compiled: Compiled, engine: Engine, notes: Mapping[str, str]) -> list[Section]:
@@ -71,23 +72,24 @@ def read(path: Path) -> tuple[Compiled, dict[str, str]]:
         return Error(Category.INVALID_MODEL, f"cannot load {path}: {reason}")
 
     try:
-        version = sealed.version_of(path, _MAGIC)
+        version = container.version_of(path, _MAGIC)
         if version is None:
             raise refusal("it is not a saved program")
         if version > VERSION:
             raise refusal(
                 f"its format is version {version}, and this release reads up to version {VERSION}"
             )
-        packed, *sections = sealed.read(path)
+        packed, *sections = container.read(path)
     except OSError as error:
         raise refusal(error.strerror or str(error)) from error
-    except sealed.DamagedError as error:
+    except container.DamagedError as error:
         raise refusal(f"it is damaged or cut off ({error})") from error
     try:
         document = json.loads(zlib.decompress(packed))
         for at in document["compressed"]:
             sections[at] = memoryview(zlib.decompress(sections[at]))
-        compiled = Decoder(document["rows"], sections.__getitem__).decode(document["program"])
+        rows = upgraded(document["rows"], version)
+        compiled = Decoder(rows, sections.__getitem__).decode(document["program"])
         return compiled, document["notes"]
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise refusal(f"it holds something that this release does not know ({error})") from error

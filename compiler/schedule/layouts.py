@@ -7,15 +7,15 @@ between them, and fusion usually makes it part of the kernel that computes the i
 
 from dataclasses import dataclass, field
 
-from compiler.architectures import Architecture
+from compiler.hardware.architectures import CHUNK_BYTES, Architecture
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
+from compiler.ir.gemm import Gemm, Operand, is_tiled
 from compiler.ir.graph import Graph, Node, Primitive, Types, Value
-from compiler.ir.types import I16, DType, Shape, halved
-from compiler.schedule.contractions import CHUNK_BYTES, Operand, Product, is_tiled
-from compiler.schedule.hosting import Placement
-from compiler.schedule.indexing import Index, Order, offset, reshape_groups, through_view
+from compiler.ir.indexing import Index, Order, offset, reshape_groups, through_view
+from compiler.ir.types import I16, Shape
+from compiler.schedule.host_placement import Placement
 from compiler.schedule.strided import Strided
 
 
@@ -45,21 +45,17 @@ class Layouts:
             value, index = value.inputs[0], through_view(value, index)
         return value, offset(index, value.shape, self.orders[value])
 
-    def strided(self, product: Product, is_left: bool) -> Strided | None:
+    def strided(self, gemm: Gemm, is_left: bool) -> Strided | None:
         """Where an operand's elements are, if each of its axes has one stride."""
-        rows = product.row_shape if is_left else (product.columns,)
-        indices = [_every_index(each) for each in (product.batch_shape, rows, product.depth_shape)]
-        index = (product.left_at if is_left else product.right_at)(*indices)
+        rows = gemm.m_shape if is_left else (gemm.n,)
+        indices = [_every_index(each) for each in (gemm.batch_shape, rows, gemm.k_shape)]
+        index = (gemm.index_in_a if is_left else gemm.index_in_b)(*indices)
         moving = [[at for at in each if isinstance(at, Symbol)] for each in indices]
-        return Strided.of(*self.address(product.node.inputs[0 if is_left else 1], index), moving)
+        return Strided.of(*self.address(gemm.node.inputs[0 if is_left else 1], index), moving)
 
 
 def _every_index(shape: Shape) -> Index:
     return tuple(0 if size == 1 else Symbol.below("at", size) for size in shape)
-
-
-def storage_type(value: Value) -> DType:
-    return halved(value.dtype) if value.narrow else value.dtype
 
 
 def row_major(rank: int) -> Order:
@@ -150,8 +146,8 @@ class _Assigner:
         return self._copies[value, order, narrow]
 
     def _lay_out_operands(self, node: Node) -> None:
-        product, (x, w, *_) = Product(node), node.inputs
-        narrow = product.dtype != x.dtype
+        gemm, (x, w, *_) = Gemm(node), node.inputs
+        narrow = gemm.dtype != x.dtype
         if not is_tiled(node.op, x, w):
             if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
                 # A CPU would convert these few weights again for each pixel.
@@ -160,12 +156,12 @@ class _Assigner:
             if isinstance(node.op, p.Conv) and not self.architecture.is_gpu:
                 node.inputs = (self._with_channels_in_order(x), node.inputs[1])
         elif self.architecture.is_gpu:
-            tiled = [self._tileable(product, each, narrow) for each in product.operands()]
+            tiled = [self._tileable(gemm, each, narrow) for each in gemm.operands()]
             node.inputs = (*tiled, *node.inputs[len(tiled) :])
         else:
-            left, right = product.operands()
-            w = w if product.has_weights else self._with_strides(product, right, is_left=False)
-            node.inputs = (self._with_strides(product, left, is_left=True), w)
+            left, right = gemm.operands()
+            w = w if gemm.has_weights else self._with_strides(gemm, right, is_left=False)
+            node.inputs = (self._with_strides(gemm, left, is_left=True), w)
 
     def _with_channels_in_order(self, x: Value) -> Value:
         """A window reads an element many times, so a copy costs less than gathering it."""
@@ -176,27 +172,27 @@ class _Assigner:
             return x
         return self._copy(x, with_innermost(x.rank, 1), narrow=False)
 
-    def _with_strides(self, product: Product, operand: Operand, is_left: bool) -> Value:
+    def _with_strides(self, gemm: Gemm, operand: Operand, is_left: bool) -> Value:
         """The operand as a CPU reads it. The left one is read in place, along its depth."""
-        value, found = operand.value, self.layouts.strided(product, is_left)
-        in_pairs = product.dtype == I16
+        value, found = operand.value, self.layouts.strided(gemm, is_left)
+        in_pairs = gemm.dtype == I16
         # Each tap of a window would convert an fp16 element again.
-        is_read_once = dims.product(operand.depth_shape[:-1]) == 1
+        is_read_once = dims.product(operand.k_shape[:-1]) == 1
         if found and not in_pairs and not isinstance(found.source.op, p.Constant):
             in_order = not is_left or not found.depth or found.depth[-1][1] == 1
             if in_order and (is_read_once or not found.source.narrow):
                 self.layouts.stored.add(found.source)
                 return value
-        order = with_innermost(value.rank, operand.depth_axis) if is_left else row_major(value.rank)
+        order = with_innermost(value.rank, operand.k_axis) if is_left else row_major(value.rank)
         return self._copy(value, order, in_pairs or (value.narrow and is_read_once))
 
-    def _tileable(self, product: Product, operand: Operand, narrow: bool) -> Value:
+    def _tileable(self, gemm: Gemm, operand: Operand, narrow: bool) -> Value:
         """The operand as a view of memory in which each chunk of its depth is contiguous."""
-        value, chunk = operand.value, CHUNK_BYTES // product.dtype.itemsize
-        batch, outer = Symbol.below("batch", product.batches), Symbol.below("row", operand.rows)
-        step = Symbol.below("step", dims.product(operand.depth_shape) // chunk)
+        value, chunk = operand.value, CHUNK_BYTES // gemm.dtype.itemsize
+        batch, outer = Symbol.below("batch", gemm.batches), Symbol.below("row", operand.rows)
+        step = Symbol.below("step", dims.product(operand.k_shape) // chunk)
         lane = Symbol.below("lane", chunk)
-        index = operand.chunk_index(batch, outer, step * chunk + lane)
+        index = operand.index_at(batch, outer, step * chunk + lane)
         source, at = self.layouts.address(value, index)
         start = at - lane
         fits = lane not in dims.symbols_of(start) and dims.is_multiple(start, chunk)
@@ -205,10 +201,10 @@ class _Assigner:
             for monomial, _ in dims.terms_of(start)
         )
         is_weight = isinstance(source.op, p.Constant)
-        if fits and not mixed and storage_type(source) == product.dtype and not is_weight:
+        if fits and not mixed and source.storage == gemm.dtype and not is_weight:
             self.layouts.stored.add(source)
             return value
-        return self._copy(value, with_innermost(value.rank, operand.depth_axis), narrow)
+        return self._copy(value, with_innermost(value.rank, operand.k_axis), narrow)
 
     def _inherited(self, node: Node) -> Order:
         (value,), op, orders = node.outputs, node.op, self.layouts.orders

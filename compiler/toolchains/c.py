@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 
 from compiler.errors import Category, Error
+from compiler.hardware.processors import Level
 from compiler.plan import Kernel
-from compiler.processors import Level
 from compiler.toolchains.sources import KERNELS
 from compiler.toolchains.toolchain import CodeObject, Toolchain
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from compiler import sealed
+from compiler.files import container
 from compiler.toolchains.toolchain import CodeObject, Resources
 
 LIMIT_BYTES = 2 << 30
@@ -28,10 +28,10 @@ def folder() -> Path:
 def fetch(key: str) -> tuple[CodeObject, ...] | None:
     path = _path(key)
     try:
-        if sealed.version_of(path, _MAGIC) != _VERSION:
+        if container.version_of(path, _MAGIC) != _VERSION:
             return None
-        index, *images = sealed.read(path)
-    except (OSError, sealed.DamagedError):
+        index, *images = container.read(path)
+    except (OSError, container.DamagedError):
         return None
     with suppress(OSError):
         os.utime(path)
@@ -50,7 +50,7 @@ def store(key: str, code: Sequence[CodeObject]) -> None:
     path = _path(key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        sealed.write(path, _MAGIC, _VERSION, [len(each) for each in sections], sections)
+        container.write(path, _MAGIC, _VERSION, [len(each) for each in sections], sections)
         _prune(path.parent)
 
 

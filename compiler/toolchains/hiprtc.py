@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from compiler.architectures import Architecture
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import Architecture
 from compiler.plan import Kernel
 from compiler.toolchains import hiprtc_call
-from compiler.toolchains.elsewhere import run_script
 from compiler.toolchains.hsaco import read_kernels
 from compiler.toolchains.sources import KERNELS
+from compiler.toolchains.subprocesses import run_script
 from compiler.toolchains.toolchain import CodeObject, Resources, Toolchain
 
 INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
@@ -103,11 +103,11 @@ class Hiprtc(Toolchain):
         image = self._compile(self.source(kernels).encode())
         metadata = read_kernels(image)
         for kernel in metadata:
-            if kernel.wave != self.architecture.wave:
+            if kernel.warp_size != self.architecture.warp_size:
                 raise Error(
                     Category.TOOLCHAIN,
-                    f"{self.description} built {kernel.name} for waves of {kernel.wave}, not of "
-                    f"{self.architecture.wave}: check HIPRTC_COMPILE_OPTIONS_APPEND",
+                    f"{self.description} built {kernel.name} for waves of {kernel.warp_size}, "
+                    f"not of {self.architecture.warp_size}: check HIPRTC_COMPILE_OPTIONS_APPEND",
                 )
         return CodeObject(
             image,

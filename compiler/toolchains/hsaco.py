@@ -1,13 +1,14 @@
 """The metadata of an AMD code object, as LLVM's AMDGPU guide lays it out."""
 
-import struct
-from collections.abc import Iterator
+import io
 from dataclasses import dataclass
 
 import msgpack
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection
 
-_SECTION_NOTE = 7
-_NOTE_METADATA = (b"AMDGPU\0", 32)
+_NT_AMDGPU_METADATA = "32"
+"""pyelftools has no name for this type of note, and gives its number."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Argument:
 @dataclass(frozen=True)
 class KernelMetadata:
     name: str
-    wave: int
+    warp_size: int
     max_threads: int
     registers: int
     """Vector registers of a lane, accumulators included."""
@@ -33,13 +34,10 @@ class KernelMetadata:
 
 
 def read_kernels(image: bytes) -> list[KernelMetadata]:
-    metadata = next((body for kind, body in _notes(image) if kind == _NOTE_METADATA), None)
-    if metadata is None:
-        raise ValueError("not an AMD code object: it has no metadata note")
     return [
         KernelMetadata(
             name=kernel[".name"],
-            wave=kernel[".wavefront_size"],
+            warp_size=kernel[".wavefront_size"],
             max_threads=kernel[".max_flat_workgroup_size"],
             registers=kernel[".vgpr_count"],
             spills=kernel.get(".vgpr_spill_count", 0),
@@ -51,24 +49,13 @@ def read_kernels(image: bytes) -> list[KernelMetadata]:
                 if not each[".value_kind"].startswith("hidden_")
             ),
         )
-        for kernel in msgpack.unpackb(metadata)["amdhsa.kernels"]
+        for kernel in msgpack.unpackb(_metadata_note(image))["amdhsa.kernels"]
     ]
 
 
-def _notes(image: bytes) -> Iterator[tuple[tuple[bytes, int], bytes]]:
-    """The owner and type, and the body, of each note in a little-endian ELF64 file."""
-    (table,) = struct.unpack_from("<Q", image, 0x28)
-    entry_size, entries = struct.unpack_from("<HH", image, 0x3A)
-    for entry in range(table, table + entries * entry_size, entry_size):
-        kind, at, size = struct.unpack_from("<4xI16xQQ", image, entry)
-        end = at + size
-        while kind == _SECTION_NOTE and at < end:
-            owner_size, body_size, note_type = struct.unpack_from("<III", image, at)
-            owner = at + 12
-            body = owner + _padded(owner_size)
-            yield (image[owner : owner + owner_size], note_type), image[body : body + body_size]
-            at = body + _padded(body_size)
-
-
-def _padded(size: int) -> int:
-    return (size + 3) & ~3
+def _metadata_note(image: bytes) -> bytes:
+    for section in ELFFile(io.BytesIO(image)).iter_sections():
+        for note in section.iter_notes() if isinstance(section, NoteSection) else ():
+            if note["n_name"] == "AMDGPU" and str(note["n_type"]) == _NT_AMDGPU_METADATA:
+                return bytes(note["n_descdata"])
+    raise ValueError("not an AMD code object: it has no metadata note")

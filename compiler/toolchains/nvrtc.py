@@ -5,12 +5,12 @@ import threading
 from collections.abc import Sequence
 from functools import cache
 
-from compiler.architectures import Architecture
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import Architecture
 from compiler.plan import Kernel
 from compiler.toolchains import nvrtc_call
-from compiler.toolchains.elsewhere import run_script
 from compiler.toolchains.sources import KERNELS
+from compiler.toolchains.subprocesses import run_script
 from compiler.toolchains.toolchain import CodeObject, Resources, Toolchain
 
 _REGISTER_BYTES = 4

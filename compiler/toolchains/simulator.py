@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from compiler.architectures import Architecture, Vendor, cpu
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import Architecture, Vendor, cpu
+from compiler.hardware.processors import LEVELS, available_levels
 from compiler.plan import Kernel
-from compiler.processors import LEVELS, available_levels
 from compiler.toolchains.build import build
 from compiler.toolchains.c import build_library, find_compiler
 from compiler.toolchains.toolchain import CodeObject, Toolchain

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler.architectures import Architecture
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import Architecture
 from compiler.plan import Kernel
 
 _LOG_LINES = 20

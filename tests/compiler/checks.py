@@ -6,7 +6,7 @@ import numpy as np
 
 import compiler
 from compiler import codegen, frontend, passes
-from compiler.architectures import GPUS
+from compiler.hardware.architectures import GPUS
 from farm.verdicts import TOLERANCES, compare
 from tests.compiler.references import open_session
 

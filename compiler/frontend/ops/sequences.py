@@ -19,8 +19,8 @@ from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import MAX_SIZE, Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation
+from compiler.ir.signature import MAX_RANK
 from compiler.ir.types import BOOL, F32, I64, replaced
-from compiler.signature import MAX_RANK
 
 _LONGEST_LIST = 1024
 

@@ -20,8 +20,8 @@ from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Relation
+from compiler.ir.signature import MAX_RANK
 from compiler.ir.types import I64, Shape, replaced, static
-from compiler.signature import MAX_RANK
 
 
 @operator("Reshape")

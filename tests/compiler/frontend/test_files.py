@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 import compiler
+from compiler.files.memory_map import files_of
 from compiler.frontend import import_model
 from compiler.ir.folding import array_of
-from compiler.mapping import files_of
 from tests.compiler.cases.catalog import all_cases
 from tests.compiler.cases.graphs import F32, Graph, tensor
 from tests.compiler.frontend.models import assert_same, build, refusal

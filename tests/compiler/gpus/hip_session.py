@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler.architectures import GPUS
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import GPUS
 from compiler.runtime.driver import Call
 from compiler.runtime.hip import HipDriver, find_card
 from compiler.toolchains.hiprtc import Hiprtc
@@ -26,7 +26,11 @@ def _code(architecture="gfx942"):
 
 def the_card_is_named_without_its_features():
     card = find_card()
-    assert (card.architecture, card.units, card.driver_version) == ("gfx942", 8, "HIP 6.3.42134")
+    assert (card.architecture, card.multiprocessors, card.driver_version) == (
+        "gfx942",
+        8,
+        "HIP 6.3.42134",
+    )
     assert compiler.describe_target("auto").name in ("hip", "cuda")
 
 

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from compiler.architectures import GPUS
+from compiler.hardware.architectures import GPUS
 from compiler.plan import Kernel
 from compiler.runtime.driver import Call
 from compiler.runtime.sim import SimDriver

@@ -9,7 +9,7 @@ from importlib import metadata
 
 from elftools.elf.elffile import ELFFile
 
-from compiler.architectures import GPUS, Vendor
+from compiler.hardware.architectures import GPUS, Vendor
 from compiler.toolchains.hiprtc import find_hiprtc
 
 _MATRIX_INSTRUCTION = re.compile(r"v_mfma_|v_wmma_|HMMA|HGMMA")

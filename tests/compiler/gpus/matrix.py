@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import compiler
 import model_zoo
-from compiler.architectures import GPUS, Vendor
+from compiler.hardware.architectures import GPUS, Vendor
 from compiler.ir.types import F16, F32
 from compiler.toolchains.hsaco import read_kernels
 from tests.compiler.gpus.kernels import AMD

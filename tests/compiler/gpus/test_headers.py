@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler.architectures import GPUS
+from compiler.hardware.architectures import GPUS
 from tests.compiler.gpus.kernels import AMD, kernels_of, simulate
 from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
 from tests.compiler.gpus.toolchains import real_toolchain
@@ -38,7 +38,7 @@ def module(architecture):
 def product(architecture, a, b):
     c = np.full((16, 16), np.nan, np.float32)
     name = "half_product" if a.dtype == np.float16 else "float_product"
-    threads = GPUS[architecture].wave
+    threads = GPUS[architecture].warp_size
     module(architecture).run(name, a, b, c, threads=threads, shared_bytes=2 * a.nbytes)
     return c
 
@@ -58,7 +58,7 @@ def test_matrix_cores_multiply(architecture, dtype):
 @pytest.mark.parametrize("architecture", [a for a in ARCHITECTURES if GPUS[a].matrix_cores])
 def test_the_right_operand_may_be_stored_transposed(architecture):
     a, b = np.random.default_rng(0).integers(-9, 10, (2, 16, 16)).astype(np.float16)
-    c, wave = np.empty((16, 16), np.float32), GPUS[architecture].wave
+    c, wave = np.empty((16, 16), np.float32), GPUS[architecture].warp_size
     module(architecture).run("transposed_product", a, b, c, threads=wave, shared_bytes=1024)
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b)
 
@@ -81,7 +81,7 @@ def test_only_cdna2_flushes_subnormal_halves(architecture, expected):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_shuffles_and_ballots_stay_within_a_wave(architecture):
-    wave, threads = GPUS[architecture].wave, np.arange(128)
+    wave, threads = GPUS[architecture].warp_size, np.arange(128)
     wide, narrow = threads * (2**40 + 1), threads.astype(np.uint8)
     votes = np.zeros((128, 2), np.uint64)
     module(architecture).run("exchange", wide, narrow, votes, threads=128)

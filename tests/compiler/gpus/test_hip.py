@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from compiler.architectures import GPUS, Vendor
 from compiler.errors import Category, Error
+from compiler.hardware.architectures import GPUS, Vendor
 from compiler.toolchains import hiprtc
 from compiler.toolchains.hiprtc import Hiprtc, find_hiprtc
 from compiler.toolchains.hsaco import Argument, read_kernels
@@ -69,7 +69,7 @@ def test_metadata_has_the_arguments_and_the_bounds():
     (kernel,) = read_kernels(
         build("gfx1100", "KERNEL(96) f(int* x, i64 n) { x[n] = block_count(); }").image
     )
-    assert (kernel.name, kernel.wave, kernel.max_threads, kernel.spills) == ("f", 32, 96, 0)
+    assert (kernel.name, kernel.warp_size, kernel.max_threads, kernel.spills) == ("f", 32, 96, 0)
     assert kernel.arguments == (Argument(0, 8, True), Argument(8, 8, False))
 
 

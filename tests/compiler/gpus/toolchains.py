@@ -1,7 +1,7 @@
 """The cards' real compilers, where they are installed."""
 
-from compiler.architectures import GPUS, Vendor
 from compiler.errors import Error
+from compiler.hardware.architectures import GPUS, Vendor
 from compiler.toolchains.hiprtc import Hiprtc
 from compiler.toolchains.nvrtc import Nvrtc
 from tests.environment import need

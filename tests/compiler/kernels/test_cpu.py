@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler import processors
+from compiler.hardware import processors
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
 from tests.environment import need

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler.architectures import GPUS
 from compiler.codegen import gpu_gemm, tilings
+from compiler.hardware.architectures import GPUS
 from tests.compiler import blocks
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network

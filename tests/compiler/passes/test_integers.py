@@ -6,7 +6,7 @@ import pytest
 
 import compiler
 from compiler.ir import primitives as p
-from compiler.schedule.contractions import Product
+from compiler.ir.gemm import Gemm
 from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise, optimized
 from tests.compiler.network import Network
 from tests.compiler.references import open_session
@@ -33,7 +33,7 @@ def operand_types(model, card=None):
     """In which each product multiplies, on `ref` or on a card."""
     nodes = optimized(model, "fp32", card).nodes
     products = [node for node in nodes if isinstance(node.op, p.Contraction)]
-    return [Product(node).dtype.name for node in products]
+    return [Gemm(node).dtype.name for node in products]
 
 
 def conv(net, x):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from compiler import codegen, frontend, passes
-from compiler.architectures import GPUS
+from compiler.hardware.architectures import GPUS
 from tests.compiler import blocks
 from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise
 from tests.compiler.network import Network

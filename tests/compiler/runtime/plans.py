@@ -3,13 +3,13 @@
 import hashlib
 
 from compiler import Options, Port, Program, targets
-from compiler.compiled import Compiled
 from compiler.ir.dims import ceil_div
+from compiler.ir.signature import Signature
 from compiler.ir.types import F32
 from compiler.pipeline import realize
-from compiler.plan import Block, Buffer, Kernel, Launch, Plan, Stretch
+from compiler.plan import Block, Buffer, Kernel, Launch, LaunchSequence, Plan
 from compiler.runtime import weights
-from compiler.signature import Signature
+from compiler.saved.compiled import Compiled
 
 THREADS = 64
 _TYPES = {"float32": "float", "int32": "int", "int64": "long long"}
@@ -62,15 +62,15 @@ class Writer:
         return Program(Compiled(info, "fp32", signature, plan, code, code_hash), engine, {})
 
     def doubling(self, length, times, shared_bytes=0, **options):
-        """One stretch that doubles a vector so many times."""
+        """One sequence that doubles a vector so many times."""
         chain = [vector(length) for _ in range(times + 1)]
         launches = tuple(
             self.add(chain[at + 1], chain[at], chain[at], shared_bytes=shared_bytes)
             for at in range(times)
         )
         slots = tuple(slot for slot in (tuple(chain[1:-1:2]), tuple(chain[2:-1:2])) if slot)
-        stretch = Stretch(launches, slots, (chain[-1],), (length,))
-        return self.program((chain[0],), [stretch], (chain[-1],), **options)
+        sequence = LaunchSequence(launches, slots, (chain[-1],), (length,))
+        return self.program((chain[0],), [sequence], (chain[-1],), **options)
 
 
 def vector(length, dtype=F32):
@@ -82,4 +82,4 @@ def weight(array, dtype=None):
 
 
 def alone(launch):
-    return Stretch((launch,), (), launch.written)
+    return LaunchSequence((launch,), (), launch.written)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler.architectures import GPUS
+from compiler.hardware.architectures import GPUS
 from compiler.plan import Kernel
 from compiler.toolchains import nvrtc, nvrtc_call
 from compiler.toolchains.nvrtc import Nvrtc

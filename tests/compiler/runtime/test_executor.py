@@ -12,7 +12,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Symbol
 from compiler.ir.graph import Graph, Node, Origin, Value
 from compiler.ir.types import F16, F32, I32, I64, STRING, TensorType
-from compiler.plan import STATUS, Block, Branch, Buffer, Host, Repeat, Stretch
+from compiler.plan import STATUS, Block, Branch, Buffer, Host, HostLoop, LaunchSequence
 from compiler.runtime import memory, steps
 from tests.compiler.runtime.plans import Writer, alone, vector, weight
 
@@ -130,10 +130,10 @@ def test_a_loop_grows_what_it_carries_and_stacks_until_told_to_stop(writer):
         writer.launch("flag[0] = at + 1 < limit[0]", 1, {"at": at}, flag=flag, limit=captured),
         writer.launch("row[i] = at + i", 2, {"at": at}, row=row),
     )
-    inside = (Stretch(launches, (), (longer, flag, row)), read(flag, more))
+    inside = (LaunchSequence(launches, (), (longer, flag, row)), read(flag, more))
     outputs = (vector(length), Buffer(F32, (rows, 2)))
     body = Block((state, captured), inside, (longer, row))
-    loop = Repeat(2**63 - 1, at, body, more, 1, (x, limit), outputs, (length, rows))
+    loop = HostLoop(2**63 - 1, at, body, more, 1, (x, limit), outputs, (length, rows))
     program = writer.program((x, limit), [loop], outputs)
     for trips in (1, 70, 70, 5):
         carried, stack = program.run({"x0": floats(-1), "x1": floats(trips)})
@@ -147,7 +147,7 @@ def test_a_loop_without_iterations_stacks_nothing(writer):
     x, y = vector(n), vector(2)
     outputs = (vector(2), Buffer(F32, (n, 2)), Buffer(STRING, (n, 1)))
     body = Block((state,), (alone(writer.add(y, state, state)),), (y, state, text))
-    loop = Repeat(n, Symbol("at"), body, 1, 1, (weight(floats(1, 3)),), outputs, ())
+    loop = HostLoop(n, Symbol("at"), body, 1, 1, (weight(floats(1, 3)),), outputs, ())
     program = writer.program((x,), [loop], outputs)
     last, stack, texts = program.run({"x0": floats()})
     assert (last.tolist(), stack.shape, texts.shape) == ([1, 3], (0, 2), (0, 1))
@@ -169,9 +169,9 @@ def test_a_fault_names_its_node_and_does_not_outlast_its_run(writer):
 def test_sizes_past_32_bit_indexing_are_refused_before_anything_is_allocated(writer):
     n = Symbol("n")
     x, y = vector(n), vector(n * n)
-    stretch = Stretch((writer.launch("y[i] = 0", n * n, y=y),), (), (y,), (n * n,))
+    sequence = LaunchSequence((writer.launch("y[i] = 0", n * n, y=y),), (), (y,), (n * n,))
     with pytest.raises(compiler.Error, match="4900000000 elements") as caught:
-        writer.program((x,), [stretch], (y,)).run({"x0": np.zeros(70_000, F32)})
+        writer.program((x,), [sequence], (y,)).run({"x0": np.zeros(70_000, F32)})
     assert caught.value.category == "limit"
 
 

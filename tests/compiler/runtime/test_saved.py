@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler import processors
+from compiler.hardware import processors
 from compiler.ir import dims
 from compiler.ir.dims import Bindings, Symbol
 from compiler.ir.types import BF16, F16, F32

@@ -1,7 +1,8 @@
 import pytest
 
 import compiler
-from compiler import processors, targets
+from compiler import targets
+from compiler.hardware import processors
 from compiler.runtime import cuda
 from compiler.runtime.driver import Card
 
@@ -43,7 +44,7 @@ def test_auto_falls_back_from_a_gpu_to_the_cpu_to_ref(monkeypatch):
 def test_an_unlisted_nvidia_card_is_taken_for_the_one_before_it(monkeypatch):
     monkeypatch.setattr(cuda, "find_card", lambda: Card("GB10", "sm_121", 48, "CUDA 13.0"))
     found = targets.resolve("cuda").architecture
-    assert (found.name, found.units, found.shared_bytes) == ("sm_121", 48, 99 << 10)
+    assert (found.name, found.multiprocessors, found.shared_bytes) == ("sm_121", 48, 99 << 10)
     monkeypatch.setattr(cuda, "find_card", lambda: Card("T4", "sm_75", 40, "CUDA 13.0"))
     with pytest.raises(compiler.Error, match="the T4 is sm_75; supported are sm_80"):
         targets.resolve("cuda")

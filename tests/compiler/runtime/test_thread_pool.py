@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from compiler import processors
+from compiler.hardware import processors
 from compiler.ir.dims import Symbol
 from compiler.ir.types import I64
-from compiler.plan import Stretch
+from compiler.plan import LaunchSequence
 from tests.compiler.runtime.plans import Writer, vector
 
 
@@ -24,8 +24,8 @@ def counting(threads):
     clear = writer.launch("y[i] = 0", n, y=counts)
     count = writer.launch("__atomic_fetch_add(&y[count - 1 - i], 1, 0)", n, y=counts)
     note = writer.launch("y[i] = (long)workspace", n, shared_bytes=100, y=spaces)
-    stretch = Stretch((clear, *[count] * 50, note), (), (counts, spaces))
-    return writer.program((x,), [stretch], (counts, spaces), threads=threads)
+    sequence = LaunchSequence((clear, *[count] * 50, note), (), (counts, spaces))
+    return writer.program((x,), [sequence], (counts, spaces), threads=threads)
 
 
 def check(program, threads, tasks):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler import processors
+from compiler.hardware import processors
 from compiler.plan import Kernel
 from compiler.toolchains import cache, sources
 from compiler.toolchains.build import build

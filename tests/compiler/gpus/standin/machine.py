@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
 
-from compiler.architectures import GPUS
 from compiler.errors import Error
+from compiler.hardware.architectures import GPUS
 from compiler.plan import Kernel
 from compiler.runtime.driver import Call
 from compiler.runtime.sim import SimDriver

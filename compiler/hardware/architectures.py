@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
+CHUNK_BYTES = 16
+"""What a GPU thread copies into a tile at once. A GEMM's K is padded to whole chunks."""
+
 
 class Vendor(StrEnum):
     CPU = auto()
@@ -16,11 +19,11 @@ class Architecture:
     vendor: Vendor
     header: str
     """The file in `kernels/` that every kernel includes first."""
-    wave: int = 1
+    warp_size: int = 1
     """Threads that execute together."""
     shared_bytes: int = 0
     """The most shared memory that one block may have."""
-    units: int = 1
+    multiprocessors: int = 1
     """Multiprocessors of a typical card, which tile choices try to fill."""
     matrix_cores: bool = False
     """Whether the header has `MatrixCore<half>`."""
@@ -53,17 +56,21 @@ def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
     )
 
 
-def _nvidia(name: str, shared_kib: int, units: int) -> Architecture:
-    return Architecture(name, Vendor.NVIDIA, "arch/nvidia.h", 32, shared_kib << 10, units, True)
+def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
+    return Architecture(
+        name, Vendor.NVIDIA, "arch/nvidia.h", 32, shared_kib << 10, multiprocessors, True
+    )
 
 
-def _cdna(name: str, shared_kib: int, units: int) -> Architecture:
-    return Architecture(name, Vendor.AMD, "arch/cdna.h", 64, shared_kib << 10, units, True, True)
+def _cdna(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
+    return Architecture(
+        name, Vendor.AMD, "arch/cdna.h", 64, shared_kib << 10, multiprocessors, True, True
+    )
 
 
-def _rdna(name: str, generation: int, units: int) -> Architecture:
+def _rdna(name: str, generation: int, multiprocessors: int) -> Architecture:
     header = f"arch/rdna{generation}.h"
-    return Architecture(name, Vendor.AMD, header, 32, 64 << 10, units, generation >= 3)
+    return Architecture(name, Vendor.AMD, header, 32, 64 << 10, multiprocessors, generation >= 3)
 
 
 GPUS = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from compiler import architectures
-from compiler.architectures import Architecture
+from compiler.hardware import architectures
+from compiler.hardware.architectures import Architecture
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import TypeGuard
 
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.passes.rewriting import Goal, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 
-def widen_weights_in_kernels(graph: Graph, goal: Goal) -> Graph:
+def widen_weights_in_kernels(graph: Graph, context: PassContext) -> Graph:
     has_any = any(_is_held_in_bytes(node.op) for node in graph.walk())
     return rewrite(graph, _operands) if has_any else graph
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from compiler.ir.graph import Graph
+from compiler.ir.signature import Signature
 from compiler.plan import Block, Kernel, Plan
-from compiler.signature import Signature
 from compiler.targets import TargetInfo
 from compiler.toolchains.toolchain import CodeObject
 

@@ -1,4 +1,4 @@
-"""Turns a stretch's dimensions and buffers into the words that its kernels are given."""
+"""Turns a launch sequence's dimensions and buffers into the words that its kernels are given."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from compiler.errors import Category, Error
 from compiler.ir.dims import MAX_SIZE, Dim, formulas, symbols_of
 from compiler.ir.types import DType
-from compiler.plan import Buffer, Stretch
+from compiler.plan import Buffer, LaunchSequence
 from compiler.runtime.device import Words, aligned
 
 
@@ -23,7 +23,7 @@ class Layout:
     """All that follows from one set of sizes."""
 
     numbers: list[int]
-    """The value of each of the stretch's dimensions."""
+    """The value of each of the sequence's dimensions."""
     offsets: list[int]
     arena_bytes: int
     is_wide: bool
@@ -36,44 +36,46 @@ class Binder:
     """Every word is an entry of one table: the distinct dimensions, then the addresses of the
     slots, of `reads` and of the created buffers. A weight's address counts as a dimension."""
 
-    def __init__(self, stretch: Stretch, fixed: Mapping[Buffer, int], max_blocks: int) -> None:
-        self._stretch = stretch
+    def __init__(
+        self, sequence: LaunchSequence, fixed: Mapping[Buffer, int], max_blocks: int
+    ) -> None:
+        self._sequence = sequence
         self._max_blocks = max_blocks
         index: dict[Dim, int] = {}
 
         def number(dim: Dim) -> int:
             return index.setdefault(dim, len(index))
 
-        self._slots = [list({number(each.bytes) for each in slot}) for slot in stretch.slots]
-        self._shapes = [[number(dim) for dim in each.shape] for each in stretch.creates]
-        self._largest = list({number(dim) for dim in stretch.largest})
-        self._bounds = list({number(each.wide.bound) for each in stretch.launches if each.wide})
-        self._blocks = list({number(launch.blocks) for launch in stretch.launches})
+        self._slots = [list({number(each.bytes) for each in slot}) for slot in sequence.slots]
+        self._shapes = [[number(dim) for dim in each.shape] for each in sequence.creates]
+        self._limited = list({number(dim) for dim in sequence.limited})
+        self._bounds = list({number(each.wide.bound) for each in sequence.launches if each.wide})
+        self._blocks = list({number(launch.blocks) for launch in sequence.launches})
         words: list[int | Buffer] = []
-        for launch in stretch.launches:
+        for launch in sequence.launches:
             words.append(number(launch.blocks))
             words += [number(fixed[each]) if each in fixed else each for each in launch.buffers]
             words += map(number, launch.sizes)
         self.symbols = tuple(symbols_of(*index))
         self._numbers = formulas(list(index), self.symbols)
 
-        place = {each: len(index) + at for at, slot in enumerate(stretch.slots) for each in slot}
-        local = {*place, *stretch.creates}
+        place = {each: len(index) + at for at, slot in enumerate(sequence.slots) for each in slot}
+        local = {*place, *sequence.creates}
         self.reads = tuple({w: None for w in words if isinstance(w, Buffer) and w not in local})
         """The buffers from earlier steps."""
-        first = len(index) + len(stretch.slots)
-        place.update(zip((*self.reads, *stretch.creates), itertools.count(first)))
+        first = len(index) + len(sequence.slots)
+        place.update(zip((*self.reads, *sequence.creates), itertools.count(first)))
         self._entries = [place[word] if isinstance(word, Buffer) else word for word in words]
 
     def lay_out(self, *values: int) -> Layout:
         """`values` are those of `symbols`."""
         numbers = self._numbers(*values)
         value = numbers.__getitem__
-        self._check(max(map(value, self._largest), default=0), MAX_SIZE, "elements")
+        self._check(max(map(value, self._limited), default=0), MAX_SIZE, "elements")
         self._check(max(map(value, self._blocks), default=0), self._max_blocks, "blocks")
         *offsets, arena_bytes = slot_offsets([max(map(value, slot)) for slot in self._slots])
         creates = []
-        for buffer, entries in zip(self._stretch.creates, self._shapes, strict=True):
+        for buffer, entries in zip(self._sequence.creates, self._shapes, strict=True):
             shape = tuple(map(value, entries))
             if shape and min(shape) < 0:
                 raise Error(Category.SHAPE, f"a tensor would have the shape {list(shape)}")

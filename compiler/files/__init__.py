@@ -1,0 +1,1 @@
+"""Files that hold weights and code: memory maps, and a checksummed container."""
