@@ -15,6 +15,7 @@ from compiler import codegen, dump, frontend, passes, targets
 from compiler.errors import During, Error, Stage
 from compiler.hardware import processors
 from compiler.ir.graph import Graph
+from compiler.ir.precision import PRECISIONS
 from compiler.ir.signature import Port
 from compiler.ir.text import format_graph
 from compiler.ir.types import Array
@@ -36,8 +37,6 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
-
-_PRECISIONS = ("fp32", "fp16")
 
 
 @dataclass(frozen=True)
@@ -131,8 +130,8 @@ def load(path: str | os.PathLike[str], *, options: Options | None = None) -> Pro
 
 def _check_settings(target: str, precision: str, options: Options) -> None:
     targets.check_target(target)
-    if precision not in _PRECISIONS:
-        raise ValueError(f"unknown precision {precision!r}: use {' or '.join(_PRECISIONS)}")
+    if precision not in PRECISIONS:
+        raise ValueError(f"unknown precision {precision!r}: use {' or '.join(PRECISIONS)}")
     if options.threads is not None and options.threads < 1:
         raise ValueError(f"threads must be at least 1, not {options.threads}")
     if unknown := sorted(set(options.skip_passes) - {*passes.PASSES, *passes.REQUIRED_PASSES}):

@@ -7,6 +7,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Symbol, symbols_of
 from compiler.ir.folding import fold
 from compiler.ir.graph import Graph, Node, Origin, Primitive, Value
+from compiler.ir.types import DType
 
 _REMEMBERED_BYTES = 4096
 
@@ -23,7 +24,8 @@ class Emitter:
         self.origin: Origin | None = parent.origin if parent else None
         """What the nodes emitted from now on are attributed to."""
         self._nodes: list[Node] = []
-        self._known: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
+        self._known: dict[tuple[object, ...], Node] = {}
+        """Nodes by primitive and inputs, and by storage type where a result is narrowed."""
         self._folded: dict[tuple[Primitive, tuple[Value, ...]], tuple[Value, ...]] = {}
 
     def region(self) -> Self:
@@ -67,11 +69,20 @@ class Emitter:
         (value,) = self.adopt(Node.of(op, inputs, types, self.origin))
         return value
 
+    def stored_as(self, value: Value, storage: DType) -> Value:
+        """`value` with another storage type. A parameter, or one of several results, stays."""
+        node = value.node
+        if value.storage == storage or node is None or len(node.outputs) != 1:
+            return value
+        types = [value.type.stored_as(storage)]
+        return self.adopt(Node.of(node.op, node.inputs, types, node.origin))[0]
+
     def adopt(self, node: Node) -> tuple[Value, ...]:
-        """Append a typed node that is not to be folded, unless it has a twin here."""
+        """Append a typed node that is not to be folded, unless an equal one is already here."""
         # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
         if not _is_large_constant(node.op):
-            twin = self._known.setdefault((node.op, node.inputs), node)
+            narrowed = (x.storage for x in node.outputs if x.type.narrowed is not None)
+            twin = self._known.setdefault((node.op, node.inputs, *narrowed), node)
             if twin is not node:
                 return twin.outputs
         if not _is_source(node):

@@ -8,7 +8,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Index, unflatten
-from compiler.ir.types import F16, F32, F64, I32, DType, Shape, halved
+from compiler.ir.types import F16, F32, F64, I32, DType, Shape
 
 
 def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
@@ -60,8 +60,7 @@ class Gemm:
     def dtype(self) -> DType:
         """The type in which the operands are multiplied."""
         assert isinstance(self.node.op, p.Contraction)
-        dtype = self.node.inputs[0].dtype
-        return halved(dtype) if self.node.op.half else dtype
+        return self.node.op.multiplied_as(self.node.inputs[0].dtype)
 
     @property
     def has_weights(self) -> bool:

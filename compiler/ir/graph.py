@@ -10,7 +10,7 @@ from typing import ClassVar, Self, TypeAlias
 
 from compiler.errors import Category, Error
 from compiler.ir.dims import Bindings, Dim, Expr, Symbol, symbols_of
-from compiler.ir.types import Array, DType, Shape, TensorType, halved
+from compiler.ir.types import Array, DType, Shape, TensorType
 
 Types: TypeAlias = Sequence[TensorType]
 Arrays: TypeAlias = Sequence[Array]
@@ -91,8 +91,6 @@ class Value:
     type: TensorType
     node: Node | None = field(default=None, repr=False)
     """None for a parameter."""
-    narrow: bool = False
-    """Whether it is fp16 wherever it is stored. The last pass decides; see `passes.precision`."""
 
     @property
     def dtype(self) -> DType:
@@ -101,7 +99,7 @@ class Value:
     @property
     def storage(self) -> DType:
         """The type of its elements wherever it is in memory."""
-        return halved(self.dtype) if self.narrow else self.dtype
+        return self.type.storage
 
     @property
     def shape(self) -> Shape:

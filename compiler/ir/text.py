@@ -16,7 +16,7 @@ def _lines(graph: Graph, numbers: dict[Value, int], indent: str) -> Iterator[str
         return ", ".join(f"%{numbers.setdefault(value, len(numbers))}" for value in values)
 
     def declare(values: Iterable[Value]) -> str:
-        return ", ".join(f"{names([v])}: {v.type}{' as fp16' * v.narrow}" for v in values)
+        return ", ".join(f"{names([value])}: {value.type}" for value in values)
 
     yield f"{indent}graph({declare(graph.params)}):"
     for node in graph.nodes:
@@ -37,6 +37,6 @@ def _describe(op: Primitive) -> str:
     shown = [
         f"{name}={value}"
         for name, value in fields
-        if not isinstance(value, Graph) and name not in ("shape", "types", "dtype")
+        if not isinstance(value, Graph | None) and name not in ("shape", "types", "dtype")
     ]
     return type(op).__name__ + (f"({', '.join(shown)})" if shown else "")

@@ -53,11 +53,6 @@ def arithmetic_type(dtype: DType) -> DType:
     return dtype
 
 
-def halved(dtype: DType) -> DType:
-    """The 16-bit type that stands for a 32-bit one where that is allowed."""
-    return I16 if dtype == I32 else F16
-
-
 def value_range(dtype: DType) -> tuple[float, float]:
     """The least and the greatest value in which `dtype` is computed; infinite for floats."""
     if dtype == BOOL:
@@ -70,10 +65,17 @@ def value_range(dtype: DType) -> tuple[float, float]:
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """An element type and a shape. It says nothing of how the elements lie in memory."""
+    """An element type, a shape and a storage type. It does not say in which order elements lie."""
 
     dtype: DType
     shape: Shape
+    narrowed: DType | None = None
+    """The storage type, where that is narrower than `dtype`. Set it with `stored_as`."""
+
+    @property
+    def storage(self) -> DType:
+        """The type of the elements in memory. A value that stays in registers is not rounded."""
+        return self.dtype if self.narrowed is None else self.narrowed
 
     @property
     def rank(self) -> int:
@@ -83,11 +85,16 @@ class TensorType:
     def size(self) -> Dim:
         return product(self.shape)
 
+    def stored_as(self, storage: DType) -> "TensorType":
+        return TensorType(self.dtype, self.shape, None if storage == self.dtype else storage)
+
     def with_shape(self, shape: Iterable[Dim]) -> "TensorType":
+        """The type of another value with the same element type. Storage is not inherited."""
         return TensorType(self.dtype, tuple(shape))
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}{list(self.shape)}"
+        stored = "" if self.narrowed is None else f" stored as {self.narrowed.name}"
+        return f"{self.dtype.name}{list(self.shape)}{stored}"
 
 
 def static(dims: Iterable[Dim]) -> tuple[int, ...] | None:

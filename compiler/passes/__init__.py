@@ -5,6 +5,7 @@ from collections.abc import Callable
 from compiler.errors import Category, Error
 from compiler.hardware.architectures import Architecture
 from compiler.ir.graph import Graph
+from compiler.ir.precision import PRECISIONS
 from compiler.ir.text import format_graph
 from compiler.ir.verify import verify
 from compiler.options import Options
@@ -59,7 +60,7 @@ def optimize(
     graph: Graph, precision: str, architecture: Architecture | None, options: Options
 ) -> Graph:
     """`architecture` is None for the `ref` target."""
-    context = PassContext(precision == "fp16", architecture)
+    context = PassContext(PRECISIONS[precision], architecture)
     for number, run in enumerate((*_OPTIONAL, *_REQUIRED), 1):
         name = run.__name__
         if name in options.skip_passes:
@@ -67,9 +68,10 @@ def optimize(
                 break
             continue
         try:
-            graph = run(graph, context)
+            # The old graph holds weights, so it is kept only for the verifier.
+            before, graph = graph if options.verify else None, run(graph, context)
             if options.verify:
-                verify(graph)
+                verify(graph, before)
         except Error as error:
             error.pass_name = name
             raise

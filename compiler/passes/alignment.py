@@ -17,7 +17,7 @@ from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
 from compiler.ir.gemm import is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import F16, F32, I32, replaced
+from compiler.ir.types import F32, I32, replaced
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _NARROWEST_GROUP = 16
@@ -31,8 +31,10 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
         if isinstance(op, p.Conv):
             op, w = _widen_groups(b, op, w)
         if is_tiled(op, x, w):
-            dtype = F16 if (context.half or op.half) and x.dtype == F32 else x.dtype
-            chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else 2 if dtype == I32 else 1
+            # Until precision is chosen, any fp32 operand may still get the narrower type.
+            may_round = x.dtype == F32 and op.operand_type is None
+            dtype = context.precision.dtype if may_round else op.multiplied_as(x.dtype)
+            chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else 2 if x.dtype == I32 else 1
             if isinstance(op, p.Conv) and not context.gpu:
                 op, x = _pad_image(b, op, x)
             if isinstance(op, p.MatMul):

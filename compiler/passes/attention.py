@@ -41,11 +41,12 @@ def recognise_attention(graph: Graph, context: PassContext) -> Graph:
             return None
         batch = weights.shape[:-2]
         q, k = (b.reshape(x, (*batch, *x.shape[-2:])) for x in (q, k))
-        fused = p.Attention(zero_if_masked=probabilities is not guarded, half=v.dtype == F32)
+        fused = p.Attention(zero_if_masked=probabilities is not guarded, operand_type=F16)
         padded = (pad_axis(b, x, axis, _CHUNK) for x, axis in [(q, -1), (k, -2), (v, -1)])
         return b.slice(b.emit(fused, *padded, scores.scale, scores.shift), -1, 0, v.shape[-1])
 
-    has_kernel = context.half and context.architecture and context.architecture.matrix_cores
+    architecture = context.architecture
+    has_kernel = context.precision.dtype == F16 and architecture and architecture.matrix_cores
     return rewrite(graph, rule) if has_kernel else graph
 
 

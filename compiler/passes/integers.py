@@ -17,7 +17,7 @@ from compiler.ir.folding import array_of
 from compiler.ir.gemm import is_tiled, k_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F16, F32, I32
+from compiler.ir.types import F16, F32, I16, I32
 from compiler.passes.ranges import are_whole_in_fp16, integer_range, largest_integer
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
@@ -37,7 +37,9 @@ def shorten_integer_products(graph: Graph, context: PassContext) -> Graph:
         if not is_tiled(op, *inputs):
             return None
         shorten = _on_matrix_cores if context.gpu else _in_pairs
-        return shorten(b, dataclasses.replace(op, half=True), *inputs)
+        return shorten(
+            b, dataclasses.replace(op, operand_type=F16 if context.gpu else I16), *inputs
+        )
 
     return rewrite(graph, rule)
 

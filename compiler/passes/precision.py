@@ -8,6 +8,7 @@ pre- and post-processing, such as box decoding, of a range that nothing here kno
 """
 
 import dataclasses
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 
@@ -18,7 +19,7 @@ from compiler.ir import primitives as p
 from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, Array, is_float
+from compiler.ir.types import F32, STRING, Array, DType, is_float
 from compiler.passes.rewriting import PassContext, is_op
 
 _LARGEST = 3e4
@@ -45,22 +46,25 @@ class _Kind(Enum):
 
 
 def choose_precision(graph: Graph, context: PassContext) -> Graph:
-    if context.half:
-        _mark(graph)
-    return graph
+    if not context.precision.is_reduced:
+        return graph
+    rounded: set[Node] = set()
+    narrowed: set[Value] = set()
+    _mark(graph, rounded, narrowed)
+    return _with_types(graph, rounded, narrowed, context.precision.dtype)
 
 
-def _mark(graph: Graph) -> None:
+def _mark(graph: Graph, rounded: set[Node], narrowed: set[Value]) -> None:
     for node in graph.nodes:
         for region in node.op.regions:
-            _mark(region)
+            _mark(region, rounded, narrowed)
     weights = {x for node in graph.nodes if _reads_weights(node) for x in node.inputs}
     (roundable, exact), unsuited = _roundable(graph), _unsuited(weights)
-    _mark_contractions(graph, exact, unsuited)
-    _mark_values(graph, weights, roundable, unsuited)
+    rounded.update(_contractions_to_round(graph, exact, unsuited))
+    narrowed.update(_values_to_narrow(graph, rounded, weights, roundable, unsuited))
 
 
-def _mark_contractions(graph: Graph, exact: set[Value], unsuited: set[Value]) -> None:
+def _contractions_to_round(graph: Graph, exact: set[Value], unsuited: set[Value]) -> Iterator[Node]:
     after_contraction: set[Value] = set()
     for node in graph.nodes:
         is_first = after_contraction.isdisjoint(node.inputs)
@@ -70,29 +74,40 @@ def _mark_contractions(graph: Graph, exact: set[Value], unsuited: set[Value]) ->
             # It is then no layer of a network, but makes indices, coordinates or angles.
             is_arithmetic = (is_first and node.outputs[0] in exact) or _is_shallow(node)
             in_range = unsuited.isdisjoint(node.inputs) and not any(map(_is_extreme, node.inputs))
-            if in_range and not is_arithmetic:
-                node.op = dataclasses.replace(node.op, half=True)
+            if in_range and not is_arithmetic and node.op.operand_type is None:
+                yield node
 
 
-def _mark_values(
-    graph: Graph, weights: set[Value], roundable: set[Value], unsuited: set[Value]
-) -> None:
+def _values_to_narrow(
+    graph: Graph,
+    rounded: set[Node],
+    weights: set[Value],
+    roundable: set[Value],
+    unsuited: set[Value],
+) -> set[Value]:
+    narrowed: set[Value] = set()
     kinds: dict[Value, _Kind] = {}
     for node in graph.nodes:
         if isinstance(node.op, p.Reduce) and _adds_unknown_mask(node, kinds):
-            node.inputs[0].narrow = False
+            narrowed.discard(node.inputs[0])
         if len(node.outputs) == 1 and node.outputs[0].dtype == F32:
             (value,) = node.outputs
             if value in roundable and _is_embedding(node) and node.inputs[0] not in unsuited:
                 kinds[value] = _Kind.ACTIVATION
-                node.inputs[0].narrow = node.inputs[0] in roundable
+                narrowed.update({node.inputs[0]} & roundable)
             elif value in unsuited:
                 kinds[value] = _Kind.LARGE
+            elif isinstance(node.op, p.Contraction):
+                is_rounded = node in rounded or node.op.multiplied_as(F32) != F32
+                kinds[value] = _Kind.ACTIVATION if is_rounded else _Kind.OTHER
             else:
                 operands = [kinds.get(x, _Kind.OTHER) for x in node.inputs]
                 kinds[value] = _kind(node, operands, weights)
             is_activation = kinds[value] is _Kind.ACTIVATION and not _is_extreme(value)
-            value.narrow = is_activation and value in roundable
+            on_host = node.op.host_only or any(x.dtype == STRING for x in node.inputs)
+            if is_activation and value in roundable and not on_host:
+                narrowed.add(value)
+    return narrowed
 
 
 def _is_shallow(node: Node) -> bool:
@@ -154,8 +169,6 @@ def _magnifies(node: Node) -> bool:
 
 def _kind(node: Node, operands: list[_Kind], weights: set[Value]) -> _Kind:
     op = node.op
-    if isinstance(op, p.Contraction):
-        return _Kind.ACTIVATION if op.half else _Kind.OTHER
     if isinstance(op, p.Constant):
         may_mask = node.outputs[0] not in weights
         return _Kind.LARGE if may_mask and _magnitude(op.array) > _LARGEST else _Kind.OTHER
@@ -210,3 +223,22 @@ def _magnitude(array: Array) -> float:
     """The largest finite element, without its sign."""
     ends = -float(array.min(initial=0)), float(array.max(initial=0))
     return max(ends) if np.isfinite(ends).all() else _magnitude(array[np.isfinite(array)])
+
+
+def _with_types(
+    graph: Graph, rounded: Collection[Node], narrowed: Collection[Value], dtype: DType
+) -> Graph:
+    """A copy in which the `rounded` contractions multiply, and `narrowed` is stored, in `dtype`."""
+    copies = {value: value for value in graph.params}
+    nodes = []
+    for node in graph.nodes:
+        op = node.op
+        if op.regions:
+            op = op.with_regions([_with_types(x, rounded, narrowed, dtype) for x in op.regions])
+        elif node in rounded:
+            assert isinstance(op, p.Contraction)
+            op = dataclasses.replace(op, operand_type=dtype)
+        types = [x.type.stored_as(dtype) if x in narrowed else x.type for x in node.outputs]
+        nodes.append(Node.of(op, [copies[x] for x in node.inputs], types, node.origin))
+        copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    return Graph(graph.params, tuple(nodes), tuple(copies[x] for x in graph.results))

@@ -10,7 +10,7 @@ from compiler.ir.folding import is_held_narrow
 from compiler.ir.gemm import k_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32
+from compiler.ir.types import F16, F32, I32
 from compiler.passes.ranges import largest_integer
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
@@ -40,7 +40,8 @@ def multiply_quantised_integers(graph: Graph, context: PassContext) -> Graph:
         if not is_held_narrow(w.steps):
             return None
         # Scaling large weights would copy them. fp16 holds their steps, and a CPU rounds no input.
-        op = dataclasses.replace(op, half=context.architecture is not None and not context.gpu)
+        if context.architecture is not None and not context.gpu:
+            op = dataclasses.replace(op, operand_type=F16)
         return b.mul(b.emit(op, inputs[0], b.cast(w.steps, F32)), scales)
 
     return rewrite(graph, rule)

@@ -1,5 +1,6 @@
-"""Passes as rules: a graph is built again node by node, and a rule may build a node otherwise."""
+"""The rewrite driver: it rebuilds a graph node by node, and lets rules replace nodes on the way."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Graph, Node, Primitive, Value
+from compiler.ir.precision import Precision
 from compiler.ir.primitives import Op
 
 
@@ -17,8 +19,9 @@ from compiler.ir.primitives import Op
 class PassContext:
     """The precision and the processor that the graph is being optimised for."""
 
-    half: bool
+    precision: Precision
     architecture: Architecture | None
+    """None for the `ref` target."""
 
     @property
     def gpu(self) -> bool:
@@ -40,21 +43,42 @@ class Rewriter(Builder):
         """Whether a rule that looks through `value` makes it dead, rather than computed twice."""
         return self._uses[value] <= 1
 
-    def stand_for(self, old: Value, new: Value, inputs: Sequence[Value]) -> None:
+    def transfer_uses(self, old: Value, new: Value, inputs: Sequence[Value]) -> None:
+        """Records that `new` replaces `old`, which was computed from `inputs`."""
         self._uses[new] += len(self.old_users.get(old, ())) - inputs.count(new)
+
+    def emit_all(self, op: Primitive, *inputs: Value) -> tuple[Value, ...]:
+        """A contraction that replaces one on inputs of the same type inherits its precision."""
+        old = self.node.op
+        is_replacement = isinstance(op, p.Contraction) and isinstance(old, p.Contraction)
+        if is_replacement and inputs[0].dtype == self.node.inputs[0].dtype:
+            op = _with_precision_of(old, op)
+        return super().emit_all(op, *inputs)
+
+
+def _with_precision_of(old: Primitive, new: Primitive) -> Primitive:
+    assert isinstance(old, p.Contraction)
+    assert isinstance(new, p.Contraction)
+    if new.operand_type is None and old.operand_type is not None:
+        new = dataclasses.replace(new, operand_type=old.operand_type)
+    if new.accumulator_type is None and old.accumulator_type is not None:
+        new = dataclasses.replace(new, accumulator_type=old.accumulator_type)
+    return new
 
 
 Rule: TypeAlias = Callable[[Rewriter, Primitive, Sequence[Value]], Value | None]
-"""Given a primitive with one result and its new inputs: the new result, or None to keep it."""
+"""Given a primitive with one result and its new inputs, it returns the new result, or None to keep
+the node."""
 
 RegionRule: TypeAlias = Callable[[Rewriter, Primitive, Sequence[Value]], Sequence[Value] | None]
 """The same for a branch or a loop, with all of its results."""
 
 
 def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Graph:
-    """Apply to each node, in regions too, the first rule that takes it.
+    """Applies to each node, in regions too, the first rule that takes it.
 
-    The result shares the nodes that no change reaches, and is `graph` itself if nothing changes.
+    A replacement keeps the storage type of the value that it replaces. `graph` is not changed. The
+    result shares the nodes that no change reaches, and is `graph` itself if nothing changes.
     """
     b = Rewriter(graph)
     new: dict[Value, Value] = {}
@@ -76,9 +100,12 @@ def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Gr
             raise
         for old, value in zip(node.outputs, outputs, strict=True):
             if value is not old:
-                assert value.type == old.type, f"{old.type} from {node.origin} became {value.type}"
+                if value.type != old.type:
+                    value = b.stored_as(value, old.storage)
+                is_alike = (value.dtype, value.shape) == (old.dtype, old.shape)
+                assert is_alike, f"{old.type} from {node.origin} became {value.type}"
                 new[old] = value
-            b.stand_for(old, value, inputs)
+            b.transfer_uses(old, value, inputs)
     return b.finish(graph.params, [new.get(v, v) for v in graph.results]) if new else graph
 
 
@@ -97,7 +124,7 @@ def is_op(op: Primitive | None, *wanted: Op) -> bool:
 
 
 def with_constant(inputs: Sequence[Value]) -> tuple[Value, Value] | None:
-    """The two operands of a commutative operation, if one is constant: that one second."""
+    """If one of a commutative operation's operands is constant, the other and then that one."""
     x, y = inputs
     if isinstance(y.op, p.Constant):
         return x, y

@@ -11,7 +11,7 @@ from compiler.ir import primitives as p
 from compiler.ir.folding import array_of, is_held_narrow, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, F64
+from compiler.ir.types import F16, F32, F64
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, with_constant
 
 _LEAST_SCALE_AT_FP16 = 2**-7
@@ -19,7 +19,8 @@ _LEAST_SCALE_AT_FP16 = 2**-7
 
 
 def fold_into_weights(graph: Graph, context: PassContext) -> Graph:
-    scale = partial(_fold_scale, least=_LEAST_SCALE_AT_FP16 if context.half else 0)
+    least = _LEAST_SCALE_AT_FP16 if context.precision.dtype == F16 else 0
+    scale = partial(_fold_scale, least=least)
     return rewrite(graph, scale, _fold_shift, _fold_padding)
 
 

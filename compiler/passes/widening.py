@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import BF16, F16, F32
+from compiler.ir.types import F16, F32
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _ARITHMETIC = (p.Elementwise, p.Reduce, p.WindowReduce, p.Cumulative, p.MatMul, p.Conv)
@@ -18,7 +18,7 @@ _ROUNDING_OPERATORS = ("Cast", "CastLike")
 
 
 def widen_short_floats(graph: Graph, context: PassContext) -> Graph:
-    short = (BF16,) if context.half else (BF16, F16)
+    short = context.precision.widened
     behind: dict[Value, Value] = {}
     """For a value of the old graph, the fp32 one that is rounded to give it."""
 
@@ -39,7 +39,7 @@ def widen_short_floats(graph: Graph, context: PassContext) -> Graph:
                 and isinstance(op, p.Contraction)
                 and _is_fp16_weight(carried[1])
             ):
-                op = dataclasses.replace(op, half=True)
+                op = dataclasses.replace(op, operand_type=F16)
             result = b.emit(op, *wide)
         if dtype in short:
             behind[b.node.outputs[0]] = result

@@ -115,7 +115,7 @@ class Encoder:
             case Buffer() if item in self._weights:
                 return ["weight", encode(item.dtype), item.shape, self._section(item)]
             case Value():
-                return ["value", encode(item.type), item.narrow]
+                return ["value", encode(item.type)]
             case Node():
                 return ["node", *encode((item.op, item.inputs, item.outputs, item.origin))]
             case Kernel():
@@ -151,7 +151,9 @@ class Decoder:
         if not isinstance(data, dict):
             return data
         if "@" in data:
-            return self._items[data["@"]]
+            # An upgrade writes a row that it adds in place of the row's number.
+            row = data["@"]
+            return self._items[row] if isinstance(row, int) else self._item(*self.decode(row))
         return {name: self.decode(each) for name, each in data.items()}
 
     def _item(self, *row: Any) -> Any:
@@ -180,8 +182,8 @@ class Decoder:
             case "weight", dtype, shape, section:
                 contents = np.frombuffer(self._section(section), dtype).reshape(shape)
                 return Buffer(dtype, shape, contents)
-            case "value", tensor_type, narrow:
-                return Value(tensor_type, None, narrow)
+            case "value", tensor_type:
+                return Value(tensor_type)
             case "node", op, inputs, outputs, origin:
                 node = Node(op, inputs, outputs, origin)
                 for value in outputs:

@@ -12,6 +12,13 @@ def upgraded(rows: list[Json], version: int) -> list[Json]:
 
 
 def _from_format_1(rows: list[Json]) -> list[Json]:
+    def with_short_type(reference: Json, field: str, tensor_type: Json) -> Json:
+        """Format 1 had flags that meant int16 for an int32 tensor, and fp16 for any other."""
+        _, name, fields = upgrade(rows[reference["@"]])
+        _, dtype = rows[rows[tensor_type["@"]][2]["dtype"]["@"]]
+        short = {"@": ["dtype", "int16" if dtype == "int32" else "float16"]}
+        return {"@": ["object", name, {**fields, field: short}]}
+
     def upgrade(row: Json) -> Json:
         match row:
             case ["object", "Stretch", fields]:
@@ -19,6 +26,15 @@ def _from_format_1(rows: list[Json]) -> list[Json]:
                 return ["object", "LaunchSequence", fields]
             case ["object", "Repeat", fields]:
                 return ["object", "HostLoop", fields]
+            case ["value", tensor_type, is_narrow]:
+                if is_narrow:
+                    tensor_type = with_short_type(tensor_type, "narrowed", tensor_type)
+                return ["value", tensor_type]
+            case ["object", name, {"half": _, **fields}]:
+                return ["object", name, fields]
+            case ["node", op, inputs, *rest] if rows[op["@"]][2].get("half"):
+                input_type = rows[inputs[0]["@"]][1]
+                return ["node", with_short_type(op, "operand_type", input_type), inputs, *rest]
         return row
 
     return [upgrade(row) for row in rows]

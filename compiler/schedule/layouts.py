@@ -14,7 +14,7 @@ from compiler.ir.dims import Dim, Symbol
 from compiler.ir.gemm import Gemm, Operand, is_tiled
 from compiler.ir.graph import Graph, Node, Primitive, Types, Value
 from compiler.ir.indexing import Index, Order, offset, reshape_groups, through_view
-from compiler.ir.types import I16, Shape
+from compiler.ir.types import I16, DType, Shape
 from compiler.schedule.host_placement import Placement
 from compiler.schedule.strided import Strided
 
@@ -90,7 +90,7 @@ class _Assigner:
         self.architecture = architecture
         self._late = late
         self.layouts = Layouts()
-        self._copies: dict[tuple[Value, Order, bool], Value] = {}
+        self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._exposed: set[Value] = set()
         self._latest_product: dict[Value, int] = {}
         """For a value that could be part of a product's epilogue, that product's place."""
@@ -100,7 +100,6 @@ class _Assigner:
             self.expose(value)
         self.layouts.nodes.append(node)
         for value in node.outputs:
-            value.narrow = False
             self.layouts.orders[value] = row_major(value.rank)
             self.layouts.stored.add(value)
 
@@ -129,34 +128,33 @@ class _Assigner:
         known = self._late.isdisjoint(
             dims.symbols_of(*value.shape) - dims.symbols_of(*source.shape)
         )
-        if source.narrow or real != sorted(real) or not (free and known) or source in self._exposed:
-            source = self._copy(value, row_major(value.rank), narrow=False)
+        as_is = source.storage == source.dtype and real == sorted(real)
+        if not (as_is and free and known) or source in self._exposed:
+            source = self._copy(value, row_major(value.rank), value.dtype)
         self._exposed.add(source)
         layouts.stored.add(source)
         layouts.edges[value] = source
 
-    def _copy(self, value: Value, order: Order, narrow: bool) -> Value:
-        if (value, order, narrow) not in self._copies:
-            node = Node.of(Copy(), [value], [value.type], value.origin)
-            copy = self._copies[value, order, narrow] = node.outputs[0]
-            copy.narrow = narrow
+    def _copy(self, value: Value, order: Order, storage: DType) -> Value:
+        if (value, order, storage) not in self._copies:
+            node = Node.of(Copy(), [value], [value.type.stored_as(storage)], value.origin)
+            copy = self._copies[value, order, storage] = node.outputs[0]
             self.layouts.nodes.append(node)
             self.layouts.orders[copy] = order
             self.layouts.stored.add(copy)
-        return self._copies[value, order, narrow]
+        return self._copies[value, order, storage]
 
     def _lay_out_operands(self, node: Node) -> None:
         gemm, (x, w, *_) = Gemm(node), node.inputs
-        narrow = gemm.dtype != x.dtype
         if not is_tiled(node.op, x, w):
             if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
                 # A CPU would convert these few weights again for each pixel.
-                narrow = narrow and self.architecture.is_gpu
-                node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), narrow))
+                storage = gemm.dtype if self.architecture.is_gpu else w.dtype
+                node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), storage))
             if isinstance(node.op, p.Conv) and not self.architecture.is_gpu:
                 node.inputs = (self._with_channels_in_order(x), node.inputs[1])
         elif self.architecture.is_gpu:
-            tiled = [self._tileable(gemm, each, narrow) for each in gemm.operands()]
+            tiled = [self._tileable(gemm, each) for each in gemm.operands()]
             node.inputs = (*tiled, *node.inputs[len(tiled) :])
         else:
             left, right = gemm.operands()
@@ -170,7 +168,7 @@ class _Assigner:
             return x
         if channel not in dims.symbols_of(self.layouts.address(x, index)[1] - channel):
             return x
-        return self._copy(x, with_innermost(x.rank, 1), narrow=False)
+        return self._copy(x, with_innermost(x.rank, 1), x.dtype)
 
     def _with_strides(self, gemm: Gemm, operand: Operand, is_left: bool) -> Value:
         """The operand as a CPU reads it. The left one is read in place, along its depth."""
@@ -180,13 +178,14 @@ class _Assigner:
         is_read_once = dims.product(operand.k_shape[:-1]) == 1
         if found and not in_pairs and not isinstance(found.source.op, p.Constant):
             in_order = not is_left or not found.depth or found.depth[-1][1] == 1
-            if in_order and (is_read_once or not found.source.narrow):
+            if in_order and (is_read_once or found.source.storage == value.dtype):
                 self.layouts.stored.add(found.source)
                 return value
         order = with_innermost(value.rank, operand.k_axis) if is_left else row_major(value.rank)
-        return self._copy(value, order, in_pairs or (value.narrow and is_read_once))
+        storage = I16 if in_pairs else value.storage if is_read_once else value.dtype
+        return self._copy(value, order, storage)
 
-    def _tileable(self, gemm: Gemm, operand: Operand, narrow: bool) -> Value:
+    def _tileable(self, gemm: Gemm, operand: Operand) -> Value:
         """The operand as a view of memory in which each chunk of its depth is contiguous."""
         value, chunk = operand.value, CHUNK_BYTES // gemm.dtype.itemsize
         batch, outer = Symbol.below("batch", gemm.batches), Symbol.below("row", operand.rows)
@@ -204,7 +203,7 @@ class _Assigner:
         if fits and not mixed and source.storage == gemm.dtype and not is_weight:
             self.layouts.stored.add(source)
             return value
-        return self._copy(value, with_innermost(value.rank, operand.k_axis), narrow)
+        return self._copy(value, with_innermost(value.rank, operand.k_axis), gemm.dtype)
 
     def _inherited(self, node: Node) -> Order:
         (value,), op, orders = node.outputs, node.op, self.layouts.orders

@@ -1,4 +1,4 @@
-"""Sums of products. Both operands have one type; integers wrap, and floats add in fp32 or wider."""
+"""Sums of products. Both inputs have one type. Integers wrap, and floats add in fp32 or wider."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.primitives.elementwise import widened
 from compiler.ir.primitives.reductions import Window
-from compiler.ir.types import F16, F64, I64, Array, is_float, is_integer
+from compiler.ir.types import F64, I64, Array, DType, Shape, TensorType, is_float, is_integer
 
 
 def _check_types(inputs: Types) -> None:
@@ -29,12 +29,30 @@ def _matmul(a: Array, b: Array) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Contraction(Primitive):
-    half: bool = False
-    """Whether the operands may be taken in 16 bits: fp32 rounded to fp16, as matrix cores want it,
-    or int32 that is known to fit."""
+    """The base of the primitives that matrix instructions compute."""
+
+    operand_type: DType | None = None
+    """The type in which the inputs are multiplied. Floats are rounded to it, and integers are known
+    to fit it. None means the inputs' own type, until a pass chooses one. A choice is final."""
+
+    accumulator_type: DType | None = None
+    """The type of the sums, which is then the type of the result too. None means that the sums have
+    the inputs' arithmetic type, and that the result is rounded to the inputs' type."""
+
+    def multiplied_as(self, dtype: DType) -> DType:
+        """The type in which inputs of `dtype` are multiplied."""
+        return dtype if self.operand_type is None else self.operand_type
+
+    def result_type(self, inputs: Types, shape: Shape) -> TensorType:
+        dtype = inputs[0].dtype if self.accumulator_type is None else self.accumulator_type
+        return TensorType(dtype, shape)
 
     def operands(self, inputs: Arrays) -> list[Array]:
-        return [widened(x.astype(F16) if self.half and is_float(x.dtype) else x) for x in inputs]
+        """The inputs with the values that are multiplied, in their arithmetic type."""
+        return [
+            widened(x.astype(self.multiplied_as(x.dtype), copy=False) if is_float(x.dtype) else x)
+            for x in inputs
+        ]
 
 
 @dataclass(frozen=True)
@@ -47,7 +65,7 @@ class MatMul(Contraction):
         fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
         if not fits or b.shape[:-2] not in ((), a.shape[:-2]):
             expect(False, f"cannot multiply {a} by {b}")
-        return [a.with_shape((*a.shape[:-1], b.shape[-1]))]
+        return [self.result_type(inputs, (*a.shape[:-1], b.shape[-1]))]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         return [_matmul(*self.operands(inputs))]
@@ -67,7 +85,8 @@ class Conv(Contraction):
         fits = fits and x.shape[1] == w.shape[1] * self.groups and w.shape[0] % self.groups == 0
         if not fits:
             expect(False, f"cannot convolve {x} with {w} in {self.groups} groups")
-        return [x.with_shape((x.shape[0], w.shape[0], *self.window.positions(x.shape[2:])))]
+        shape = (x.shape[0], w.shape[0], *self.window.positions(x.shape[2:]))
+        return [self.result_type(inputs, shape)]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         x, w = self.operands(inputs)
@@ -96,7 +115,7 @@ class Attention(Contraction):
     def infer(self, inputs: Types) -> Types:
         q, k, v = inputs[:3]
         (scores,) = MatMul().infer([q, k])
-        return MatMul().infer([scores, v])
+        return [self.result_type(inputs, MatMul().infer([scores, v])[0].shape)]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         (q, k, v), (scale, shift) = self.operands(inputs[:3]), inputs[3:]

@@ -47,7 +47,7 @@ class Cumulative(Primitive):
 
     def infer(self, inputs: Types) -> Types:
         expect(inputs[0].rank > 0, "a scalar has no axis to accumulate along")
-        return inputs
+        return [inputs[0].with_shape(inputs[0].shape)]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         x = widened(inputs[0])

@@ -29,7 +29,7 @@ class Scatter(Primitive):
         expect(fits, f"cannot put {updates} into {data} at {indices}", Category.INVALID_MODEL)
         fits = indices.rank == 1 and updates.shape == (*indices.shape, *data.shape[1:])
         expect(fits, f"cannot put {updates} into {data} at {indices}")
-        return [data]
+        return [data.with_shape(data.shape)]
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         data, indices, updates = map(widened, inputs)

@@ -46,6 +46,11 @@ def test_every_optional_pass_can_be_left_out(skipped):
     np.testing.assert_allclose(without, compiler.compile(model, "ref").run(feed)[0], atol=1e-4)
 
 
+def operand_types(model):
+    nodes = [node for node in optimized(model).walk() if isinstance(node.op, p.Contraction)]
+    return [node.op.multiplied_as(node.inputs[0].dtype).name for node in nodes]
+
+
 def stored_types(model):
     return [each.written[-1].dtype.name for each in launches(model)]
 
@@ -68,16 +73,14 @@ def test_weights_outside_fp16_s_range_keep_their_product_in_fp32():
     net = Network()
     x = net.input("x", [4, 16])
     model = net.model(*(net.Relu(net.MatMul(x, net.weights(16, 8, scale=s))) for s in (1e6, 1e-7)))
-    assert [n.op.half for n in optimized(model).nodes if isinstance(n.op, p.MatMul)] == [False] * 2
+    assert operand_types(model) == ["float32"] * 2
 
 
 def test_a_layer_scale_does_not_keep_its_convolution_in_fp32():
     net = Network()
     y = net.conv(net.input("x", [1, 8, 6, 6], width=8), 8) * net.weights(8, 1, 1, scale=1e-5)
     model = net.model(y)
-    assert [node.op.half for node in optimized(model).nodes if isinstance(node.op, p.Conv)] == [
-        True
-    ]
+    assert operand_types(model) == ["float16"]
     assert_right(model, "cpu", "fp16", {"x": noise(1, 8, 6, 6)})
 
 
@@ -134,4 +137,4 @@ def test_products_of_points_exponentials_and_squares_do_not_round_their_operands
     x, points = net.input("x", [4, 16]), net.input("points", [9, 3])
     spread = (net.MatMul(y, net.weights(16, 8)) for y in (net.Exp(x), x * x + net.Exp(x)))
     model = net.model(*spread, net.MatMul(points, net.Transpose(points)))
-    assert [n.op.half for n in optimized(model).nodes if isinstance(n.op, p.MatMul)] == [False] * 3
+    assert operand_types(model) == ["float32"] * 3
