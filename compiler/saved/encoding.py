@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from compiler.frontend.registry import operators
-from compiler.ir.dims import Compound, Expr, Function, Symbol, bounds, terms_of
+from compiler.ir.dims import Compound, Expr, Function, Symbol, bounds, nested_compounds, terms_of
 from compiler.ir.dims.expr import from_terms
 from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.types import STRING, Array
@@ -95,6 +95,8 @@ class Encoder:
             case Symbol():
                 return ["symbol", item.name, *bounds(item)]
             case Compound():
+                for inner in nested_compounds(item, lambda each: (each,) in self._known):
+                    encode(inner)
                 return ["compound", item.function.value, encode(item.operands), *bounds(item)]
             case Expr():
                 return ["sum", encode(tuple(terms_of(item)))]

@@ -18,6 +18,7 @@ from compiler.ir.dims.algebra import (
     product,
     select,
     substitute,
+    total,
     truncated_div,
 )
 from compiler.ir.dims.bindings import Bindings
@@ -35,6 +36,7 @@ from compiler.ir.dims.expr import (
     terms_of,
 )
 from compiler.ir.dims.formulas import formulas
+from compiler.ir.dims.growth import is_too_complex, nested_compounds, running_totals
 from compiler.ir.dims.proofs import is_at_most, is_equal, is_less, is_multiple
 
 __all__ = [
@@ -59,13 +61,17 @@ __all__ = [
     "is_equal",
     "is_less",
     "is_multiple",
+    "is_too_complex",
     "maximum",
     "minimum",
+    "nested_compounds",
     "product",
+    "running_totals",
     "select",
     "split_linear",
     "substitute",
     "symbols_of",
     "terms_of",
+    "total",
     "truncated_div",
 ]

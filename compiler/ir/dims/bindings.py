@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from compiler.ir.dims.expr import Compound, Dim, Expr, Symbol
+from compiler.ir.dims.growth import nested_compounds
 
 
 class Bindings:
@@ -32,6 +33,8 @@ class Bindings:
 
     def _compute(self, dim: Expr) -> int:
         if isinstance(dim, Compound):
+            for inner in nested_compounds(dim, self._known.__contains__):
+                self(inner)
             return dim.function([self(operand) for operand in dim.operands])
         total = 0
         for monomial, coefficient in dim.terms.items():

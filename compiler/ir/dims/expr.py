@@ -1,16 +1,22 @@
-"""Canonical integer polynomials over symbols and a few opaque functions.
+"""Symbolic integers in canonical form: polynomials over symbols and a few non-polynomial functions.
 
-There is no remainder function: `a % b` is `a - b * (a // b)`. So an index that a reshape split
-into quotient and remainder collapses, with no rule, when an address puts the two together again.
+There is no remainder function: `a % b` is `a - b * (a // b)`. When a reshape splits an index into a
+quotient and a remainder, and an address joins them again, the terms cancel with no special rule.
+
+Expressions, floor division and proofs of sign are mutually recursive, and so share this module:
+`//` is an operator of `Expr`, simplifying a quotient takes proofs, and a proof builds expressions.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import NoReturn, TypeAlias
+
+from compiler.ir.dims.polynomials import add, by_serial, long_division, multiply
 
 MAX_SIZE = 2**31 - 1
 """The longest axis that a tensor may have."""
@@ -18,8 +24,10 @@ MAX_SIZE = 2**31 - 1
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "Mapping[Monomial, int]"
 
+_PROOF_STEPS = 24
+"""How many atoms one proof may try to eliminate."""
+
 _serials = itertools.count()
-_by_serial = operator.attrgetter("serial")
 
 
 class Expr:
@@ -64,26 +72,21 @@ class Expr:
             if factor == 1:
                 return self
             return from_terms({m: c * factor for m, c in self.terms.items()})
-        terms: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in other.terms.items():
-                monomial = tuple(sorted(left + right, key=_by_serial))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return from_terms(terms)
+        return from_terms(multiply(self.terms, other.terms))
 
     __rmul__ = __mul__
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _floor_div(self, other)
+        return floor_div(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return _floor_div(other, self)
+        return floor_div(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - other * _floor_div(self, other)
+        return self - other * floor_div(self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
-        return other - self * _floor_div(other, self)
+        return other - self * floor_div(other, self)
 
     def __repr__(self) -> str:
         text = ""
@@ -102,6 +105,7 @@ class Atom(Expr):
     """A factor of a monomial. Atoms are equal only when they are the same object."""
 
     __slots__ = ("serial",)
+    _bounds: tuple[int, int]
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -113,7 +117,7 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """An integer that is known when the program runs. The name is only for people."""
+    """An integer that is known when the program runs. The name is only used in messages."""
 
     __slots__ = ("compounds", "extent", "name")
 
@@ -121,7 +125,7 @@ class Symbol(Atom):
         super().__init__(low, high, frozenset((self,)))
         self.name = name
         self.extent: Dim | None = None
-        # The compounds whose newest symbol this is: they are shared, and die with it.
+        # Interns the compounds whose newest symbol this is, so that they are freed with it.
         self.compounds: dict[object, Compound] = {}
 
     @classmethod
@@ -152,20 +156,23 @@ class Function(Enum):
 
 
 class Compound(Atom):
-    """A function of dimensions that does not simplify. `Compound.of` makes each one once."""
+    """A function of dimensions that does not simplify. `Compound.of` interns them."""
 
-    __slots__ = ("function", "operands")
+    __slots__ = ("depth", "function", "operands")
     function: Function
     operands: tuple[Dim, ...]
+    depth: int
+    """How deeply functions nest in it. A function of n operands counts as n - 1 binary ones."""
 
     @classmethod
     def of(cls, function: Function, operands: tuple[Dim, ...], low: int, high: int) -> Compound:
         symbols = symbols_of(*operands)
-        known = max(symbols, key=_by_serial).compounds
+        known = max(symbols, key=by_serial).compounds
         key = (function, operands if function is Function.FLOOR_DIV else frozenset(operands))
         if key not in known:
             known[key] = compound = cls(low, high, symbols)
             compound.function, compound.operands = function, operands
+            compound.depth = max(len(operands) - 1, 1) + max(map(depth_of, operands))
         return known[key]
 
     def __repr__(self) -> str:
@@ -215,6 +222,15 @@ def symbols_of(*dims: Dim) -> frozenset[Symbol]:
     return found
 
 
+def compounds_of(dim: Dim) -> list[Compound]:
+    """The compounds that are factors of its terms, without those nested inside them."""
+    return [atom for monomial in raw_terms(dim) for atom in monomial if isinstance(atom, Compound)]
+
+
+def depth_of(dim: Dim) -> int:
+    return max((compound.depth for compound in compounds_of(dim)), default=0)
+
+
 def bounds(dim: Dim) -> tuple[int, int]:
     """An interval that holds every value of `dim`."""
     if not isinstance(dim, Expr):
@@ -224,9 +240,12 @@ def bounds(dim: Dim) -> tuple[int, int]:
         for monomial, coefficient in dim.terms.items():
             least = most = coefficient
             for atom in monomial:
-                a, b = bounds(atom)
-                corners = (least * a, least * b, most * a, most * b)
-                least, most = min(corners), max(corners)
+                a, b = atom._bounds
+                if least == most:
+                    least, most = (least * a, least * b) if least >= 0 else (least * b, least * a)
+                else:
+                    corners = (least * a, least * b, most * a, most * b)
+                    least, most = min(corners), max(corners)
             low, high = low + least, high + most
         dim._bounds = (low, high)
     return dim._bounds
@@ -248,51 +267,180 @@ def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
 
 
 def divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
-    """`(quotient, rest)` with `dividend == quotient * divisor + rest`, and `rest` short."""
+    """`(quotient, rest)` with `dividend == quotient * divisor + rest`.
+
+    The quotient is 0 unless the division leaves `rest` with fewer terms than `dividend`.
+    """
     if isinstance(divisor, int):
         terms = raw_terms(dividend)
         return (
             from_terms({m: c // divisor for m, c in terms.items() if c % divisor == 0}),
             from_terms({m: c for m, c in terms.items() if c % divisor}),
         )
-    lead, scale = max(divisor.terms.items(), key=_degree)
-    quotient: Dim = 0
-    rest = dividend
-    while True:
-        for monomial, coefficient in sorted(raw_terms(rest).items(), key=_degree, reverse=True):
-            factors = _without(monomial, lead)
-            if factors is not None and coefficient and coefficient % scale == 0:
-                step = from_terms({factors: coefficient // scale})
-                quotient, rest = quotient + step, rest - step * divisor
-                break
-        else:
-            shorter = rest == 0 or len(raw_terms(rest)) < len(raw_terms(dividend))
-            return (quotient, rest) if shorter else (0, dividend)
-
-
-def _degree(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
-    """A monomial order, which is what makes long division end."""
-    return len(term[0]), [atom.serial for atom in reversed(term[0])]
-
-
-def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
-    left = list(monomial)
-    for factor in factors:
-        if factor not in left:
-            return None
-        left.remove(factor)
-    return tuple(left)
+    quotient, rest = map(from_terms, long_division(raw_terms(dividend), divisor.terms))
+    shorter = rest == 0 or len(raw_terms(rest)) < len(raw_terms(dividend))
+    return (quotient, rest) if shorter else (0, dividend)
 
 
 def _add(left: Dim, right: Dim, sign: int) -> Dim:
-    terms = dict(raw_terms(left))
-    for monomial, coefficient in raw_terms(right).items():
-        terms[monomial] = terms.get(monomial, 0) + sign * coefficient
-    return from_terms(terms)
+    return from_terms(add(raw_terms(left), raw_terms(right), sign))
 
 
-def _floor_div(dividend: Dim, divisor: Dim) -> Dim:
-    # Division needs proofs, and proofs need the rest of this module.
-    from compiler.ir.dims.algebra import floor_div
+# Floor division.
 
-    return floor_div(dividend, divisor)
+
+def floor_div(a: Dim, b: Dim) -> Dim:
+    """`a // b`, with as much as possible moved out of the division. Division by 0 gives 0."""
+    if not isinstance(b, Expr):
+        b = operator.index(b)
+        if b in (0, 1) or not isinstance(a, Expr):
+            return a // b if b > 1 or b < 0 else a * b
+        if b < 0:
+            a, b = -a, -b
+    quotient, rest = divide(a, b)
+    if rest == 0 or _within(rest, b):
+        return quotient
+    if isinstance(b, int):
+        carry = raw_terms(rest).get((), 0) // b
+        quotient, rest = quotient + carry, rest - carry * b
+        if isinstance(rest, int) or (carry and _within(rest, b)):
+            return quotient
+        if (simpler := _divide_remainders(rest, b)) is not None:
+            return quotient + simpler
+    if bounds(b)[0] >= 0:
+        for factor in _common_factors(rest, b):
+            high, low = divide(rest, factor)
+            if high != 0 and _within(low, factor):
+                return quotient + floor_div(high, divide(b, factor)[0])
+        inner, offset = atom_plus_constant(rest, Function.FLOOR_DIV)
+        if inner is not None and bounds(inner.operands[1])[0] >= (1 if offset else 0):
+            top, bottom = inner.operands
+            return quotient + floor_div(top + offset * bottom, bottom * b)
+    return quotient + _quotient(rest, b)
+
+
+def _divide_remainders(dividend: Dim, divisor: int) -> Dim | None:
+    """The quotient of an index in which the terms of two remainders have merged, if it simplifies.
+
+    With `c = i - 2560 * q` and `p = q - 1024 * r`, the index `1024 * c + p` has the one term
+    `-2621439 * q`. That hides the factor 1024, and overflows long before the index does.
+    """
+    terms = raw_terms(dividend)
+    merged = [c for monomial, c in terms.items() if monomial and c < 0]
+    if not merged or all(symbol.extent is None for symbol in symbols_of(dividend)):
+        return None
+    atoms = {atom for monomial in terms for atom in monomial}
+    for factor in _common_factors(dividend, divisor):
+        if isinstance(factor, int) and any(c < -factor and c % factor for c in merged):
+            inner = floor_div(dividend, factor)
+            if all(atoms.issuperset(monomial) for monomial in raw_terms(inner)):
+                return floor_div(inner, divisor // factor)
+    whole = from_terms({m: c // divisor for m, c in terms.items() if m and c < -divisor})
+    rest = dividend - whole * divisor
+    (low, high), (new_low, new_high) = bounds(dividend), bounds(rest)
+    return whole + floor_div(rest, divisor) if 2 * (new_high - new_low) < high - low else None
+
+
+def _within(dim: Dim, limit: Dim) -> bool:
+    """Whether `0 <= dim < limit` is proved."""
+    return nonnegative(limit - 1 - dim) and nonnegative(dim)
+
+
+def _common_factors(dividend: Dim, divisor: Dim) -> Iterator[Dim]:
+    """Proper factors of `divisor` that divide some term of `dividend`."""
+    content = math.gcd(*raw_terms(divisor).values())
+    shared = {math.gcd(content, c) for monomial, c in raw_terms(dividend).items() if monomial}
+    yield from (n for n in sorted(shared, reverse=True) if n != 1 and n != divisor)
+    if len(raw_terms(divisor)) == 1:
+        (monomial,) = raw_terms(divisor)
+        yield from (atom for atom in monomial if atom is not divisor and bounds(atom)[0] >= 0)
+
+
+def atom_plus_constant(dim: Dim, function: Function) -> tuple[Compound | None, int]:
+    """`(atom, n)` if `dim` is `atom + n` for a compound of `function`, or else `(None, 0)`."""
+    offset = raw_terms(dim).get((), 0)
+    atom = dim - offset
+    if isinstance(atom, Compound) and atom.function is function:
+        return atom, offset
+    return None, 0
+
+
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """The atom for a division that does not simplify, or a constant if its bounds meet."""
+    (low, high), (least, most) = bounds(a), bounds(b)
+    if least < 0:
+        reach = max(abs(low), abs(high))
+        return Compound.of(Function.FLOOR_DIV, (a, b), -reach, reach)
+    if low < 0 and nonnegative(a):
+        low = 0
+    corners = [top // max(bottom, 1) for top in (low, high) for bottom in (least, most)]
+    if least == 0:
+        corners.append(0)
+    if min(corners) == max(corners):
+        return corners[0]
+    return Compound.of(Function.FLOOR_DIV, (a, b), min(corners), max(corners))
+
+
+# Proofs of sign.
+
+
+def nonnegative(dim: Dim) -> bool:
+    """Whether `dim >= 0` is proved."""
+    return _prove(dim, iter(range(_PROOF_STEPS)))
+
+
+def _prove(dim: Dim, effort: Iterator[int]) -> bool:
+    """Replace the newest atom by something that makes `dim` no larger, until intervals decide."""
+    low, high = bounds(dim)
+    if low >= 0:
+        return True
+    if high < 0 or not isinstance(dim, Expr) or next(effort, None) is None:
+        return False
+    atoms = [atom for monomial in dim.terms for atom in monomial if _is_related(atom)]
+    if not atoms:
+        return False
+    atom = max(atoms, key=lambda atom: atom.serial)
+    scale, rest = split_linear(dim, atom)
+    least, most = bounds(scale)
+    if least < 0 < most:
+        return False
+    rising = least >= 0
+    if isinstance(atom, Symbol):
+        assert atom.extent is not None
+        return _prove(rest if rising else rest + scale * (atom.extent - 1), effort)
+    assert isinstance(atom, Compound)
+    if atom.function is Function.FLOOR_DIV:
+        if any(_prove(bound, effort) for bound in _without_quotient(atom, scale, rest, rising)):
+            return True
+    else:
+        cases = (_prove(rest + scale * operand, effort) for operand in atom.operands)
+        one_is_enough = atom.function is (Function.MAX if rising else Function.MIN)
+        if any(cases) if one_is_enough else all(cases):
+            return True
+    return _prove(rest + scale * bounds(atom)[0 if rising else 1], effort)
+
+
+def _is_related(atom: Atom) -> bool:
+    """Whether more is known about `atom` than its interval."""
+    return not isinstance(atom, Symbol) or atom.extent is not None
+
+
+def _without_quotient(quotient: Compound, scale: Dim, rest: Dim, rising: bool) -> Iterator[Dim]:
+    """Expressions whose being nonnegative proves that `rest + scale * quotient` is.
+
+    They follow from `a - (b - 1) <= b * (a // b) <= a`. A symbolic `b` counts as positive only
+    where an index is divided, because a kernel over an empty axis never runs.
+    """
+    a, b = quotient.operands
+    if bounds(b)[0] < (0 if _has_index(a) else 1):
+        return
+    bound = a - b + 1 if rising else a
+    times, remainder = divide(scale, b)
+    if remainder == 0:
+        yield rest + times * bound
+    else:
+        yield b * rest + scale * bound + b - 1
+
+
+def _has_index(dim: Dim) -> bool:
+    return any(symbol.extent is not None for symbol in symbols_of(dim))

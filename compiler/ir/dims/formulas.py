@@ -1,12 +1,14 @@
-"""Dimensions as one straight-line Python function, for those that each new size needs again.
+"""Compiles dimensions into one straight-line Python function.
 
-It is several times as fast as `Bindings`, and takes as long to make as some tens of evaluations.
+This is for dimensions that are evaluated again for every new input shape. The function is several
+times as fast as `Bindings`, and building it costs as much as some tens of evaluations.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from compiler.ir.dims.expr import Compound, Dim, Expr, Function, Symbol, terms_of
+from compiler.ir.dims.growth import nested_compounds
 
 _PAIRS = {
     Function.FLOOR_DIV: "{0} // {1} if {1} else 0",
@@ -15,22 +17,22 @@ _PAIRS = {
     Function.BROADCAST: "{0} if {0} != 1 else {1}",
 }
 _TERMS_IN_A_LINE = 64
-"""Python's parser recurses into a sum."""
+"""Python's compiler recurses once for each term of a sum, so longer sums are split."""
 
 
 def formulas(
     wanted: Sequence[Dim], symbols: Sequence[Symbol], defined: Mapping[Symbol, Dim] | None = None
 ) -> Callable[..., list[int]]:
-    """From the values of `symbols` to those of `wanted`.
+    """A function that takes the values of `symbols` and returns those of `wanted`.
 
-    `defined` has the other symbols, each in terms of the ones before it.
+    `defined` gives any other symbols, each in terms of the ones before it.
     """
     writer = _Writer(symbols)
     parameters = ", ".join(writer.names.values())
     for symbol, dim in (defined or {}).items():
         writer.names[symbol] = writer.name(dim)
     results = ", ".join(map(writer.name, wanted))
-    # The text has only integers and names that were made here.
+    # No text from the model is in this source: it has only integers and generated names.
     scope: dict[str, Any] = {}
     exec(f"def evaluate({parameters}):\n{''.join(writer.lines)} return [{results}]", scope)
     function: Callable[..., list[int]] = scope.pop("evaluate")
@@ -51,6 +53,8 @@ class _Writer:
         return self.names[dim]
 
     def _compound(self, dim: Compound) -> str:
+        for inner in nested_compounds(dim, self.names.__contains__):
+            self.name(inner)
         result, *others = map(self.name, dim.operands)
         for other in others:
             result = self._assign(_PAIRS[dim.function].format(result, other))

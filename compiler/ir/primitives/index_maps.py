@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import Category, Error
-from compiler.ir.dims import Bindings
+from compiler.ir.dims import Bindings, total
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.types import Array, Shape, is_integer, replaced, static
 
@@ -107,7 +107,7 @@ class Concat(Primitive):
     axis: int
 
     def infer(self, inputs: Types) -> Types:
-        first, length = inputs[0], sum(each.shape[self.axis] for each in inputs)
+        first, length = inputs[0], total(each.shape[self.axis] for each in inputs)
         for each in inputs:
             if each.dtype != first.dtype:
                 expect(False, f"cannot join {first} and {each}", Category.INVALID_MODEL)
