@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from compiler.errors import Category, During, Error, Stage
 from compiler.ir.graph import Graph, Node
 from compiler.ir.signature import Kind, Port
 from compiler.ir.types import STRING
+from compiler.locks import cached_property
 from compiler.plan import Host
 from compiler.runtime.dlpack import DeviceArray, adopt
 from compiler.runtime.engine import Engine

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import ClassVar, Self, TypeAlias
 
 from compiler.errors import Category, Error
 from compiler.ir.dims import Bindings, Dim, Expr, Symbol, symbols_of
 from compiler.ir.types import Array, DType, Shape, TensorType
+from compiler.locks import cached_property
 
 Types: TypeAlias = Sequence[TensorType]
 Arrays: TypeAlias = Sequence[Array]

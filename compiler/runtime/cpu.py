@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import threading
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from functools import cache, partial
 import numpy as np
 
 from compiler.ir.types import I32, Array, DType
+from compiler.locks import ProcessLock
 from compiler.plan import ALIGNMENT, Kernel, Launch
 from compiler.runtime.device import (
     Allocation,
@@ -35,7 +35,7 @@ _PRODUCTS_POINTER = "run_product"
 _BORROWED_ALIGNMENT = 16
 
 _built: dict[str, tuple[CodeObject, ...]] = {}
-_building = threading.Lock()
+_building = ProcessLock()
 
 
 def runtime_parts(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -47,7 +47,7 @@ def runtime_parts(kernels: Sequence[Kernel]) -> list[Kernel]:
 def build_runtime(toolchain: Toolchain, part: Kernel, use_cache: bool) -> tuple[CodeObject, ...]:
     """A process builds each part at most once."""
     key = fingerprint(toolchain, [part])
-    with _building:
+    with _building.current:
         if key not in _built:
             _built[key] = build(toolchain, [part], 1, use_cache)
         return _built[key]

@@ -1,6 +1,5 @@
 """Runs a plan on a device."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from compiler.errors import Category, Error
 from compiler.ir.types import STRING, Array
+from compiler.locks import ProcessLock
 from compiler.plan import STATUS, Branch, Buffer, HostLoop, Launch, LaunchSequence, Plan
 from compiler.runtime.device import Device, Tensor
 from compiler.runtime.dlpack import DeviceArray, tensor_of
@@ -28,7 +28,7 @@ class Executor(Engine):
         self._faults = plan.faults
         self._weights = weights
         self._memory = Memory(device)
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._parameters = Parameters([buffer.shape for buffer in plan.main.params])
         addresses = {buffer: each.address for buffer, each in weights.items() if each.address}
         addresses[STATUS] = device.status.ctypes.data
@@ -39,7 +39,7 @@ class Executor(Engine):
         self._passed |= {b: Tensor.on_host(b.contents) for b in passed if b.contents is not None}
 
     def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
-        with self._lock, self._device.current:
+        with self._lock.current, self._device.current:
             results = self._execute(arguments, None)
             if self.gpu and on_device:
                 outputs = self._hand_over_on_device(self.gpu, results, on_device)
@@ -50,7 +50,7 @@ class Executor(Engine):
 
     def profile(self, arguments: Sequence[Any]) -> list[tuple[Launch, float]]:
         times: list[tuple[Launch, float]] = []
-        with self._lock, self._device.current:
+        with self._lock.current, self._device.current:
             self._execute(arguments, times)
             self._finish()
         return times
@@ -58,7 +58,7 @@ class Executor(Engine):
     def to_device(self, array: Array) -> Any:
         if self.gpu is None or array.dtype == STRING:
             return array
-        with self._lock, self._device.current:
+        with self._lock.current, self._device.current:
             self._start()
             tensor = Tensor.on_host(array)
             self._memory.address_of(tensor)

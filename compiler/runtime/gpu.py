@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import math
-import threading
 import time
 import weakref
 from array import array
@@ -14,6 +13,7 @@ import numpy as np
 
 from compiler.errors import Error
 from compiler.ir.types import I32, Array, DType
+from compiler.locks import ProcessLock
 from compiler.plan import ALIGNMENT, Kernel, Launch
 from compiler.runtime.device import (
     Allocation,
@@ -46,7 +46,7 @@ class Gpu(Device):
         """Whether another library has had any of its memory, and so may have work queued on it."""
         self._functions: dict[str, Handle] = {}
         self._modules: list[Handle] = []
-        self._copying = threading.RLock()
+        self._copying = ProcessLock()
         with driver:
             self._staging = driver.allocate_pinned(_STAGING_BYTES + ALIGNMENT)
         weakref.finalize(self, _close, driver, self._modules, self._staging).atexit = False
@@ -84,14 +84,14 @@ class Gpu(Device):
     def write(self, address: int, source: Array, dtype: DType) -> None:
         if source.size:
             dense = source.astype(dtype, order="C", copy=False)
-            with self._copying:
+            with self._copying.current:
                 self.driver.upload(address, dense.ctypes.data, dense.nbytes)
 
     def read(self, tensors: Sequence[Tensor]) -> list[Array]:
         """Small tensors go through pinned memory, since each copy to other memory blocks."""
         arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
         staged: list[tuple[int, int, int]] = []
-        with self._copying:
+        with self._copying.current:
             free, end = self._staging, self._staging + _STAGING_BYTES
             for tensor, result in zip(tensors, arrays, strict=True):
                 assert tensor.address is not None
