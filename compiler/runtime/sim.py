@@ -1,9 +1,11 @@
 """The driver of a simulated GPU. Work is done as it is queued, so a fault is raised at once."""
 
 import ctypes
+import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -19,6 +21,10 @@ _DLPACK_EXTENSION_DEVICE = 12
 
 # The library's state is global: all simulated cards share one memory and take turns.
 _LOCK = threading.RLock()
+# A fork waits for the call in progress, so that the child's copy of that state is consistent.
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
 
 
 @cache
@@ -33,6 +39,17 @@ def _runtime() -> ctypes.CDLL:
     library.farm_sim_launch.argtypes = [address, number, number, number, address, number, number]
     library.farm_sim_launch.restype = ctypes.c_char_p
     return library
+
+
+@contextmanager
+def sampling_blocks() -> Iterator[None]:
+    """Inside it, a launch runs only six of its blocks. That tests the indices of huge tensors."""
+    with _LOCK:
+        _runtime().farm_sim_sample_blocks(True)
+        try:
+            yield
+        finally:
+            _runtime().farm_sim_sample_blocks(False)
 
 
 @dataclass(frozen=True)

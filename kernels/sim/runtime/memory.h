@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sim/runtime/block.h"
+#include "sim/runtime/sparse.h"
 
 namespace sim {
 
@@ -45,15 +46,23 @@ static std::vector<Region> regions;    // of the launch
 static u64 padded(u64 bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 static void* allocate(u64 bytes) {
-  void* memory = padded(bytes) < bytes ? nullptr : aligned_alloc(ALIGNMENT, padded(bytes));
+  static const int poison = filled_file(POISON);
+  if (padded(bytes) < bytes) return nullptr;
+  bool is_sparse = bytes >= SPARSE_BYTES;
+  void* memory =
+      is_sparse ? map_repeatedly(poison, padded(bytes)) : aligned_alloc(ALIGNMENT, padded(bytes));
   if (!memory) return nullptr;
   allocations[reinterpret_cast<u64>(memory)] = bytes;
-  return memset(memory, POISON, padded(bytes));
+  return is_sparse ? memory : memset(memory, POISON, padded(bytes));
 }
 
 static bool release(void* memory) {
-  if (!allocations.erase(reinterpret_cast<u64>(memory))) return false;
-  free(memory);
+  auto allocation = allocations.extract(reinterpret_cast<u64>(memory));
+  if (!allocation) return false;
+  if (allocation.mapped() >= SPARSE_BYTES)
+    munmap(memory, padded(allocation.mapped()));
+  else
+    free(memory);
   return true;
 }
 

@@ -36,6 +36,9 @@ private:
       raise(number);
     } else if (number == SIGFPE) {
       trap("divides an integer by zero, or the most negative one by -1");
+    } else if (number == SIGILL) {
+      // -fsanitize-undefined-trap-on-error makes an illegal instruction of each failed check.
+      trap("overflows a signed integer");
     } else {
       trap("overflows its stack or touches unmapped memory (%s)", strsignal(number));
     }
@@ -51,6 +54,7 @@ private:
 // A GPU promises no order. Going backwards shows up a kernel that counts on the obvious one.
 static void run_blocks() {
   for (launch.block = launch.blocks - 1; launch.block >= 0; launch.block--) {
+    if (is_skipped(launch.block, launch.blocks)) continue;
     memset(shared, POISON, shared_bytes);
     forget_copies();
     forget_products();
@@ -68,6 +72,8 @@ extern "C" {
 void* farm_sim_allocate(u64 bytes) { return sim::allocate(bytes); }
 
 bool farm_sim_free(void* memory) { return sim::release(memory); }
+
+void farm_sim_sample_blocks(bool samples) { sim::samples_blocks = samples; }
 
 bool farm_sim_is_allocated(u64 address, u64 bytes) {
   return sim::region_at(address).allows(address, bytes, sim::Access::write);
