@@ -1,27 +1,71 @@
-"""Runs a seed's model on a target, and holds the results against ONNX Runtime's."""
+"""Runs a random model on a target, with each rewrite on and off, and checks its results."""
+
+import itertools
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+import onnx
 
 import compiler
-from tests.compiler.differential.draft import F32, FEEDS, NOISE
 
-_ROUNDING = {"fp32": 1e-5, "fp16": 2e-3}
+ROUNDING = {"fp32": 1e-5, "fp16": 2e-3}
 """The error that one node may add, relative to its result's largest element."""
 
+OPTIONS = compiler.Options(cache=False, threads=2, verify=True)
 
-def check(model, inputs, outputs, target, precision="fp32"):
-    """One program serves all feeds."""
-    options = compiler.Options(cache=False, threads=2, verify=True)
-    program = compiler.compile(model, target, precision, options=options)
-    for feed in range(FEEDS):
-        results = program.run({x.name: x.arrays[feed] for x in inputs})
-        for x, result in zip(outputs, results, strict=True):
-            expected, place = x.arrays[feed], f"{x.name} in feed {feed}"
-            assert (result.dtype, result.shape) == (expected.dtype, expected.shape), (
-                f"{place} is {result.dtype}{result.shape}, not {expected.dtype}{expected.shape}"
-            )
-            allowed = 0
-            if x.dtype == F32:
-                allowed = _ROUNDING[precision] * (x.scale(feed) + 2 * x.drift(feed) / NOISE)
-            error = np.abs(result.astype(np.float64) - expected).max(initial=0)
-            assert error <= allowed, f"{place} is off by {error:.3g}, over {allowed:.3g}"
+
+@dataclass(frozen=True)
+class Expected:
+    name: str
+    dtype: np.dtype
+    array: np.ndarray
+    allowed: float
+    """The largest absolute error of a correct result."""
+
+    def check(self, result):
+        assert (result.dtype, result.shape) == (self.dtype, self.array.shape), (
+            f"{self.name} is {result.dtype}{result.shape}, not {self.dtype}{self.array.shape}"
+        )
+        error = np.abs(result.astype(np.float64) - self.array).max(initial=0)
+        assert error <= self.allowed, f"{self.name} is off by {error:.3g}, over {self.allowed:.3g}"
+
+
+@dataclass(frozen=True)
+class Case:
+    model: onnx.ModelProto
+    feeds: list
+    outputs: list
+    """For each feed, an `Expected` for each output."""
+
+    def check(self, target, precision, options=OPTIONS):
+        """One program runs all the feeds."""
+        program = compiler.compile(self.model, target, precision, options=options)
+        for feed, outputs in zip(self.feeds, self.outputs, strict=True):
+            for expected, result in zip(outputs, program.run(feed), strict=True):
+                expected.check(result)
+
+
+def check_with_each_pass_off(case, target, precision):
+    """Checks the case with every pass, and then without each pass that changed its graph.
+
+    Returns the names of those passes.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        case.check(target, precision, replace(OPTIONS, dump=Path(folder)))
+        active = _passes_that_changed_the_graph(Path(folder))
+    for name in active:
+        try:
+            case.check(target, precision, replace(OPTIONS, skip_passes=frozenset([name])))
+        except (AssertionError, compiler.Error) as error:
+            raise AssertionError(f"without {name}: {error}") from error
+    return active
+
+
+def _passes_that_changed_the_graph(dump):
+    stages = sorted(dump.glob("[0-9][0-9]-*.txt"))
+    changed = [
+        b.stem[3:] for a, b in itertools.pairwise(stages) if a.read_bytes() != b.read_bytes()
+    ]
+    return [name for name in changed if name in compiler.PASSES]

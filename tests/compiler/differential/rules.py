@@ -6,11 +6,14 @@ import math
 from onnx import TensorProto, helper
 
 from tests.compiler.differential import composites
+from tests.compiler.differential.comparison import ROUNDING, Case, Expected
 from tests.compiler.differential.disguises import disguise
 from tests.compiler.differential.draft import (
     BOOL,
     F32,
+    FEEDS,
     I64,
+    NOISE,
     RARE_TYPES,
     Draft,
     Rejected,
@@ -42,6 +45,18 @@ def generate(seed, most_steps=12):
     if seed % 2:
         disguise(g, outputs)
     return g.finish(outputs)
+
+
+def random_case(seed, precision):
+    model, inputs, outputs = generate(seed)
+
+    def expected(x, feed):
+        magnitude = x.scale(feed) + 2 * x.drift(feed) / NOISE if x.dtype == F32 else 0
+        name = f"{x.name} in feed {feed}"
+        return Expected(name, x.dtype, x.arrays[feed], ROUNDING[precision] * magnitude)
+
+    feeds = [{x.name: x.arrays[feed] for x in inputs} for feed in range(FEEDS)]
+    return Case(model, feeds, [[expected(x, feed) for x in outputs] for feed in range(FEEDS)])
 
 
 def _numeric(g, **traits):

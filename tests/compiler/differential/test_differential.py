@@ -1,44 +1,52 @@
-"""A few random models. `python -m tests.compiler.differential` runs any number."""
+"""A few seeds of each suite. `python -m tests.compiler.differential` runs any number."""
+
+from dataclasses import replace
 
 import pytest
 
-from tests.compiler.differential.comparison import check
-from tests.compiler.differential.rules import generate
+from tests.compiler.differential.comparison import check_with_each_pass_off
+from tests.compiler.differential.suites import SIM, SUITES
 
-SIM = "sim:gfx942"
+
+def check(suite, seed, target, precision="fp32"):
+    return SUITES[suite].generate(seed, precision).check(target, precision)
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_ref_agrees_with_onnx_runtime(seed):
-    check(*generate(seed), "ref")
+def test_ref_agrees_with_onnx_runtime_with_each_pass_on_and_off(seed):
+    check_with_each_pass_off(SUITES["operators"].generate(seed, "fp32"), "ref", "fp32")
 
 
 @pytest.mark.parametrize("seed", range(100, 125))
 def test_cpu_agrees_with_onnx_runtime(seed):
-    check(*generate(seed), "cpu")
+    check("operators", seed, "cpu")
 
 
 @pytest.mark.parametrize("seed", range(125, 131))
 def test_gpu_kernels_agree_with_onnx_runtime(seed):
-    check(*generate(seed), SIM)
+    check("operators", seed, SIM)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", SIM, "sim:sm_80"])
 @pytest.mark.parametrize("seed", range(131, 139))
 def test_fp16_stays_within_its_rounding(seed, target):
-    check(*generate(seed), target, "fp16")
+    check("operators", seed, target, "fp16")
 
 
-def test_a_wrong_element_is_noticed():
-    model, inputs, outputs = generate(0)
-    spoiled = next(x for x in outputs if x.arrays[0].size)
-    wrong = spoiled.arrays[0].copy()
+@pytest.mark.parametrize("suite", ["operators", "ranges", "masks"])
+def test_a_wrong_element_is_noticed(suite):
+    case = SUITES[suite].generate(0, "fp32")
+    outputs = case.outputs[0]
+    at = next(i for i, each in enumerate(outputs) if each.array.size)
+    wrong = outputs[at].array.copy()
     wrong.flat[-1] = not wrong.flat[-1]
-    spoiled.arrays[0] = spoiled.shadows[0] = wrong
+    outputs[at] = replace(outputs[at], array=wrong)
     with pytest.raises(AssertionError, match="is off by"):
-        check(model, inputs, outputs, "ref")
+        case.check("ref", "fp32")
 
 
-def test_a_seed_always_gives_the_same_model():
-    assert generate(7)[0] == generate(7)[0] != generate(8)[0]
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_seed_always_gives_the_same_model(suite):
+    generate = SUITES[suite].generate
+    assert generate(7, "fp32").model == generate(7, "fp16").model != generate(8, "fp32").model
