@@ -1,19 +1,16 @@
 """The one place where the bytes of a user's text file become text."""
 
-import codecs
+# What editors, shells and spreadsheets write. A short file says too little to choose among more.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# Text may hold an end-of-file mark or a terminal's colour codes, which chardet takes for binary.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\x1a\x1b", b"  ")
 
 
 def decode(data: bytes) -> str:
     """The text with `\\n` for every line ending, and without a byte order or end-of-file mark."""
-    return _decode(data).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    import chardet  # Commands that read no file start without it.
 
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:  # UTF-16 without its mark: these files all start with an ASCII character.
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    sample = data.translate(_CONTROLS_AS_SPACES)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    text = data.decode(found["encoding"] or "utf-8", "replace")
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")

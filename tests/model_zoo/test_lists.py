@@ -122,3 +122,8 @@ def test_text_is_the_same_in_every_encoding(text, encoding):
 )
 def test_utf8_is_never_taken_for_another_encoding(text):
     assert decode(text.encode()) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_control_characters_do_not_hide_the_encoding(encoding):
+    assert decode("\x1b[31mcafé\r\n\x1a".encode(encoding)) == "\x1b[31mcafé\n"
