@@ -7,6 +7,13 @@ from farm.errors import UsageError
 from model_zoo.text import decode
 
 
+def strip_weights(model: memoryview) -> bytes:
+    """For `model_zoo.Settings`: reads a model's graph without touching its weights."""
+    from compiler.frontend.wire import without_tensor_data  # The compiler is slow to import.
+
+    return without_tensor_data(model)
+
+
 def read_text(path: Path) -> str:
     """A file's text, with `\\n` for every line ending. The path `-` is standard input."""
     try:

@@ -23,8 +23,8 @@ ALLOWANCE = 256 << 20
 _BLOCK = 1 << 20
 
 
-class _Inflated(gzip.GzipFile):
-    """tarfile reads an extended header in one piece, however large it claims to be."""
+class _BoundedGzip(gzip.GzipFile):
+    """Refuses huge reads: tarfile reads an extended header whole, however large it claims to be."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= 4 * _BLOCK:
@@ -67,7 +67,7 @@ def _files_in(archive: Path) -> Iterator[Iterator[tuple[PurePosixPath, IO[bytes]
     try:
         with archive.open("rb") as file:
             compressed = file.peek(2).startswith(b"\x1f\x8b")
-            stream = _Inflated(fileobj=file) if compressed else file
+            stream = _BoundedGzip(fileobj=file) if compressed else file
             with tarfile.open(fileobj=stream, mode="r:") as tar:
                 yield _checked_files(tar, archive)
             stream.read(_BLOCK)  # Past tar's padding, to where gzip checks its checksum.

@@ -25,7 +25,8 @@ from model_zoo.settings import Settings
 _RECEIPT = "receipt.json"
 _CONTENT = "content"
 
-# Smaller files hash in milliseconds, and could be rewritten within one tick of the file clock.
+# Smaller files are hashed every time. That takes milliseconds, and one could be rewritten so
+# quickly that its timestamp does not change.
 _REMEMBER_DIGESTS_FROM = 16 << 20
 
 
@@ -82,8 +83,8 @@ class Cache:
         try:
             receipt = json.loads((folder / _RECEIPT).read_bytes())
             return all(
-                _stamp(folder / _CONTENT / name) == stamp
-                for name, stamp in receipt["files"].items()
+                _signature(folder / _CONTENT / name) == signature
+                for name, signature in receipt["files"].items()
             )
         except (OSError, ValueError, KeyError):
             return False
@@ -170,7 +171,7 @@ class Cache:
                 self.make_room(size)
             content.mkdir(parents=True, exist_ok=True)
             fill(content)
-            files = {str(path.relative_to(content)): _stamp(path) for path in _files(content)}
+            files = {str(path.relative_to(content)): _signature(path) for path in _files(content)}
             _write_atomically(folder / _RECEIPT, json.dumps({"label": label, "files": files}))
             self.make_room()
         finally:
@@ -187,8 +188,8 @@ class Cache:
             raise FetchError(message, "download", transient=True) from error
 
 
-def _stamp(path: Path) -> list[int]:
-    # Whole seconds survive the archivers with which people copy a cache to an offline node.
+def _signature(path: Path) -> list[int]:
+    # Whole seconds, because the archivers that copy a cache to an offline node keep no more.
     stat = path.stat()
     return [stat.st_size, int(stat.st_mtime)]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from model_zoo.errors import FetchError
-from model_zoo.skeleton import all_graphs, all_nodes
+from model_zoo.skeleton import all_tensors
 
 
 def external_files(model: onnx.ModelProto) -> dict[str, int]:
@@ -51,6 +51,6 @@ def load_with_weights(path: Path) -> onnx.ModelProto:
 
 
 def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    tensors = [tensor for graph in all_graphs(model) for tensor in graph.initializer]
-    tensors += [a.t for node in all_nodes(model) for a in node.attribute if a.HasField("t")]
-    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    return [
+        tensor for tensor in all_tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL
+    ]

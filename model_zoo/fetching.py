@@ -1,4 +1,4 @@
-"""From a reference to a model on disk. This runs on the worker."""
+"""Turns a reference into a model on this node's disk. This runs on the worker."""
 
 import os
 import shutil
@@ -37,9 +37,11 @@ def fetch(ref: ModelRef, settings: Settings | None = None) -> Iterator[Model]:
             if ref.origin is Origin.HUB and settings.offline and not cache.holds(key):
                 raise not_cached(ref)
             room = ref.size + (ref.download_size if archives.is_archive(ref.path) else 0)
-            folder = stack.enter_context(cache.entry(key, ref.name, partial(_fill, ref), room))
+            folder = stack.enter_context(
+                cache.entry(key, ref.name, partial(_fill, ref, settings), room)
+            )
             path = _model_in(folder, ref)
-        yield _open_model(ref, path, cache)
+        yield _open_model(ref, path, settings)
 
 
 def pull(ref: ModelRef, settings: Settings | None = None) -> None:
@@ -60,7 +62,7 @@ def download_size(refs: Iterable[ModelRef], settings: Settings) -> int:
 
 
 def cache_key(ref: ModelRef) -> str | None:
-    """None for a model that is read where it lies."""
+    """The model's entry in the cache, or None for a local file that is read in place."""
     if ref.origin is Origin.STARTER:
         return key_of("starter", ref.path, starter.RECIPE)
     if ref.repository is not None:
@@ -74,13 +76,13 @@ def cache_key(ref: ModelRef) -> str | None:
     return None
 
 
-def _open_model(ref: ModelRef, path: Path, cache: Cache) -> Model:
-    skeleton = read_skeleton(path)
+def _open_model(ref: ModelRef, path: Path, settings: Settings) -> Model:
+    skeleton = read_skeleton(path, settings.strip_weights)
     files = model_files(path, skeleton)
     return Model(
         name=ref.name,
         path=path,
-        sha256=digest_of(files, cache),
+        sha256=digest_of(files, Cache(settings)),
         size=sum(file.stat().st_size for file in files),
         skeleton=skeleton,
         seeded=ref.seeded,
@@ -97,16 +99,16 @@ def _check_local(ref: ModelRef, cache: Cache) -> None:
         raise FetchError(message, "download")
 
 
-def _fill(ref: ModelRef, folder: Path) -> None:
+def _fill(ref: ModelRef, settings: Settings, folder: Path) -> None:
     if ref.origin is Origin.STARTER:
         starter.write_starter(ref.path, folder)
     elif ref.origin is Origin.LOCAL:
         _unpack(Path(ref.path), folder)
     else:
-        _download(ref, folder)
+        _download(ref, settings, folder)
 
 
-def _download(ref: ModelRef, folder: Path) -> None:
+def _download(ref: ModelRef, settings: Settings, folder: Path) -> None:
     from model_zoo import hub
 
     assert ref.repository is not None
@@ -117,7 +119,7 @@ def _download(ref: ModelRef, folder: Path) -> None:
         _unpack(folder / remote.name, folder)
         (folder / remote.name).unlink()
         return
-    for location in external_files(read_skeleton(folder / remote.name)):
+    for location in external_files(read_skeleton(folder / remote.name, settings.strip_weights)):
         try:
             file = hub.describe(ref.repository, str(remote.parent / location))[1]
         except FetchError as error:

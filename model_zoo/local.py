@@ -14,6 +14,7 @@ from model_zoo.cache import Cache
 from model_zoo.errors import FetchError, SourceError
 from model_zoo.external import external_files, external_path
 from model_zoo.refs import ModelRef, Origin
+from model_zoo.settings import Settings
 from model_zoo.skeleton import default_opset, read_skeleton, refuse_stand_ins
 
 _SUFFIXES = (".onnx", *archives.SUFFIXES)
@@ -34,7 +35,7 @@ def files_under(folder: Path) -> list[Path]:
     """Every file that is not hidden, sorted. Links are followed, each folder once."""
     found: list[Path] = []
     seen: set[str] = set()
-    for parent, folders, names in os.walk(folder, onerror=_passed_over, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_warn_unreadable, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen:
             folders.clear()
@@ -45,35 +46,35 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _passed_over(error: OSError) -> None:
+def _warn_unreadable(error: OSError) -> None:
     if isinstance(error, PermissionError):
-        log.warning("passing over %s: %s", error.filename, error.strerror)
+        log.warning("skipping %s: %s", error.filename, error.strerror)
 
 
-def local_refs(source: str) -> list[ModelRef]:
-    """Of a file, a folder or a glob: farm.toml and lists have no shell to expand one."""
+def local_refs(source: str, settings: Settings) -> list[ModelRef]:
+    """The models of a file, folder or glob. No shell expands the globs in farm.toml or a list."""
     # Not `resolve`: a link keeps its own name, and its own neighbours as external data.
     path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
         files = files_under(path)
     elif os.path.lexists(path) or not {"*", "?"} & set(source):
-        return [_ref(path)]
+        return [_ref(path, settings)]
     else:
         found = map(Path, glob.glob(str(path).replace("[", "[[]"), recursive=True))  # noqa: PTH207
         files = sorted({file for each in found for file in files_under(each) or [each]})
-    refs = [_ref(file) for file in files if is_model_file(file.name)]
+    refs = [_ref(file, settings) for file in files if is_model_file(file.name)]
     if not refs:
         raise SourceError(f"{source} holds no .onnx file and no zoo tarball")
     return refs
 
 
-def _ref(path: Path) -> ModelRef:
+def _ref(path: Path, settings: Settings) -> ModelRef:
     size, opset = 0, None
     # What is wrong with the file becomes its job's result, when a worker fetches it.
     with suppress(OSError, FetchError):
         size = path.stat().st_size
         if not archives.is_archive(path.name):
-            opset = default_opset(read_skeleton(path))
+            opset = default_opset(read_skeleton(path, settings.strip_weights))
     name = path.parent.name if path.name.lower() == "model.onnx" else stem(path)
     return ModelRef(
         name=printable(name or "model"),

@@ -28,7 +28,7 @@ class Model:
 
     size: int
     skeleton: onnx.ModelProto = field(repr=False)
-    """The model without the data of its large initializers."""
+    """The model without the data of its large tensors."""
 
     seeded: bool = False
     data_folder: Path | None = None

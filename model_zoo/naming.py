@@ -11,25 +11,26 @@ from model_zoo.cache import Cache
 from model_zoo.errors import FetchError
 from model_zoo.local import digest_of, model_files, printable
 from model_zoo.refs import ModelRef, Origin
+from model_zoo.settings import Settings
 from model_zoo.skeleton import read_skeleton
 from model_zoo.stored import data_set_paths
 
 
-def with_unique_names(refs: Iterable[ModelRef], cache: Cache) -> list[ModelRef]:
+def with_unique_names(refs: Iterable[ModelRef], settings: Settings) -> list[ModelRef]:
     """Merge equal models of one name, and tell the others apart by their parent folders."""
     by_name: defaultdict[str, list[ModelRef]] = defaultdict(list)
     for ref in {(ref.repository, ref.path): ref for ref in refs}.values():
         by_name[ref.name].append(ref)
     named = []
     for group in by_name.values():
-        named += group if len(group) == 1 else _disambiguated(_distinct(group, cache))
+        named += group if len(group) == 1 else _disambiguated(_distinct(group, settings))
     return named
 
 
-def _distinct(group: list[ModelRef], cache: Cache) -> list[ModelRef]:
+def _distinct(group: list[ModelRef], settings: Settings) -> list[ModelRef]:
     kept: dict[object, ModelRef] = {}
     for ref in sorted(group, key=lambda ref: not has_test_data(ref)):
-        kept.setdefault(_identity(ref, cache) or ref, ref)
+        kept.setdefault(_identity(ref, settings) or ref, ref)
     return [ref for ref in group if ref in kept.values()]
 
 
@@ -40,7 +41,7 @@ def has_test_data(ref: ModelRef) -> bool:
     )
 
 
-def _identity(ref: ModelRef, cache: Cache) -> str | None:
+def _identity(ref: ModelRef, settings: Settings) -> str | None:
     """The model's sha256, where it can be had without a download."""
     if ref.origin is not Origin.LOCAL:
         return ref.sha256
@@ -48,7 +49,9 @@ def _identity(ref: ModelRef, cache: Cache) -> str | None:
     try:
         if archives.is_archive(ref.path):
             return archives.model_sha256(path)
-        return digest_of(model_files(path, read_skeleton(path)), cache)
+        return digest_of(
+            model_files(path, read_skeleton(path, settings.strip_weights)), Cache(settings)
+        )
     except (FetchError, OSError):
         return None
 

@@ -1,12 +1,15 @@
 """Where models are kept and where they come from."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from model_zoo.errors import SourceError
 from model_zoo.sizes import parse_size
+
+WeightStripper = Callable[[memoryview], bytes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,13 @@ class Settings:
 
     offline: bool = False
 
+    strip_weights: WeightStripper = bytes
+    """Turns a model's bytes into those of the model without the data of its large tensors.
+
+    The protobuf library can only decode a whole file, so by default reading a model's graph needs
+    memory for its weights. The farm passes the compiler's reader, which skips over them.
+    """
+
     @classmethod
     def from_environment(
         cls,
@@ -30,6 +40,7 @@ class Settings:
         limit: int | None = None,
         mirror: Path | None = None,
         offline: bool | None = None,
+        strip_weights: WeightStripper = bytes,
     ) -> Self:
         """The given settings, with the environment's for those that are left out."""
         if limit is None and (text := os.environ.get("FARM_CACHE_LIMIT")):
@@ -45,6 +56,7 @@ class Settings:
             limit=limit,
             mirror=mirror and mirror.expanduser().absolute(),
             offline=bool(offline) or hub_offline,
+            strip_weights=strip_weights,
         )
 
     @property

@@ -1,5 +1,6 @@
-"""A model's graph without its weights, read in time and memory that do not depend on them."""
+"""A model's skeleton: its graph without the data of its weights."""
 
+import copy
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +9,17 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from model_zoo.errors import FetchError
+from model_zoo.settings import WeightStripper
 
-# Protobuf field numbers: the way from a ModelProto to its weights, and the fields that hold them.
-_MODEL_GRAPH, _GRAPH_INITIALIZER = 7, 5
-_TENSOR_DATA = frozenset({4, 5, 6, 7, 9, 10, 11})
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_DATA_FIELDS = (
+    *("raw_data", "float_data", "double_data", "string_data"),
+    *("int32_data", "int64_data", "uint64_data"),
+)
+_LARGE = 4096
+"""Data of fewer bytes, or typed values, stays: shape inference reads small tensors."""
 
-# Smaller initializers stay: shape inference reads them.
-_WEIGHT_BYTES = 4096
+_IR_VERSION_TAG = b"\x08"
+"""Every writer of ONNX starts a file with field 1, the IR version."""
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
@@ -25,29 +29,35 @@ _OTHER_FORMATS = {
 }
 
 
-class _CutOff(Exception):
-    pass
+def read_skeleton(path: Path, strip_weights: WeightStripper = bytes) -> onnx.ModelProto:
+    """The model, in which large tensors have their type and shape but no data.
 
-
-def read_skeleton(path: Path) -> onnx.ModelProto:
-    """The model, in which large initializers have their type and shape but no data."""
+    With the default `strip_weights` the whole file is in memory for a moment. See `Settings`.
+    """
     refuse_stand_ins(path)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        head = data[:256]
-        try:
-            route = (_MODEL_GRAPH, _GRAPH_INITIALIZER)
-            model = onnx.ModelProto.FromString(_without_weights(data, 0, len(data), route))
-        except _CutOff:
-            # Every writer starts with field 1, the IR version.
-            if not head.startswith(b"\x08"):
-                raise _not_onnx(path, head) from None
-            message = f"{path.name} is cut off (truncated) or damaged: its {len(data)} bytes end "
-            raise FetchError(message + "in the middle of the model", stage="parse") from None
-        except DecodeError:
+    with path.open("rb") as file:
+        # The mapping closes with its last view, which an exception's traceback may still hold.
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    head = bytes(data[:256])
+    try:
+        model = onnx.ModelProto.FromString(strip_weights(data))
+    except DecodeError:
+        if not head.startswith(_IR_VERSION_TAG):
             raise _not_onnx(path, head) from None
+        message = f"{path.name} is cut off (truncated) or damaged: its {len(data)} bytes do not "
+        raise FetchError(message + "hold a whole model", stage="parse") from None
     if not model.HasField("graph"):
         raise _not_onnx(path, head)
-    return model
+    for tensor in all_tensors(model):
+        _drop_large_data(tensor)
+    # protobuf frees a message's memory only as a whole, so the cleared data goes with `model`.
+    return copy.deepcopy(model)
+
+
+def _drop_large_data(tensor: onnx.TensorProto) -> None:
+    for field in _DATA_FIELDS:
+        if len(getattr(tensor, field)) >= _LARGE:
+            tensor.ClearField(field)
 
 
 def refuse_stand_ins(path: Path) -> None:
@@ -83,6 +93,14 @@ def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
         pending += (inner for node in graph.node for inner in subgraphs(node))
 
 
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Initializers, and tensors that are attributes of nodes."""
+    for graph in all_graphs(model):
+        yield from graph.initializer
+    for node in all_nodes(model):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
@@ -99,58 +117,3 @@ def _not_onnx(path: Path, head: bytes) -> FetchError:
         kind = f"text; to sweep the models that it lists, write @{path.name}"
     cause = f"it is {kind}" if kind else "it does not parse as a ModelProto with a graph"
     return FetchError(f"{path.name} is not an ONNX model: {cause}", stage="parse")
-
-
-def _without_weights(data: mmap.mmap, start: int, end: int, route: tuple[int, ...]) -> bytes:
-    """Copy a message, following `route`'s fields down to tensors and leaving out their data."""
-    kept = bytearray()
-    while start < end:
-        number, wire, body, stop = _field(data, start, end)
-        if route and number == route[0] and wire == _BYTES and stop - body > _WEIGHT_BYTES:
-            inner = _without_weights(data, body, stop, route[1:])
-            kept += _encode_varint(number << 3 | _BYTES) + _encode_varint(len(inner)) + inner
-        elif route or number not in _TENSOR_DATA:
-            kept += data[start:stop]
-        start = stop
-    return bytes(kept)
-
-
-def _field(data: mmap.mmap, start: int, end: int) -> tuple[int, int, int, int]:
-    """The number and wire type of the field at `start`, and where its body starts and stops."""
-    tag, body = _varint(data, start, end)
-    wire = tag & 7
-    if wire == _VARINT:
-        stop = _varint(data, body, end)[1]
-    elif wire == _BYTES:
-        length, body = _varint(data, body, end)
-        stop = body + length
-    elif wire in {_FIXED32, _FIXED64}:
-        stop = body + (4 if wire == _FIXED32 else 8)
-    else:
-        raise DecodeError
-    if tag < 8:
-        raise DecodeError
-    if stop > end:
-        raise _CutOff
-    return tag >> 3, wire, body, stop
-
-
-def _varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        if position >= end:
-            raise _CutOff
-        byte = data[position]
-        position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-    raise DecodeError
-
-
-def _encode_varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value >= 0x80:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])

@@ -1,4 +1,4 @@
-"""From what the user typed to references. This runs on the driver and downloads no model."""
+"""Resolves the sources that a user typed. This runs on the driver, and downloads no model."""
 
 import difflib
 import json
@@ -26,7 +26,7 @@ def resolve(sources: Sequence[str], settings: Settings | None = None) -> list[Mo
     """The models of all `sources`, uniquely named. No source at all means `starter`."""
     resolver = _Resolver(settings or Settings.from_environment())
     refs = [ref for source in sources or ["starter"] for ref in resolver.source(source)]
-    return with_unique_names(refs, Cache(resolver.settings))
+    return with_unique_names(refs, resolver.settings)
 
 
 def resolve_one(source: str, settings: Settings | None = None) -> ModelRef:
@@ -54,11 +54,11 @@ class _Resolver:
         if source == "starter":
             return starter.starter_refs()
         if os.path.lexists(source):
-            return local_refs(source)
+            return local_refs(source, self.settings)
         if source.startswith("@"):
             return self._listed(Path(source[1:]).expanduser())
         if not (prefixed := _SCHEME.fullmatch(source)):
-            return local_refs(source)
+            return local_refs(source, self.settings)
         scheme, rest = prefixed.groups()
         if scheme == "starter":
             return _starters(rest) or _no_match(source, starter.starter_refs())
@@ -100,7 +100,7 @@ class _Resolver:
 
 
 def described(ref: ModelRef, settings: Settings) -> ModelRef:
-    """An `hf:` reference pinned to a commit and a digest; the last known ones if need be."""
+    """Pins an `hf:` reference to a commit and digest: the last known ones if the hub is down."""
     assert ref.repository is not None
     cache, key = Cache(settings), key_of("file", ref.repository, ref.path)
     try:

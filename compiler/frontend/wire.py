@@ -1,9 +1,10 @@
 """Reading protobuf's wire format, for the two things that its decoder cannot do: leaving weights
 where they lie, and saying where a file ends too soon."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from compiler.frontend.external import OWN_FILE
@@ -11,6 +12,11 @@ from compiler.frontend.external import OWN_FILE
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _RAW_DATA = TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
+_DATA_FIELDS = [
+    field
+    for field in TensorProto.DESCRIPTOR.fields
+    if field.name.endswith("_data") and not field.message_type
+]
 _SMALLEST_LEFT = 4096
 _DEEPEST = 100
 
@@ -53,10 +59,25 @@ def _varint(value: int) -> bytes:
 
 def without_weights(data: memoryview) -> bytes:
     """The model, in which each large tensor is external data at its place in `data`."""
-    return _stripped(data, 0, len(data), ModelProto.DESCRIPTOR, _DEEPEST)
+    return _stripped(data, 0, len(data), ModelProto.DESCRIPTOR, _DEEPEST, {_RAW_DATA: _reference})
 
 
-def _stripped(data: memoryview, start: int, end: int, message: Any, depth: int) -> bytes:
+def without_tensor_data(data: memoryview) -> bytes:
+    """The model, in which each large tensor has only its name, type and shape."""
+    if any(field.number == 0 or field.end > len(data) for field in _fields(data, 0, len(data))):
+        raise DecodeError  # Stripping would copy all of a file that is cut off.
+    dropped = dict.fromkeys(_DATA_FIELDS, lambda _: b"")
+    return _stripped(data, 0, len(data), ModelProto.DESCRIPTOR, _DEEPEST, dropped)
+
+
+def _stripped(
+    data: memoryview,
+    start: int,
+    end: int,
+    message: Any,
+    depth: int,
+    replacements: Mapping[Any, Callable[[_Field], bytes]],
+) -> bytes:
     parts: list[bytes | memoryview] = []
     for field in _fields(data, start, end):
         if field.number == 0:
@@ -65,10 +86,12 @@ def _stripped(data: memoryview, start: int, end: int, message: Any, depth: int) 
         declared = (
             message.fields_by_number.get(field.number) if large and field.end <= end else None
         )
-        if declared is _RAW_DATA:
-            new = _reference(field)
+        if declared in replacements:
+            new = replacements[declared](field)
         elif declared is not None and declared.message_type is not None and depth:
-            inner = _stripped(data, field.payload, field.end, declared.message_type, depth - 1)
+            inner = _stripped(
+                data, field.payload, field.end, declared.message_type, depth - 1, replacements
+            )
             new = _varint(field.number << 3 | _LENGTH_DELIMITED) + _varint(len(inner)) + inner
         else:
             continue

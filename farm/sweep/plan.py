@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import model_zoo
 from farm.config import Config
 from farm.errors import FarmError, UsageError
+from farm.files import strip_weights
 from farm.jobs import Job
 from farm.results import Status
 
@@ -34,6 +35,7 @@ def zoo_settings(config: Config) -> model_zoo.Settings:
             limit=config.cache_limit,
             mirror=config.mirror,
             offline=config.offline,
+            strip_weights=strip_weights,
         )
 
 

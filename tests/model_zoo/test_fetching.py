@@ -1,15 +1,22 @@
 import hashlib
 import json
+import os
 import random
+import re
+import subprocess
+import sys
 import tarfile
 
 import onnx
 import pytest
+from google.protobuf.internal.encoder import _VarintBytes
 
 import model_zoo
+from farm.files import strip_weights
 from model_zoo import FetchError, Settings, archives
 from model_zoo.external import load_with_weights
 from model_zoo.skeleton import read_skeleton
+from tests.environment import ROOT
 from tests.model_zoo.samples import (
     RELU,
     build,
@@ -24,6 +31,7 @@ from tests.model_zoo.samples import (
 
 MATMUL = build("(float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=weights(64, 64))
 WHOLE = MATMUL.SerializeToString()
+READERS = pytest.mark.parametrize("reader", [bytes, strip_weights])
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 26454\n"
 
 
@@ -43,15 +51,17 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2645
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_resolves_and_then_fails_with_its_cause(tmp_path, name, content, cause):
+@READERS
+def test_a_bad_file_resolves_and_then_fails_with_its_cause(tmp_path, name, content, cause, reader):
     if content is not None:
         (tmp_path / name).write_bytes(content)
-    error = refusal(tmp_path / name)
+    error = refusal(tmp_path / name, Settings(strip_weights=reader))
     assert cause in str(error)
     assert (error.category, error.transient) == ("invalid_model", False)
 
 
-def test_a_mutated_file_is_read_or_refused_but_never_crashes(tmp_path):
+@READERS
+def test_a_mutated_file_is_read_or_refused_but_never_crashes(tmp_path, reader):
     rng, refused = random.Random(0), 0
     for _ in range(300):
         content = bytearray(WHOLE)
@@ -59,18 +69,53 @@ def test_a_mutated_file_is_read_or_refused_but_never_crashes(tmp_path):
             content[rng.choice([1, -1]) * rng.randrange(90)] = rng.randrange(256)
         (tmp_path / "a.onnx").write_bytes(content)
         try:
-            fetched(tmp_path / "a.onnx")
+            fetched(tmp_path / "a.onnx", Settings(strip_weights=reader))
         except FetchError:
             refused += 1
     assert 0 < refused < 300
 
 
-def test_the_skeleton_is_the_model_without_its_weights(tmp_path):
+@READERS
+def test_the_skeleton_is_the_model_without_its_weights(tmp_path, reader):
     (tmp_path / "a.onnx").write_bytes(WHOLE)
     expected = onnx.ModelProto.FromString(WHOLE)
     expected.graph.initializer[0].ClearField("raw_data")
-    assert read_skeleton(tmp_path / "a.onnx") == expected
+    assert read_skeleton(tmp_path / "a.onnx", reader) == expected
     assert fetched(tmp_path / "a.onnx").sha256 == hashlib.sha256(WHOLE).hexdigest()
+
+
+PEAK_OF_COMMANDS = """
+import sys
+from farm.cli import main
+assert main(["zoo", "list", sys.argv[1]]) == main(["sweep", sys.argv[1], "--dry-run"]) == 0
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
+"""
+
+
+def save_sparse_model(path, data_field, size):
+    """A model whose weight is a hole at the end of its file, and so takes no disk."""
+    graph, initializer = 7, 5
+    tail = onnx.TensorProto(name="w", dims=[size // 4], data_type=1).SerializeToString()
+    tail += bytes([data_field << 3 | 2]) + _VarintBytes(size)
+    for field in (initializer, graph):
+        tail = bytes([field << 3 | 2]) + _VarintBytes(len(tail) + size) + tail
+    with save(path).open("ab") as file:
+        file.write(tail)
+        file.truncate(file.tell() + size)
+    return path
+
+
+def test_listing_and_planning_do_not_load_the_weights_of_large_models(tmp_path):
+    raw_data, float_data = 9, 4
+    save_sparse_model(tmp_path / "m/raw.onnx", raw_data, 2 * 10**9)
+    save_sparse_model(tmp_path / "m/typed.onnx", float_data, 2 * 10**9)
+    os.truncate(save_sparse_model(tmp_path / "m/cut.onnx", raw_data, 2 * 10**9), 10**9)
+    command = [sys.executable, "-c", PEAK_OF_COMMANDS, "m"]
+    printed = subprocess.check_output(
+        command, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True
+    )
+    assert re.search(r"raw +17 +1.9 GiB", printed) and re.search(r"typed +17 +1.9 GiB", printed)
+    assert int(printed.split()[-1]) << 10 < 500 << 20
 
 
 def test_external_data_is_part_of_the_digest_and_must_be_whole(tmp_path):
