@@ -18,7 +18,7 @@ from compiler.runtime.device import Device
 from compiler.runtime.driver import Card
 from compiler.runtime.gpu import Gpu
 from compiler.toolchains.c import CCompiler
-from compiler.toolchains.nvrtc import Nvrtc
+from compiler.toolchains.nvrtc import Nvrtc, check_driver
 from compiler.toolchains.toolchain import Toolchain
 
 _CPU_VARIABLE = "FARM_CPU"
@@ -116,6 +116,8 @@ def check_target(name: str) -> None:
 def describe_target(name: str) -> TargetInfo:
     """What `name` means on this machine. Raises `Error` if its device or toolchain is missing."""
     target = resolve(name)
+    if target.family is Family.CUDA and target.card:
+        check_driver(target.card.driver_version)
     return target.describe(target.toolchain_description())
 
 

@@ -31,6 +31,17 @@ def _library() -> nvrtc_call.Library:
         raise Error(Category.TOOLCHAIN, message) from error
 
 
+def check_driver(driver_version: str) -> None:
+    """A driver, such as `CUDA 12.8`, loads cubins of its own major version or of an older one."""
+    major, minor = _library().version()
+    if int(driver_version.removeprefix("CUDA ").partition(".")[0]) < major:
+        message = (
+            f"the NVIDIA driver supports only {driver_version}, which is too old for NVRTC "
+            f"{major}.{minor}: install a driver for CUDA {major} (see `nvidia-smi`)"
+        )
+        raise Error(Category.TOOLCHAIN, message)
+
+
 class Nvrtc(Toolchain):
     source_suffix = ".cu"
     image_suffix = ".cubin"
