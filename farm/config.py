@@ -182,6 +182,7 @@ class Config:
     workers: int | None = _key(_count, None)
     cores: int | None = _key(_count, None)
     node_timeout: float = _key(_seconds, 60.0)
+    scale_timeout: float | None = _key(_seconds, None)
 
     name: tuple[str, ...] = _key(_words, ())
     exclude: tuple[str, ...] = _key(_words, ())
@@ -198,10 +199,10 @@ class Config:
     offline: bool = _key(_switch, False)
 
     models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """By name or glob, the fields of `ModelSettings` that are set."""
+    """For each model name or glob, the fields of `ModelSettings` that its table sets."""
 
     def with_flags(self, flags: Mapping[str, object]) -> Self:
-        """Those that are None were not given."""
+        """This configuration with the command line's flags applied. None means not given."""
         given = {key: value for key, value in flags.items() if value is not None}
         return dataclasses.replace(self, **_read(Config, given, "--"))
 
@@ -221,7 +222,7 @@ def covers(pattern: str, name: str) -> bool:
 
 
 def load_config(path: Path | None = None) -> Config:
-    """That file, else the one that FARM_CONFIG names, else farm.toml here if there is one."""
+    """Reads `path`, else the file that FARM_CONFIG names, else ./farm.toml if there is one."""
     if path is None and os.environ.get("FARM_CONFIG"):
         path = Path(os.environ["FARM_CONFIG"])
     if path is None and not Path(FILE_NAME).exists():
@@ -273,7 +274,7 @@ def _read(kind: type[Any], table: Mapping[str, object], prefix: str) -> dict[str
 
 
 def _anchored(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Paths in the file are relative to it, wherever the command runs."""
+    """Resolves the paths in a file against its folder, so that any command finds them."""
 
     def anchor(value: object) -> object:
         if isinstance(value, list):

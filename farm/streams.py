@@ -1,4 +1,4 @@
-"""Standard output and error that may lose their reader, or their disk, at any moment.
+"""Keeps a closed pipe or a full disk on stdout or stderr from changing what a command does.
 
 The exit code must still say what the command found: `farm verify model.onnx | head` is a gate.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def protect() -> None:
-    """Streams that an embedding program has replaced are left to it."""
+    """Wraps stdout and stderr, unless a program that embeds the farm has replaced them."""
     if sys.stdout is sys.__stdout__:
         sys.stdout = _reopened(sys.stdout, essential=True)
     if sys.stderr is sys.__stderr__:
@@ -25,17 +25,17 @@ def protect() -> None:
 def _reopened(stream: TextIO | None, *, essential: bool) -> TextIO:
     descriptor = os.open(os.devnull, os.O_WRONLY) if stream is None else stream.fileno()
     return io.TextIOWrapper(
-        io.BufferedWriter(_Outlet(descriptor, essential)),
+        io.BufferedWriter(_TolerantOutput(descriptor, essential)),
         encoding=stream.encoding if stream else None,
-        errors="backslashreplace",  # cron's locale may not have a model's letters.
+        errors="backslashreplace",  # cron's locale may be unable to encode a model's name.
         line_buffering=any(
             getattr(stream, mode, 0) for mode in ("line_buffering", "write_through")
         ),
     )
 
 
-class _Outlet(io.FileIO):
-    """Drops what a reader no longer wants. Any other failure is raised once, if `essential`."""
+class _TolerantOutput(io.FileIO):
+    """Discards output once a pipe is closed. Raises any other failure once, if `essential`."""
 
     def __init__(self, descriptor: int, essential: bool) -> None:
         super().__init__(descriptor, "w", closefd=False)

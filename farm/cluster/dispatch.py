@@ -1,8 +1,11 @@
-"""Which job runs where, and which result stands. No Ray here, and no clock.
+"""Decides where each job runs, and which of its attempts is the result.
 
-A broken GPU fails jobs as a broken compiler does. So where there is like hardware to ask, a site's
-failures are held back until it next passes a job, which clears it. If they mount up instead, they
-run again elsewhere; and if they pass there, the site is set aside.
+This module uses neither Ray nor a clock, so tests can drive it step by step.
+
+A broken GPU fails jobs just as a broken compiler does. To tell them apart, a site's failures are
+held back while another site has the same hardware. If the site then passes a job, it works, and the
+held failures are stored. If `STRIKES` of them accumulate first, they run again on the other site.
+If they pass there, the first site gets no more jobs.
 """
 
 import dataclasses
@@ -16,7 +19,7 @@ from model_zoo import ModelRef
 ATTEMPTS = 3
 STRIKES = 3
 
-_OF_THE_MODEL = {
+_MODEL_FAULTS = {
     Category.INVALID_MODEL,
     Category.UNSUPPORTED_OPERATOR,
     Category.UNSUPPORTED_ATTRIBUTE,
@@ -24,40 +27,44 @@ _OF_THE_MODEL = {
     Category.SHAPE,
     Category.LIMIT,
 }
-_OF_THE_MACHINE = {Category.DEVICE, Category.TOOLCHAIN}
-_FROM_OUTSIDE = {"SIGKILL", "SIGTERM"}
+_MACHINE_FAULTS = {Category.DEVICE, Category.TOOLCHAIN}
+_EXTERNAL_SIGNALS = {"SIGKILL", "SIGTERM"}
 
 
 @dataclass(eq=False)
 class Site:
-    """What can break by itself: one GPU, or the cores of one node."""
+    """A failure domain: one GPU, or the cores of one node."""
 
     name: str
     models: set[str]
-    """Those that its node has, or is to get. Shared by the sites of a node."""
+    """The models that its node has or will download. The sites of a node share this set."""
     hardware: str | None = None
     """None until its first worker is up."""
     usable: bool = True
-    manned: bool = True
+    has_worker: bool = True
     """Whether a worker is up, or is due at any moment."""
     has_passed: bool = False
     strikes: int = 0
+    """How many of its failures since its last pass have passed on another site."""
     held: list["Ticket"] = field(default_factory=list)
-    doubts: int = 0
-    """Its failures that are being tried again."""
+    """Its failed jobs whose results are not stored yet."""
+    retries: int = 0
+    """How many of its failed jobs are being tried again."""
 
     @property
     def suspended(self) -> bool:
-        return len(self.held) + self.doubts >= STRIKES
+        return len(self.held) + self.retries >= STRIKES
 
 
 @dataclass(eq=False)
 class Ticket:
+    """A job, with its failed attempts so far."""
+
     number: int
     job: Job
     failures: list[tuple[Site, Result]] = field(default_factory=list)
     second_opinion: bool = False
-    """Whether the last failure stands, unless like hardware passes the job."""
+    """Whether the job is being run again only to check its last failure on the same hardware."""
 
 
 class Dispatcher:
@@ -72,8 +79,8 @@ class Dispatcher:
         """Jobs start in the order given. `local` models are files that a node may not have."""
         self.sites: list[Site] = []
         self.remaining = len(jobs)
-        self._fresh = [Ticket(number, job) for number, job in jobs.items()]
-        self._again: list[Ticket] = []
+        self._unstarted = [Ticket(number, job) for number, job in jobs.items()]
+        self._to_retry: list[Ticket] = []
         self._local = set(local)
         self._on_result = on_result
         self._on_notice = on_notice
@@ -82,21 +89,21 @@ class Dispatcher:
         self._review()
         if not site.usable:
             return None
-        for ticket in self._again:
+        for ticket in self._to_retry:
             if site in self._sites_for(ticket):
-                self._again.remove(ticket)
+                self._to_retry.remove(ticket)
                 return ticket
         chosen = None if site.suspended else self._choose(site)
         if chosen is not None:
-            self._fresh.remove(chosen)
+            self._unstarted.remove(chosen)
             site.models |= {chosen.job.model.name} - self._local
         return chosen
 
     def upcoming(self, site: Site) -> ModelRef | None:
-        """The next model for the site to download, which from now on is the site's."""
-        others = self._held_elsewhere(site)
+        """The next model for the site to prefetch. Its jobs are reserved for the site's node."""
+        others = self._models_elsewhere(site)
         ahead: set[str] = set()
-        for ticket in self._fresh:
+        for ticket in self._unstarted:
             model = ticket.job.model
             if model.name in site.models:
                 ahead.add(model.name)
@@ -116,16 +123,16 @@ class Dispatcher:
         if ticket.second_opinion:
             first = ticket.failures[-1][1]
             trusted = result.status.ok or (site.has_passed and result.status is not Status.INFRA)
-            self._settle(ticket, result if trusted else first, site)
+            self._record(ticket, result if trusted else first, site)
         elif _worth_a_retry(result) and len(ticket.failures) + 1 < ATTEMPTS:
             ticket.failures.append((site, result))
-            site.doubts += 1
-            self._again.append(ticket)
+            site.retries += 1
+            self._to_retry.append(ticket)
         elif _may_be_the_site(result) and self._peers(site):
             ticket.failures.append((site, result))
             site.held.append(ticket)
         else:
-            self._settle(ticket, result, site)
+            self._record(ticket, result, site)
 
         if result.status.ok:
             site.has_passed, site.strikes = True, 0
@@ -139,13 +146,13 @@ class Dispatcher:
             self._review()
 
     def _choose(self, site: Site) -> Ticket | None:
-        others = self._held_elsewhere(site)
-        for ticket in self._fresh:
+        others = self._models_elsewhere(site)
+        for ticket in self._unstarted:
             name = ticket.job.model.name
             if name in site.models or not (name in others or self._may_be_elsewhere(name)):
                 return ticket
         # Rather than idle, take over the shortest job: it has the least to download again.
-        movable = (t for t in reversed(self._fresh) if t.job.model.name not in self._local)
+        movable = (t for t in reversed(self._unstarted) if t.job.model.name not in self._local)
         return next(movable, None)
 
     def _may_be_elsewhere(self, name: str) -> bool:
@@ -156,9 +163,9 @@ class Dispatcher:
         return name not in self._local or name in site.models
 
     def _working(self) -> list[Site]:
-        return [site for site in self.sites if site.usable and site.manned]
+        return [site for site in self.sites if site.usable and site.has_worker]
 
-    def _held_elsewhere(self, site: Site) -> set[str]:
+    def _models_elsewhere(self, site: Site) -> set[str]:
         others = {id(s.models): s.models for s in self._working() if s.models is not site.models}
         return set().union(*others.values())
 
@@ -172,43 +179,43 @@ class Dispatcher:
         if ticket.second_opinion:
             return [site for site in self._peers(tried[-1]) if self._can_read(site, ticket)]
         able = [site for site in self.sites if site.usable and self._can_read(site, ticket)]
-        return [site for site in able if site.manned and site not in tried] or able
+        return [site for site in able if site.has_worker and site not in tried] or able
 
     def _review(self) -> None:
         for site in self.sites:
-            if site.held and (site.suspended or not site.usable or not self._fresh):
+            if site.held and (site.suspended or not site.usable or not self._unstarted):
                 self._review_held(site)
-        for ticket in [ticket for ticket in self._again if not self._sites_for(ticket)]:
+        for ticket in [ticket for ticket in self._to_retry if not self._sites_for(ticket)]:
             if ticket.second_opinion or any(site.usable for site in self.sites):
-                self._again.remove(ticket)
-                self._settle(ticket, ticket.failures[-1][1])
+                self._to_retry.remove(ticket)
+                self._record(ticket, ticket.failures[-1][1])
 
     def _review_held(self, site: Site) -> None:
         categories = {ticket.failures[-1][1].category for ticket in site.held}
         trusted = site.has_passed and not site.suspended and not site.strikes
-        doubtful = not trusted or categories & _OF_THE_MACHINE
+        doubtful = not trusted or categories & _MACHINE_FAULTS
         peers = self._peers(site)
         if doubtful and any(not peer.held for peer in peers):
             for ticket in site.held:
                 ticket.second_opinion = True
-            site.doubts += len(site.held)
-            self._again += site.held
+            site.retries += len(site.held)
+            self._to_retry += site.held
             site.held = []
-        elif not doubtful or not self._fresh or all(peer.suspended for peer in peers):
+        elif not doubtful or not self._unstarted or all(peer.suspended for peer in peers):
             self._accept_held(site)
 
     def _accept_held(self, site: Site) -> None:
         held, site.held = site.held, []
         for ticket in held:
-            self._settle(ticket, ticket.failures.pop()[1], site)
+            self._record(ticket, ticket.failures.pop()[1], site)
 
-    def _settle(self, ticket: Ticket, result: Result, last: Site | None = None) -> None:
+    def _record(self, ticket: Ticket, result: Result, last: Site | None = None) -> None:
         """`last` is the site of an attempt that is not among the ticket's failures."""
         self.remaining -= 1
         attempts = len(ticket.failures) + (last is not None)
         self._on_result(ticket.number, dataclasses.replace(result, attempts=attempts))
         for site, failure in ticket.failures:
-            site.doubts -= 1
+            site.retries -= 1
             if result.status.ok and site is not last:
                 site.strikes += 1
                 if site.strikes >= STRIKES and site.usable and last is not None and last.usable:
@@ -220,9 +227,9 @@ class Dispatcher:
 
 
 def _worth_a_retry(result: Result) -> bool:
-    return result.status is Status.INFRA or result.signal in _FROM_OUTSIDE
+    return result.status is Status.INFRA or result.signal in _EXTERNAL_SIGNALS
 
 
 def _may_be_the_site(result: Result) -> bool:
     settled = result.status.ok or result.status in (Status.BAD_REFERENCE, Status.INFRA)
-    return not settled and result.category not in _OF_THE_MODEL
+    return not settled and result.category not in _MODEL_FAULTS

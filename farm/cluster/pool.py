@@ -1,4 +1,4 @@
-"""The driver's side of the workers: starting them, feeding them, and noticing when they go."""
+"""The driver's side of the workers: starting them, giving them jobs, and noticing failures."""
 
 import math
 import time
@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import model_zoo
 from farm.cluster.dispatch import Dispatcher, Site, Ticket
+from farm.cluster.scaling import Demand, scale_timeout
 from farm.cluster.worker import Worker
 from farm.config import covers
 from farm.engines import Device
@@ -21,11 +22,12 @@ from farm.errors import FarmError, UsageError
 from farm.jobs import machine
 from farm.jobs.messages import Describe, Progress, Share, Unusable
 from farm.results import OWN_ENGINE, Category, Result, Stage, Status
+from reports.formats.document import counted
 
 GPU_TARGETS = ("cuda", "hip")
 _CORES_PER_JOB = 4
 _TICK_S = 0.25
-_SURVEY_S = 2.0
+_NODE_POLL_S = 2.0
 _FAILED_STARTS = 3
 _START_S = 30.0
 
@@ -42,6 +44,7 @@ class Request:
     hardware: str | None
     workers: int | None
     node_timeout_s: float
+    scale_timeout_s: float | None
     engine_folder: str | None
     embedded: bool
 
@@ -57,7 +60,7 @@ class _Slot:
     actor: Any = None
     call: Any = None
     called_at: float = 0.0
-    hired_at: float = 0.0
+    started_at: float = 0.0
     placed: bool = False
     ready: bool = False
     failed_starts: int = 0
@@ -66,13 +69,13 @@ class _Slot:
 
 
 class Pool:
-    """Nodes that join during a sweep get workers too."""
+    """One sweep's workers. Nodes that join during the sweep get workers too."""
 
     def __init__(
         self, request: Request, dispatcher: Dispatcher, on_notice: Callable[[str], None]
     ) -> None:
         self.device: Device | None = None
-        """What the target came to on the first worker that was up."""
+        """The device that the target resolved to on the first worker that started."""
         self._request = request
         self._dispatcher = dispatcher
         self._on_notice = on_notice
@@ -80,16 +83,21 @@ class Pool:
         self._spare: list[_Slot] = []
         self._nodes: set[str] = set()
         self._refusals: list[Unusable] = []
-        self._surveyed_at = self._manned_at = time.monotonic()
+        self._polled_nodes_at = self._had_workers_at = time.monotonic()
 
-        has_gpus = any(node["Resources"].get("GPU") for node in _live_nodes())
-        automatic = request.target == "auto" and request.engine == OWN_ENGINE
-        self._gpu = request.target in GPU_TARGETS or (automatic and has_gpus)
-        self._survey()
+        self._gpu = request.target in GPU_TARGETS
+        self._demand = Demand()
+        self._scale_timeout_s = (
+            0.0 if request.embedded else scale_timeout(request.scale_timeout_s, _live_nodes())
+        )
+        self._poll_nodes()
         if not self._slots:
-            wanted = "a GPU" if self._gpu else f"{request.cores or 1} cores"
-            where = "this machine does not have" if request.embedded else "no node has"
-            raise UsageError(f"a job for {request.target} needs {wanted}, which {where}")
+            if not self._scale_timeout_s:
+                raise UsageError(self._shortage())
+            on_notice(
+                f"No node has {self._needs()}. Waiting up to {self._scale_timeout_s:g} s "
+                "for the cluster to add one (--scale-timeout)"
+            )
 
     @property
     def size(self) -> int:
@@ -99,50 +107,68 @@ class Pool:
         return ((slot.site, slot.ticket, slot.progress) for slot in self._slots if slot.ticket)
 
     def step(self, *, feed: bool = True) -> None:
-        """Waits briefly for news and acts on it."""
+        """Gives idle workers a job if `feed` is set, and handles the answers that have come."""
         for slot in self._slots:
             if feed and slot.ready and slot.call is None:
-                self._feed(slot)
+                self._submit_next(slot)
         calls = {slot.call: slot for slot in self._slots if slot.call is not None}
         if calls:
             ray.wait(list(calls), timeout=_TICK_S)
             now = time.monotonic()
             answered, silent = ray.wait(list(calls), num_returns=len(calls), timeout=0)
             for call in answered:
-                self._hear(calls[call])
+                self._receive(calls[call])
             for call in silent:
                 self._check_silence(calls[call], now)
         else:
             time.sleep(_TICK_S)
         now = time.monotonic()
-        if now - self._surveyed_at > _SURVEY_S:
-            self._survey()
-        self._check_manned(now)
+        if now - self._polled_nodes_at > _NODE_POLL_S:
+            self._poll_nodes()
+        self._check_workers_remain(now)
 
     def close(self) -> None:
         """Gives workers a moment to end their jobs' processes before Ray kills them."""
+        self._demand.update(0)
         closing = [slot.actor.close.remote() for slot in self._slots if slot.placed]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=5)
         for slot in self._slots:
-            self._dismiss(slot)
+            self._stop_worker(slot)
 
-    def _survey(self) -> None:
-        self._surveyed_at = time.monotonic()
+    def _needs(self) -> str:
+        cores = counted(self._request.cores or 1, "core")
+        if not self._gpu:
+            return cores
+        return f"a GPU and {cores}" if self._request.cores else "a GPU"
+
+    def _shortage(self) -> str:
+        where = "this machine does not have" if self._request.embedded else "no node has"
+        return f"a job for {self._request.target} needs {self._needs()}, which {where}"
+
+    def _poll_nodes(self) -> None:
+        """Retires the nodes that have left, starts workers on new ones, and asks for more."""
+        request = self._request
+        self._polled_nodes_at = time.monotonic()
         nodes = {node["NodeID"]: node for node in _live_nodes()}
+        if not self._slots and request.target == "auto" and request.engine == OWN_ENGINE:
+            self._gpu = any(node["Resources"].get("GPU") for node in nodes.values())
         for slot in self._slots:
             if slot.node_id not in nodes and slot.site.usable:
                 self._dispatcher.retire(slot.site, "its node has left the cluster")
-        # Round by round, so that a limit on workers spreads them over the nodes.
+        # Take one slot from each node in turn, so that a limit on workers spreads them out.
         offers = [self._slots_of(node) for id_, node in nodes.items() if id_ not in self._nodes]
         self._spare += filter(None, chain.from_iterable(zip_longest(*offers)))
-        while self._spare and self.size < (self._request.workers or math.inf):
+        while self._spare and self.size < (request.workers or math.inf):
             slot = self._spare.pop(0)
             if slot.site.usable and slot.node_id in nodes:
                 self._slots.append(slot)
                 if slot.site not in self._dispatcher.sites:
                     self._dispatcher.sites.append(slot.site)
-                self._hire(slot)
+                self._start_worker(slot)
+        if self._scale_timeout_s:
+            missing = min(request.workers or 1, self._dispatcher.remaining) - self.size
+            self._demand.update(missing, request.cores or 1, int(self._gpu))
 
     def _slots_of(self, node: dict[str, Any]) -> list[_Slot]:
         request = self._request
@@ -162,16 +188,16 @@ class Pool:
             sites = [Site(name, models)] * count
         return [_Slot(node["NodeID"], host, site, share) for site in sites]
 
-    def _hire(self, slot: _Slot) -> None:
-        slot.hired_at = time.monotonic()
+    def _start_worker(self, slot: _Slot) -> None:
+        slot.started_at = time.monotonic()
         slot.actor = _RemoteWorker.options(
             num_cpus=slot.share.cores,
             num_gpus=int(self._gpu),
             scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
         ).remote(slot.share, self._request.engine_folder)
-        self._call(slot, slot.actor.holdings.remote(self._request.models))
+        self._call(slot, slot.actor.cached_models.remote(self._request.models))
 
-    def _dismiss(self, slot: _Slot) -> None:
+    def _stop_worker(self, slot: _Slot) -> None:
         if slot.actor is not None:
             with suppress(RayError):
                 ray.kill(slot.actor)
@@ -181,9 +207,9 @@ class Pool:
     def _call(self, slot: _Slot, call: Any) -> None:
         slot.call, slot.called_at = call, time.monotonic()
 
-    def _feed(self, slot: _Slot) -> None:
+    def _submit_next(self, slot: _Slot) -> None:
         if not slot.site.usable:
-            return self._dismiss(slot)
+            return self._stop_worker(slot)
         slot.ticket = self._dispatcher.take(slot.site)
         if slot.ticket is not None:
             slot.progress = Progress(Stage.FETCH)
@@ -191,14 +217,14 @@ class Pool:
             self._call(slot, slot.actor.submit.remote(slot.ticket.job, upcoming))
         return None
 
-    def _hear(self, slot: _Slot) -> None:
+    def _receive(self, slot: _Slot) -> None:
         call, slot.call = slot.call, None
         try:
             answer = ray.get(call)
         except RayTaskError as error:
-            return self._lose(slot, f"its worker failed: {error.cause}")
+            return self._worker_lost(slot, f"its worker failed: {error.cause}")
         except RayError as error:
-            return self._lose(slot, f"its worker died: {_last_line(error)}")
+            return self._worker_lost(slot, f"its worker died: {_last_line(error)}")
         match answer:
             case set():
                 slot.placed = True
@@ -209,7 +235,7 @@ class Pool:
                 slot.progress = answer
                 self._call(slot, slot.actor.poll.remote())
             case Device():
-                self._enlist(slot, answer)
+                self._accept_device(slot, answer)
             case Unusable():
                 self._refuse(slot, answer)
             case Result():
@@ -218,7 +244,7 @@ class Pool:
                 self._dispatcher.finish(slot.site, ticket, answer)
         return None
 
-    def _enlist(self, slot: _Slot, device: Device) -> None:
+    def _accept_device(self, slot: _Slot, device: Device) -> None:
         wanted = self._request.hardware
         if wanted is not None and not covers(wanted, device.hardware):
             self._refuse(slot, _unfit(f"its hardware is {device.hardware}, not {wanted}"))
@@ -231,25 +257,27 @@ class Pool:
 
     def _refuse(self, slot: _Slot, refusal: Unusable) -> None:
         self._refusals.append(refusal)
-        self._dismiss(slot)
+        self._stop_worker(slot)
         self._dispatcher.retire(slot.site, refusal.message)
 
     def _check_silence(self, slot: _Slot, now: float) -> None:
-        # Before it is placed, a worker may be waiting for what another sweep holds.
+        # Before it is placed, a worker may be waiting for resources that another sweep holds.
         if slot.placed and now - slot.called_at > self._request.node_timeout_s:
-            self._lose(slot, f"no word from its worker for {self._request.node_timeout_s:g} s")
+            self._worker_lost(
+                slot, f"no word from its worker for {self._request.node_timeout_s:g} s"
+            )
 
-    def _lose(self, slot: _Slot, why: str) -> None:
+    def _worker_lost(self, slot: _Slot, why: str) -> None:
         self._on_notice(f"{slot.site.name}: {why}")
         slot.failed_starts += not slot.ready
-        self._dismiss(slot)
+        self._stop_worker(slot)
         ticket, slot.ticket = slot.ticket, None
         if slot.node_id not in {node["NodeID"] for node in _live_nodes()}:
             self._dispatcher.retire(slot.site, "its node has left the cluster")
         elif slot.failed_starts >= _FAILED_STARTS:
             self._refuse(slot, Unusable(Status.INFRA, Category.NODE, why))
         elif slot.site.usable:
-            self._hire(slot)
+            self._start_worker(slot)
         if ticket is not None:
             result = ticket.job.lost(
                 f"{slot.site.name}: {why}",
@@ -259,19 +287,25 @@ class Pool:
             )
             self._dispatcher.finish(slot.site, ticket, result)
 
-    def _check_manned(self, now: float) -> None:
-        up = [s.site for s in self._slots if s.placed or now - s.hired_at < _START_S]
+    def _check_workers_remain(self, now: float) -> None:
+        up = [s.site for s in self._slots if s.placed or now - s.started_at < _START_S]
         for site in self._dispatcher.sites:
-            site.manned = site in up
+            site.has_worker = site in up
         # A site that has never had a worker is queueing behind other users of the cluster.
-        expected = (s.manned or s.hardware is None for s in self._dispatcher.sites if s.usable)
+        expected = (s.has_worker or s.hardware is None for s in self._dispatcher.sites if s.usable)
+        waited_s = now - self._had_workers_at
         if any(expected) or self._spare or any(self.activity()):
-            self._manned_at = now
+            self._had_workers_at = now
+        elif not self._slots:
+            if waited_s > self._scale_timeout_s:
+                raise UsageError(f"{self._shortage()} after {self._scale_timeout_s:g} s")
         elif self.device is None and self._refusals:
             refusal = self._refusals[-1]
             error = FarmError if refusal.status is Status.INFRA else UsageError
             raise error(f"cannot sweep on {self._request.target}: {refusal.message}")
-        elif self._request.embedded or now - self._manned_at > self._request.node_timeout_s:
+        elif self._request.embedded or waited_s > max(
+            self._request.node_timeout_s, self._scale_timeout_s
+        ):
             raise FarmError("no node is left that can run jobs")
 
 

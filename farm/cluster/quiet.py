@@ -1,7 +1,8 @@
 """The only place that starts or joins Ray.
 
 Left to its defaults Ray contacts cloud metadata addresses, a public DNS address and a usage server,
-even with usage statistics off. `_silence` and `_NO_TPU` stop the first, `environment` the others.
+even with usage statistics off. `_disable_api_server` and `_NO_TPU` prevent the first, and the
+variables that `environment` sets prevent the other two.
 """
 
 import ipaddress
@@ -28,13 +29,14 @@ from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
-from farm.cluster.environment import amd_gpus
+from farm.cluster.gpus import choose as choose_gpus
+from farm.cluster.scaling import FIXED_SIZE_LABEL
 from farm.errors import FarmError, UsageError
 
 DEFAULT_PORT = 6379
 LOOPBACK = "127.0.0.1"
 
-_NO_TPU = {"TPU": 0}  # Ray asks Google's metadata server about any that it has to look for.
+_NO_TPU = {"TPU": 0}  # Without a count of TPUs, Ray asks Google's metadata server for one.
 _OBJECT_STORE_BYTES = 100 << 20  # Only jobs and results pass through Ray, never models.
 _LONGEST_TEMP_DIR = 42  # A socket's path must fit 107 bytes.
 _TOKEN_HELP = (
@@ -45,8 +47,8 @@ _TOKEN_HELP = (
 
 @contextmanager
 def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
-    """A Ray of this process's own, on loopback, which ends with it however it ends."""
-    _silence()
+    """Starts a private Ray on loopback, which ends with this process even if that is killed."""
+    _disable_api_server()
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with temp_dir() as folder:
         try:
@@ -59,7 +61,7 @@ def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 _temp_dir=folder,
             )
-            with _tethered(folder):
+            with _killed_with_this_process(folder):
                 yield
         finally:
             ray.shutdown()
@@ -67,11 +69,11 @@ def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
 
 @contextmanager
 def joined(address: str, modules: Sequence[Path]) -> Iterator[None]:
-    """This process as a driver of a running cluster, whose workers get `modules`."""
-    _silence()
+    """Connects this process to a running cluster as a driver, and ships `modules` to workers."""
+    _disable_api_server()
     address = _reachable(address)
     try:
-        with _explained(address):
+        with _connection_errors(address):
             _init(address=address, runtime_env={"py_modules": list(map(str, modules))})
         yield
     finally:
@@ -82,8 +84,8 @@ def joined(address: str, modules: Sequence[Path]) -> Iterator[None]:
 def node(
     *, join: str | None, host: str | None, port: int, cores: int | None, gpus: int | None
 ) -> Iterator[Node]:
-    """A node of a cluster, the head unless it is to `join` one. It ends with this process."""
-    _silence()
+    """Starts a node that ends with this process: the head, unless there is a cluster to `join`."""
+    _disable_api_server()
     if join is not None:
         join = _reachable(join)
     host = _own_address(host, join)
@@ -99,31 +101,32 @@ def node(
             num_gpus=found if gpus is None else gpus,
             resources=dict(_NO_TPU),
             object_store_memory=_OBJECT_STORE_BYTES,
+            labels={FIXED_SIZE_LABEL: "true"} if join is None else {},
             temp_dir=folder,
             include_dashboard=False,
             include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
             dashboard_agent_listen_port=0,
         )
-        with _explained(join or f"{host}:{port}"):
+        with _connection_errors(join or f"{host}:{port}"):
             ensure_token_if_auth_enabled(create_token_if_missing=False)
             started = Node(parameters, head=join is None, shutdown_at_exit=False)
         try:
-            with _tethered(folder):
+            with _killed_with_this_process(folder):
                 yield started
         finally:
             started.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
 
 
-def census() -> tuple[int, int]:
+def cluster_size() -> tuple[int, int]:
     """The cores and the GPUs of the Ray that this process has started or joined."""
     resources = ray.cluster_resources()
     return int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
 
 
 @contextmanager
-def _tethered(folder: str) -> Iterator[None]:
-    """If this process is killed, Ray's go at once. Its agents would stay for another minute."""
+def _killed_with_this_process(folder: str) -> Iterator[None]:
+    """Ends Ray's processes at once if this one is killed. Its agents would linger for a minute."""
     pids = [str(process.pid) for process in psutil.Process().children(recursive=True)]
     script = 'read _; kill -KILL "$@"; rm -rf -- "$0"'
     with subprocess.Popen(
@@ -132,14 +135,14 @@ def _tethered(folder: str) -> Iterator[None]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ) as tether:
+    ) as watchdog:
         try:
             yield
         finally:
-            tether.kill()
+            watchdog.kill()
 
 
-def _silence() -> None:
+def _disable_api_server() -> None:
     """The API server holds the metadata probe, and the farm has no use for the rest of it."""
     if not hasattr(Node, "start_api_server"):
         raise FarmError(f"cannot start Ray {ray.__version__} quietly: install a supported release")
@@ -163,17 +166,11 @@ def _init(search_path: Sequence[str] = (), **settings: Any) -> None:
 
 
 def _gpu_count() -> int:
-    if amd := amd_gpus():
-        # Where Ray takes them for NVIDIA's, it hands workers the numbers in this variable.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(amd)
-        return len(amd)
-    count = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
-    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
-    return count if visible is None else min(count, len(visible))
+    return len(choose_gpus(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()))
 
 
 @contextmanager
-def _explained(address: str) -> Iterator[None]:
+def _connection_errors(address: str) -> Iterator[None]:
     try:
         yield
     except AuthenticationError:
@@ -188,7 +185,7 @@ def _explained(address: str) -> Iterator[None]:
 
 
 def _reachable(address: str) -> str:
-    """Ray would spend minutes on an address where nothing listens."""
+    """The address as IP:PORT, checked here because Ray retries a dead address for minutes."""
     if address == "auto":
         return address
     match = re.fullmatch(r"([\w.-]+)(?::(\d{1,5}))?", address)
@@ -204,7 +201,7 @@ def _reachable(address: str) -> str:
 
 
 def _own_address(host: str | None, join: str | None) -> str:
-    """A head is on loopback unless told otherwise; another node is where the head can see it."""
+    """By default, loopback for a head, and for another node the address that faces the head."""
     if host is None and join in (None, "auto"):
         return LOOPBACK
     try:
@@ -232,7 +229,7 @@ def _check_free(host: str, port: int) -> None:
 
 @contextmanager
 def temp_dir() -> Iterator[str]:
-    """A folder for Ray's sockets, logs or shipment. Those of killed processes are removed."""
+    """A folder for Ray's sockets, logs or shipped code. Removes those left by killed processes."""
     parent = Path(tempfile.gettempdir())
     prefix = f"farm-ray-{os.getpid()}-"
     if len(os.fsencode(parent / prefix)) + 8 > _LONGEST_TEMP_DIR:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import ray
 
 import model_zoo
+from farm.cluster.gpus import gpu_in_slot
 from farm.engines import Device
 from farm.jobs import Job, Supervisor, machine
 from farm.jobs.messages import Describe, Progress, Share, Unusable
@@ -26,16 +27,13 @@ class Worker:
     def __init__(self, share: Share, engine_folder: str | None) -> None:
         if engine_folder is not None:
             sys.path.append(engine_folder)
-        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
         cores = min(share.cores or 1, len(machine.usable_cores()))
         self._zoo = share.zoo
-        self._supervisor = Supervisor(
-            dataclasses.replace(share, cores=cores, gpu=gpus[0] if gpus else None)
-        )
+        self._supervisor = Supervisor(dataclasses.replace(share, cores=cores, gpu=_assigned_gpu()))
         self._prefetching = threading.Thread()
 
-    def holdings(self, models: Sequence[model_zoo.ModelRef]) -> set[str]:
-        """The names of those that need no download here."""
+    def cached_models(self, models: Sequence[model_zoo.ModelRef]) -> set[str]:
+        """The names of the models that need no download on this node."""
         return {model.name for model in models if model_zoo.is_cached(model, self._zoo)}
 
     def submit(self, request: Job | Describe, upcoming: model_zoo.ModelRef | None = None) -> Answer:
@@ -57,3 +55,13 @@ class Worker:
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         with suppress(model_zoo.FetchError, OSError):  # The model's own job will report it.
             model_zoo.pull(model, self._zoo)
+
+
+def _assigned_gpu() -> str | None:
+    """The GPU that Ray gave this actor, as the vendor's runtime numbers it."""
+    context = ray.get_runtime_context()
+    if not (assigned := context.get_accelerator_ids().get("GPU")):
+        return None
+    if context.worker.original_visible_accelerator_ids.get("GPU") is None:
+        return gpu_in_slot(int(assigned[0]))
+    return assigned[0]

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import compiler
+from farm.cluster import gpus
 from farm.commands.options import Database, Format, TextOrJson, print_json
 from farm.config import load_config
 from farm.doctor import checks, selftest
@@ -33,7 +34,8 @@ def doctor(
     db: Database = None,
     output: Format = TextOrJson.TEXT,
 ) -> None:
-    """Say what this machine has, and how to mend what is missing."""
+    """Say what this machine has, and how to fix what is missing."""
+    gpus.prepare()  # So that the card that is examined is one that a sweep would use.
     if self_test:
         return _self_test(target or "auto", output)
     if target is not None:
@@ -67,7 +69,7 @@ def _describe(target: str) -> tuple[State, str]:
 
 
 def _show(findings: Iterable[Finding], output: TextOrJson) -> list[Finding]:
-    """Text comes line by line, so that it is plain what is taking long."""
+    """Prints text as each check ends, so that the user sees which one is slow."""
     shown = []
     for finding in findings:
         shown.append(finding)

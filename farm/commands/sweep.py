@@ -44,7 +44,16 @@ Sources = Annotated[
 
 _KEYS = {field.name for field in dataclasses.fields(Config)}
 # Where a run goes on may change when it is resumed. What it runs, and how, may not.
-_OF_THE_PLACE = ("address", "workers", "node_timeout", "cache", "cache_limit", "mirror", "offline")
+_OF_THE_PLACE = (
+    "address",
+    "workers",
+    "node_timeout",
+    "scale_timeout",
+    "cache",
+    "cache_limit",
+    "mirror",
+    "offline",
+)
 
 
 def sweep(
@@ -64,6 +73,9 @@ def sweep(
     hardware: Annotated[str | None, flag("GLOB", "Only devices of this name.")] = None,
     workers: Annotated[str | None, flag("N", "At most this many jobs at once.")] = None,
     cores: Annotated[str | None, flag("N", "For each job, to itself.")] = None,
+    scale_timeout: Annotated[
+        str | None, flag("TIME", "How long to wait for a cluster to add a node. Default: 10m.")
+    ] = None,
     node_timeout: Annotated[
         str | None, flag("S", "Silence that loses a node. Default: 60.")
     ] = None,

@@ -1,6 +1,6 @@
 """Small models that between them use every kernel template.
 
-Their sizes are no multiples of any tile, and large enough for several blocks.
+Their sizes are not multiples of any tile size, and are large enough to need several blocks.
 """
 
 from dataclasses import dataclass
@@ -115,7 +115,7 @@ def large_gemms() -> Case:
 
 
 def quantised() -> Case:
-    """Sums up to 2**24, which matrix cores must get exactly, and deeper ones that they cannot."""
+    """Integer sums up to 2**24, which fp32 accumulators hold exactly, and larger ones."""
     draw = np.random.default_rng(0).integers
     return _case(
         """

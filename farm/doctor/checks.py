@@ -1,4 +1,4 @@
-"""One look at each thing that a sweep depends on."""
+"""One check for each thing that a sweep depends on."""
 
 import os
 import platform
@@ -30,13 +30,13 @@ _AMD, _NVIDIA = "AMD GPU", "NVIDIA GPU"
 _PCI_VENDORS = {"hip": "0x1002", "cuda": "0x10de"}
 _PCI_GPU_CLASSES = ("0x03", "0x12")  # Display controllers and processing accelerators.
 
-Look = tuple[State, str]
+Outcome = tuple[State, str]
 
 
 def findings(config: Config, db: str, zoo: model_zoo.Settings) -> Iterator[Finding]:
     yield Finding("Machine", State.OK, _machine())
     gpus = []
-    for subject, look in (
+    for subject, check in (
         ("C compiler", partial(_toolchain, "cpu", State.PROBLEM)),
         ("Simulator", partial(_toolchain, "sim:gfx942", State.ABSENT)),
         ("ROCm", partial(_toolchain, "hip:gfx90a", State.ABSENT)),
@@ -44,17 +44,17 @@ def findings(config: Config, db: str, zoo: model_zoo.Settings) -> Iterator[Findi
         ("CUDA", partial(_toolchain, "cuda:sm_80", State.ABSENT)),
         (_NVIDIA, partial(_gpu, "cuda")),
     ):
-        found = examine(subject, look, _SECONDS)
+        found = examine(subject, check, _SECONDS)
         if subject in (_AMD, _NVIDIA) and found.state is State.OK:
             gpus.append(subject)
         yield found
-    for subject, look in (
+    for subject, check in (
         ("Ray", partial(_ray, config.address, gpus)),
         ("Database", partial(_database, db)),
         ("Cache", partial(_cache, zoo)),
         ("Hub", partial(_hub, zoo)),
     ):
-        yield examine(subject, look, _SECONDS)
+        yield examine(subject, check, _SECONDS)
 
 
 def _machine() -> str:
@@ -65,7 +65,7 @@ def _machine() -> str:
     )
 
 
-def _toolchain(target: str, if_missing: State) -> Look:
+def _toolchain(target: str, if_missing: State) -> Outcome:
     try:
         description = compiler.describe_target(target).toolchain
     except compiler.Error as error:
@@ -77,7 +77,7 @@ def _toolchain(target: str, if_missing: State) -> Look:
     return State.OK, description
 
 
-def _gpu(target: str) -> Look:
+def _gpu(target: str) -> Outcome:
     try:
         found = compiler.describe_target(target)
     except compiler.Error as error:
@@ -98,11 +98,11 @@ def has_card_on_bus(vendor: str, devices: Path = Path("/sys/bus/pci/devices")) -
     return False
 
 
-def _ray(address: str | None, gpus_found: list[str]) -> Look:
+def _ray(address: str | None, gpus_found: list[str]) -> Outcome:
     from farm.cluster import quiet
 
     with quiet.joined(address, []) if address else quiet.embedded():
-        cores, gpus = quiet.census()
+        cores, gpus = quiet.cluster_size()
     where = f"the cluster at {address}" if address else "this machine"
     detail = f"Ray {version('ray')} sees {cores} cores and {gpus} GPUs on {where}"
     if gpus_found and not gpus and not address:
@@ -113,7 +113,7 @@ def _ray(address: str | None, gpus_found: list[str]) -> Look:
     return State.OK, detail
 
 
-def _database(location: str) -> Look:
+def _database(location: str) -> Outcome:
     try:
         with Store.open(location, create=False) as store:
             return State.OK, f"{store.name} has {len(store.runs())} runs"
@@ -123,7 +123,7 @@ def _database(location: str) -> Look:
         return State.PROBLEM, str(error)
 
 
-def _cache(zoo: model_zoo.Settings) -> Look:
+def _cache(zoo: model_zoo.Settings) -> Outcome:
     folder = zoo.cache_folder
     try:
         model_zoo.Cache(zoo).check_writable()
@@ -133,7 +133,7 @@ def _cache(zoo: model_zoo.Settings) -> Look:
     return State.OK if free else State.PROBLEM, f"{folder}, {model_zoo.format_size(free)} free"
 
 
-def _hub(zoo: model_zoo.Settings) -> Look:
+def _hub(zoo: model_zoo.Settings) -> Outcome:
     if zoo.mirror is not None:
         if zoo.mirror.is_dir() and os.access(zoo.mirror, os.R_OK):
             return State.OK, f"not needed: the zoo is mirrored in {zoo.mirror}"

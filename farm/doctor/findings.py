@@ -1,4 +1,4 @@
-"""What a look at one part of the machine comes to."""
+"""The result of one check, and running a check in a process of its own."""
 
 import signal
 from collections.abc import Callable
@@ -25,25 +25,25 @@ class Finding:
     subject: str
     state: State
     detail: str
-    """What is there; or what is wrong, and how to mend it."""
+    """What was found or, for a problem, what is wrong and how to fix it."""
 
 
-def examine(subject: str, look: Callable[[], tuple[State, str]], seconds: float) -> Finding:
-    """Looks in a process of its own, since a broken driver may crash or hang whoever asks it."""
+def examine(subject: str, check: Callable[[], tuple[State, str]], seconds: float) -> Finding:
+    """Runs a check in a child process, because a broken driver may crash or hang its caller."""
 
     def work(report: Report) -> None:
         try:
-            report(found=look())
+            report(found=check())
         except FarmError as error:
             report(found=(State.PROBLEM, str(error)))
 
     limits = Limits(seconds=seconds, memory_bytes=machine.memory_share(1))
     outcome = watch(work, limits, lambda _: None)
-    state, detail = outcome.fields.get("found") or (State.PROBLEM, _abrupt(outcome, seconds))
+    state, detail = outcome.fields.get("found") or (State.PROBLEM, _why_it_ended(outcome, seconds))
     return Finding(subject, state, one_line(detail))
 
 
-def _abrupt(outcome: Outcome, seconds: float) -> str:
+def _why_it_ended(outcome: Outcome, seconds: float) -> str:
     if outcome.ending is Ending.TIMEOUT:
         return f"no answer in {seconds:g} s"
     if outcome.ending is Ending.OOM:

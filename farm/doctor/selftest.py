@@ -17,8 +17,8 @@ def self_test(target: str) -> Iterator[Finding]:
     """A fault may leave a GPU's context unusable, so each check has a process of its own."""
     for make in CASES:
         for precision in PRECISIONS:
-            look = partial(check, make(), target, precision)
-            yield examine(f"{make.__name__} {precision}", look, _SECONDS)
+            compare = partial(check, make(), target, precision)
+            yield examine(f"{make.__name__} {precision}", compare, _SECONDS)
 
 
 def check(case: Case, target: str, precision: str) -> tuple[State, str]:

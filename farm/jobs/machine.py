@@ -14,7 +14,48 @@ _RETRY_S = 0.05
 
 
 def usable_cores() -> list[int]:
-    """With the threads of one physical core side by side, so that one job gets them all."""
+    """As many of the allowed cores as this process's CPU quota covers."""
+    return _allowed_cores()[: cpu_quota()]
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The whole cores' worth of time that this process's control groups allow, if they limit it."""
+    quotas = []
+    for group in _cpu_control_groups(root):
+        # The files of cgroup v2, then those of v1. No quota is `max` in one and -1 in the other.
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                if quota > 0:
+                    quotas.append(max(quota // period, 1))
+    return min(quotas, default=None)
+
+
+def _cpu_control_groups(root: Path) -> Iterator[Path]:
+    """This process's groups and their ancestors. A container sees its own group as the root."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+                group = Path(name.lstrip("/"))
+                yield from (mount / each for each in (group, *group.parents))
+
+
+def owns_its_cores() -> bool:
+    """Whether pinning a job to cores keeps other jobs off them.
+
+    A container with a CPU quota and no cpuset sees all of the host's cores, and cannot see the
+    locks of its neighbours. If each pinned its jobs, all would choose the host's first cores.
+    Kubernetes gives a pod cores of its own only when they equal its quota.
+    """
+    if (quota := cpu_quota()) is None:
+        return "KUBERNETES_SERVICE_HOST" not in os.environ
+    return quota >= len(_allowed_cores())
+
+
+def _allowed_cores() -> list[int]:
+    """The affinity mask, with each physical core's threads adjacent so that one job gets both."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
     return sorted(os.sched_getaffinity(0), key=lambda core: (_first_sibling(core), core))
@@ -28,7 +69,7 @@ def _first_sibling(core: int) -> int:
 
 
 def memory_share(jobs_at_once: int) -> int:
-    """Few jobs peak together, so each may have 16 GiB even where the shares overlap."""
+    """A job's memory cap. Few jobs peak together, so each gets 16 GiB even if shares overlap."""
     total = psutil.virtual_memory().total
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -40,10 +81,11 @@ def memory_share(jobs_at_once: int) -> int:
 @contextmanager
 def lease(
     folder: Path, cores: int, gpu: str | None, on_wait: Callable[[], None]
-) -> Iterator[list[int]]:
+) -> Iterator[list[int] | None]:
     """Waits for that many cores, and the GPU, to be free of other jobs, of any sweep.
 
-    The locks are the kernel's, so a job that is killed gives them back.
+    Yields the cores to pin the job to, or None if the kernel should place it (see
+    `owns_its_cores`). The locks are the kernel's, so a job that is killed releases them.
     """
     folder /= socket.gethostname()  # A home folder may be shared between machines.
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,4 +124,4 @@ def lease(
                 if len(mine) == wanted:
                     break
                 pause()
-        yield mine
+        yield mine if owns_its_cores() else None

@@ -147,6 +147,7 @@ class Driver:
             hardware=config.hardware,
             workers=config.workers,
             node_timeout_s=config.node_timeout,
+            scale_timeout_s=config.scale_timeout,
             engine_folder=str(self._engine.location.parent) if here else None,
             embedded=config.address is None,
         )

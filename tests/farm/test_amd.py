@@ -78,9 +78,22 @@ def test_a_sweep_does_not_start_on_an_unusable_gpu(farm, rocm, models, trouble):
     assert words in process.err().splitlines()[-1]
 
 
+# Enough of AMD's package for Ray to count three cards, and so to set HIP's variable.
+AMDSMI = """
+from unittest.mock import Mock
+amdsmi_get_processor_handles = lambda: [0, 1, 2]
+AmdSmiException = AmdSmiLibraryException = RuntimeError
+def __getattr__(name): return Mock()
+"""
+
+
 @pytest.mark.slow
-def test_each_job_sees_only_its_own_card(farm, rocm, models):
-    cards = {"STANDIN_CARDS": "gfx942,gfx1100"}
+@pytest.mark.parametrize("with_amdsmi", [False, True])
+def test_each_job_sees_only_its_own_card(farm, rocm, models, tmp_path, with_amdsmi):
+    cards = {"STANDIN_CARDS": "gfx90a,gfx942,gfx1100", "HIP_VISIBLE_DEVICES": "2,1"}
+    if with_amdsmi:
+        (tmp_path / "amdsmi.py").write_text(AMDSMI)
+        cards["PYTHONPATH"] = f"{tmp_path}:{farm.environment['PYTHONPATH']}"
     head = farm.head("--gpus", 2, cores=2, **rocm | cards)
     farm.run("sweep", models, "--target", "hip", "--address", head.address, **rocm)
     rows = farm.json("results")

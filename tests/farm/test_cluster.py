@@ -3,10 +3,12 @@ import inspect
 import re
 import secrets
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from farm.cluster import environment
+from farm.cluster.scaling import FIXED_SIZE_LABEL, scale_timeout
 from tests.environment import ROOT
 from tests.farm.harness import FAULTY, WITH_FAULTY, marked_processes, wait_for, write_model
 
@@ -32,40 +34,6 @@ def test_only_the_cluster_package_imports_ray():
         if re.search(r"^\s*(import|from) ray\b", path.read_text(), re.MULTILINE)
     }
     assert importers == {"farm/cluster"}
-
-
-@pytest.fixture
-def amd_machine(tmp_path, monkeypatch):
-    """A processor, and three cards of which this container has two."""
-    for name in ("HIP", "CUDA", "ROCR"):
-        monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", "")
-        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES")
-    for number, (simds, minor) in enumerate([(0, 0), (1216, 128), (1216, 129), (1216, 130)]):
-        node = tmp_path / f"sys/class/kfd/kfd/topology/nodes/{number}"
-        node.mkdir(parents=True)
-        (node / "properties").write_text(f"simd_count {simds}\ndrm_render_minor {minor}\n")
-    (tmp_path / "dev/dri").mkdir(parents=True)
-    for minor in (128, 130):
-        (tmp_path / f"dev/dri/renderD{minor}").touch()
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({}, ["0", "1"]),
-        ({"HIP_VISIBLE_DEVICES": "1"}, ["1"]),
-        ({"HIP_VISIBLE_DEVICES": ""}, []),
-        ({"ROCR_VISIBLE_DEVICES": "GPU-4f2a"}, ["0"]),
-    ],
-)
-def test_amd_gpus_are_found_without_amds_python_package(
-    amd_machine, monkeypatch, variables, expected
-):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    environment.prepare()
-    assert environment.amd_gpus(amd_machine) == expected
 
 
 def signed_copy(code):
@@ -116,3 +84,49 @@ def test_a_sweep_that_loses_its_own_node_exits_3_and_says_how_to_go_on(farm):
     assert driver.wait(timeout=200) == 3
     assert "`farm sweep --resume --run night` finishes the run" in driver.err()
     farm.assert_no_process_is_left()
+
+
+@pytest.mark.parametrize(
+    ("setting", "labels", "seconds"),
+    [(None, {}, 600), (None, {FIXED_SIZE_LABEL: "true"}, 0), (5, {FIXED_SIZE_LABEL: "true"}, 5)],
+)
+def test_only_a_cluster_that_may_grow_is_waited_for(setting, labels, seconds):
+    assert scale_timeout(setting, [{"Labels": {}}, {"Labels": labels}]) == seconds
+
+
+# What an autoscaler sees: the resources that waiting tasks ask for.
+SHOW_DEMAND = """
+import sys
+from farm.cluster import quiet
+from ray._raylet import GcsClient
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+for each in get_cluster_resource_state(GcsClient(sys.argv[1])).pending_resource_requests:
+    print(each.count, sorted(each.request.resources_bundle.items()))
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_asks_an_empty_cluster_for_nodes_and_waits_up_to_a_limit(farm):
+    for name in "ab":
+        write_model(farm.folder / f"models/{name}.onnx")
+    head = farm.head(cores=0)
+    sweep = ("sweep", "models", "--address", head.address, *WITH_FAULTY)
+
+    def demand():
+        command = [sys.executable, "-c", SHOW_DEMAND, head.address]
+        environment = farm.environment | {"RAY_AUTH_MODE": "token"}
+        return subprocess.check_output(command, env=environment, text=True).strip()
+
+    refused = farm.run(*sweep, "--target", "hip", "--scale-timeout", 1, code=2)
+    assert "needs a GPU, which no node has after 1 s" in refused.err()
+
+    killed = farm.start(*sweep, "--target", "hip", "--scale-timeout", "5m", "--workers", 8)
+    wait_for(lambda: demand() == "2 [('CPU', 1.0), ('GPU', 1.0)]", "a request for each job")
+    killed.kill()
+    wait_for(lambda: not demand(), "the request to end with its sweep")
+
+    driver = farm.start(*sweep, "--scale-timeout", "5m")
+    wait_for(lambda: "Waiting up to 300 s" in driver.err(), "the sweep to wait")
+    farm.node("--address", head.address)
+    assert driver.wait(timeout=200) == 0, driver.err()
+    assert [row["status"] for row in farm.json("results")] == ["pass"] * 2
