@@ -13,6 +13,7 @@ import onnx
 import typer
 
 import model_zoo
+from farm.commands import model_views
 from farm.commands.options import Format, TextOrJson, print_json
 from farm.commands.reporting import chosen, emit
 from farm.commands.tensor_flags import parse_dims, parse_values
@@ -25,13 +26,14 @@ from farm.diagnose.reduction import Reduced, reduce_model
 from farm.diagnose.trials import Trials, causes_of, open_trials, works
 from farm.errors import GateFailed, UsageError
 from farm.jobs import Job
+from farm.jobs.job import DetailedResult
 from farm.results import OWN_ENGINE, Result, Status
 from farm.sweep import plan
 from farm.sweep.code import find_engine
 from farm.text import one_line
 from model_zoo.skeleton import read_skeleton
 from reports.findings import Kind
-from reports.formats.document import Section, Tone, counted, error_figure
+from reports.formats.document import Section, counted, error_figure
 from reports.signatures import Cause, headline
 
 if TYPE_CHECKING:
@@ -236,15 +238,13 @@ def verify_supervised(
     )
     job = replace(job, hints=hints, skip_passes=options.skip_passes, verify_passes=options.verify)
     with open_trials(job, subject.settings, _tell) as trials:
-        result = trials.run()
+        result = trials.run(detailed=True)
+        assert isinstance(result, DetailedResult)
         found = nodes.examine(trials, result) if per_node else None
     if output is TextOrJson.JSON:
-        print_json({"model": result.model} | _row(result) | (_nodes_json(found) if found else {}))
+        print_json(model_views.result_facts(result) | (_nodes_json(found) if found else {}))
     else:
-        title = f"{result.model}, {result.target} {result.precision}: {result.status}"
-        notes = [_headline(result) or f"Relative error {error_figure(result.rel_error)}."]
-        sections = [Section(title, notes, tone=Tone.GOOD if result.status.ok else Tone.BAD)]
-        emit(sections + (_node_sections(found) if found else []))
+        emit(model_views.verdict_sections(result) + (_node_sections(found) if found else []))
     if not result.status.ok:
         raise GateFailed(f"{result.status}: {_headline(result)}")
 

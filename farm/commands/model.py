@@ -1,10 +1,10 @@
 """`farm read|compile|run|verify|perf`: one model, in this process, with no Ray and no database."""
 
-import copy
 import dataclasses
+import socket
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,9 +17,13 @@ from farm.commands import model_views as views
 from farm.commands.options import Format, TextOrJson, print_json
 from farm.commands.reporting import emit
 from farm.commands.subject import Build, Subject, open_subject
-from farm.commands.tensor_flags import flattened, write_npz
+from farm.commands.tensor_flags import write_npz
 from farm.config import load_config
+from farm.engines.own import CompiledProgram
 from farm.errors import GateFailed, UsageError
+from farm.jobs.calls import make_calls
+from farm.jobs.job import DetailedResult
+from farm.verdicts.comparison import tensors_by_name
 from reports.formats.document import Section
 
 Source = Annotated[
@@ -137,12 +141,12 @@ def run(
         program, _ = subject.program(build)
         feed = subject.feed()
         names = (port.name for port in program.outputs)
-        tensors = flattened(dict(zip(names, program.run(feed), strict=True)))
+        tensors = tensors_by_name(dict(zip(names, program.run(feed), strict=True)))
         if save is not None:
             with _writing(save):
                 write_npz(save, tensors)
         facts = views.heading(subject.name, program) | {
-            "inputs": views.tensor_facts(flattened(feed)),
+            "inputs": views.tensor_facts(tensors_by_name(feed)),
             "outputs": views.tensor_facts(tensors),
         }
         _show(output, facts, views.run_sections(facts))
@@ -156,7 +160,8 @@ def verify(
     inputs: Values = None,
     dynamic: Dynamic = False,
     tolerance: Annotated[
-        str | None, typer.Option(metavar="X", help="Default: 1e-3 at fp32, 2e-2 at fp16.")
+        str | None,
+        typer.Option(metavar="X", help="The relative RMS error to allow. Default: measured."),
     ] = None,
     origin: Annotated[
         str | None,
@@ -192,20 +197,37 @@ def verify(
         return diagnose.verify_supervised(examined, input_dim, inputs, options, per_node, output)
     build = Build(target=target, precision=precision, dynamic=dynamic, options=options)
     with open_subject(
-        model, settings, input_dim, inputs, model_source=origin, several_shapes=True, output=output
+        model, settings, input_dim, inputs, model_source=origin, verifying=build, output=output
     ) as subject:
         program, _ = subject.program(build)
-        expectation = subject.expectation()
-        limits = forced or settings.model(expectation.model.name).tolerance
-        outputs = [copy.deepcopy(program.run(case.feed)) for case in expectation.cases]
-        verdict = verdicts.judge(
-            expectation, outputs, program.precision, limits.get(program.precision)
-        )
-        facts = views.heading(subject.name, program) | views.verdict_facts(verdict, expectation)
-        _show(output, facts, views.verdict_sections(facts))
-    if verdict.message is not None:
-        raise GateFailed(f"{verdict.status}: {verdict.message.splitlines()[0]}")
+        result = _verified(subject, program, forced)
+    _show(output, views.result_facts(result), views.verdict_sections(result))
+    if result.message is not None:
+        raise GateFailed(f"{result.status}: {result.message.splitlines()[0]}")
     return None
+
+
+def _verified(
+    subject: Subject, program: "compiler.Program", forced: Mapping[str, float]
+) -> DetailedResult:
+    expectation = subject.expectation()
+    model, compiled = expectation.model, CompiledProgram(program)
+    tolerance = (forced or subject.config.model(model.name).tolerance).get(program.precision)
+    calls = make_calls(compiled, expectation.cases, timed=False)
+    verdict = verdicts.judge(expectation, calls.first, program.precision, tolerance, calls.later)
+    return DetailedResult(
+        **views.heading(subject.name, program),
+        **compiled.facts(),
+        **verdict.as_fields(),
+        checks=verdict.checks(expectation.cases),
+        shapes=expectation.shapes[0],
+        checked_shapes=expectation.shapes,
+        source=subject.source,
+        model_sha256=model.sha256,
+        host=socket.gethostname(),
+        toolchain=program.target.toolchain,
+        driver=program.target.driver,
+    )
 
 
 def perf(
@@ -238,7 +260,7 @@ def perf(
             for kind, count in kinds.items()
         ]
         facts = views.heading(subject.name, program) | {
-            "shapes": {name: tensor.shape for name, tensor in flattened(feed).items()},
+            "shapes": {name: tensor.shape for name, tensor in tensors_by_name(feed).items()},
             "compile_s": seconds,
             "latency_ms": statistics.median(samples),
             "latency_samples_ms": samples,

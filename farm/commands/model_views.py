@@ -1,5 +1,6 @@
 """What the one-model commands print: facts, which are their JSON, and the same as text."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 
 import compiler
-from farm.verdicts import Expectation, Reference, Verdict
+from farm.jobs.job import DetailedResult
+from farm.verdicts import Reference
 from farm.verdicts.comparison import widened
 from model_zoo import Array, Model, format_size
 from reports.formats.document import Section, Tone, counted, error_figure, figure
+from reports.signatures import signature_key
 
 Facts = dict[str, Any]
 
@@ -125,25 +128,29 @@ def run_sections(facts: Facts) -> list[Section]:
     return [Section(_title(facts), notes, header, rows)]
 
 
-def verdict_facts(verdict: Verdict, expectation: Expectation) -> Facts:
-    """What a sweep's row would hold, and each check behind it."""
-    fields, cases = verdict.as_fields(), expectation.cases
-    return fields | {
-        "outputs": list(map(vars, fields["outputs"])),
-        "shapes": expectation.shapes[0],
-        "checked_shapes": expectation.shapes,
-        "checks": [
-            vars(check) | {"case": cases[check.case].label, "shapes": cases[check.case].shapes}
-            for check in verdict.outputs
-        ],
-    }
+def result_facts(result: DetailedResult) -> Facts:
+    """Every field of a sweep's row, and `checks`. Those of a run are None, as there is no run."""
+    from farm.store.queries import COLUMNS
+
+    fields = dataclasses.asdict(result)
+    failure = (
+        fields[key] for key in ("model", "status", "stage", "category", "message", "blockers")
+    )
+    return dict.fromkeys(COLUMNS) | fields | {"signature": signature_key(*failure)}
 
 
-def verdict_sections(facts: Facts) -> list[Section]:
-    reference = "our own ref target" if facts["reference"] == Reference.SELF else facts["reference"]
-    notes = [f"reference: {reference}; rule: {facts['rule']}; tolerance {facts['tolerance']:.3g}"]
-    if facts["weak_reference"]:
-        notes.append("The reference is weak: its outputs hardly depend on the inputs tried.")
+def verdict_sections(result: DetailedResult) -> list[Section]:
+    notes = (result.message or "").splitlines()
+    if result.reference:
+        reference = "our own ref target" if result.reference == Reference.SELF else result.reference
+        notes.append(
+            f"reference: {reference}; rule: {result.rule}; tolerance {result.tolerance:.3g}"
+        )
+    if result.weak_reference:
+        notes.append(
+            "The reference is weak: rounding moves its outputs nearly as far as other inputs do, "
+            "so a pass says little."
+        )
     rows = [
         (
             check["case"],
@@ -151,13 +158,15 @@ def verdict_sections(facts: Facts) -> list[Section]:
             check["name"],
             error_figure(check["rel_error"]),
             error_figure(check["max_error"]),
-            check["problem"] or "ok",
+            "-" if check["limit_used"] is None else f"{check['limit_used']:.2g}",
+            "FAILED" if check["problem"] else "ok",
         )
-        for check in facts["checks"]
+        for check in result.checks
     ]
-    header = ("case", "input shapes", "output", "RMS error", "largest", "")
-    tone = Tone.GOOD if facts["status"] == "pass" else Tone.BAD
-    return [Section(f"{_title(facts)}: {facts['status']}", notes, header, rows, tone)]
+    header = ("case", "input shapes", "output", "RMS error", "largest", "of limit", "")
+    tone = Tone.GOOD if result.status.ok else Tone.BAD
+    title = f"{_title(vars(result))}: {result.status}"
+    return [Section(title, notes, header if rows else (), rows, tone)]
 
 
 def perf_sections(facts: Facts, top: int) -> list[Section]:

@@ -7,16 +7,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import onnx
 
 import compiler
 import model_zoo
 from farm import verdicts
+from farm.commands.model_views import result_facts
 from farm.commands.options import TextOrJson, print_json
 from farm.commands.tensor_flags import parse_dims, parse_values
 from farm.config import PRECISIONS, Config
 from farm.errors import FarmError, GateFailed, UsageError
+from farm.jobs.job import DetailedResult
+from farm.results import Status
 from farm.sweep import plan
 from model_zoo import Feed, InputHints, Model, Shape
 from model_zoo.model import declared_shape
@@ -105,14 +109,27 @@ def open_subject(
     values: Sequence[str] | None = None,
     *,
     model_source: str | None = None,
-    several_shapes: bool = False,
+    verifying: Build | None = None,
     output: TextOrJson = TextOrJson.TEXT,
 ) -> Iterator[Subject]:
-    """Within it, every failure becomes one line and an exit code, and a row if JSON is wanted."""
+    """Within it, every failure becomes one line and an exit code, and JSON if that is wanted.
+
+    `verifying` is given by `farm verify`, which takes several sets of shapes.
+    """
     shape_sets, given = parse_dims(dims or ()), parse_values(values or ())
-    if len(shape_sets) > 1 and not several_shapes:
+    if len(shape_sets) > 1 and verifying is None:
         raise UsageError("--input-dim names an input twice, which only `farm verify` takes")
-    with _failures_reported(output), ExitStack() as stack:
+    blank = None
+    if verifying is not None:
+        blank = DetailedResult(
+            model=source,
+            target=verifying.target or config.target,
+            precision=verifying.precision or PRECISIONS[0],
+            hardware="unknown",
+            status=Status.ERROR,
+            rules_version=verdicts.RULES_VERSION,
+        )
+    with _failures_reported(output, blank), ExitStack() as stack:
         is_program = (
             os.access(source, os.R_OK)
             and Path(source).is_file()
@@ -201,12 +218,21 @@ def _check_fits(name: str, program: "compiler.Program", build: Build) -> None:
 
 
 @contextmanager
-def _failures_reported(output: TextOrJson) -> Iterator[None]:
+def _failures_reported(output: TextOrJson, blank: DetailedResult | None) -> Iterator[None]:
+    """`blank` is the row to fill in for `farm verify`, whose JSON is always a whole row."""
+
     def failure(kind: type[FarmError], stage: object, category: str, error: Exception) -> FarmError:
+        facts: dict[str, Any] = {
+            "status": "error",
+            "stage": stage,
+            "category": category,
+            "message": str(error),
+        }
+        if blank is not None:
+            facts |= {key: getattr(error, key, None) for key in ("operator", "node", "pass_name")}
+            facts = result_facts(replace(blank, **facts))
         if output is TextOrJson.JSON:
-            print_json(
-                {"status": "error", "stage": stage, "category": category, "message": str(error)}
-            )
+            print_json(facts)
         return kind(f"{category}: {error}")
 
     try:

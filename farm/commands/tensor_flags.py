@@ -59,17 +59,6 @@ def _read(path: Path) -> Array:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def flattened(outputs: Mapping[str, object]) -> dict[str, Array]:
-    """A sequence's tensors become `NAME[0]`, `NAME[1]`, ...; an absent optional is left out."""
-    tensors: dict[str, Array] = {}
-    for name, value in outputs.items():
-        if isinstance(value, list):
-            tensors |= flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
-        elif value is not None:
-            tensors[name] = np.asarray(value)
-    return tensors
-
-
 def write_npz(path: Path, tensors: Mapping[str, Array]) -> None:
     # Not `np.savez`, which takes names as keywords and has two of its own.
     with zipfile.ZipFile(path, "w") as archive:

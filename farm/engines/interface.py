@@ -1,13 +1,15 @@
 """What a job needs from an engine."""
 
+import copy
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from farm.results import Blocker, Stage
 
@@ -59,17 +61,27 @@ class Refusal(Exception):
 
 
 class Compiled(ABC):
+    warm_up_calls = 0
+    """How many calls on placed inputs it takes until a call's time is typical."""
+
     @abstractmethod
     def run(self, feed: Feed) -> list[Any]: ...
 
-    def benchmark(self, feed: Feed, repeats: int) -> list[float]:
-        """Milliseconds for each call. The feed has been run before."""
-        samples = []
-        for _ in range(repeats):
-            start = perf_counter()
-            self.run(feed)
-            samples.append((perf_counter() - start) * 1e3)
-        return samples
+    def place(self, feed: Feed) -> dict[str, Any]:
+        """A copy of the inputs, in the memory from which timed calls read them."""
+        return copy.deepcopy(dict(feed))
+
+    def overwrite(self, placed: dict[str, Any], feed: Feed) -> None:
+        """Put other values of the same shapes into placed inputs, at the same addresses."""
+        for name, value in feed.items():
+            if isinstance(placed.get(name), np.ndarray):
+                np.copyto(placed[name], value)
+            else:
+                placed[name] = copy.deepcopy(value)
+
+    def to_host(self, outputs: list[Any]) -> list[Any]:
+        """The outputs of a call on placed inputs, in host memory."""
+        return outputs
 
     def facts(self) -> dict[str, Any]:
         """Fields of `Result` that this engine can tell, as they stand now."""

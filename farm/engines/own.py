@@ -8,6 +8,9 @@ import compiler
 from farm.engines.interface import Compiled, Device, Engine, Feed, Refusal, Request
 from farm.results import Blocker, Kernel, Stage
 
+# The first call grows the arena, the second binds launches to it, and the third records graphs.
+_GPU_WARM_UP_CALLS = 3
+
 
 class OwnCompiler(Engine):
     def describe(self, target: str) -> Device:
@@ -30,27 +33,42 @@ class OwnCompiler(Engine):
             on_stage=lambda stage: request.on_stage(Stage(stage)),
         )
         with _classified():
-            return _Program(
+            return CompiledProgram(
                 compiler.compile(
                     request.path, request.target, request.precision, request.shapes, options=options
                 )
             )
 
 
-class _Program(Compiled):
+class CompiledProgram(Compiled):
     def __init__(self, program: "compiler.Program") -> None:
         self._program = program
         self._first_count = program.compile_count
         self._has_run = False
+        self.warm_up_calls = _GPU_WARM_UP_CALLS if program.target.gpu else 1
 
     def run(self, feed: Feed) -> list[Any]:
         self._has_run = True
         with _classified():
             return self._program.run(feed)
 
-    def benchmark(self, feed: Feed, repeats: int) -> list[float]:
+    def place(self, feed: Feed) -> dict[str, Any]:
         with _classified():
-            return self._program.benchmark(feed, repeats)
+            return self._program.to_device(super().place(feed))
+
+    def overwrite(self, placed: dict[str, Any], feed: Feed) -> None:
+        if not self._program.target.gpu:
+            super().overwrite(placed, feed)
+            return
+        # A device array cannot be written, so the old ones are freed for the new ones to reuse.
+        placed.clear()
+        placed.update(self.place(feed))
+
+    def to_host(self, outputs: list[Any]) -> list[Any]:
+        with _classified():
+            return [
+                each.numpy() if isinstance(each, compiler.DeviceArray) else each for each in outputs
+            ]
 
     def facts(self) -> dict[str, Any]:
         program = self._program

@@ -1,13 +1,20 @@
 """A job: one model, one target, one precision."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from farm.config import DEFAULT_TIMEOUT_S
 from farm.results import OWN_ENGINE, Category, Result, Stage, Status
+from farm.verdicts import RULES_VERSION
 from model_zoo import InputHints, ModelRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailedResult(Result):
+    checks: Sequence[Mapping[str, Any]] = ()
+    """Each output on each input. `farm verify` prints them, and the store does not keep them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +32,8 @@ class Job:
     """Off: kernels may come from the cache, and neither compile time nor latency is measured."""
     skip_passes: frozenset[str] = frozenset()
     verify_passes: bool = False
+    detailed: bool = False
+    """Whether the result is a `DetailedResult`."""
 
     def result(self, **fields: Any) -> Result:
         known: dict[str, Any] = {
@@ -34,8 +43,9 @@ class Job:
             "target": self.target,
             "precision": self.precision,
             "engine": self.engine,
+            "rules_version": RULES_VERSION,
         }
-        return Result(**(known | fields))
+        return (DetailedResult if self.detailed else Result)(**(known | fields))
 
     def lost(self, message: str, *, stage: Stage, hardware: str, host: str) -> Result:
         """The result when whatever ran the job has gone."""

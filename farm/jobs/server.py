@@ -10,9 +10,11 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -31,6 +33,9 @@ _HEARTBEAT_S = 1.0
 _DESCRIBE_S = 300.0
 _FETCH_S = 2 * 3600.0
 _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "its disk is full")
+# A C compiler needs about this much room in the temporary folder for one model's kernels.
+_LEAST_FREE_BYTES = 16 << 20
+_LEAST_FREE_INODES = 64
 # Where CUDA returns an error, ROCm prints one of these and aborts.
 _AMD_GPU_FAULT = re.compile(
     r"Memory access fault by GPU.*|HSA_STATUS_ERROR_\w+.*|HW Exception by GPU.*"
@@ -117,6 +122,9 @@ class Server:
             no_reference = None
             if steps.device.runnable:
                 fields = self._watch(steps.reference, _for_reference(limits), Stage.VERIFY)
+                if _reference_broke(fields):
+                    steps = replace(steps, minimal_reference=True)
+                    fields = self._watch(steps.reference, _for_reference(limits), Stage.VERIFY)
                 if fields.get("status") is Status.INFRA:
                     return fields
                 no_reference = _why_no_reference(fields)
@@ -147,7 +155,8 @@ class Server:
             fields |= _abrupt_end(outcome, limits) | {"stage": fields["stage"] or Stage.VERIFY}
         if "status" in fields and not fields["status"].ok:
             if _disk_is_full(fields, outcome.log):
-                fields |= {"status": Status.INFRA, "category": Category.DISK}
+                message = f"a disk or the temporary folder is full: {fields['message']}"
+                fields |= {"status": Status.INFRA, "category": Category.DISK, "message": message}
             fields |= {"message": storable(fields["message"]), "log": storable(outcome.log) or None}
             fields.setdefault("peak_memory_bytes", outcome.peak_memory_bytes)
         return fields
@@ -189,9 +198,18 @@ def _abrupt_end(outcome: Outcome, limits: Limits) -> dict[str, Any]:
 
 
 def _disk_is_full(fields: dict[str, Any], log: str) -> bool:
-    """By its words, as the news may come through a C compiler or another engine."""
+    """The news may come through a C compiler or another engine, which need not name the cause.
+
+    So a failure that a full disk could explain is also put down to it if there is hardly any room.
+    """
     said = fields["message"] + (log if fields["status"] is Status.CRASH else "")
-    return any(words in said for words in _DISK_FULL)
+    if any(words in said for words in _DISK_FULL):
+        return True
+    if fields["category"] not in (Category.TOOLCHAIN, Category.INTERNAL, Category.CRASH):
+        return False
+    room = os.statvfs(tempfile.gettempdir())
+    no_inodes = room.f_files > 0 and room.f_favail < _LEAST_FREE_INODES
+    return no_inodes or room.f_bavail * room.f_frsize < _LEAST_FREE_BYTES
 
 
 def _trouble(error: OSError) -> dict[str, Any]:
@@ -202,14 +220,18 @@ def _trouble(error: OSError) -> dict[str, Any]:
     return {"status": Status.INFRA, "category": category, "message": f"cannot run a job: {error}"}
 
 
+def _reference_broke(fields: dict[str, Any]) -> bool:
+    """Whether it crashed, hung or ran out of memory, as opposed to refusing the model."""
+    status = fields.get("status")
+    ended = status in (Status.CRASH, Status.TIMEOUT, Status.OOM)
+    return ended or (status is Status.ERROR and fields["category"] == Category.INTERNAL)
+
+
 def _why_no_reference(fields: dict[str, Any]) -> str | None:
     """None also for a bad file or bad test data: the job meets those itself, after its compile."""
-    status = fields.get("status")
-    if status is Status.BAD_REFERENCE:
+    if fields.get("status") is Status.BAD_REFERENCE:
         return str(fields["message"])
-    if status is None or (status is Status.ERROR and fields["category"] != Category.INTERNAL):
-        return None
-    return f"the reference failed: {fields['message']}"
+    return f"the reference failed: {fields['message']}" if _reference_broke(fields) else None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What runs inside a job's processes. Each step reports fields of `Result` as it learns them."""
 
-import copy
 import resource
 import statistics
 import traceback
@@ -12,14 +11,14 @@ from typing import Any
 
 import model_zoo
 from farm import verdicts
-from farm.engines import Compiled, Device, Feed, Refusal, Request, load_engine
+from farm.engines import Compiled, Device, Refusal, Request, load_engine
+from farm.jobs.calls import make_calls
 from farm.jobs.job import Job
 from farm.jobs.watch import Report, peak_bytes
-from farm.results import Category, Shapes, Stage, Status
+from farm.results import Category, Stage, Status
 
-_FEWEST_SAMPLES = 3
-_MOST_SAMPLES = 50
-_SAMPLING_S = 1.0
+# A call is slow, and is repeated only once, if the time limit allows fewer than this many.
+_AFFORDABLE_CALLS = 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Steps:
     zoo: model_zoo.Settings
     device: Device
     cores: int
+    minimal_reference: bool = False
+    """As `minimal` for `verdicts.expect`."""
 
     def fetch(self, report: Report) -> None:
         with failures_reported(report):
@@ -35,11 +36,11 @@ class Steps:
 
     def reference(self, report: Report) -> None:
         """Fills the cache, so that the reference's time, memory and crashes are not the job's."""
-        with failures_reported(report), model_zoo.fetch(self.job.model, self.zoo) as model:
-            verdicts.expect(model, self.zoo, self.job.hints, threads=self.cores)
+        with failures_reported(report), self._model() as model:
+            verdicts.noise_floor(self._expect(model), self.job.precision)
 
     def measure(self, report: Report, no_reference: str | None) -> None:
-        with failures_reported(report), model_zoo.fetch(self.job.model, self.zoo) as model:
+        with failures_reported(report), self._model() as model:
             report(model_sha256=model.sha256, stage=Stage.PARSE)
             compiled = self._compile(model, report)
             if not self.device.runnable:
@@ -53,6 +54,19 @@ class Steps:
                 compiled.run(feed)
                 report(stage=Stage.VERIFY)
                 raise verdicts.NoReference(no_reference)
+
+    @contextmanager
+    def _model(self) -> Iterator[model_zoo.Model]:
+        with (
+            model_zoo.fetch(self.job.model, self.zoo) as model,
+            verdicts.unchanged(model, self.zoo),
+        ):
+            yield model
+
+    def _expect(self, model: model_zoo.Model) -> verdicts.Expectation:
+        return verdicts.expect(
+            model, self.zoo, self.job.hints, threads=self.cores, minimal=self.minimal_reference
+        )
 
     def _compile(self, model: model_zoo.Model, report: Report) -> Compiled:
         job = self.job
@@ -76,43 +90,27 @@ class Steps:
 
     def _check(self, model: model_zoo.Model, compiled: Compiled, report: Report) -> None:
         report(stage=Stage.VERIFY)
-        expectation = verdicts.expect(model, self.zoo, self.job.hints, threads=self.cores)
-        feeds = [case.feed for case in expectation.cases]
-        shapes = tuple(map(_shapes, expectation.shapes))
+        job, expectation = self.job, self._expect(model)
+        shapes = expectation.shapes
         report(stage=Stage.RUN, shapes=shapes[0], checked_shapes=shapes)
 
-        outputs, seconds = [], []
-        for feed in feeds:
-            start = perf_counter()
-            given = compiled.run(feed)
-            seconds.append(perf_counter() - start)
-            # An engine may write its next outputs over these.
-            outputs.append(copy.deepcopy(given))
-        if self.job.timed and not self.device.simulated:
-            samples = self._sample(compiled, feeds[0], seconds[0])
+        timed = job.timed and not self.device.simulated
+        slow_s = job.timeout_s / _AFFORDABLE_CALLS
+        calls = make_calls(compiled, expectation.cases, timed=timed, slow_s=slow_s)
+        if samples := tuple(calls.samples_ms):
             report(latency_ms=round(statistics.median(samples), 9), latency_samples_ms=samples)
 
         report(stage=Stage.VERIFY, **compiled.facts(), **_peak_memory())
-        verdict = verdicts.judge(expectation, outputs, self.job.precision, self.job.tolerance)
+        verdict = verdicts.judge(
+            expectation, calls.first, job.precision, job.tolerance, calls.later
+        )
         report(**verdict.as_fields())
-
-    def _sample(self, compiled: Compiled, feed: Feed, first_s: float) -> tuple[float, ...]:
-        """For about a second; and a slow model must not time out because it was timed."""
-        if first_s > self.job.timeout_s / 20:
-            return (first_s * 1e3,)
-        samples = compiled.benchmark(feed, _FEWEST_SAMPLES)
-        affordable = int(_SAMPLING_S * 1e3 / max(statistics.median(samples), 1e-3))
-        if (more := min(affordable, _MOST_SAMPLES) - len(samples)) >= _FEWEST_SAMPLES:
-            samples += compiled.benchmark(feed, more)
-        return tuple(float(f"{sample:.5g}") for sample in samples)
+        if job.detailed:
+            report(checks=verdict.checks(expectation.cases))
 
 
 def _peak_memory() -> dict[str, int]:
     return {"peak_memory_bytes": peak_bytes(resource.getrusage(resource.RUSAGE_SELF))}
-
-
-def _shapes(lists: dict[str, list[int]]) -> Shapes:
-    return {name: tuple(shape) for name, shape in lists.items()}
 
 
 @contextmanager
@@ -130,7 +128,7 @@ def _classify(error: Exception) -> dict[str, Any]:
     match error:
         case Refusal():
             status = Status.OOM if error.category == Category.OOM else Status.ERROR
-            return {"status": status} | {key: told for key, told in vars(error).items() if told}
+            return {"status": status} | {key: value for key, value in vars(error).items() if value}
         case model_zoo.HintError():
             message = f"the settings in farm.toml do not fit the model: {error}"
             return _failure(Status.BAD_REFERENCE, Category.REFERENCE, message, stage=Stage.VERIFY)

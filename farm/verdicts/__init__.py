@@ -1,10 +1,14 @@
 """Whether a compiler's outputs are right: `expect` gives the cases to run, `judge` the verdict."""
 
+from farm.verdicts.caching import unchanged
 from farm.verdicts.comparison import Difference, compare
 from farm.verdicts.expecting import expect
 from farm.verdicts.judging import judge
+from farm.verdicts.noise import noise_floor
 from farm.verdicts.records import (
+    RULES_VERSION,
     TOLERANCES,
+    Call,
     Case,
     Expectation,
     NoReference,
@@ -15,7 +19,9 @@ from farm.verdicts.records import (
 )
 
 __all__ = [
+    "RULES_VERSION",
     "TOLERANCES",
+    "Call",
     "Case",
     "Difference",
     "Expectation",
@@ -27,4 +33,6 @@ __all__ = [
     "compare",
     "expect",
     "judge",
+    "noise_floor",
+    "unchanged",
 ]

@@ -1,4 +1,4 @@
-"""The rule for one output: a tensor, a sequence, a map or an absent optional."""
+"""Compares two values as wholes: tensors, sequences, maps or absent optionals."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,28 @@ _WORST = 1e30  # JSON has no infinity.
 @dataclass(frozen=True)
 class Difference:
     rel_error: float | None = None
+    """rms(out - ref) / rms(ref), or None where the two cannot be subtracted."""
+
     max_error: float | None = None
+    """max|out - ref| / max|ref|."""
+
     problem: str | None = None
-    """None on a pass. It continues the sentence "output 'y' ...", in one wording for each kind."""
+    """None on a pass. It continues the sentence "output 'y' ...".
+
+    Known failures are matched by this text without its numbers, so its wording must stay.
+    """
+
+    where: str | None = None
+    """The slice or the detection that failed."""
+
+    limit_used: float | None = None
+    """The worst slice's error, as a share of that slice's limit."""
 
     non_finite: bool = False
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return self.problem is not None, self.limit_used or 0
 
 
 def compare(actual: object, expected: object, tolerance: float) -> Difference:
@@ -38,6 +55,19 @@ def compare(actual: object, expected: object, tolerance: float) -> Difference:
     if expected is None:
         return Difference()
     return _compare_tensors(np.asarray(actual), np.asarray(expected), tolerance)
+
+
+def tensors_by_name(values: Mapping[str, object]) -> dict[str, Array]:
+    """A sequence's items become `NAME[0]`, `NAME[1]` and so on. An absent optional is left out."""
+    tensors: dict[str, Array] = {}
+    for name, value in values.items():
+        if isinstance(value, list | tuple):
+            tensors |= tensors_by_name({f"{name}[{at}]": item for at, item in enumerate(value)})
+        elif isinstance(value, Mapping):
+            tensors[name] = np.array([value[key] for key in sorted(value)])
+        elif value is not None:
+            tensors[name] = np.asarray(value)
+    return tensors
 
 
 def is_exact(array: Array) -> bool:
@@ -69,6 +99,8 @@ def _compare_sequences(
     if len(actual) != len(expected):
         return Difference(problem=f"has {len(actual)} items, but the reference {len(expected)}")
     items = [compare(a, e, tolerance) for a, e in zip(actual, expected, strict=True)]
+    if incomparable := [item for item in items if item.problem and not item.rel_error]:
+        return incomparable[0]
     return replace(
         next((item for item in items if item.problem), Difference()),
         rel_error=max((i.rel_error for i in items if i.rel_error is not None), default=None),
@@ -90,7 +122,13 @@ def _compare_tensors(actual: Array, expected: Array, tolerance: float) -> Differ
     if unlike:
         count = f"{unlike} of {expected.size} values"
         problem = f"and the reference differ in NaNs or infinities: {count}"
-        return Difference(problem=problem, non_finite=True)
+        out, ref = widened(actual), widened(expected)
+        element = np.argwhere(_unlike(out, ref))[0]
+        at = tuple(element)
+        where = (
+            f"element {element.tolist()}, which is {out[at]:.7g}; the reference has {ref[at]:.7g}"
+        )
+        return Difference(problem=problem, where=where, non_finite=True)
     assert errors.rel_error is not None and errors.max_error is not None
     limit = 0 if reference_is_zero else tolerance
     if errors.rel_error <= limit and errors.max_error <= PEAK_FACTOR * limit:
@@ -122,7 +160,7 @@ def _measure(actual: Array, expected: Array) -> tuple[Difference, int, bool]:
         out, ref = (widened(tensor[start : start + _BLOCK]) for tensor in (actual, expected))
         finite = np.isfinite(ref) & np.isfinite(out)
         if not finite.all():
-            unlike += int(np.sum(~finite & (out != ref) & ~(np.isnan(out) & np.isnan(ref))))
+            unlike += int(_unlike(out, ref).sum())
             out, ref = out[finite], ref[finite]
         # Halved, so that the difference of two huge doubles is finite.
         error.add(out / 2 - ref / 2)
@@ -131,6 +169,12 @@ def _measure(actual: Array, expected: Array) -> tuple[Difference, int, bool]:
     ratios = ((error.norm, scale.norm), (error.peak, scale.peak))
     rel_error, max_error = (min(a / b, _WORST) if b else 0.0 for a, b in ratios)
     return Difference(rel_error, max_error), unlike, not reference.peak
+
+
+def _unlike(out: Array, ref: Array) -> Array:
+    """Where a NaN or an infinity stands on one side only."""
+    finite = np.isfinite(out) & np.isfinite(ref)
+    return np.asarray(~finite & (out != ref) & ~(np.isnan(out) & np.isnan(ref)))
 
 
 def _exactly(unequal: Array, errors: Difference) -> Difference:

@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
+from onnx import TensorProto, helper
 
+from farm.verdicts.old_opsets import is_old, upgraded
 from farm.verdicts.records import Outputs, Reference
+from farm.verdicts.rounding import add_rounding, declared_types
 from farm.verdicts.saturation import may_saturate, with_unsigned_weights
 from model_zoo import Feed, Model, pinned_shapes
 from model_zoo.external import load_with_weights
@@ -19,6 +23,12 @@ Run = Callable[[Feed], Outputs]
 OUTSIDE = (Reference.ONNXRUNTIME, Reference.ONNX_REFERENCE)
 
 _FROM_AN_EXTENSION = 2  # NumPy's mark on bfloat16, the 8-bit floats and the sub-byte types.
+
+_FLOAT_TYPES = {
+    "tensor(float)": TensorProto.FLOAT,
+    "tensor(float16)": TensorProto.FLOAT16,
+    "tensor(bfloat16)": TensorProto.BFLOAT16,
+}
 
 
 class Refused(Exception):
@@ -34,12 +44,50 @@ def open_engine(reference: Reference, model: Model, threads: int | None = None) 
         if reference is Reference.ONNXRUNTIME:
             call = _onnxruntime(model, threads)
         elif reference is Reference.ONNX_REFERENCE:
-            call = _onnx_reference(model)
+            call = _onnx_reference(model, load_with_weights(model.path))
         else:
             import compiler
 
             call = compiler.compile(model.path, "ref", shapes=pinned_shapes(model)).run
+    return _by_name(model, call)
 
+
+def open_rounding_engine(reference: Reference, model: Model, threads: int | None) -> Run:
+    """An outside engine for the model as `add_rounding` changes it."""
+    with _refusals():
+        if reference is Reference.ONNX_REFERENCE:
+            proto = _inlined(load_with_weights(model.path))
+            add_rounding(proto, declared_types(_inlined(model.skeleton)))
+            return _by_name(model, _onnx_reference(model, proto))
+        proto = _inlined(_load(model))
+        add_rounding(proto, _element_types(model, threads))
+        session = _session(model, threads, proto)
+    return _by_name(model, lambda feed: session.run(model.output_names, feed))
+
+
+def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int | None) -> Outputs:
+    """Values from inside the graph, by ONNX Runtime."""
+    with _refusals():
+        session = _session(model, threads, _with_outputs(_load(model), names))
+        return dict(zip(names, session.run(list(names), feed), strict=True))
+
+
+def peaks(model: Model, feed: Feed, threads: int | None) -> dict[str, float]:
+    """The largest magnitude of each fp32 weight and computed value of the main graph."""
+    with _refusals():
+        proto, types = _load(model), _element_types(model, threads)
+        values = [name for node in proto.graph.node for name in node.output]
+        values += [tensor.name for tensor in proto.graph.initializer]
+        peak_of = {n: f"farm.peak.{n}" for n in values if types.get(n) == TensorProto.FLOAT}
+        for name, peak in peak_of.items():
+            proto.graph.node.append(helper.make_node("Abs", [name], [f"{peak}.abs"]))
+            proto.graph.node.append(helper.make_node("ReduceMax", [f"{peak}.abs"], [peak]))
+        names = list(peak_of.values())
+        found = _session(model, threads, _with_outputs(proto, names)).run(names, feed)
+        return {name: float(np.max(p, initial=0)) for name, p in zip(peak_of, found, strict=False)}
+
+
+def _by_name(model: Model, call: Callable[[Feed], Sequence[Any]]) -> Run:
     def run(feed: Feed) -> Outputs:
         with _refusals(), np.errstate(all="ignore"):
             return dict(zip(model.output_names, map(_as_value, call(feed)), strict=True))
@@ -47,11 +95,30 @@ def open_engine(reference: Reference, model: Model, threads: int | None = None) 
     return run
 
 
-def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int | None) -> Outputs:
-    """Values from inside the graph, by ONNX Runtime."""
-    with _refusals():
-        inner = [name for name in names if name not in model.output_names]
-        return dict(zip(names, _session(model, threads, inner).run(list(names), feed), strict=True))
+def _load(model: Model) -> onnx.ModelProto:
+    """Without external data, which ONNX Runtime reads itself."""
+    return upgraded(onnx.load(model.path, format="protobuf", load_external_data=False))
+
+
+def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+
+
+def _with_outputs(proto: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
+    present = {port.name for port in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in present)
+    return proto
+
+
+def _element_types(model: Model, threads: int | None) -> dict[str, int]:
+    """ONNX Runtime is asked for those that follow one of its own operators."""
+    skeleton = upgraded(model.skeleton)
+    types = declared_types(_inlined(skeleton))
+    computed = (name for node in skeleton.graph.node for name in node.output)
+    if unknown := [name for name in computed if name and name not in types]:
+        ports = _session(model, threads, _with_outputs(_load(model), unknown)).get_outputs()
+        types |= {port.name: _FLOAT_TYPES[port.type] for port in ports if port.type in _FLOAT_TYPES}
+    return types
 
 
 @contextmanager
@@ -80,7 +147,8 @@ def _onnxruntime(model: Model, threads: int | None) -> Callable[[Feed], Sequence
     return lambda feed: list(session.run(model.output_names, feed))
 
 
-def _session(model: Model, threads: int | None, more_outputs: Sequence[str] = ()) -> Any:
+def _session(model: Model, threads: int | None, changed: onnx.ModelProto | None = None) -> Any:
+    """A session for the model, or for a changed copy of it."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -92,22 +160,22 @@ def _session(model: Model, threads: int | None, more_outputs: Sequence[str] = ()
     # A few runs don't repay a second, packed copy of the weights.
     options.add_session_config_entry("session.disable_prepacking", "1")
     source: str | bytes = str(model.path)
-    if (saturates := may_saturate(model.skeleton)) or more_outputs:
-        proto = onnx.load(model.path, format="protobuf", load_external_data=False)
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in more_outputs)
+    saturates = may_saturate(model.skeleton)
+    if saturates or is_old(model.skeleton) or changed is not None:
+        proto = _load(model) if changed is None else changed
         source = (with_unsigned_weights(proto) if saturates else proto).SerializeToString()
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(model.path.parent))
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def _onnx_reference(model: Model) -> Callable[[Feed], Sequence[Any]]:
+def _onnx_reference(model: Model, proto: onnx.ModelProto) -> Callable[[Feed], Sequence[Any]]:
     from onnx.reference import ReferenceEvaluator
 
     for node in all_nodes(model.skeleton):
         if flaw := _known_flaw(node, model.opset or 0):
             raise ValueError(f"it is known to be wrong on {flaw}")
-    evaluator = ReferenceEvaluator(load_with_weights(model.path))
+    evaluator = ReferenceEvaluator(proto)
     return lambda feed: list(evaluator.run(None, feed))
 
 
@@ -122,4 +190,8 @@ def _known_flaw(node: onnx.NodeProto, opset: int) -> str | None:
         return None if numbers.get("axis") == -1 else f"{node.op_type} before opset 13"
     if node.op_type == "BatchNormalization" and 7 <= opset < 14:
         return "BatchNormalization in opsets 7 to 13"
+    if node.op_type in {"RNN", "GRU", "LSTM"}:
+        has_lengths = len(node.input) > 4 and node.input[4]
+        if has_lengths or numbers.keys() & {"clip", "activations"} or numbers.get("input_forget"):
+            return f"{node.op_type} with clip, activations, input_forget or sequence_lens"
     return None

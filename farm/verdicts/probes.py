@@ -1,4 +1,4 @@
-"""One input put to a reference, and how good a test it makes."""
+"""A probe is one input, the reference's outputs for it, and how good a test they make."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,7 +37,7 @@ class Probe:
         return all(np.isfinite(widened(tensor)).all() for tensor in floats)
 
     @property
-    def alive(self) -> bool:
+    def nonzero(self) -> bool:
         """Whether anything but zeros and empty tensors came out."""
         return any(t.astype(bool).any() for t in tensors_in(list(self.outputs.values())))
 
@@ -85,7 +85,7 @@ def _rounded(value: Value) -> Value:
 
 
 def _change(moved: Value, original: Value) -> float:
-    """Of floats that kept their shape: a flipped index or a lost box has no size to speak of."""
+    """The largest relative change among the float tensors that kept their shape."""
     pairs = zip(tensors_in(moved), tensors_in(original), strict=False)
     return max((compare(a, b, 0).rel_error or 0 for a, b in pairs if not is_exact(b)), default=0.0)
 

@@ -7,12 +7,13 @@ from model_zoo import Array
 
 
 def are_near_ties(
-    actual: Array, expected: Array, operand: Array, axis: int, tolerance: float
+    actual: Array, expected: Array, operand: Array, axis: int, tolerance: float, seen: Array
 ) -> bool:
     """Whether each index picks, from the reference's operand, about the value that it should.
 
     Two values are near when they differ by at most `tolerance` times the larger of them or of the
-    operand's RMS. No index may be out of range or be picked twice.
+    operand's RMS. Where `seen` is true, rounding gave the reference such an index too, and that
+    is enough. No index may be out of range or be picked twice.
     """
     if is_exact(operand) or not operand.size:
         return False
@@ -24,7 +25,7 @@ def are_near_ties(
     if (np.diff(np.sort(ours, axis), axis=axis) == 0).any():
         return False
     values = widened(operand)
-    moved = ours != theirs
+    moved = (ours != theirs) & ~seen.reshape(shape)
     picked, due = (np.take_along_axis(values, at, axis)[moved] for at in (ours, theirs))
     if not (np.isfinite(picked).all() and np.isfinite(due).all()):
         return False

@@ -59,9 +59,19 @@ def test_verify_runs_a_dynamic_model_at_several_shapes_or_at_those_given(farm, n
 
 def test_verify_prints_the_fields_of_a_sweeps_row(farm, net):
     facts = farm("verify", net, *REF, "--precision", "FP16", *JSON).json
-    assert facts.keys() - set(COLUMNS) == {"checks"}
+    assert facts.keys() == {*COLUMNS, "checks"}
+    assert facts["rules_version"] == 2
     assert (facts["precision"], facts["stage"], facts["weak_reference"]) == ("fp16", None, False)
     assert facts["outputs"] == [{"name": "y", "passed": True, "rel_error": facts["rel_error"]}]
+
+
+def test_verify_prints_a_whole_row_under_supervision_and_after_a_refusal(farm, net, tmp_path):
+    supervised = farm("verify", net, *REF, "--timeout", "5m", *JSON).json
+    assert supervised["checks"] == farm("verify", net, *REF, *JSON).json["checks"]
+    model = save(tmp_path / "odd.onnx", "(float[2] x) => (float[2] y) { y = Imagined(x) }")
+    refused = farm("verify", model, *REF, *JSON).json
+    assert supervised.keys() == refused.keys() == {*COLUMNS, "checks"}
+    assert (refused["status"], refused["operator"]) == ("error", "Imagined")
 
 
 def test_an_input_that_has_a_default_can_be_given(farm, tmp_path):

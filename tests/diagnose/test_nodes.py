@@ -36,8 +36,8 @@ def test_fp16s_own_limits_are_told_from_a_wrong_kernel(farm, constant, first, se
         }}
     """
     onnx.save(onnx.parser.parse_model(text), "limits.onnx")
-    command = f"verify limits.onnx --per-node --precision fp16 {ENGINES}:true_half"
-    node = farm(command, code=1)["first_bad_node"]
+    command = "verify limits.onnx --per-node --precision fp16 --tolerance 0.02"
+    node = farm(f"{command} {ENGINES}:true_half", code=1)["first_bad_node"]
     assert (node["name"], node["blame"]) == (name, blame)
 
 

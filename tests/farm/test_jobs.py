@@ -1,9 +1,11 @@
 import importlib.util
 import json
+import os
 import secrets
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -11,7 +13,7 @@ from onnx import TensorProto, helper
 
 import compiler
 import model_zoo
-from farm.jobs import Job, Supervisor, SupervisorLost, machine
+from farm.jobs import Job, Supervisor, SupervisorLost, machine, server
 from farm.jobs.messages import Share
 from tests.environment import need
 from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
@@ -73,7 +75,7 @@ def test_a_pass_carries_its_measurements(run):
 def test_a_crash_has_its_signal_stage_and_last_output(run, fault, stage, signal, log):
     result = run(fault=fault)
     assert (result.status, result.category) == ("crash", "device" if "gpu" in fault else "crash")
-    assert (result.stage, result.signal) == (stage, signal)
+    assert (result.stage, result.signal, result.rules_version) == (stage, signal, 2)
     assert log in result.log
     assert (result.compile_s is not None) == (stage == "run")
     assert run().status == "pass"
@@ -99,6 +101,16 @@ def test_memory_is_capped(run):
 def test_a_full_disk_is_not_the_engines_fault(run):
     result = run(fault="full_disk")
     assert (result.status, result.category) == ("infra", "disk")
+
+
+def test_a_failure_with_a_full_temporary_folder_is_not_the_engines_fault(monkeypatch):
+    failure = {"status": "error", "category": "toolchain", "message": "ld returned 1 exit status"}
+    room = SimpleNamespace(f_files=1000, f_favail=900, f_frsize=4096, f_bavail=1 << 20)
+    monkeypatch.setattr(os, "statvfs", lambda _: room)
+    assert not server._disk_is_full(failure, "")
+    room.f_bavail = 2
+    assert server._disk_is_full(failure, "")
+    assert not server._disk_is_full(failure | {"category": "mismatch"}, "")
 
 
 def test_megabytes_of_bad_text_keep_their_ends(run):

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from farm.verdicts import compare
-from farm.verdicts.packing import pack_study, unpack_study
+from farm.verdicts.caching import pack, unpack
 from farm.verdicts.probes import Probe
 from farm.verdicts.records import Reference
-from farm.verdicts.studies import Study
+from farm.verdicts.reference_runs import ReferenceRun
 
 T = 1e-3
 ONES = np.ones(10_000, np.float32)
@@ -77,7 +77,7 @@ def test_nans_and_infinities_must_coincide(actual, expected):
     assert compare(floats(actual, 1), floats(expected, 1), T).non_finite
 
 
-def test_a_cached_study_keeps_every_kind_of_value():
+def test_a_cached_reference_keeps_every_kind_of_value():
     values = {
         "scalar": np.array(3),
         "text": np.array([["é", ""]], object),
@@ -86,7 +86,7 @@ def test_a_cached_study_keeps_every_kind_of_value():
         "maps": [{1: 0.5}],
         "absent": None,
     }
-    study = Study(Reference.ONNXRUNTIME, [Probe(values, values, 0.25, frozenset("y"))], 0.5)
-    back = unpack_study(pack_study(study))
+    run = ReferenceRun(Reference.ONNXRUNTIME, [Probe(values, values, 0.25, frozenset("y"))], 0.5)
+    back = ReferenceRun.from_data(unpack(pack(run.to_data())))
     assert compare(list(back.probes[0].outputs.values()), list(values.values()), 0).problem is None
     assert (back.spread, back.probes[0].random_outputs) == (0.5, {"y"})

@@ -3,9 +3,9 @@ import pytest
 
 from farm import verdicts
 from farm.verdicts import Reference, engines
-from model_zoo import InputHints, Settings
+from model_zoo import FetchError, InputHints, Settings
 from tests.environment import zoo_data
-from tests.model_zoo.samples import X, fetched, save, save_data, weights
+from tests.model_zoo.samples import NEGATE, RELU, X, fetched, save, save_data, weights
 
 DYNAMIC = "(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Tanh(x) }"
 
@@ -23,7 +23,7 @@ def due(expectation):
     return [list(case.expected.values()) for case in expectation.cases]
 
 
-def test_a_dynamic_model_has_a_telling_pair_and_two_more_shapes(expect):
+def test_a_dynamic_model_has_two_inputs_that_differ_and_two_more_shapes(expect):
     expectation = expect(DYNAMIC)
     assert expectation.reference is Reference.ONNXRUNTIME
     assert (len(expectation.cases), len(expectation.shapes)) == (4, 3)
@@ -36,7 +36,7 @@ def test_a_program_that_ignores_its_input_fails(expect):
     expectation = expect("(float[1, 99] x) => (float[1, 99] y) { y = Sigmoid(x) }")
     verdict = verdicts.judge(expectation, due(expectation)[:1] * 2, "fp16")
     assert (verdict.status, verdict.category) == ("inaccurate", "mismatch")
-    assert [bool(check.problem) for check in verdict.outputs] == [False, True]
+    assert [bool(check.difference.problem) for check in verdict.outputs] == [False, True]
 
 
 def test_other_scales_are_tried_until_the_output_moves(expect):
@@ -49,7 +49,7 @@ def test_inputs_that_give_nans_are_passed_over(expect):
     assert all(np.isfinite(case.expected["y"]).all() for case in expectation.cases)
 
 
-def test_a_reference_is_weak_at_the_precision_at_which_it_does_not_tell(expect):
+def test_a_reference_is_weak_at_the_precision_at_which_it_cannot_tell_inputs_apart(expect):
     graph = "(float[99] x) => (float[99] y) { t = Tanh(x) y = Add(t, bias) }"
     expectation = expect(graph, bias=np.float32(50))
     weak = [verdicts.judge(expectation, due(expectation), p).weak for p in ("fp32", "fp16")]
@@ -66,7 +66,7 @@ def test_each_requested_shape_is_run_and_one_that_cannot_be_is_an_error(expect):
     graph = "(float[N] x) => (float[?, 2] y) { y = Reshape(x, pairs) }"
     pairs = np.array([-1, 2])
     hints = InputHints(shapes=[{"x": (4,)}, {"x": (10,)}])
-    assert expect(graph, hints, pairs=pairs).shapes == [{"x": [4]}, {"x": [10]}]
+    assert expect(graph, hints, pairs=pairs).shapes == ({"x": (4,)}, {"x": (10,)})
     with pytest.raises(verdicts.NoReference, match="Reshape"):
         expect(graph, InputHints(shapes=[{"x": (4,)}, {"x": (5,)}]), pairs=pairs)
 
@@ -105,17 +105,86 @@ def test_types_that_onnx_runtime_cannot_return_go_to_onnx_reference(expect):
     assert expectation.reference is Reference.ONNX_REFERENCE
 
 
-def test_old_opsets_go_to_onnx_reference(expect):
-    expectation = expect("(float[2, 3] x) => (float[2, 3] y) { y = Add(x, x) }", opset=6)
-    assert expectation.reference is Reference.ONNX_REFERENCE
+CUBE, ROW = weights(3, 3, 3), weights(3, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "function"),
+    [
+        (6, "Add<broadcast = 1, axis = 0>(x, row)", lambda x: x + ROW[:, None, None]),
+        (1, "Div<broadcast = 1, axis = 1>(x, row)", lambda x: x / ROW[:, None]),
+        (6, "Mul<broadcast = 1>(x, row)", lambda x: x * ROW),
+        (6, "PRelu(x, row)", lambda x: np.where(x < 0, x * ROW[:, None], x)),
+        (1, "Reshape<shape = [0, 9]>(x)", lambda x: x.reshape(3, 9)),
+        (1, "Concat(x, x)", lambda x: np.concatenate([x, x], 1)),
+        (1, "Relu<consumed_inputs = [0]>(x)", lambda x: np.maximum(x, 0)),
+        (6, "Dropout<is_test = 1>(x)", lambda x: x),
+        (1, "Pad<paddings = [1, 0, 0, 0, 0, 2]>(x)", lambda x: np.pad(x, [(1, 0), (0, 0), (0, 2)])),
+        (
+            3,
+            "Gemm<broadcast = 1>(x, table, row)",
+            lambda x: x.reshape(3, 9) @ CUBE.reshape(9, 3) + ROW,
+        ),
+    ],
+)
+def test_a_model_from_before_opset_7_has_an_outside_reference(expect, opset, node, function):
+    graph = f"(float[3, 3, 3] x) => (float[] y) {{ y = {node} }}"
+    expectation = expect(graph, opset=opset, row=ROW, table=CUBE.reshape(9, 3))
+    case = expectation.cases[0]
+    assert expectation.reference is Reference.ONNXRUNTIME
+    np.testing.assert_allclose(case.expected["y"], function(case.feed["x"]), atol=1e-5)
 
 
 def test_what_onnx_reference_gets_wrong_is_self_checked(expect):
-    graph = "(float[3, 3] x) => (float[3, 3] y) { y = Add<broadcast = 1, axis = 0>(x, b) }"
-    expectation = expect(graph, opset=6, b=np.array([1, 2, 3], np.float32))
-    case = expectation.cases[0]
+    graph = """(float[2, 3, 4] x) => (bfloat16[2, 3, 4] y)
+        { p = MaxPool<kernel_shape = [1], ceil_mode = 1>(x) y = Cast<to = 16>(p) }"""
+    expectation = expect(graph)
     assert expectation.reference is Reference.SELF
-    np.testing.assert_allclose(case.expected["y"], case.feed["x"] + [[1], [2], [3]], atol=1e-6)
+    outputs = due(expectation)
+    assert verdicts.judge(expectation, outputs, "fp32").status == "pass"
+    outputs[0][0] = -outputs[0][0]
+    assert verdicts.judge(expectation, outputs, "fp32").status == "inaccurate"
+
+
+@pytest.mark.parametrize(
+    "node", ["RNN<clip = 0.1,", 'RNN<activations = ["Relu"],', "RNN<", "GRU<clip = 0.1,"]
+)
+def test_recurrent_options_that_onnx_reference_ignores_are_not_put_to_it(expect, node):
+    lengths, gates = ', "", n' * node.endswith("<"), 3 if "GRU" in node else 1
+    graph = f"""(float[2, 3, 4] x) => (float[2, 3, 1, 5] y)
+        {{ y = {node} hidden_size = 5, layout = 1>(x, w, r{lengths}) }}"""
+    constants = {
+        "w": weights(1, 5 * gates, 4),
+        "r": weights(1, 5 * gates, 5),
+        "n": np.int32([3, 1]),
+    }
+    assert expect(graph, **constants).reference is not Reference.ONNX_REFERENCE
+
+
+def test_a_users_own_input_is_not_called_generated(expect):
+    (case,) = expect(NEGATE, InputHints(values={"x": X})).cases
+    assert case.label == "given input 0 (onnxruntime)"
+
+
+def test_a_file_that_is_replaced_leaves_no_reference_under_its_digest(tmp_path, monkeypatch):
+    path, real = save(tmp_path / "model.onnx", NEGATE), engines.open_engine
+
+    def open_the_other_version(*arguments):
+        save(tmp_path / "other.onnx", RELU).replace(path)
+        engine = real(*arguments)
+        save(tmp_path / "other.onnx", NEGATE).replace(path)
+        return engine
+
+    with monkeypatch.context() as patch:
+        patch.setattr("farm.verdicts.expecting.open_engine", open_the_other_version)
+        with pytest.raises(FetchError, match="changed while") as caught:
+            verdicts.expect(fetched(path))
+    assert caught.value.transient
+    case = verdicts.expect(model := fetched(path)).cases[0]
+    np.testing.assert_equal(case.expected["y"], -case.feed["x"])
+    save(path, RELU)
+    with pytest.raises(FetchError, match="changed while"):
+        verdicts.expect(model, hints=InputHints(ranges={"x": (0, 1)}))
 
 
 def test_with_no_reference_each_engines_reason_is_given(expect):
@@ -134,7 +203,10 @@ def test_stored_data_comes_first_and_a_dynamic_model_gains_a_shape(expect, tmp_p
     save_data(tmp_path / "test_data_set_0", [image], [np.tanh(image)])
     expectation = expect(DYNAMIC)
     assert expectation.reference is Reference.STORED
-    assert expectation.shapes == [{"x": [1, 3, 4, 4]}, {"x": [2, 3, 36, 68]}]
+    assert expectation.shapes == ({"x": (1, 3, 4, 4)}, {"x": (2, 3, 36, 68)})
+    first, same_shape, _ = expectation.cases
+    assert same_shape.shapes == first.shapes
+    assert not np.array_equal(same_shape.expected["y"], first.expected["y"])
 
 
 def test_an_output_that_was_not_stored_is_checked_too(expect, tmp_path):
@@ -151,7 +223,8 @@ def test_an_output_that_was_not_stored_is_checked_too(expect, tmp_path):
         (2, 3, "inaccurate"),
         (1, 2, "inaccurate"),
         (2, 2, "pass"),
-        (0.9993, 1.0007, "inaccurate"),
+        (0.9993, 1, "pass"),
+        (0.9993, 1.004, "inaccurate"),
     ],
 )
 def test_stored_data_is_bad_only_when_two_engines_agree_against_it(
@@ -159,7 +232,8 @@ def test_stored_data_is_bad_only_when_two_engines_agree_against_it(
 ):
     save_data(tmp_path / "test_data_set_0", [X], [X * stored])
     expectation = expect("(float[2, 3] x) => (float[2, 3] y) { y = Identity(x) }")
-    assert verdicts.judge(expectation, [[X * ours]], "fp32").status == status
+    outputs = [[case.feed["x"] * (ours if case.stored else 1)] for case in expectation.cases]
+    assert verdicts.judge(expectation, outputs, "fp32").status == status
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -170,8 +244,10 @@ def test_the_zoos_stale_tarball_is_a_bad_reference(precision):
     assert verdicts.judge(expectation, outputs, precision).status == "bad_reference"
 
 
-@pytest.mark.parametrize("name", ["mnist-12-int8", "version-RFB-320", "feastconv*", "gptneox*"])
-def test_zoo_models_that_noise_does_not_move_get_telling_inputs(name):
+@pytest.mark.parametrize(
+    "name", ["mnist-1", "mnist-12-int8", "version-RFB-320", "feastconv*", "gptneox*"]
+)
+def test_zoo_models_that_noise_does_not_move_get_inputs_that_do(name):
     expectation = verdicts.expect(fetched(f"zoo:{name}", Settings(mirror=zoo_data("mirror"))))
     assert expectation.reference is Reference.ONNXRUNTIME
     assert not verdicts.judge(expectation, due(expectation), "fp16").weak

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,8 @@ def stored(tmp_path):
 
     def make(graph, inputs, outputs, **constants):
         save_data(tmp_path / "test_data_set_0", inputs, outputs)
-        return verdicts.expect(fetched(save(tmp_path / "model.onnx", graph, **constants)))
+        expectation = verdicts.expect(fetched(save(tmp_path / "model.onnx", graph, **constants)))
+        return replace(expectation, cases=expectation.cases[:1])
 
     return make
 
@@ -25,7 +28,8 @@ def outcome(expectation, outputs, precision="fp32", tolerance=None):
 def test_the_precision_or_the_user_sets_the_tolerance(stored):
     expectation, off = stored(RELU, [X], [np.maximum(X, 0)]), [np.maximum(X, 0) * 1.01]
     assert outcome(expectation, off, "fp32") == ("inaccurate", Rule.TOLERANCE)
-    assert outcome(expectation, off, "fp16") == ("pass", Rule.TOLERANCE)
+    assert outcome(expectation, [np.maximum(X, 0) * 1.0004], "fp16") == ("pass", Rule.TOLERANCE)
+    assert outcome(expectation, [np.maximum(X, 0) * 1.0004], "fp32")[0] == "inaccurate"
     assert outcome(expectation, off, "fp32", 0.011)[0] == "pass"
     assert outcome(expectation, off, "fp16", 0.009)[0] == "inaccurate"
     assert verdicts.judge(expectation, [off], "fp16").rel_error == pytest.approx(0.01, rel=1e-3)
@@ -37,20 +41,20 @@ def test_nans_and_missing_outputs_fail(stored):
     assert "returned 0" in verdicts.judge(expectation, [[]], "fp16").message
 
 
-def test_a_quantised_model_is_allowed_twice_its_own_sensitivity(stored):
-    # At fp16 2.5001 is 2.5, which rounds to the even 2: a change of 1 in an output of norm 5.
-    x, y = np.array([2.5001, 4], np.float32), np.array([3, 4], np.float32)
-    graph = "(float[2] x) => (float[2] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
-    expectation = stored(graph, [x], [y], s=np.float32(1))
-    assert verdicts.judge(expectation, [[y]], "fp32").tolerance == pytest.approx(0.4)
-    assert outcome(expectation, [y * 1.3]) == ("pass", Rule.QUANTISED)
-    assert outcome(expectation, [y * 1.5])[0] == "inaccurate"
+def test_a_quantised_value_may_change_its_level_only_at_a_boundary(stored):
+    x = np.float32([2.50001, 4, 7, 100.2])
+    graph = "(float[4] x) => (uint8[4] y) { y = QuantizeLinear(x, s) }"
+    expectation = stored(graph, [x], [np.uint8([3, 4, 7, 100])], s=np.float32(1))
+    assert outcome(expectation, [np.uint8([2, 4, 7, 100])]) == ("pass", Rule.ROUNDING)
+    assert outcome(expectation, [np.uint8([1, 4, 7, 100])])[0] == "inaccurate"
+    assert outcome(expectation, [np.uint8([3, 4, 7, 101])])[0] == "inaccurate"
 
 
-def test_a_float_model_is_allowed_nothing_for_its_sensitivity(stored):
+def test_fp32_does_not_excuse_what_only_fp16_would_round(stored):
     x, y = np.array([2.5001, 4], np.float32), np.array([3, 4], np.float32)
     expectation = stored("(float[2] x) => (float[2] y) { y = Round(x) }", [x], [y])
-    assert outcome(expectation, [y * 1.3])[0] == "inaccurate"
+    assert outcome(expectation, [np.float32([2, 4])], "fp32")[0] == "inaccurate"
+    assert outcome(expectation, [np.float32([2, 4])], "fp16")[0] == "pass"
 
 
 SCORES = np.array([[9, 8.999, 5, 4.99, 1]], np.float32)
@@ -145,9 +149,34 @@ def test_rows_must_be_reordered_together(detected):
     assert outcome(expectation, shuffled(outputs), "fp16")[0] == "inaccurate"
 
 
-def test_the_last_detection_may_be_swapped_but_not_lost(detected):
+def test_a_detection_that_rounding_cannot_remove_may_not_be_lost(detected):
     expectation, outputs = detected
-    outputs["boxes"][-1] -= 300
-    assert outcome(expectation, shuffled(outputs)) == ("pass", Rule.DETECTIONS)
     verdict = verdicts.judge(expectation, [[rows[:-1] for rows in outputs.values()]], "fp32")
     assert "39 of its 39 match one of the reference's 40" in verdict.message
+    assert "detection 39" in verdict.message
+
+
+def test_scores_that_are_all_a_little_off_fail(detected):
+    expectation, outputs = detected
+    outputs["scores"] *= 0.997
+    assert outcome(expectation, shuffled(outputs), "fp16")[0] == "inaccurate"
+
+
+def test_a_detector_whose_scores_all_lie_at_the_cut_is_a_weak_reference(stored):
+    graph = """(float[1, 1, 200] x) => (float[?, 4] boxes, float[?] scores) {
+        s = Sigmoid(x) kept = NonMaxSuppression(all, s, most) at = Gather<axis = 1>(kept, two)
+        table = Squeeze(all) flat = Squeeze(s)
+        boxes = Gather(table, at) scores = Gather(flat, at) }"""
+    table = np.arange(200, dtype=np.float32)[:, None] * 20.3 + np.float32([0, 0, 10, 10])
+    x = 1 + np.random.default_rng(0).random((1, 1, 200), np.float32) / 500
+    scores = 1 / (1 + np.exp(-x.ravel()))
+
+    def best(scores):
+        order = np.argsort(-scores.astype(np.float32), kind="stable")[:50]
+        return [table[order], scores[order].astype(np.float32)]
+
+    constants = {"all": table[None], "most": np.array([50]), "two": np.array(2)}
+    expectation = stored(graph, [x], best(scores), **constants)
+    half = verdicts.judge(expectation, [best(scores.astype(np.float16))], "fp16")
+    assert (half.status, half.weak) == ("pass", True)
+    assert outcome(expectation, best(scores.astype(np.float16)), "fp32")[0] == "inaccurate"

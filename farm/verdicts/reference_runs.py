@@ -1,65 +1,96 @@
-"""What a reference engine says about a model: the costly part of a verdict, which is cached."""
+"""Chooses the inputs for a model and runs a reference on them. This is costly, and is cached."""
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from farm.verdicts.comparison import compare
 from farm.verdicts.engines import InvalidInput, Refused, Run
+from farm.verdicts.graph_analysis import detection_outputs, is_quantised, may_be_random
 from farm.verdicts.probes import Probe, probe, spread
-from farm.verdicts.records import TELLING, TOLERANCES, Reference
-from farm.verdicts.traits import detection_outputs, is_quantised, may_be_random
+from farm.verdicts.records import SEPARATION, TOLERANCES, Reference, shapes_of
 from model_zoo import STYLES, DataSet, Feed, InputGenerator, Model, Shape, Style
 
 _SHAPES = 3
 _REFUSALS_PER_SHAPE = 3
-# After this many inputs, a telling pair will do even if it is not steady.
+# A smaller tensor may hold a shape or settings, whose order matters.
+_FEWEST_TO_REARRANGE = 9
+# After this many inputs, a pair whose outputs differ will do even if rounding moves them.
 _PATIENCE = 8
-_OWN_GAP = re.compile(r"implement|support", re.IGNORECASE)
+_LACKS_FEATURE = re.compile(r"implement|support", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Study:
+class ReferenceRun:
     reference: Reference
     probes: Sequence[Probe]
     spread: float | None = None
 
+    def to_data(self) -> list[object]:
+        probes = [[p.feed, p.outputs, p.sensitivity, sorted(p.random_outputs)] for p in self.probes]
+        return [self.reference.value, probes, self.spread]
 
-def study_stored(run: Run, model: Model, data: Sequence[DataSet]) -> tuple[list[Probe], None]:
-    """A probe for each data set and then, for a dynamic model, up to one at another shape."""
+    @classmethod
+    def from_data(cls, data: list[Any]) -> Self:
+        reference, rows, distance = data
+        probes = [Probe(feed, out, moved, frozenset(random)) for feed, out, moved, random in rows]
+        return cls(Reference(reference), probes, distance)
+
+
+def run_stored(run: Run, model: Model, data: Sequence[DataSet]) -> tuple[list[Probe], None]:
+    """A probe for each data set, then for the inputs that the stored data lacks.
+
+    Those are other values at the first shape and, for a dynamic model, another shape.
+    """
     random = may_be_random(model)
     probes = [probe(run, data_set.feed, random) for data_set in data]
-    # An engine that contradicts the stored outputs is no guide at other shapes.
-    trusted = not any(
+    # An engine that contradicts the stored outputs is no guide on other inputs.
+    if any(
         compare(probes[0].outputs[name], stored, TOLERANCES["fp32"]).problem
         for name, stored in data[0].outputs.items()
-    )
-    for feed in other_shapes(model, data) if trusted else ():
-        with suppress(Refused):
-            extra = probe(run, feed, random)
-            if extra.finite and extra.steady:
-                return [*probes, extra], None
+    ):
+        return probes, None
+    for feeds in (_other_values(data), _other_shapes(model, data)):
+        for feed in feeds:
+            with suppress(Refused):
+                extra = probe(run, feed, random)
+                if extra.finite and (extra.steady or is_quantised(model)):
+                    probes.append(extra)
+                    break
     return probes, None
 
 
-def other_shapes(model: Model, data: Sequence[DataSet]) -> list[Feed]:
+def _other_values(data: Sequence[DataSet]) -> list[Feed]:
+    """The first feed with its largest tensor rearranged, so that its values stay valid."""
+    feed = data[0].feed
+    tensors = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
+    if not tensors or any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
+        return []
+    name = max(tensors, key=lambda name: (tensors[name].size, np.unique(tensors[name]).size))
+    if (tensor := tensors[name]).size < _FEWEST_TO_REARRANGE:
+        return []
+    axis = int(np.argmax(tensor.shape))
+    rearranged = (np.roll(tensor, tensor.shape[axis] // 3, axis), np.flip(tensor, axis).copy())
+    return [feed | {name: other} for other in rearranged if not np.array_equal(other, tensor)]
+
+
+def _other_shapes(model: Model, data: Sequence[DataSet]) -> list[Feed]:
     """Feeds that would show a dynamic model at a second shape, if its stored data does not."""
-    shapes = {
-        tuple(getattr(value, "shape", None) for value in data_set.feed.values())
-        for data_set in data
-    }
+    varies = any(shapes_of(other.feed) != shapes_of(data[0].feed) for other in data)
     # Repeating an image repeats its boxes, and exact ties decide which of those are suppressed.
-    if len(shapes) > 1 or detection_outputs(model):
+    if varies or detection_outputs(model):
         return []
     return InputGenerator(model).resized(data[0].feed)
 
 
-def study_generated(
+def run_generated(
     run: Run, model: Model, generator: InputGenerator
 ) -> tuple[list[Probe], float | None]:
-    """Two telling inputs at the first shape that works, then one at each further shape."""
+    """Two inputs with different outputs at the first shape that works, then one at each other."""
     search = _Search(run, generator, may_be_random(model), is_quantised(model))
     requested = generator.requested_shapes()
     remaining = requested.copy() or generator.proposed_shapes()
@@ -67,7 +98,7 @@ def study_generated(
     while True:
         try:
             working = remaining.pop(0)
-            chosen, distance = search.telling(working)
+            chosen, distance = search.best_pair(working)
             break
         except Refused as refusal:
             first_refusal = first_refusal or refusal
@@ -86,8 +117,11 @@ def study_generated(
 
 
 def _blaming_input(refusal: Refused) -> Refused:
-    """A later engine may be lax enough to run invalid inputs, and the compiler would be blamed."""
-    return refusal if _OWN_GAP.search(str(refusal)) else InvalidInput(*refusal.args)
+    """Ends the chain of references unless the engine says that it lacks a feature.
+
+    A later engine may be lax enough to run invalid inputs, and the compiler would be blamed.
+    """
+    return refusal if _LACKS_FEATURE.search(str(refusal)) else InvalidInput(*refusal.args)
 
 
 @dataclass(frozen=True)
@@ -97,7 +131,7 @@ class _Search:
     may_be_random: bool
     quantised: bool
 
-    def telling(
+    def best_pair(
         self, shapes: Mapping[str, Shape]
     ) -> tuple[list[tuple[Style, Probe]], float | None]:
         """The best pair of inputs and their spread; one input if no second is to be had."""
@@ -126,7 +160,7 @@ class _Search:
         probes = []
         for seed, style in enumerate([*styles, *styles], len(STYLES)):
             probes.append(found := self._probe(shapes, style, seed))
-            if found.finite and found.alive and (found.steady or self.quantised):
+            if found.finite and found.nonzero and (found.steady or self.quantised):
                 return found
         return max(probes, key=lambda found: (found.finite, -found.sensitivity))
 
@@ -140,11 +174,11 @@ class _Search:
         steady = self.quantised or (first.steady and second.steady)
         return _Merit(
             finite=first.finite and second.finite,
-            tells_at_fp32=distance >= TELLING * max(TOLERANCES["fp32"], floor),
+            separates_at_fp32=distance >= SEPARATION * max(TOLERANCES["fp32"], floor),
             steady=steady,
-            tells_at_fp16=distance >= TELLING * max(TOLERANCES["fp16"], floor),
-            alive=first.alive and second.alive,
-            calm=0.0 if steady else -sensitivity,
+            separates_at_fp16=distance >= SEPARATION * max(TOLERANCES["fp16"], floor),
+            nonzero=first.nonzero and second.nonzero,
+            steadiness=0.0 if steady else -sensitivity,
             spread=distance,
         )
 
@@ -153,12 +187,16 @@ class _Merit(NamedTuple):
     """How good a pair of inputs is, the most important thing first."""
 
     finite: bool
-    tells_at_fp32: bool
+    separates_at_fp32: bool
     steady: bool
-    tells_at_fp16: bool
-    alive: bool
-    calm: float
+    separates_at_fp16: bool
+    nonzero: bool
+    steadiness: float
     spread: float
 
     def suffices(self, patient: bool) -> bool:
-        return self.finite and self.tells_at_fp16 and (not patient or (self.steady and self.alive))
+        return (
+            self.finite
+            and self.separates_at_fp16
+            and (not patient or (self.steady and self.nonzero))
+        )

@@ -1,4 +1,4 @@
-"""What in a graph calls for another rule than the plain tolerance."""
+"""Finds the operators and types in a graph that decide which rule judges an output."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from model_zoo import Model
+from model_zoo.model import declared_shape
 from model_zoo.skeleton import all_nodes, subgraphs
 
 # DequantizeLinear alone only unpacks weights: no activation is rounded, so nothing is amplified.
@@ -26,6 +27,14 @@ def is_quantised(model: Model) -> bool:
     return any(_QUANTISING.search(str(node.op_type)) for node in all_nodes(model.skeleton))
 
 
+def has_bfloat16(model: Model) -> bool:
+    graph = model.skeleton.graph
+    types = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
+    types |= {tensor.data_type for tensor in graph.initializer}
+    types |= {a.i for node in all_nodes(model.skeleton) for a in node.attribute if a.name == "to"}
+    return onnx.TensorProto.BFLOAT16 in types
+
+
 def may_be_random(model: Model) -> bool:
     return any(
         _RANDOM.search(str(node.op_type)) or (node.op_type == "Dropout" and len(node.input) > 2)
@@ -34,20 +43,34 @@ def may_be_random(model: Model) -> bool:
 
 
 def detection_outputs(model: Model) -> list[str]:
-    """The outputs that depend on a NonMaxSuppression."""
+    """The outputs that depend on a NonMaxSuppression, or on a TopK that selects boxes."""
+    graph = model.skeleton.graph
+    if suppressed := _outputs_after(graph, "NonMaxSuppression"):
+        return [port.name for port in suppressed]
+    selected = _outputs_after(graph, "TopK")
+    return [port.name for port in selected] if any(map(_may_hold_boxes, selected)) else []
+
+
+def _outputs_after(graph: onnx.GraphProto, operator: str) -> list[onnx.ValueInfoProto]:
     after: set[str] = set()
-    for node in model.skeleton.graph.node:
-        if _follows_suppression(node, after):
+
+    def follows(node: onnx.NodeProto) -> bool:
+        inner = (each for body in subgraphs(node) for each in body.node)
+        return (
+            node.op_type == operator or not after.isdisjoint(node.input) or any(map(follows, inner))
+        )
+
+    for node in graph.node:
+        if follows(node):
             after.update(filter(None, node.output))
-    return [name for name in model.output_names if name in after]
+    return [port for port in graph.output if port.name in after]
 
 
-def _follows_suppression(node: onnx.NodeProto, after: set[str]) -> bool:
-    return (
-        node.op_type == "NonMaxSuppression"
-        or not after.isdisjoint(node.input)
-        or any(_follows_suppression(n, after) for graph in subgraphs(node) for n in graph.node)
-    )
+def _may_hold_boxes(port: onnx.ValueInfoProto) -> bool:
+    """Images by detections by four corners, which a score and a class may follow."""
+    shape = declared_shape(port.type) or ()
+    is_float = port.type.tensor_type.elem_type in {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
+    return is_float and len(shape) == 3 and shape[-1] in {4, 6, 7}
 
 
 def ranking_behind(model: Model, output: str) -> Ranking | None:

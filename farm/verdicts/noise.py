@@ -1,0 +1,148 @@
+"""The noise floor: how far the reference's own outputs move when it rounds as the job may.
+
+The reference runs each input several times, rounding every value somewhat more coarsely than the
+job's precision does, and differently each time. Each such run is a sample. The coarser rounding
+makes a few samples enough to show rare events, such as a value that crosses a rounding boundary.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from farm.verdicts import detections
+from farm.verdicts.caching import cached
+from farm.verdicts.comparison import compare, is_exact, tensors_by_name, widened
+from farm.verdicts.detections import DetectionNoise
+from farm.verdicts.engines import Refused, Run, open_rounding_engine
+from farm.verdicts.graph_analysis import detection_outputs, is_quantised
+from farm.verdicts.records import TOLERANCES, Case, Expectation, Outputs, Reference
+from farm.verdicts.rounding import multipliers
+from farm.verdicts.slices import smoothed
+from model_zoo import Array, Feed, Value
+
+# How many of fp32's 24 bits a sample loses. fp16 itself loses 13. At fp32 the loss stands for
+# other orders of summation, Winograd convolution and polynomial approximations.
+_BITS_LOST = {"fp32": 5, "fp16": 13}
+# In a quantised model, one value that changes its level sets off many more.
+_LEAST_BITS_LOST_IF_QUANTISED = 10
+
+RELATIVE_FLOOR = {"fp32": 2e-5, "fp16": 5e-4}
+"""No value's noise is less than this share of the value."""
+
+# Small and discrete outputs have little to average over, so they get more samples.
+_SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 6, 16, 3
+_SMALL_OUTPUT = 256
+_SECONDS_FOR_A_CASE = 30.0
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The noise floor of one case. Tensors are named as `tensors_by_name` names them."""
+
+    floats: Mapping[str, Array] = field(default_factory=dict)
+    """For each element, the most that it moved."""
+
+    integers: Mapping[str, list[Array]] = field(default_factory=dict)
+    """For each element, its lowest and its highest value."""
+
+    shapes: Mapping[str, Array] = field(default_factory=dict)
+    """For each axis of a tensor whose shape depends on rounding, the most that it changed."""
+
+    detections: DetectionNoise | None = None
+
+
+def noise_floor(expectation: Expectation, precision: str) -> list[Noise]:
+    """One for each case. It is empty where no outside reference runs the rounding model."""
+    cases, model = expectation.cases, expectation.model
+    if (reference := expectation.noise_reference) is None:
+        return [Noise()] * len(cases)
+
+    def compute() -> list[dict[str, Any]]:
+        noises = _measure_all(expectation, reference, precision)
+        return [vars(n) | {"detections": n.detections and vars(n.detections)} for n in noises]
+
+    inputs = [precision, [[case.feed, case.expected, case.computed] for case in cases]]
+    return [
+        Noise(**row | {"detections": row["detections"] and DetectionNoise(**row["detections"])})
+        for row in cached(model, expectation.settings, "noise floor", inputs, compute)
+    ]
+
+
+def _measure_all(expectation: Expectation, reference: Reference, precision: str) -> list[Noise]:
+    model = expectation.model
+    try:
+        run = open_rounding_engine(reference, model, expectation.threads)
+    except Refused:
+        return [Noise()] * len(expectation.cases)
+    bits = max(_BITS_LOST[precision], _LEAST_BITS_LOST_IF_QUANTISED * is_quantised(model))
+    listed = detection_outputs(model)
+    discrete = bool(listed) or is_quantised(model)
+    return [
+        _measure(case, _samples(run, case, bits, discrete), listed, RELATIVE_FLOOR[precision])
+        for case in expectation.cases
+    ]
+
+
+def _samples(run: Run, case: Case, bits_lost: int, discrete: bool) -> Iterator[Outputs]:
+    tensors = tensors_by_name(case.expected).values()
+    more = discrete or any(is_exact(tensor) or tensor.size < _SMALL_OUTPUT for tensor in tensors)
+    rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS_FOR_A_CASE
+    for number in range(_MORE_SAMPLES if more else _SAMPLES):
+        if number >= _FEWEST_SAMPLES and time.monotonic() > deadline:
+            return
+        # Equal values are rounded alike, and an engine may or may not keep them equal.
+        feed: Feed = {n: _jittered(v, rng) for n, v in case.feed.items() if number % 2}
+        with suppress(Refused):
+            yield run(case.feed | feed | multipliers(bits_lost, rng))
+
+
+def _jittered(value: Value, rng: np.random.Generator) -> Value:
+    """Moved by the last bit. A small tensor may be a setting, and a whole number is exact."""
+    if not isinstance(value, np.ndarray) or value.dtype != np.float32 or value.size < _SMALL_OUTPUT:
+        return value
+    moved = np.nextafter(value, rng.choice(np.array([-np.inf, np.inf], np.float32), value.shape))
+    return np.where(value == np.rint(value), value, moved)
+
+
+def _measure(case: Case, samples: Iterator[Outputs], listed: list[str], floor: float) -> Noise:
+    own = tensors_by_name(case.computed or case.expected)
+    due = {name: tensor for name, tensor in own.items() if tensor.dtype.kind not in "OSU"}
+    floats: dict[str, Array] = {}
+    integers: dict[str, list[Array]] = {}
+    shapes: dict[str, Array] = {}
+    listed = [name for name in listed if name in due]
+    detected = []
+
+    def add(name: str, tensor: Array) -> None:
+        expected = due[name]
+        if tensor.shape != expected.shape:
+            change = np.abs(np.subtract(tensor.shape, expected.shape))
+            shapes[name] = np.maximum(shapes.get(name, 0), change)
+        elif is_exact(expected):
+            low, high = integers.get(name, (expected, expected))
+            integers[name] = [np.minimum(low, tensor), np.maximum(high, tensor)]
+        else:
+            with np.errstate(all="ignore"):
+                change = np.abs(widened(tensor) - widened(expected))
+            floats[name] = np.maximum(floats.get(name, 0), np.where(np.isfinite(change), change, 0))
+
+    for sample in samples:
+        tensors = tensors_by_name(sample)
+        for name in tensors.keys() & due.keys():
+            if tensors[name].ndim == due[name].ndim:
+                add(name, tensors[name])
+        detected.append({name: tensors[name] for name in listed})
+    # Stored outputs come from a third implementation, whose error the engine is not to answer for.
+    for name, stored in tensors_by_name(case.expected).items():
+        if name in floats and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
+            add(name, stored)
+    for name, noise in floats.items():
+        reference = np.nan_to_num(widened(due[name]))
+        floats[name] = smoothed(np.atleast_1d(noise), np.atleast_1d(reference))
+    expected = {name: due[name] for name in listed}
+    as_sets = detections.measure(expected, detected, floor) if detected else None
+    return Noise(floats, integers, shapes, as_sets)

@@ -1,0 +1,143 @@
+"""A copy of a model that rounds its values, to show how far rounding alone moves the outputs.
+
+A value x becomes `x * m - x * (m - 1)`, where the multiplier m is a whole number near 2**b. The two
+fp32 products are rounded and their difference is exact, so x loses about b of its 24 bits, in a
+direction that depends on m. As in a real narrow type, 0.5 or 255 stays exact. Unlike in one,
+nothing overflows. The multipliers are inputs, so one session serves any precision and any sample.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from model_zoo import Feed
+from model_zoo.skeleton import all_graphs, default_opset, subgraphs
+
+_PREFIX = "farm.rounding"
+
+# A model's own 16-bit values lose at least these many bits, whatever the job's precision.
+_LEAST_BITS_LOST = {TensorProto.FLOAT: 0, TensorProto.FLOAT16: 14, TensorProto.BFLOAT16: 17}
+
+# These only move or select values, so they make no rounding error.
+_EXACT = frozenset({
+    "Abs", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements",
+    "GatherND", "Identity", "If", "Loop", "MaxPool", "Neg", "OneHot", "Pad", "Range", "Relu",
+    "Reshape", "Scan", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose",
+    "Unsqueeze", "Where",
+})  # fmt: skip
+
+# How many leading inputs are data. The others are settings, such as scales and exponents.
+_DATA_INPUTS = {"Pow": 1, "Resize": 1, "Upsample": 1, "NonMaxSuppression": 2}
+
+# The rounding turns an infinity or a mask of -3e38 into NaN, which takes two more nodes to undo.
+# These operators meet neither, and they have the largest tensors.
+_ALWAYS_FINITE = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"})
+_OPSET_OF_WHERE = 9
+
+
+def multipliers(bits_lost: int, rng: np.random.Generator) -> Feed:
+    """The extra inputs of a rounding model, for one sample."""
+    feed: Feed = {}
+    for element, least in _LEAST_BITS_LOST.items():
+        middle = 2 ** max(bits_lost, least)
+        multiplier = rng.integers(middle * 3 // 4, middle * 3 // 2)
+        for name, value in zip(
+            _multiplier_names(element), (multiplier, multiplier - 1), strict=True
+        ):
+            feed[name] = np.array(value, np.float32)
+    return feed
+
+
+def add_rounding(model: onnx.ModelProto, types: Mapping[str, int]) -> None:
+    """Round the operands and results of each node that computes on the model's inputs.
+
+    `types` has the element type of each value. Arithmetic on shapes and constants stays exact.
+    """
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = {port.name for port in model.graph.input} - weights
+    _Rewriter(types, default_opset(model) or 0).rewrite(model.graph, inputs, set())
+    model.graph.input.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ())
+        for element in _LEAST_BITS_LOST
+        for name in _multiplier_names(element)
+    )
+    if default_opset(model) is None:
+        model.opset_import.append(helper.make_opsetid("", 13))
+
+
+def declared_types(skeleton: onnx.ModelProto) -> dict[str, int]:
+    """The element types that ONNX's inference finds. It stops at an operator of another domain."""
+    types: dict[str, int] = {}
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(skeleton)):
+        ports = (*graph.input, *graph.value_info, *graph.output)
+        types |= {port.name: port.type.tensor_type.elem_type for port in ports}
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    return types
+
+
+def _multiplier_names(element: int) -> tuple[str, str]:
+    return f"{_PREFIX}.m{element}", f"{_PREFIX}.m{element}-1"
+
+
+class _Rewriter:
+    def __init__(self, types: Mapping[str, int], opset: int) -> None:
+        self._types = types
+        self._opset = opset
+        self._names: Iterator[str] = (f"{_PREFIX}.{number}" for number in itertools.count())
+
+    def rewrite(self, graph: onnx.GraphProto, variable: set[str], rounded: set[str]) -> None:
+        """`variable` names the values that depend on the input data; `rounded`, those done."""
+        nodes = []
+        for node in graph.node:
+            inner = subgraphs(node)
+            for body in inner:
+                self.rewrite(body, variable | {port.name for port in body.input}, set(rounded))
+            reads_data = node.op_type not in {"Shape", "Size"} and variable.intersection(node.input)
+            if inner or reads_data:
+                variable.update(filter(None, node.output))
+            if reads_data and node.op_type not in _EXACT:
+                nodes += self._with_rounding(node, rounded)
+                continue
+            nodes.append(node)
+            floats = {name for name in node.input if self._is_float(name)}
+            if reads_data and not inner and floats <= rounded:
+                rounded.update(node.output)
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    def _with_rounding(self, node: onnx.NodeProto, rounded: set[str]) -> list[onnx.NodeProto]:
+        guarded = node.op_type not in _ALWAYS_FINITE and self._opset >= _OPSET_OF_WHERE
+        before, after = [], []
+        for position, name in enumerate(node.input[: _DATA_INPUTS.get(node.op_type)]):
+            if self._is_float(name) and name not in rounded:
+                node.input[position] = next(self._names)
+                before += self._round(name, node.input[position], self._types[name], guarded)
+        for position, name in enumerate(node.output):
+            if self._is_float(name):
+                node.output[position] = next(self._names)
+                after += self._round(node.output[position], name, self._types[name], guarded)
+                rounded.add(name)
+        return [*before, node, *after]
+
+    def _is_float(self, name: str) -> bool:
+        return self._types.get(name) in _LEAST_BITS_LOST
+
+    def _round(self, source: str, result: str, element: int, guarded: bool) -> list[onnx.NodeProto]:
+        nodes = []
+
+        def emit(operator: str, *inputs: str, to: int | None = None) -> str:
+            nodes.append(helper.make_node(operator, inputs, [output := next(self._names)], to=to))
+            return output
+
+        narrow = element != TensorProto.FLOAT
+        wide = emit("Cast", source, to=TensorProto.FLOAT) if narrow else source
+        value = emit("Sub", *(emit("Mul", wide, name) for name in _multiplier_names(element)))
+        if guarded:
+            value = emit("Where", emit("IsNaN", value), wide, value)
+        if narrow:
+            emit("Cast", value, to=element)
+        nodes[-1].output[0] = result
+        return nodes

@@ -1,0 +1,158 @@
+"""Faults in a part of an output fail, and the errors of correct engines pass."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from farm import verdicts
+from farm.verdicts.slices import check_floats
+from model_zoo import InputHints
+from reports.signatures import signature_key
+from tests.model_zoo.samples import fetched, save, weights
+
+W = weights(32, 5) / 6
+# Four corners in pixels and a score under 1, in one tensor.
+HEAD = """(float[1, 203, 32] x) => (float[1, 203, 5] y)
+    { h = MatMul(x, w) s = Sigmoid(h) y = Mul(s, scale) }"""
+SCALE = np.float32([640, 480, 640, 480, 1])
+
+
+@pytest.fixture
+def expect(tmp_path):
+    def make(graph, x, **constants):
+        model = fetched(save(tmp_path / "model.onnx", graph, **constants))
+        return verdicts.expect(model, hints=InputHints(values={"x": x}))
+
+    return make
+
+
+def rounded(array, dtype=np.float16):
+    return array.astype(dtype).astype(np.float32)
+
+
+def head(x, precision):
+    store = rounded if precision == "fp16" else np.asarray
+    return store(SCALE / (1 + np.exp(-store(store(x) @ store(W)))))
+
+
+def judged(expectation, output, precision, tolerance=None):
+    return verdicts.judge(expectation, [[output]], precision, tolerance)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("index", "factor", "place"),
+    [
+        (np.s_[..., 4], 0, "slice [0, :, 4]"),
+        (np.s_[..., 4], 0.99, "slice [0, :, 4]"),
+        (np.s_[0, -1], 1.02, "slice [0, 202, "),
+        (np.s_[0, 200:, 4], 0.95, ", 4]; element [0, 20"),
+        (np.s_[0, 77, 4], 0.9, "element [0, 77, 4]"),
+    ],
+)
+def test_a_fault_in_a_small_slice_is_found_and_placed(expect, precision, index, factor, place):
+    expectation = expect(HEAD, x := weights(1, 203, 32), w=W, scale=SCALE)
+    output = head(x, precision)
+    assert judged(expectation, output, precision).status == "pass"
+    output[index] *= factor
+    verdict = judged(expectation, output, precision)
+    assert verdict.status == "inaccurate"
+    assert place in verdict.message
+
+
+def test_a_mismatch_keeps_the_signature_by_which_known_failures_match_it(expect):
+    expectation = expect(HEAD, x := weights(1, 203, 32), w=W, scale=SCALE)
+    message = judged(expectation, head(x, "fp32") * 2, "fp32").message
+    released = (
+        "output 'y' differs from the reference: relative RMS error 1 (limit 0.001), "
+        "largest error 1 (limit 0.01)\non generated input 0 (onnxruntime); 2 of 2 checks failed"
+    )
+    failure = ("model", "inaccurate", "verify", "mismatch")
+    assert signature_key(*failure, message) == signature_key(*failure, released)
+
+
+def test_the_users_tolerance_loosens_slices_too_but_does_not_hide_them(expect):
+    expectation = expect(HEAD, x := weights(1, 203, 32), w=W, scale=SCALE)
+    output = head(x, "fp32") * (1 + 0.01 * weights(1, 203, 5, seed=1))
+    statuses = [judged(expectation, output, "fp32", t).status for t in (None, 0.005, 0.02)]
+    assert statuses == ["inaccurate", "inaccurate", "pass"]
+    output[..., 4] = 0
+    assert judged(expectation, output, "fp32", 0.02).status == "inaccurate"
+
+
+def test_a_class_that_clearly_wins_must_win():
+    expected, noise = np.float32([[0, 3.6, 1, 0]]), np.ones((1, 4))
+    assert check_floats(np.float32([[0, 2.2, 2.1, 0]]), expected, noise).problem is None
+    problem = check_floats(np.float32([[0, 2.1, 2.2, 0]]), expected, noise).problem
+    assert "ranks class 2 first in row 0, but in the reference class 1 clearly wins" in problem
+
+
+def test_a_model_that_amplifies_rounding_is_a_weak_reference_and_not_the_engines_fault(expect):
+    graph = "(float[300] x) => (float[300] y) { a = Add(x, k) y = Sub(a, k) }"
+    expectation = expect(graph, x := weights(300), k=np.float32(1000))
+    verdict = judged(expectation, rounded(x + 1000) - 1000, "fp16")
+    assert (verdict.status, verdict.weak) == ("pass", True)
+    assert judged(expectation, rounded(x + 1000) - 1000, "fp32").status == "inaccurate"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_image_of_bytes_may_differ_only_at_rounding_boundaries(expect, precision):
+    graph = """(float[200, 300] x) => (uint8[200, 300] y)
+        { s = Sigmoid(x) m = Mul(s, k) y = Cast<to = 2>(m) }"""
+    expectation = expect(graph, x := weights(200, 300), k=np.float32(255))
+    shades = 255 / (1 + np.exp(-x))
+    image = (rounded(shades) if precision == "fp16" else shades * (1 + 1e-6)).astype(np.uint8)
+    verdict = judged(expectation, image, precision)
+    assert (verdict.status, verdict.rule) == ("pass", "rounding")
+    assert judged(expectation, np.rint(shades).astype(np.uint8), precision).status == "inaccurate"
+    image[-1] += 1
+    assert "slice [199, :]" in judged(expectation, image, precision).message
+
+
+def test_a_quantised_model_that_takes_only_token_ids_has_a_noise_floor(expect):
+    graph = """(int64[64] x) => (float[64, 48] y) {
+        e = Gather(table, x) t = Tanh(e) q, s, z = DynamicQuantizeLinear(t)
+        p = MatMulInteger(q, w, z) f = Cast<to = 1>(p) y = Mul(f, s) }"""
+    table, w = weights(64, 512), (weights(512, 48) * 30).astype(np.int8)
+    expectation = expect(graph, np.arange(64), table=table, w=w)
+    t = np.tanh(table) * (1 + 1e-5 * weights(64, 512, seed=1))
+    scale = np.ptp(t) / 255
+    zero = np.rint(-t.min() / scale)
+    output = (np.clip(np.rint(t / scale) + zero, 0, 255) - zero) @ w * scale
+    verdict = judged(expectation, output, "fp32")
+    assert (verdict.status, verdict.rule) == ("pass", "quantised")
+    output[:, 7] *= 0.8
+    assert judged(expectation, output, "fp32").status == "inaccurate"
+
+
+def test_a_bf16_model_is_held_to_bf16(expect):
+    graph = "(bfloat16[40, 32] x) => (bfloat16[40, 5] y) { h = MatMul(x, w) y = Mul(h, h) }"
+    x, w = (each.astype(ml_dtypes.bfloat16) for each in (weights(40, 32), W))
+    expectation = expect(graph, x, w=w)
+    output = ((x.astype(np.float32) @ w.astype(np.float32)) ** 2).astype(x.dtype)
+    assert judged(expectation, output, "fp32").status == "pass"
+    output[:, 3] *= 1.5
+    assert judged(expectation, output, "fp32").status == "inaccurate"
+
+
+def test_rounding_leaves_masks_shapes_and_branches_working(expect):
+    graph = """(float[300] x) => (float[600] y) {
+        masked = Add(x, mask) p = Softmax(masked) big = Resize(p, "", two)
+        y = If(yes) <then_branch = a () => (float[600] t) { u = Add(big, k) t = Sub(u, k) },
+                     else_branch = b () => (float[600] e) { e = Neg(big) }> }"""
+    mask = np.where(np.arange(300) % 3, 0, -np.inf).astype(np.float32)
+    constants = {"mask": mask, "two": np.float32([2]), "yes": True, "k": np.float32(0.1)}
+    (noise,) = verdicts.noise_floor(expect(graph, weights(300), **constants), "fp16")
+    assert not noise.shapes
+    assert 1e-5 < np.median(noise.floats["y"]) < 1e-3
+
+
+def test_the_first_node_to_overflow_fp16_is_named_and_a_mask_is_not(expect):
+    graph = """(float[8, 32] x) => (float[8, 5] y) {
+        [masking] m = Add(x, mask) p = Softmax(m) [gain] g = Mul(x, k) s = Add(g, p)
+        r = Relu(s) y = MatMul(r, w) }"""
+    constants = {"mask": np.float32(-1e9), "k": np.float32(6e4), "w": W / 100}
+    expectation = expect(graph, weights(8, 32), **constants)
+    verdict = judged(expectation, np.full((8, 5), np.inf, np.float32), "fp16")
+    assert (verdict.category, verdict.node, verdict.operator) == ("non_finite", "gain", "Mul")
+    assert "Run this model at fp32" in verdict.message
