@@ -66,6 +66,43 @@ class WideVariant:
 
 
 @dataclass(frozen=True)
+class Im2col:
+    """The windows of a convolution, on each spatial axis from the innermost."""
+
+    lower_corner: tuple[int, ...]
+    """Where the first window starts."""
+    upper_corner: tuple[int, ...]
+    """The last place where a window may start, counted from the last element."""
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A view of a buffer of 2-byte elements, from which TMA copies boxes to shared memory.
+
+    Axes start with the innermost, which is dense. A box is 128 bytes along it, and is written with
+    the 128-byte swizzle. Elements outside the view read as zero.
+    """
+
+    buffer: int
+    """Its place among the buffers of the launch."""
+    offset: Dim
+    """In bytes, as the strides are."""
+    sizes: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    """Of each axis but the innermost."""
+    box: tuple[int, ...]
+    """Its size on each axis; with `im2col`, its channels and its windows."""
+    im2col: Im2col | None = None
+
+    @property
+    def open(self) -> tuple[Dim, ...]:
+        """Its dimensions that are not integers. Its launch must have them among its sizes."""
+        every = (self.offset, *self.sizes, *self.strides)
+        return tuple(dim for dim in every if not isinstance(dim, int))
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     buffers: tuple[Buffer, ...]
@@ -78,6 +115,8 @@ class Launch:
     wide: WideVariant | None = None
     limited: tuple[Dim, ...] = ()
     """Sizes that the kernel can hold only in 32 bits. If one reaches 2**31, the run is refused."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """The kernel's first parameters, 128 bytes each. The runtime encodes them for each binding."""
 
 
 STATUS = Buffer(I32, (1,))

@@ -1,11 +1,13 @@
 """NVIDIA's driver, through cuda-bindings."""
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from compiler.errors import Category, Error
-from compiler.runtime.driver import Call, Card, Driver, Handle
+from compiler.plan import TensorMap
+from compiler.runtime.driver import TENSOR_MAP_BYTES, Call, Card, Driver, Handle
 
 _DLPACK_CUDA = 2
 _ORDINAL = 0
@@ -138,6 +140,34 @@ class CudaDriver(Driver):
             doing = f"to give {name} {shared_bytes} bytes of shared memory"
             _check(api.cuFuncSetAttribute(function, limit, shared_bytes), doing)
         return function
+
+    def encode_tensor_map(
+        self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> bytes:
+        api, rank = self._api, len(sizes)
+        tensor = (
+            api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            rank,
+            address,
+            [api.cuuint64_t(size) for size in sizes],
+            [api.cuuint64_t(stride) for stride in strides],
+        )
+        modes = (
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if windows := tensor_map.im2col:
+            corners = windows.lower_corner, windows.upper_corner
+            steps = [api.cuuint32_t(step) for step in (1, *windows.strides, 1)]
+            encoded = api.cuTensorMapEncodeIm2col(*tensor, *corners, *tensor_map.box, steps, *modes)
+        else:
+            box = [api.cuuint32_t(size) for size in tensor_map.box]
+            encoded = api.cuTensorMapEncodeTiled(*tensor, box, [api.cuuint32_t(1)] * rank, *modes)
+        return ctypes.string_at(
+            _check(encoded, "to encode a tensor map").getPtr(), TENSOR_MAP_BYTES
+        )
 
     def launch(self, call: Call, blocks: int) -> None:
         returned = self._api.cuLaunchKernel(

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from compiler.errors import Category, Error
+from compiler.plan import TensorMap
+
+TENSOR_MAP_BYTES = 128
+
 Handle: TypeAlias = Any
 """A module, function, graph or event. Only the driver that made it looks inside."""
 
@@ -28,9 +33,11 @@ class Call:
     threads: int
     shared_bytes: int
     parameters: int
-    """The host address of `count` pointers, each to an 8-byte argument: `kernelParams`. The
-    arguments change once `launch` or `record` has returned."""
+    """The host address of `count` pointers, each to an argument: `kernelParams`. The arguments
+    change once `launch` or `record` has returned."""
     count: int
+    tensor_maps: int = 0
+    """So many of the first arguments are tensor maps. Each of the others is 8 bytes."""
 
 
 class Driver(ABC):
@@ -104,6 +111,12 @@ class Driver(ABC):
     @abstractmethod
     def function(self, module: Handle, name: str, shared_bytes: int) -> Handle:
         """A kernel, made ready to launch with that much dynamic shared memory."""
+
+    def encode_tensor_map(
+        self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> bytes:
+        """The kernel argument for `tensor_map`, given the values of its dimensions."""
+        raise Error(Category.DEVICE, "this GPU has no tensor memory accelerator")
 
     @abstractmethod
     def launch(self, call: Call, blocks: int) -> None: ...

@@ -26,6 +26,7 @@ from compiler.runtime.device import (
     word_offsets,
 )
 from compiler.runtime.driver import Call, Driver, Handle
+from compiler.runtime.tensor_maps import TensorMapParameter
 from compiler.toolchains.toolchain import CodeObject
 
 _STAGING_BYTES = 64 << 10
@@ -131,21 +132,26 @@ class _GpuRoutine(Routine):
         offsets = word_offsets(launches)
         self._words = array("q", [0]) * offsets[-1]
         first = self._words.buffer_info()[0]
-        self._pointers = array("q", range(first, first + 8 * offsets[-1], 8))
-        pointers = self._pointers.buffer_info()[0]
+        self._pointers: list[array[int]] = []
+        self._tensor_maps: list[TensorMapParameter] = []
         self._calls: list[tuple[Call, int]] = []
         for launch, function, (start, end) in zip(
             launches, functions, itertools.pairwise(offsets), strict=True
         ):
+            maps = [TensorMapParameter(gpu.driver, launch, m, start) for m in launch.tensor_maps]
+            pointers = array("q", [each.address for each in maps])
+            pointers.extend(range(first + 8 * (start + 1), first + 8 * end, 8))
+            self._tensor_maps += maps
+            self._pointers.append(pointers)
             threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
-            call = Call(
-                function, threads, shared_bytes, pointers + 8 * (start + 1), end - start - 1
-            )
+            call = Call(function, threads, shared_bytes, *pointers.buffer_info(), len(maps))
             self._calls.append((call, start))
 
     def launches(self, words: Words) -> list[tuple[Call, int]]:
         """Those that have any blocks. They are valid until the next call of this."""
         memoryview(self._words)[:] = memoryview(words)
+        for tensor_map in self._tensor_maps:
+            tensor_map.update(words)
         return [(call, words[at]) for call, at in self._calls if words[at] > 0]
 
     def bind(self, words: Words) -> Callable[[], object]:

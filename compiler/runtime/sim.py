@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -11,13 +12,15 @@ from functools import cache
 
 from compiler.errors import Category, Error
 from compiler.hardware.architectures import Architecture
-from compiler.plan import STATUS, Launch, LaunchSequence
-from compiler.runtime.driver import Call, Driver, Handle
+from compiler.plan import STATUS, Im2col, Launch, LaunchSequence, TensorMap
+from compiler.runtime.driver import TENSOR_MAP_BYTES, Call, Driver, Handle
 from compiler.runtime.gpu import Gpu
 from compiler.runtime.library import function_address, load_library, unload_library
 from compiler.toolchains.simulator import runtime_image
 
 _DLPACK_EXTENSION_DEVICE = 12
+_CORNER_LIMITS = {3: 1 << 15, 4: 1 << 7, 5: 1 << 4}
+"""For an im2col tensor map of each rank."""
 
 # The library's state is global: all simulated cards share one memory and take turns.
 _LOCK = threading.RLock()
@@ -67,7 +70,8 @@ class _Launch:
     @classmethod
     def capture(cls, call: Call, blocks: int) -> "_Launch":
         pointers = (ctypes.c_size_t * call.count).from_address(call.parameters)
-        return cls(call, blocks, b"".join(ctypes.string_at(each, 8) for each in pointers))
+        sizes = [TENSOR_MAP_BYTES if i < call.tensor_maps else 8 for i in range(call.count)]
+        return cls(call, blocks, b"".join(map(ctypes.string_at, pointers, sizes)))
 
 
 class SimDriver(Driver):
@@ -150,13 +154,47 @@ class SimDriver(Driver):
             )
         return _Function(name, function_address(module, f"{name}_entry"))
 
+    def encode_tensor_map(
+        self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]
+    ) -> bytes:
+        """As `TensorMap` in `kernels/sim/interface.h`, within the limits of NVIDIA's driver."""
+        windows = tensor_map.im2col or Im2col((), (), ())
+        corners = (*windows.lower_corner, *windows.upper_corner)
+        requirements = {
+            "a size is not positive": min(sizes) > 0,
+            "it is not aligned to 16 bytes": all(n % 16 == 0 for n in (address, *strides)),
+            "a stride is out of range": all(0 <= stride < 2**40 for stride in strides),
+            "its box is out of range": tensor_map.box[0] == 64 and max(tensor_map.box) <= 256,
+            "a window's stride is over 8": all(stride <= 8 for stride in windows.strides),
+            "a corner is out of range": all(
+                -_CORNER_LIMITS[len(sizes)] <= at < _CORNER_LIMITS[len(sizes)] for at in corners
+            ),
+        }
+        for problem, is_met in requirements.items():
+            if not is_met:
+                raise Error(Category.DEVICE, f"cannot encode a tensor map: {problem}")
+
+        def padded(values: Sequence[int], count: int) -> list[int]:
+            return [*values, *[0] * (count - len(values))]
+
+        return struct.pack(
+            "5Q21i4x",
+            *padded([address, *strides], 5),
+            *(len(sizes), tensor_map.im2col is not None),
+            *padded(sizes, 5),
+            *padded(tensor_map.box, 5),
+            *padded(windows.lower_corner, 3),
+            *padded(windows.upper_corner, 3),
+            *padded(windows.strides, 3),
+        )
+
     def launch(self, call: Call, blocks: int) -> None:
         self._run(_Launch.capture(call, blocks))
 
     def _run(self, launch: _Launch) -> None:
         call = launch.call
         sizes = (launch.blocks, call.threads, call.shared_bytes)
-        count, extents = call.count, 0
+        count, extents = len(launch.arguments) // 8, 0
         if self._with_extents:
             extents = memoryview(launch.arguments).cast("q")[-1]
             count -= 2 * extents + 1

@@ -78,19 +78,24 @@ template <int N, int... I> struct Count : Count<N - 1, N - 1, I...> {};
 template <int... I> struct Count<0, I...> : Indices<I...> {};
 
 template <class... Parameters> struct Signature {
-  static_assert(((sizeof(Parameters) == 8) && ...), "every parameter of a kernel is 8 bytes");
+  static constexpr int WORDS = (0 + ... + (sizeof(Parameters) / 8));
+  static constexpr int TENSOR_MAPS = (0 + ... + __is_same(Parameters, TensorMap));
+  static_assert(((sizeof(Parameters) == 8 || __is_same(Parameters, TensorMap)) && ...),
+                "a kernel's parameters are tensor maps, and then others of 8 bytes");
 
   template <int... I> FARM_UNCHECKED static void call(void (*kernel)(), const u64* arguments,
                                                       Indices<I...>) {
-    reinterpret_cast<void (*)(Parameters...)>(kernel)(
-        __builtin_bit_cast(Parameters, arguments[I])...);
+    reinterpret_cast<void (*)(Parameters...)>(kernel)(*reinterpret_cast<const Parameters*>(
+        arguments + I + (I < TENSOR_MAPS ? I : TENSOR_MAPS) * (sizeof(TensorMap) / 8 - 1))...);
   }
   FARM_UNCHECKED static void run(void (*kernel)(), const u64* arguments) {
     call(kernel, arguments, Count<sizeof...(Parameters)>{});
   }
-  static constexpr int count = sizeof...(Parameters);
 };
 template <class... Parameters> Signature<Parameters...> signature(void (*)(Parameters...));
+
+// CLUSTER_KERNEL specialises this.
+template <class Kernel> constexpr int CLUSTER_BLOCKS = 1;
 
 } // namespace sim
 
@@ -101,7 +106,8 @@ inline float fast_reciprocal(float x) { return sim::flush_subnormal(1 / sim::flu
 #define FARM_ENTRY(name)                                                                           \
   extern "C" __attribute__((visibility("default"))) const sim::Entry name##_entry = {              \
       decltype(sim::signature(name))::run, reinterpret_cast<void (*)()>(name),                     \
-      decltype(sim::signature(name))::count, WAVE};
+      decltype(sim::signature(name))::WORDS, decltype(sim::signature(name))::TENSOR_MAPS, WAVE,    \
+      sim::CLUSTER_BLOCKS<struct name##_tag>};
 
 // -fsanitize=thread makes the compiler call these before every access to memory that is not a
 // plain local variable. The sanitizer's own library is not linked.

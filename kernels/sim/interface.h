@@ -9,9 +9,22 @@ namespace sim {
 struct Entry {
   void (*run)(void (*kernel)(), const u64* arguments);
   void (*kernel)();
-  int arguments;
+  int words;       // of all its parameters
+  int tensor_maps; // Its first parameters are these.
   int wave;
+  int cluster; // blocks in each
 };
+
+// As `compiler/runtime/sim.py` encodes it. Axes start with the innermost.
+struct TensorMap {
+  u64 address;
+  u64 strides[4]; // in bytes, from axis 1 on
+  int rank, is_im2col;
+  int sizes[5];
+  int box[5]; // for im2col: channels and pixels
+  int lower_corner[3], upper_corner[3], window_strides[3];
+};
+static_assert(sizeof(TensorMap) == 128);
 
 #pragma GCC visibility push(default)
 
@@ -50,6 +63,15 @@ void wgmma_m64k16_from_registers(int n, float* sums, const isa::Words<4>* a, u64
                                  bool is_b_transposed);
 void wgmma_commit_group();
 void wgmma_wait_group(int pending);
+
+void cluster_barrier();
+void setmaxnreg(int registers);
+void mbarrier_init(u64* barrier, int arrivals);
+void mbarrier_arrive_expect_tx(u64* barrier, int bytes);
+void mbarrier_arrive_at(u64* barrier, int rank);
+void mbarrier_wait(u64* barrier, int parity);
+void tma_load(void* to, const TensorMap& map, u64* barrier, int blocks, int rank, const int* at,
+              const u16* tap);
 
 void cp_async_16(void* shared, const void* global, int source_bytes);
 void cp_async_commit_group();

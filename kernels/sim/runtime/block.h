@@ -1,5 +1,5 @@
-// Runs one block. Each thread is a fiber, and the lanes of a wave take turns from one wave
-// instruction to the next. A wave gets all the way to a barrier before the next wave starts.
+// The threads of a cluster of blocks, which is usually a single block. Each thread is a fiber, and
+// the lanes of a wave take turns from one wave instruction to the next.
 #pragma once
 
 #include <csetjmp>
@@ -14,7 +14,8 @@
 
 namespace sim {
 
-constexpr int MAX_THREADS = 1024;
+constexpr int MAX_THREADS = 1024, MAX_CLUSTER = 2; // The threads are a whole cluster's.
+constexpr int MAX_SHARED_BYTES = 256 << 10;
 constexpr std::size_t STACK_BYTES = 256 << 10;
 
 struct Thread;
@@ -22,15 +23,18 @@ struct Thread;
 struct Instruction {
   const char* name;
   void (*execute)(Thread* lanes);
+  bool (*is_ready)(Thread* lanes); // for one that may have to wait for other waves
 };
 
 constexpr Instruction BARRIER = {"a barrier", nullptr};
+constexpr Instruction CLUSTER_BARRIER = {"a cluster barrier", nullptr};
 constexpr Instruction END = {"the end of the kernel", nullptr};
 
 struct Thread {
   Fiber fiber;
   int index;
-  const Instruction* waits_at;
+  int rank;                    // of its block in the cluster
+  const Instruction* waits_at; // null if it is free to run
   void* operands;   // of a wave instruction
   const char* file; // of a barrier
   int line;
@@ -41,7 +45,8 @@ struct Launch {
   const u64* arguments;
   int blocks;
   int threads;
-  int block;
+  int cluster;     // blocks in each
+  int first_block; // of the cluster that is running
 };
 
 static Launch launch;
@@ -56,7 +61,7 @@ static char fault[512];
 
 // Ends the launch. Nothing on a fiber's stack has a destructor.
 [[noreturn]] __attribute__((format(printf, 1, 2), cold)) static void trap(const char* format, ...) {
-  int used = snprintf(fault, sizeof fault, "thread %d of block %d ", current->index, launch.block);
+  int used = snprintf(fault, sizeof fault, "thread %d of block %d ", current->index, block_index());
   va_list values;
   va_start(values, format);
   vsnprintf(fault + used, sizeof fault - used, format, values);
@@ -74,7 +79,9 @@ static bool map_stacks() {
   return true;
 }
 
-static char* stack_of(const Thread& thread) { return stacks + thread.index * STACK_BYTES; }
+static char* stack_of(const Thread& thread) { return stacks + (&thread - threads) * STACK_BYTES; }
+
+static Thread* block_threads(int rank) { return threads + rank * launch.threads; }
 
 static void wait_at(const Instruction& instruction, void* operands = nullptr) {
   Thread* self = current;
@@ -112,43 +119,36 @@ static void require_convergence(Thread& thread, const Thread& other) {
   trap("diverges: it is at %s while thread %d is at %s", places[0], other.index, places[1]);
 }
 
-// Runs a wave until it is at a barrier or has ended.
-static void run_wave(Thread* lanes, int count) {
+// Runs a wave until it has to wait for others or has ended. Returns whether it moved at all.
+static bool run_wave(Thread* lanes, int count) {
   wave_end = lanes + count;
-  while (true) {
+  for (bool moved = false;; moved = true) {
+    current = lanes;
+    if (const Instruction* at = lanes->waits_at) {
+      if (!at->execute || (at->is_ready && !at->is_ready(lanes))) return moved;
+      if (count < launch.entry->wave)
+        trap("is at %s with %d of its wave's %d lanes", at->name, count, launch.entry->wave);
+      at->execute(lanes);
+    }
     current = lanes;
     scheduler.switch_to(lanes->fiber);
     for (int lane = 1; lane < count; lane++) require_convergence(lanes[lane], lanes[0]);
-    const Instruction& instruction = *lanes->waits_at;
-    if (!instruction.execute) return;
-    if (count < launch.entry->wave)
-      trap("is at %s with %d of its wave's %d lanes", instruction.name, count, launch.entry->wave);
-    instruction.execute(lanes);
   }
 }
 
 static void start_threads() {
-  for (int i = 0; i < launch.threads; i++) {
-    threads[i].index = i;
+  for (int i = 0; i < launch.cluster * launch.threads; i++) {
+    threads[i].index = i % launch.threads;
+    threads[i].rank = i / launch.threads;
+    threads[i].waits_at = nullptr;
     // Equal offsets would put the tops of all stacks in the same few cache sets.
     std::size_t stagger = i % 64 * 448;
     threads[i].fiber.prepare(stack_of(threads[i]), STACK_BYTES - stagger, thread_body);
   }
 }
 
-// Runs every thread up to the next barrier. Returns false once they have ended.
-static bool run_to_barrier() {
-  int wave = launch.entry->wave;
-  for (int first = 0; first < launch.threads; first += wave) {
-    int left = launch.threads - first;
-    run_wave(threads + first, left < wave ? left : wave);
-    require_convergence(threads[first], threads[0]);
-  }
-  return threads[0].waits_at == &BARRIER;
-}
-
 int thread_index() { return current->index; }
-int block_index() { return launch.block; }
+int block_index() { return launch.first_block + current->rank; }
 int block_count() { return launch.blocks; }
 
 void barrier(const char* file, int line) {
@@ -156,5 +156,7 @@ void barrier(const char* file, int line) {
   current->line = line;
   wait_at(BARRIER);
 }
+
+void cluster_barrier() { wait_at(CLUSTER_BARRIER); }
 
 } // namespace sim

@@ -20,7 +20,8 @@ struct CopyQueue {
 static CopyQueue copy_queues[MAX_THREADS];
 
 static void forget_copies() {
-  for (int i = 0; i < launch.threads; i++) copy_queues[i].pending.clear(), copy_queues[i].groups = 0;
+  for (int i = 0; i < launch.cluster * launch.threads; i++)
+    copy_queues[i].pending.clear(), copy_queues[i].groups = 0;
 }
 
 void cp_async_16(void* destination, const void* source, int source_bytes) {
@@ -28,14 +29,14 @@ void cp_async_16(void* destination, const void* source, int source_bytes) {
   if (!is_shared(destination, 16)) trap("gives cp.async a destination outside shared memory");
   if (source_bytes) check<16, Access::read>(source);
   memset(destination, POISON, 16);
-  CopyQueue& queue = copy_queues[current->index];
+  CopyQueue& queue = copy_queues[current - threads];
   queue.pending.push_back({destination, source, source_bytes, queue.groups});
 }
 
-void cp_async_commit_group() { copy_queues[current->index].groups++; }
+void cp_async_commit_group() { copy_queues[current - threads].groups++; }
 
 void cp_async_wait_group(int pending) {
-  CopyQueue& queue = copy_queues[current->index];
+  CopyQueue& queue = copy_queues[current - threads];
   auto copy = queue.pending.begin();
   for (; copy != queue.pending.end() && copy->group < queue.groups - pending; ++copy) {
     check<16, Access::write>(copy->destination);

@@ -14,8 +14,9 @@ template <class Operands> static Operands& operands_of(const Thread& lane) {
 }
 
 // Waits for the other lanes, and returns this lane's operands with their results filled in.
-template <class Operands> static Operands issue(Operands operands) {
-  static constexpr Instruction instruction = {Operands::NAME, Operands::execute};
+template <class Operands, bool (*IS_READY)(Thread*) = nullptr>
+static Operands issue(Operands operands) {
+  static constexpr Instruction instruction = {Operands::NAME, Operands::execute, IS_READY};
   wait_at(instruction, &operands);
   return operands;
 }

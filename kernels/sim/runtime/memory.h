@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "sim/runtime/block.h"
+#include "sim/runtime/clocks.h"
 #include "sim/runtime/sparse.h"
 
 namespace sim {
@@ -14,7 +14,6 @@ namespace sim {
 // All ones is a NaN in every floating-point type.
 constexpr int POISON = 0xff;
 constexpr u64 ALIGNMENT = 256;
-constexpr int MAX_SHARED_BYTES = 256 << 10;
 
 // Memory that a kernel may touch. A read may go on to the next multiple of ALIGNMENT, and an atomic
 // update to the end of its word.
@@ -78,8 +77,9 @@ static Region region_at(u64 address, int argument = -1) {
 // A kernel gets its buffers; or without extents, the allocations that its arguments point into.
 static void grant_regions(const Extent* extents, int count) {
   regions.clear();
-  for (int i = 0; i < (count ? count : launch.entry->arguments); i++) {
-    u64 address = launch.arguments[i];
+  int first = launch.entry->tensor_maps * sizeof(TensorMap) / 8;
+  for (int i = 0; i < (count ? count : launch.entry->words - first); i++) {
+    u64 address = launch.arguments[first + i];
     Region whole = region_at(address, i);
     if (!whole.readable) continue;
     if (!count) {
@@ -113,10 +113,17 @@ static bool grant_constants(u64 address) {
 // For each byte of shared memory, who has read it and who has written it since the last barrier.
 enum Mark : u16 { NOBODY = 0, SEVERAL = 0x7fff, ATOMICALLY = 0x8000 }; // else the thread, plus 1
 
-alignas(1024) static char shared[MAX_SHARED_BYTES];
-static u16 readers[MAX_SHARED_BYTES];
-static u16 writers[MAX_SHARED_BYTES];
+alignas(1024) static char shared_of[MAX_CLUSTER][MAX_SHARED_BYTES];
+static u16 readers_of[MAX_CLUSTER][MAX_SHARED_BYTES], writers_of[MAX_CLUSTER][MAX_SHARED_BYTES];
 static u64 shared_bytes;
+
+// Those of the block that is running.
+static char* shared;
+static u16 *readers, *writers;
+
+static void enter_block(int rank) {
+  shared = shared_of[rank], readers = readers_of[rank], writers = writers_of[rank];
+}
 
 char* shared_memory() { return shared; }
 
@@ -197,10 +204,10 @@ __attribute__((always_inline)) inline void check_access(const void* pointer, u64
   if (address % alignment)
     trap("is misaligned: it %s %llu bytes at %llu past a multiple of that", verb(access), bytes,
          address % alignment);
-  if (is_shared(pointer, bytes))
-    mark_shared(static_cast<const char*>(pointer) - shared, bytes, access, current->index + 1);
-  else
-    check_global(address, bytes, access);
+  if (!is_shared(pointer, bytes)) return check_global(address, bytes, access);
+  u64 offset = static_cast<const char*>(pointer) - shared;
+  mark_shared(offset, bytes, access, current->index + 1);
+  if (clocks_run) note_use(offset);
 }
 
 template <int Bytes, Access How> void check(const void* address) {

@@ -6,7 +6,7 @@
 #include <pthread.h>
 
 #include "sim/runtime/copies.h"
-#include "sim/runtime/instructions.h"
+#include "sim/runtime/tma.h"
 #include "sim/runtime/warpgroups.h"
 
 namespace sim {
@@ -51,16 +51,65 @@ private:
   static inline char handler_stack[128 << 10];
 };
 
+// The instruction at which all of these threads wait, or null if one of their waves may yet be
+// released by another block.
+static const Instruction* meeting_point(Thread* first, int count) {
+  for (int i = 0; i < count; i += launch.entry->wave)
+    if (first[i].waits_at->execute) return nullptr;
+  for (int i = 0; i < count; i += launch.entry->wave) require_convergence(first[i], *first);
+  return first->waits_at;
+}
+
+static void pass_barrier(Thread* first, int count) {
+  for (int i = 0; i < count; i += launch.threads) {
+    enter_block(first[i].rank);
+    forget_shared_accesses();
+  }
+  join_clocks(first, count);
+  for (int i = 0; i < count; i++) first[i].waits_at = nullptr;
+}
+
+// Each wave goes as far as it can before the next one starts. Returns whether any moved.
+static bool run_block(int rank) {
+  Thread* block = block_threads(rank);
+  enter_block(rank);
+  bool moved = false;
+  for (int first = 0; first < launch.threads; first += launch.entry->wave)
+    moved |= run_wave(block + first, std::min(launch.threads - first, launch.entry->wave));
+  if (meeting_point(block, launch.threads) == &BARRIER) pass_barrier(block, launch.threads);
+  return moved;
+}
+
+static void run_cluster() {
+  int count = launch.cluster * launch.threads;
+  while (true) {
+    bool moved = false;
+    for (int rank = 0; rank < launch.cluster; rank++) moved |= run_block(rank);
+    if (moved) continue;
+    const Instruction* point = meeting_point(threads, count);
+    if (point == &END) return require_remote_accesses_awaited();
+    if (!point) {
+      for (current = threads; !current->waits_at->execute;) current++;
+      trap("is deadlocked: it waits at %s, and no wave can move", current->waits_at->name);
+    }
+    pass_barrier(threads, count);
+  }
+}
+
 // A GPU promises no order. Going backwards shows up a kernel that counts on the obvious one.
 static void run_blocks() {
-  for (launch.block = launch.blocks - 1; launch.block >= 0; launch.block--) {
-    if (is_skipped(launch.block, launch.blocks)) continue;
-    memset(shared, POISON, shared_bytes);
+  for (launch.first_block = launch.blocks; (launch.first_block -= launch.cluster) >= 0;) {
+    if (is_skipped(launch.first_block / launch.cluster, launch.blocks / launch.cluster)) continue;
+    for (int rank = 0; rank < launch.cluster; rank++) {
+      enter_block(rank);
+      memset(shared, POISON, shared_bytes);
+      forget_shared_accesses();
+    }
     forget_copies();
     forget_products();
+    forget_mbarriers();
     start_threads();
-    do forget_shared_accesses();
-    while (run_to_barrier());
+    run_cluster();
   }
 }
 
@@ -79,16 +128,19 @@ bool farm_sim_is_allocated(u64 address, u64 bytes) {
   return sim::region_at(address).allows(address, bytes, sim::Access::write);
 }
 
-// After the `count` arguments come the extents of the first few, which are the buffers.
+// The arguments are `count` words: the tensor maps, the buffers and the sizes. After them come the
+// extents of the buffers.
 // Returns what went wrong, or null. The text lasts until the next launch.
 const char* farm_sim_launch(const sim::Entry* entry, int blocks, int threads, int shared_bytes,
                             const u64* arguments, int count, int extents) {
-  if (count != entry->arguments) return "the number of arguments is not the kernel's";
-  if (blocks < 1 || threads < 1 || threads > sim::MAX_THREADS || shared_bytes < 0 ||
+  if (count != entry->words) return "the number of arguments is not the kernel's";
+  if (blocks < 1 || threads < 1 || threads * entry->cluster > sim::MAX_THREADS ||
+      entry->cluster > sim::MAX_CLUSTER || shared_bytes < 0 ||
       shared_bytes > sim::MAX_SHARED_BYTES)
     return "the launch is outside the limits of any GPU";
+  if (blocks % entry->cluster) return "the blocks do not make whole clusters";
   if (!sim::map_stacks()) return "there is no memory for the threads' stacks";
-  sim::launch = {entry, arguments, blocks, threads, 0};
+  sim::launch = {entry, arguments, blocks, threads, entry->cluster, 0};
   sim::shared_bytes = shared_bytes;
   sim::grant_regions(reinterpret_cast<const sim::Extent*>(arguments + count), extents);
   sim::SignalGuard guard;

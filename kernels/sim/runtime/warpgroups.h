@@ -32,6 +32,7 @@ public:
       if (offset + 16 > shared_bytes)
         trap_bounds(reinterpret_cast<u64>(shared) + offset, 16, Access::read);
       mark_shared(offset, 16, Access::read, SEVERAL);
+      if (clocks_run) note_use(offset, to != nullptr);
       auto halves = reinterpret_cast<const u16*>(shared + offset);
       for (int i = 0; to && i < 8; i++)
         to[is_transposed_ ? k * step + i - row % 8 : (chunk * 8 + i) * step] =
@@ -89,10 +90,11 @@ struct ProductQueue {
 
 static ProductQueue product_queues[MAX_THREADS / 32];
 
-static ProductQueue& products_of(const Thread& thread) { return product_queues[thread.index / 32]; }
+static ProductQueue& products_of(const Thread& thread) { return product_queues[wave_number(thread)]; }
 
 static void forget_products() {
-  for (int first = 0; first < launch.threads; first += 32) product_queues[first / 32] = {};
+  for (int first = 0; first < launch.cluster * launch.threads; first += 32)
+    product_queues[first / 32] = {};
 }
 
 struct IssueProduct {

@@ -25,7 +25,7 @@ class Module:
         with driver:
             self.handle = driver.load(code.image)
 
-    def run(self, name, *arguments, threads, blocks=1, shared_bytes=0):
+    def run(self, name, *arguments, threads, blocks=1, shared_bytes=0, tensor_maps=()):
         """Arrays go to the device, and are updated in place afterwards."""
         driver = self.driver
         arrays = {at: each for at, each in enumerate(arguments) if isinstance(each, np.ndarray)}
@@ -34,9 +34,15 @@ class Module:
             for at, each in arrays.items():
                 driver.upload(addresses[at], each.ctypes.data, each.nbytes)
             words = [ctypes.c_int64(addresses.get(at, each)) for at, each in enumerate(arguments)]
+            encoded = [
+                driver.encode_tensor_map(m, addresses[m.buffer] + m.offset, m.sizes, m.strides)
+                for m in tensor_maps
+            ]
+            words[:0] = map(ctypes.create_string_buffer, encoded)
             pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, words))
             function = driver.function(self.handle, name, shared_bytes)
-            call = Call(function, threads, shared_bytes, ctypes.addressof(pointers), len(words))
+            parameters = ctypes.addressof(pointers), len(words), len(tensor_maps)
+            call = Call(function, threads, shared_bytes, *parameters)
             driver.launch(call, blocks)
             for at, each in arrays.items():
                 driver.download(each.ctypes.data, addresses[at], each.nbytes)
