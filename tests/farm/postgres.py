@@ -37,7 +37,7 @@ class Server:
         self._call("initdb", "-U", "farm", "--pwfile=password", "-A", "md5", "-E", "UTF8", "-N")
 
     def start(self):
-        options = f"-p {self._port} -h 127.0.0.1 -k '' -c fsync=off"
+        options = f"-p {self._port} -h 127.0.0.1 -k {self._folder} -c fsync=off"
         self._call("pg_ctl", "start", "-w", "-t", "200", "-l", "log", "-o", options)
 
     def crash(self):
@@ -51,6 +51,10 @@ class Server:
         with psycopg.connect(f"{url}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE farm{self._databases}")
         return f"{url}/farm{self._databases}"
+
+    def over_socket(self, url):
+        """The same database through the server's socket file, which any network namespace sees."""
+        return f"{url}?host={self._folder}&port={self._port}".replace(f"127.0.0.1:{self._port}", "")
 
     def _call(self, program, *arguments):
         subprocess.run(

@@ -1,4 +1,7 @@
-"""Two hundred jobs on two nodes and PostgreSQL, while everything that can go wrong does."""
+"""Two hundred jobs on two nodes and PostgreSQL, while everything that can go wrong does.
+
+Each node has a network namespace of its own, and the link between them is cut and restored.
+"""
 
 import os
 import signal
@@ -9,7 +12,9 @@ import pytest
 
 from farm.store import Store
 from farm.store.database import Unavailable
+from tests.environment import need
 from tests.farm.harness import WITH_FAULTY, wait_for, write_model
+from tests.farm.namespaces import can_make_namespaces, linked_hosts
 from tests.farm.postgres import PASSWORD, postgres_server
 
 JOBS = 200
@@ -43,8 +48,16 @@ def workers_of(node):
     return found
 
 
+@pytest.fixture
+def hosts():
+    need(can_make_namespaces(), "root and iproute2, to make network namespaces")
+    with linked_hosts() as made:
+        yield made
+
+
 @pytest.mark.slow
-def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
+def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
+    near, far = hosts
     expected = {f"m{i:03}": ("pass", None) for i in range(JOBS - len(FAULTS))} | FAULTS
     for name in expected:
         write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "dawdle")
@@ -53,7 +66,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
     )
 
     with postgres_server() as server, Store.open(url := server.new_database()) as store:
-        farm.db = url
+        farm.db = server.over_socket(url)
 
         def stored():
             with suppress(Unavailable):
@@ -65,11 +78,11 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
             wait_for(lambda: stored() >= goal or driver.poll() is not None, "more results")
             assert driver.poll() is None, driver.err()
 
-        head = farm.head()
-        other = farm.node("--address", head.address)
+        head = farm.head("--host", near.address, wrapper=near.wrapper)
+        other = farm.node("--address", head.address, wrapper=far.wrapper)
         sweep = ("sweep", "--run", "night", "--address", head.address, *WITH_FAULTY)
 
-        driver = farm.start(*sweep, "models")
+        driver = farm.start(*sweep, "models", wrapper=near.wrapper)
         go_on(driver)
         wait_for(lambda: workers_of(other), "a worker")[0].kill()
         wait_for(lambda: "its worker died" in driver.err(), "the driver to miss the worker")
@@ -80,24 +93,40 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(farm):
         server.start()
         go_on(driver)
 
-        wait_for(lambda: any(w.children() for w in workers_of(other)), "a new worker")
-        go_on(driver, 10)
+        def wait_until_missed(count):
+            wait_for(lambda: driver.err().count("no word") >= count, "the driver to miss the node")
+
+        def new_worker(old=()):
+            def started():
+                return [w for w in workers_of(other) if w not in old and w.children()]
+
+            workers = wait_for(started, "a new worker")
+            go_on(driver, 10)
+            return workers
+
+        cut_off = new_worker()
+        missed = driver.err().count("no word")
+        far.set_link("down")
+        wait_until_missed(missed + 1)
+        far.set_link("up")
+
+        new_worker(old=cut_off)
         missed = driver.err().count("no word")
         send(frozen := family(other), signal.SIGSTOP)
-        wait_for(lambda: driver.err().count("no word") > missed, "the driver to miss the node")
+        wait_until_missed(missed + 1)
         send(frozen, signal.SIGCONT)
 
         os.killpg(driver.pid, signal.SIGINT)
         assert driver.wait(timeout=120) == 130
         assert store.run("night").state == "interrupted"
 
-        driver = farm.start(*sweep, "--resume")
+        driver = farm.start(*sweep, "--resume", wrapper=near.wrapper)
         go_on(driver)
         driver.kill()
         driver.wait()
         assert [run["state"] for run in farm.json("status")] == ["interrupted"]
 
-        driver = farm.start(*sweep, "--resume")
+        driver = farm.start(*sweep, "--resume", wrapper=near.wrapper)
         go_on(driver)
         send(family(other), signal.SIGKILL)
         assert driver.wait(timeout=400) == 0, driver.err()
