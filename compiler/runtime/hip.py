@@ -1,10 +1,11 @@
 """The driver for AMD GPUs, on hip-python."""
 
-import importlib
+import importlib.util
 import os
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,19 +13,52 @@ from typing import Any
 
 from compiler.errors import Category, Error
 from compiler.runtime.driver import Call, Card, Driver, Handle
-from compiler.toolchains.hiprtc import INSTALL_ROCM, loader_complaint
+from compiler.toolchains.hiprtc import INSTALL_ROCM, loaded_library, loader_complaint
 
 _DEVICE = 0
 _DLPACK_ROCM = 10
 _MAX_THREADS_IN_GRID = 2**32 - 1
 _KERNEL_DRIVER = Path("/dev/kfd")
+_RUNTIME = "libamdhip64.so"
+_EVENT_DISABLE_SYSTEM_FENCE = 0x2000_0000  # hip-python does not export this flag.
+
+
+def _runtime_to_share() -> Path | None:
+    """The HIP runtime that this process has loaded already, or that PyTorch would load.
+
+    PyTorch's ROCm wheel brings a runtime of its own. With two in one process, neither knows the
+    other's pointers and streams, so tensors could not be exchanged through DLPack.
+    """
+    if loaded := loaded_library(_RUNTIME):
+        return loaded
+    torch = importlib.util.find_spec("torch")  # This does not import it.
+    bundled = Path(torch.origin).parent / "lib" / _RUNTIME if torch and torch.origin else None
+    return bundled if bundled and bundled.exists() else None
+
+
+@contextmanager
+def _loading_from(library: Path | None) -> Iterator[None]:
+    """Makes hip-python, which looks in `$ROCM_PATH/lib`, load that library."""
+    if library is None or not (library.parent.parent / "lib" / _RUNTIME).exists():
+        yield
+        return
+    before = os.environ.get("ROCM_PATH")
+    os.environ["ROCM_PATH"] = str(library.parent.parent)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["ROCM_PATH"]
+        else:
+            os.environ["ROCM_PATH"] = before
 
 
 @cache
 def _bindings() -> Any:
     try:
         hip: Any = importlib.import_module("rocm.bindings.hip")
-        hip.hipRuntimeGetVersion()  # The first call loads the library.
+        with _loading_from(_runtime_to_share()):
+            hip.hipRuntimeGetVersion()  # The first call loads the library.
     except ImportError as error:
         message = "AMD GPUs need the hip-python package, which exists for Linux on x86-64"
         raise Error(Category.DEVICE, message) from error
@@ -74,13 +108,30 @@ def find_card() -> Card:
     properties = _call(hip.hipGetDeviceProperties, _DEVICE)
     architecture = properties.gcnArchName.partition(":")[0]
     version = _call(hip.hipRuntimeGetVersion)
+    units = properties.multiProcessorCount * (2 if _counts_pairs(architecture) else 1)
+    # The name comes from a table in libdrm, which containers often lack. It does not identify a
+    # card either: several are just "AMD Radeon Graphics", and a partition has its card's name.
+    name = properties.name.strip() or f"AMD {architecture}"
     return Card(
-        # The name comes from a table in libdrm, which containers often lack.
-        name=properties.name.strip() or f"AMD {architecture}",
+        name=f"{name} ({architecture}, {units} CUs)",
         architecture=architecture,
-        multiprocessors=properties.multiProcessorCount,
+        multiprocessors=units,
         driver_version=f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}",
     )
+
+
+def _counts_pairs(architecture: str) -> bool:
+    """On RDNA, HIP counts workgroup processors, which are pairs of compute units."""
+    wgp_mode = os.environ.get("GPU_ENABLE_WGP_MODE", "true") not in ("0", "false", "")
+    return wgp_mode and architecture.startswith(("gfx10", "gfx11", "gfx120"))
+
+
+def _check_grid(call: Call, blocks: int) -> None:
+    if blocks * call.threads > _MAX_THREADS_IN_GRID:
+        raise Error(
+            Category.LIMIT,
+            f"a launch of {blocks:,} blocks of {call.threads} is over HIP's 2^32 threads",
+        )
 
 
 def _why_no_card() -> str:
@@ -178,11 +229,7 @@ class HipDriver(Driver):
         return _call(self._hip.hipModuleGetFunction, module.handle, name.encode())
 
     def launch(self, call: Call, blocks: int) -> None:
-        if blocks * call.threads > _MAX_THREADS_IN_GRID:
-            raise Error(
-                Category.LIMIT,
-                f"a launch of {blocks:,} blocks of {call.threads} is over HIP's 2^32 threads",
-            )
+        _check_grid(call, blocks)
         grid, block = (blocks, 1, 1), (call.threads, 1, 1)
         _call(
             self._hip.hipModuleLaunchKernel,
@@ -190,19 +237,23 @@ class HipDriver(Driver):
         )
 
     def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+        """Adds kernel nodes, because a synchronising call on any thread would break a capture."""
         hip = self._hip
-        # In the stricter modes, a hipFree from the garbage collector would spoil the capture.
-        mode = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
-        _call(hip.hipStreamBeginCapture, self._stream, mode)
+        graph = _call(hip.hipGraphCreate, 0)
         try:
+            previous: list[int] = []
             for call, blocks in launches:
-                self.launch(call, blocks)
-        except BaseException:
-            with suppress(Error):
-                _call(hip.hipGraphDestroy, _call(hip.hipStreamEndCapture, self._stream))
-            raise
-        graph = _call(hip.hipStreamEndCapture, self._stream)
-        try:
+                _check_grid(call, blocks)
+                node = hip.hipKernelNodeParams(
+                    func=int(call.function),
+                    kernelParams=call.parameters,
+                    sharedMemBytes=call.shared_bytes,
+                )
+                for size, x in ((node.gridDim, blocks), (node.blockDim, call.threads)):
+                    size.x, size.y, size.z = x, 1, 1
+                dependencies = array("Q", previous) or None
+                added = _call(hip.hipGraphAddKernelNode, graph, dependencies, len(previous), node)
+                previous = [int(added)]
             return _call(hip.hipGraphInstantiateWithFlags, graph, 0)
         finally:
             _call(hip.hipGraphDestroy, graph)
@@ -214,7 +265,8 @@ class HipDriver(Driver):
         _call(self._hip.hipGraphExecDestroy, graph)
 
     def mark(self) -> Handle:
-        event = _call(self._hip.hipEventCreate)
+        # By default an event flushes the caches to system scope, and the flush would be timed.
+        event = _call(self._hip.hipEventCreateWithFlags, _EVENT_DISABLE_SYSTEM_FENCE)
         _call(self._hip.hipEventRecord, event, self._stream)
         return event
 

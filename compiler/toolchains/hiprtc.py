@@ -1,6 +1,7 @@
 """AMD code objects, from hipRTC. It needs no GPU."""
 
 import ctypes
+import hashlib
 import os
 import threading
 from collections.abc import Sequence
@@ -41,10 +42,23 @@ def find_hiprtc() -> Installation:
     except RuntimeError as error:
         message = f"cannot load hipRTC ({loader_complaint(error)}): {INSTALL_ROCM}"
         raise Error(Category.TOOLCHAIN, message) from error
-    library = _loaded_file("libhiprtc.so")
-    # hiprtcVersion says 9.0 in every release, while the file's name has the build.
-    version = library.name.partition(".so.")[2] or f"of {library.stat().st_size} bytes"
-    return Installation(library, version, _known_architectures(library.parent))
+    library = loaded_library("libhiprtc.so")
+    assert library is not None
+    return Installation(library, version_of(library), _known_architectures(library.parent))
+
+
+def version_of(library: Path) -> str:
+    """Tells builds of hipRTC apart, since it is part of the kernel cache's key.
+
+    hiprtcVersion says 9.0 in every release. A system package's file is named after its build, but
+    pip's is just `libhiprtc.so.7`. That gets a digest of itself and of its compiler's size.
+    """
+    version = library.name.partition(".so.")[2]
+    if version.count(".") >= 2:
+        return version
+    sizes = sorted({file.stat().st_size for file in library.parent.glob("libamd_comgr.so*")})
+    digest = hashlib.sha256(library.read_bytes() + repr(sizes).encode()).hexdigest()
+    return f"{version} (build {digest[:12]})".lstrip()
 
 
 def loader_complaint(error: RuntimeError) -> str:
@@ -52,10 +66,11 @@ def loader_complaint(error: RuntimeError) -> str:
     return str(error).rpartition("': ")[2].removeprefix("b").strip("'\"")
 
 
-def _loaded_file(stem: str) -> Path:
+def loaded_library(stem: str) -> Path | None:
+    """The file of a shared library that this process has loaded."""
     mappings = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
     paths = (Path(line.split(maxsplit=5)[-1]) for line in mappings)
-    return next(path for path in paths if path.name.startswith(stem))
+    return next((path for path in paths if path.name.startswith(stem)), None)
 
 
 def _known_architectures(folder: Path) -> frozenset[str]:
@@ -118,7 +133,7 @@ class Hiprtc(Toolchain):
         """hipRTC builds one unit at a time in a process, so other threads get a process each."""
         options = [*self.flags, f"-I{KERNELS}"]
         if not _IN_THIS_PROCESS.acquire(blocking=False):
-            return self._compile_elsewhere(source, options)
+            return self._compile_in_subprocess(source, options)
         try:
             return hiprtc_call.compile_source(source, options)
         except hiprtc_call.CompileError as error:
@@ -126,7 +141,7 @@ class Hiprtc(Toolchain):
         finally:
             _IN_THIS_PROCESS.release()
 
-    def _compile_elsewhere(self, source: bytes, options: Sequence[str]) -> bytes:
+    def _compile_in_subprocess(self, source: bytes, options: Sequence[str]) -> bytes:
         done = run_script(hiprtc_call.__file__, options, source)
         if done.returncode:
             log = done.stderr.decode(errors="replace")

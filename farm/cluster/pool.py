@@ -246,7 +246,7 @@ class Pool:
 
     def _accept_device(self, slot: _Slot, device: Device) -> None:
         wanted = self._request.hardware
-        if wanted is not None and not covers(wanted, device.hardware):
+        if wanted is not None and not is_named(device.hardware, wanted):
             self._refuse(slot, _unfit(f"its hardware is {device.hardware}, not {wanted}"))
         elif self.device is not None and device.target != self.device.target:
             self._refuse(slot, _unfit(f"its target is {device.target}, not {self.device.target}"))
@@ -317,6 +317,11 @@ def divide(cpus: int, gpus: int | None, cores: int | None, workers: int | None) 
         cores = min(cpus // (workers or 1), _CORES_PER_JOB)
     cores = max(cores, 1)
     return (cpus // cores if gpus is None else min(cpus // cores, gpus)), cores
+
+
+def is_named(hardware: str, pattern: str) -> bool:
+    """Whether `--hardware` matches, with or without an AMD card's "(gfx942, 304 CUs)"."""
+    return covers(pattern, hardware) or covers(pattern, hardware.partition(" (gfx")[0])
 
 
 def _unfit(why: str) -> Unusable:

@@ -86,7 +86,8 @@ def _gpu(target: str) -> Outcome:
         if has_card_on_bus(_PCI_VENDORS[target]):
             return State.PROBLEM, f"there is one on the PCI bus, but {error}"
         return State.ABSENT, str(error)
-    return State.OK, f"{found.hardware} ({found.arch}), {found.driver}"
+    card = found.hardware if found.arch in found.hardware else f"{found.hardware} ({found.arch})"
+    return State.OK, f"{card}, {found.driver}"
 
 
 def has_card_on_bus(vendor: str, devices: Path = Path("/sys/bus/pci/devices")) -> bool:

@@ -31,7 +31,7 @@ def test_a_sweep_passes_and_out_of_memory_and_a_fault_are_results(farm, rocm, mo
     rows = sweep(farm, models, **rocm, STANDIN_MEMORY="1000000", STANDIN_FAULT="reduce")
     plain, large, faulty = (rows[name, "fp32"] for name in ("plain", "large", "softmax"))
     assert (plain["status"], plain["target"]) == ("pass", "hip")
-    assert plain["hardware"] == "Stand-in gfx942 (simulated)"
+    assert plain["hardware"] == "Stand-in gfx942 (simulated) (gfx942, 8 CUs)"
     assert plain["toolchain"].startswith("hipRTC")
     assert (large["status"], large["category"], large["stage"]) == ("oom", "oom", "run")
     assert (faulty["status"], faulty["category"], faulty["stage"]) == ("crash", "device", "run")

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from farm.cluster.pool import is_named
 from farm.cluster.scaling import FIXED_SIZE_LABEL, scale_timeout
 from tests.environment import ROOT
 from tests.farm.harness import FAULTY, WITH_FAULTY, marked_processes, wait_for, write_model
@@ -130,3 +131,11 @@ def test_a_sweep_asks_an_empty_cluster_for_nodes_and_waits_up_to_a_limit(farm):
     farm.node("--address", head.address)
     assert driver.wait(timeout=200) == 0, driver.err()
     assert [row["status"] for row in farm.json("results")] == ["pass"] * 2
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [("AMD Radeon Graphics", True), ("*gfx1201*", True), ("*96 CUs)", False), ("AMD", False)],
+)
+def test_an_amd_card_is_chosen_by_its_name_or_by_its_details(pattern, matches):
+    assert is_named("AMD Radeon Graphics (gfx1201, 64 CUs)", pattern) == matches

@@ -26,7 +26,7 @@ def test_it_names_what_it_finds(farm, tmp_path):
     (tmp_path / "zoo/README.md").write_text("The zoo")
     with serve_hub({ZOO_REPO: tmp_path / "zoo"}) as hub:
         found = by_subject(farm.json("doctor", **rocm, HF_ENDPOINT=hub.url, HF_HUB_OFFLINE="0"))
-    assert found["AMD GPU"] == ("ok", "Stand-in gfx942 (simulated) (gfx942), HIP 6.3.42134")
+    assert found["AMD GPU"] == ("ok", "Stand-in gfx942 (simulated) (gfx942, 8 CUs), HIP 6.3.42134")
     for subject in ("Machine", "C compiler", "Simulator", "ROCm", "Cache", "Hub"):
         assert found[subject][0] == "ok", found[subject]
     assert "Ray 2." in found["Ray"][1]

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from compiler.runtime.hip import HipDriver, find_card
 from compiler.toolchains.hiprtc import Hiprtc
 from farm.doctor.cases import elementwise
 from tests.compiler.gpus.kernels import Module, kernels_of
-from tests.compiler.gpus.standin.machine import machine
+from tests.compiler.gpus.standin.machine import Event, machine
 
 _ADD = "KERNEL(64) add(i64* x, i64 amount) { x[thread_index()] += amount; }"
 
@@ -40,7 +41,7 @@ def arguments_keep_all_64_bits():
     np.testing.assert_array_equal(x, np.arange(64) - 2**62 - 1)
 
 
-def a_graph_keeps_its_arguments_and_survives_a_failed_capture():
+def a_graph_keeps_its_arguments_and_survives_a_failed_recording():
     driver, x = HipDriver(), np.zeros(64, np.int64)
     function = driver.function(driver.load(_code().image), "add", 0)
     address = driver.allocate(x.nbytes)
@@ -50,7 +51,15 @@ def a_graph_keeps_its_arguments_and_survives_a_failed_capture():
     call, too_wide = (Call(function, n, 0, ctypes.addressof(pointers), 2) for n in (64, 128))
     with pytest.raises(Error, match="hipErrorInvalidConfiguration"):
         driver.record([(call, 1), (too_wide, 1)])
-    graph = driver.record([(call, 1), (call, 1)])
+
+    def launches():
+        yield call, 1
+        waiting = threading.Thread(target=HipDriver().synchronize_device)
+        waiting.start()
+        waiting.join()
+        yield call, 1
+
+    graph = driver.record(launches())
     words[1] = 1000
     start = driver.mark()
     driver.replay(graph)
@@ -61,8 +70,9 @@ def a_graph_keeps_its_arguments_and_survives_a_failed_capture():
     driver.synchronize()
     assert (x == 20).all()
     assert driver.elapsed_ms(start, end) > 0
+    assert not machine().find(int(end), Event).has_system_fence
     with pytest.raises(Error, match=r"over HIP's 2\^32 threads") as raised:
-        driver.launch(call, 2**26)
+        driver.record([(call, 2**26)])
     assert raised.value.category is Category.LIMIT
 
 

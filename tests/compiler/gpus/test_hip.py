@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 from compiler.errors import Category, Error
 from compiler.hardware.architectures import GPUS, Vendor
 from compiler.toolchains import hiprtc
-from compiler.toolchains.hiprtc import Hiprtc, find_hiprtc
+from compiler.toolchains.hiprtc import Hiprtc, find_hiprtc, version_of
 from compiler.toolchains.hsaco import Argument, read_kernels
 from tests.compiler.gpus import hip_session, standin
 from tests.compiler.gpus.kernels import kernels_of
@@ -36,6 +37,48 @@ def test_on_the_standin(environment, name):
     command = [sys.executable, "-m", hip_session.__name__, name]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def run_python(code, environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("variables", [{}, {"GPU_ENABLE_WGP_MODE": "0"}])
+def test_an_rdna_card_is_described_in_compute_units(environment, variables):
+    code = (
+        "from compiler.runtime.hip import *; print(find_card().multiprocessors, find_card().name)"
+    )
+    printed = run_python(code, environment | variables | {"STANDIN_CARDS": "gfx1201"})
+    assert printed == "8 Stand-in gfx1201 (simulated) (gfx1201, 8 CUs)"
+
+
+@pytest.mark.parametrize("order", ["import torch; find_card()", "find_card(); import torch"])
+def test_a_process_gets_only_the_hip_runtime_that_pytorch_brings(environment, tmp_path, order):
+    """This `torch` does what the ROCm wheel does: it loads a runtime from its own folder."""
+    (libraries := tmp_path / "torch/lib").mkdir(parents=True)
+    bundled = shutil.copy(f"{environment['ROCM_PATH']}/lib/libamdhip64.so", libraries)
+    (tmp_path / "torch/__init__.py").write_text(f"import ctypes; ctypes.CDLL({bundled!r})")
+    code = f"""import os; from compiler.runtime.hip import find_card; {order}
+mapped = {{line.split()[-1] for line in open("/proc/self/maps")}}
+print(*(path for path in mapped if "libamdhip64" in path or "libstandin" in path))
+print(os.environ["ROCM_PATH"])"""
+    path = {"PYTHONPATH": f"{tmp_path}:{environment['PYTHONPATH']}"}
+    assert run_python(code, environment | path).split() == [bundled, environment["ROCM_PATH"]]
+
+
+def test_builds_of_hiprtc_from_pip_have_different_versions(tmp_path):
+    versions = []
+    for library, compiler in ((b"a", b"1"), (b"a", b"1"), (b"b", b"1"), (b"b", b"22")):
+        (tmp_path / "libhiprtc.so.7").write_bytes(library)
+        (tmp_path / "libamd_comgr.so.3").write_bytes(compiler)
+        versions.append(version_of(tmp_path / "libhiprtc.so.7"))
+    assert versions[0] == versions[1] and len(set(versions)) == 3
+    assert versions[0].startswith("7 (build ")
+    assert version_of(tmp_path / "libhiprtc.so.6.3.42134") == "6.3.42134"
 
 
 def build(architecture, source):

@@ -28,6 +28,8 @@ from tests.compiler.gpus.standin.settings import settings
 _C_TYPES = {"p": "void*", "z": "size_t", "i": "int", "u": "unsigned"}
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _VERSION = 6_03_42134
+_KERNEL_NODE = struct.Struct("3IPP3IPI")  # hipKernelNodeParams
+_EVENT_DISABLE_SYSTEM_FENCE = 0x2000_0000
 
 FUNCTIONS = {}
 _TEXTS = {
@@ -121,7 +123,9 @@ def hipGetDevicePropertiesR0600(properties, device):
     card = settings().cards[device]
     ctypes.memset(properties, 0, 1472)
     _store(properties, "256s", f"Stand-in {card.partition(':')[0]} (simulated)".encode())
-    _store(properties + 388, "i", 8)  # multiProcessorCount
+    # multiProcessorCount. Each card has 8 compute units, which RDNA counts in pairs by default.
+    in_pairs = card.startswith("gfx1") and os.environ.get("GPU_ENABLE_WGP_MODE") != "0"
+    _store(properties + 388, "i", 4 if in_pairs else 8)
     _store(properties + 1160, "256s", card.encode())  # gcnArchName
 
 
@@ -177,8 +181,7 @@ def _queue_copy(destination, source, size, kind, stream):
 
 
 def _synchronize(stream):
-    idle = machine().find(stream, Stream).captured is None
-    require(idle, Status.NOT_ALLOWED_IN_CAPTURE, "the stream is being captured")
+    machine().find(stream, Stream)
     machine().drain()
 
 
@@ -231,32 +234,41 @@ def hipModuleGetFunction(result, handle, name):
     _store(result, "P", machine().register(Function(module, module.kernels[name])))
 
 
-@export("puuuuuuuppp")
-def hipModuleLaunchKernel(function, x, y, z, tx, ty, tz, shared_bytes, stream, parameters, extra):
-    require((y, z, ty, tz) == (1, 1, 1, 1), Status.INVALID_CONFIGURATION, "only x is simulated")
+def _kernel_work(function, grid, block, shared_bytes, parameters, extra):
+    require(grid[1:] == block[1:] == (1, 1), Status.INVALID_CONFIGURATION, "only x is simulated")
     require(parameters and not extra, Status.INVALID_ARGUMENT, "only kernelParams is simulated")
     kernel = machine().find(function, Function)
-    machine().enqueue(stream, machine().launch(kernel, x, tx, shared_bytes, parameters))
+    return machine().launch(kernel, grid[0], block[0], shared_bytes, parameters)
 
 
-@export("pi")
-def hipStreamBeginCapture(handle, mode):
-    stream = machine().find(handle, Stream)
-    require(stream.captured is None, Status.ILLEGAL_STATE, "it is being captured already")
-    stream.captured = []
+@export("puuuuuuuppp")
+def hipModuleLaunchKernel(function, x, y, z, tx, ty, tz, shared_bytes, stream, parameters, extra):
+    work = _kernel_work(function, (x, y, z), (tx, ty, tz), shared_bytes, parameters, extra)
+    machine().enqueue(stream, work)
 
 
-@export("pp")
-def hipStreamEndCapture(handle, result):
-    stream = machine().find(handle, Stream)
-    require(stream.captured is not None, Status.ILLEGAL_STATE, "it is not being captured")
-    _store(result, "P", machine().register(Graph(stream.captured)))
-    stream.captured = None
+@export("pu")
+def hipGraphCreate(result, flags):
+    require(not flags, Status.INVALID_ARGUMENT, f"flags {flags}")
+    _store(result, "P", machine().register(Graph()))
+
+
+@export("pppzp")
+def hipGraphAddKernelNode(result, handle, dependencies, count, parameters):
+    graph = machine().find(handle, Graph)
+    before = set(struct.unpack(f"{count}P", ctypes.string_at(dependencies, 8 * count)))
+    require(before <= graph.nodes.keys(), Status.INVALID_ARGUMENT, "a dependency is no node")
+    fields = _KERNEL_NODE.unpack(ctypes.string_at(parameters, _KERNEL_NODE.size))
+    tx, ty, tz, extra, function, x, y, z, arguments, shared_bytes = fields
+    work = _kernel_work(function, (x, y, z), (tx, ty, tz), shared_bytes, arguments, extra)
+    node = next(machine().numbers)
+    graph.nodes[node] = (work, before)
+    _store(result, "P", node)
 
 
 @export("ppz")
 def hipGraphInstantiateWithFlags(result, graph, flags):
-    _store(result, "P", machine().register(Executable(machine().find(graph, Graph).work)))
+    _store(result, "P", machine().register(Executable(machine().find(graph, Graph).schedule())))
 
 
 @export("p")
@@ -278,9 +290,10 @@ def hipGraphExecDestroy(graph):
     machine().release(graph, Executable)
 
 
-@export("p")
-def hipEventCreate(result):
-    _store(result, "P", machine().register(Event()))
+@export("pu")
+def hipEventCreateWithFlags(result, flags):
+    require(flags in (0, _EVENT_DISABLE_SYSTEM_FENCE), Status.INVALID_ARGUMENT, f"flags {flags}")
+    _store(result, "P", machine().register(Event(has_system_fence=not flags)))
 
 
 @export("pp")

@@ -40,7 +40,6 @@ class Status(IntEnum):
     NAME_NOT_FOUND = 500
     NOT_READY = 600
     ILLEGAL_MEMORY_ACCESS = 700
-    NOT_ALLOWED_IN_CAPTURE = 900
 
 
 class Refusal(Exception):
@@ -54,9 +53,8 @@ def require(condition, status, reason):
         raise Refusal(status, reason)
 
 
-@dataclass(eq=False)
 class Stream:
-    captured: list | None = None
+    """Stream capture is not offered: on a card, any thread that synchronises would break it."""
 
 
 @dataclass(eq=False)
@@ -74,15 +72,30 @@ class Function:
 
 @dataclass(eq=False)
 class Graph:
+    nodes: dict = field(default_factory=dict)
+    """Each node's work, and the nodes that it depends on."""
+
+    def schedule(self):
+        """The work in the order furthest from that of insertion, so that a missing edge shows."""
+        done = {}
+        while len(done) < len(self.nodes):
+            node = max(
+                node
+                for node, (_, before) in self.nodes.items()
+                if node not in done and before <= done.keys()
+            )
+            done[node] = self.nodes[node][0]
+        return list(done.values())
+
+
+@dataclass(eq=False)
+class Executable:
     work: list
-
-
-class Executable(Graph):
-    pass
 
 
 @dataclass(eq=False)
 class Event:
+    has_system_fence: bool
     time: float | None = None
 
     def happen(self):
@@ -115,8 +128,8 @@ class Machine:
         return self.handles.pop(handle)
 
     def enqueue(self, stream, work):
-        captured = self.find(stream, Stream).captured
-        (self.queue if captured is None else captured).append(work)
+        self.find(stream, Stream)
+        self.queue.append(work)
 
     def drain(self):
         while self.queue and not self.fault:

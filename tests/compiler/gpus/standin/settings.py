@@ -3,13 +3,14 @@
 import os
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 
 @dataclass(frozen=True)
 class Settings:
     cards: list[str]
-    """STANDIN_CARDS, with commas between, of which HIP_VISIBLE_DEVICES picks some."""
+    """STANDIN_CARDS, with commas between, of which the visibility variables pick some."""
     memory_bytes: int
     """STANDIN_MEMORY"""
     faulty_kernels: str
@@ -24,9 +25,14 @@ class Settings:
 def settings():
     variable = os.environ.get
     cards = variable("STANDIN_CARDS", "gfx942:sramecc+:xnack-").replace(",", " ").split()
-    if (visible := variable("HIP_VISIBLE_DEVICES")) is not None:
-        numbered = {str(number): card for number, card in enumerate(cards)}
-        cards = [numbered[each] for each in visible.split(",") if each in numbered]
+    for visible in (
+        variable("ROCR_VISIBLE_DEVICES"),
+        variable("HIP_VISIBLE_DEVICES", variable("CUDA_VISIBLE_DEVICES")),
+    ):
+        if visible is not None:
+            numbered = {str(number): card for number, card in enumerate(cards)}
+            valid = takewhile(numbered.__contains__, visible.split(","))
+            cards = [numbered[each] for each in dict.fromkeys(valid)]
     return Settings(
         cards,
         int(variable("STANDIN_MEMORY", 4 << 30)),
