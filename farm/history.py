@@ -1,6 +1,6 @@
 """Reads as much of the stored history as a report needs, and no more."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,8 +12,11 @@ import pandas as pd
 from farm.diagnose.git import lineage
 from farm.errors import UsageError
 from farm.store import Store
+from farm.store.records import CLOCK_SKEW
 from reports.analysis import Report, analyse
+from reports.branches import Branches
 from reports.findings import Change, Run
+from reports.formats.document import counted
 from reports.known import KnownFailures
 from reports.rows import COLUMNS, FAMILY, Filter, Series, current_rows, prepare, records
 from reports.triage import Group, Past, group_failures
@@ -23,8 +26,12 @@ _BASELINE_ROWS = 60_000
 """A small farm's whole history fits in this. A large one's baseline is counted in days."""
 
 _BASELINE_DAYS = timedelta(days=14)
-_BRIEF = [name for name in COLUMNS if name != "latency_samples_ms"]
-_OF_BASELINE = [name for name in _BRIEF if name not in ("source", "weak_reference")]
+_BASELINE_RUNS = 400
+
+_STILL_CURRENT = timedelta(days=7)
+"""How long the last run of another engine, target or set of models stays in a plain report."""
+
+_OF_BASELINE = [name for name in COLUMNS if name not in ("source", "weak_reference")]
 _EVERYTHING = Filter()
 
 
@@ -40,107 +47,247 @@ class History:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._stored = {run.name: run for run in store.runs()}
-        self.runs = [Run(run.name, run.started, run.commit) for run in self._stored.values()]
         self.now = datetime.now(UTC)
-        if not self.runs:
+        self._every = [Run(r.name, r.started, r.commit, r.branch) for r in self._stored.values()]
+        if not self._every:
             raise UsageError(f"{store.name} has no runs yet: run `farm sweep` first")
+        # A run with a date in the future would be the latest for ever, and hide all others.
+        self.runs = [r for r in self._every if r.started <= self.now + CLOCK_SKEW] or self._every
+        self._branches = Branches(self._every)
 
     def report(
-        self, since: str | None = None, until: str | None = None, only: Filter = _EVERYTHING
+        self,
+        since: str | None = None,
+        until: str | None = None,
+        only: Filter = _EVERYTHING,
+        branch: str | None = None,
     ) -> Report:
-        window = self._window(since, until, only)
-        frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS, samples=True)
-        known = self._known()
-        return analyse(frame, window, known, self._past(frame, known), only)
+        """A report on one branch, by default that of the latest run.
+
+        Without `branch`, it has the main branch's regressions too, so that a sweep of another
+        branch hides none.
+        """
+        runs = self._runs_for(since, until)
+        whole = self._choose(runs, since, until)
+        chosen = self._branch(branch, whole)
+        report = self._report(whole, chosen, since, only)
+
+        if branch is None and chosen != self._branches.main:
+            main = self._report(whole, self._branches.main, since, only)
+            remark = f"The regressions of branch {self._branches.main} are listed too."
+            report = report.with_regressions(main, remark) if main.regressions else report
+        if until is None and (future := self._every[len(runs) :]):
+            later = self._report(self._choose(self._every, since, None), chosen, since, only)
+            remark = (
+                f"{counted(len(future), 'run')} dated in the future, such as {future[0].name}, "
+                "can add regressions here but cannot end any. `farm runs delete` removes a run."
+            )
+            report = report.with_regressions(later, remark)
+        return report
 
     def triage(
-        self, since: str | None = None, run: str | None = None, only: Filter = _EVERYTHING
+        self,
+        since: str | None = None,
+        run: str | None = None,
+        only: Filter = _EVERYTHING,
+        branch: str | None = None,
     ) -> tuple[Window, list[Group]]:
         """The causes of what fails in a run, or as of each job's latest result since a time."""
-        window = self._window(since, run and self.run(run).name, only)
+        until = run and self.run(run, branch).name
+        whole = self._choose(self._runs_for(since, until), since, until)
+        window = self._branches.select(whole, self._branch(branch, whole))
+        if since is None:
+            window = self._latest_run([*window.before, *window.inside], only)
         names = [each.name for each in window.inside]
         failing = set(self._store.frame(["model"], runs=names, failed=True)["model"])
         frame = self._load(window, 0, timedelta(days=2), models=failing)
         frame = frame.assign(inside=frame["run"].isin(names))[only.matches(frame)]
         current = current_rows(frame[frame["inside"]])
         known = self._known()
-        return window, group_failures(frame, current, known, self._past(frame, known))
+        return window, group_failures(frame, current, known, self._past(frame, known, window))
 
     def statuses(self, window: Window, only: Filter) -> Counter[str]:
         """How many of the window's results have each status."""
         rows = self._store.frame([*FAMILY, "status"], runs=[run.name for run in window.inside])
         return Counter(rows.loc[only.matches(rows), "status"])
 
-    def of_model(self, model: str, since: str | None, only: Filter) -> Report:
-        """A report on all of one model's results."""
-        window = Window(self.runs, [], "so far") if since is None else self._choose(since, None)
-        frame = prepare(self._store.frame(COLUMNS, models=[model]))
-        known = self._known()
-        return analyse(frame, window, known, self._past(frame, known), only)
+    def of_model(self, model: str, since: str | None, only: Filter, branch: str | None) -> Report:
+        """One model's findings, as a report has them, with all of its results as the history.
+
+        Without `since`, the findings are those of as many recent runs as a baseline holds.
+        """
+        rows = prepare(self._store.frame(COLUMNS, models=[model]))
+        has_it = set(rows.loc[only.matches(rows), "run"])
+        end = max((n for n, run in enumerate(self.runs, 1) if run.name in has_it), default=0)
+        chosen = self._branch(branch, Window(self.runs[:end], [], ""))
+        if since is None:
+            listed = self._branches.select(Window(self.runs[:end], [], "so far"), chosen)
+            older, recent = self._split_recent(listed.inside, _BASELINE_ROWS, _BASELINE_DAYS)
+            window = Window(recent, older, listed.label)
+        else:
+            listed = window = self._branches.select(self._choose(self.runs, since, None), chosen)
+        # The noise is learnt from all models, so all are read, or the findings would differ.
+        report = self._analyse(window, replace(only, models=[model], exact_models=True))
+        names = [run.name for run in (*listed.before, *listed.inside)]
+        rows = rows[only.matches(rows) & rows["run"].isin(names)]
+        inside = rows["run"].isin([run.name for run in listed.inside])
+        return replace(report, history=rows.assign(inside=inside))
 
     def models(self) -> set[str]:
-        """Those of the latest runs."""
+        """The models of the latest runs."""
         recent = [run.name for run in self.runs[-10:]]
         return set(self._store.frame(["model"], runs=recent)["model"])
 
-    def run(self, name: str) -> Run:
-        """The run of that name, or the last of that commit."""
-        if found := self._find(name):
+    def run(self, name: str, branch: str | None = None) -> Run:
+        """The run of that name, or the last run of that commit."""
+        if found := self._find(name, branch):
             return found
-        raise UsageError(f"{self._store.name} has no run {name!r}; `farm runs` lists them")
+        where = f" on branch {branch}" if branch else ""
+        raise UsageError(f"{self._store.name} has no run {name!r}{where}; `farm runs` lists them")
+
+    def runs_in(
+        self, since: str | None, until: str | None, only: Filter, branch: str | None, *, every: bool
+    ) -> Sequence[Run]:
+        """A window's runs, by default of any branch. Without `since`, the latest or `every` run."""
+        window = self._choose(self._runs_for(since, until), since, until)
+        if branch is not None:
+            window = self._branches.select(window, self._branch(branch, window))
+        if since is not None:
+            return window.inside
+        runs = [*window.before, *window.inside]
+        return runs if every else self._latest_run(runs, only).inside
+
+    def old_runs(self, before: str | None, keep: int, branch: str | None) -> list[Run]:
+        """The runs from before a time or run, but for each branch's newest `keep`. No reruns."""
+        early: Sequence[Run] = self.runs
+        if before is not None:
+            with usage_errors():
+                named = find_runs(self.runs, before)
+            early = self.runs[: named[0]] if named else self._choose(self.runs, before, None).before
+        by_branch = defaultdict(list)
+        for run in self.runs:
+            if not self._stored[run.name].rerun_of:
+                by_branch[self._branches.of(run)].append(run)
+        chosen = [self._branch(branch, Window([], [], ""))] if branch else list(by_branch)
+        spare = {run for name in chosen for run in by_branch[name][::-1][keep:]}
+        return [run for run in early if run in spare]
+
+    def runs_beside(self, run: Run) -> list[Run]:
+        """All runs of the same branch."""
+        return [each for each in self.runs if self._branches.of(each) == self._branches.of(run)]
 
     def side(self, name: str, only: Filter) -> tuple[str, pd.DataFrame]:
-        """A description and the rows of a run, a commit's last run, or an engine's last sweep."""
+        """A description and the rows of a run, or of the last of a commit, branch or engine."""
         if run := self._find(name):
-            frame = prepare(self._store.frame(_BRIEF, runs=[run.name]))
-            return f"run {run.name}", frame[only.matches(frame)]
-        only = replace(only, engines=[name])
-        if run := self._last_with(self.runs, only):
-            frame = prepare(self._store.frame(_BRIEF, runs=[run.name]))
-            return f"engine {name}, run {run.name}", frame[only.matches(frame)]
-        raise UsageError(f"{name!r} is no run, swept commit or engine; `farm runs` lists the runs")
+            label = f"run {run.name}"
+        elif run := self._last_with(self.runs, by_engine := replace(only, engines=[name])):
+            label, only = f"engine {name}, run {run.name}", by_engine
+        elif run := self._last_with([each for each in self.runs if each.branch == name], only):
+            label = f"branch {name}, run {run.name}"
+        else:
+            raise UsageError(
+                f"{name!r} is no run, swept commit, branch or engine; `farm runs` lists the runs"
+            )
+        frame = prepare(self._store.frame(COLUMNS, runs=[run.name]))
+        return label, frame[only.matches(frame)]
 
-    def first_seen(self) -> dict[str, Run]:
-        """For each signature that was ever stored, the first run that has it."""
-        by_time = {run.started: run for run in reversed(self.runs)}
+    def first_seen(self, runs: Sequence[Run] | None = None) -> dict[str, Run]:
+        """For each stored signature, the first of `runs` that has it. Default: of all runs."""
+        by_name = {run.name: run for run in runs or self._every}
+        subset = None if len(by_name) == len(self._every) else by_name.keys()
+        by_time = {run.started: run for run in reversed(by_name.values())}
         first: dict[str, Run] = {}
-        for key, started in sorted(self._store.first_seen().items(), key=lambda item: item[1]):
+        for key, started in sorted(self._store.first_seen(subset).items(), key=lambda it: it[1]):
             for signature in key.split():
-                if started in by_time:  # Else it is from a sweep that began a moment ago.
+                if started in by_time:  # Otherwise it is from a sweep that began a moment ago.
                     first.setdefault(signature, by_time[started])
         return first
 
-    def _find(self, name: str) -> Run | None:
+    def _report(self, whole: Window, branch: str | None, since: str | None, only: Filter) -> Report:
+        window = self._branches.select(whole, branch)
+        if since is None:
+            window = self._latest_runs([*window.before, *window.inside], only)
+        if branch is not None and len(self._branches.names) > 1:
+            window = replace(window, label=f"{window.label} on branch {branch}")
+        return self._analyse(window, only)
+
+    def _analyse(self, window: Window, only: Filter) -> Report:
+        frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS)
+        known = self._known()
+        return analyse(frame, window, known, self._past(frame, known, window), only)
+
+    def _find(self, name: str, branch: str | None = None) -> Run | None:
+        runs = [run for run in self._every if branch in (None, self._branches.of(run))]
         with usage_errors():
-            places = find_runs(self.runs, name)
-        return self.runs[places[-1]] if places else None
+            places = find_runs(runs, name)
+        return runs[places[-1]] if places else None
 
     def _known(self) -> KnownFailures:
-        return KnownFailures(self._store.known_failures(), self.now)
+        return KnownFailures(self._store.known_failures(), self.now, self._store.acceptances())
 
-    def _choose(self, since: str | None, until: str | None) -> Window:
+    def _branch(self, asked: str | None, window: Window) -> str | None:
+        """The branch that was asked for, or else that of the window's last run."""
+        if asked is None:
+            runs = [*window.before, *window.inside]
+            return self._branches.of(runs[-1]) if runs else self._branches.main
+        if asked not in self._branches.names:
+            known = ", ".join(self._branches.names) or "none; give `farm sweep` a --branch"
+            raise UsageError(f"no run is of the branch {asked!r}; the branches are {known}")
+        return asked
+
+    def _runs_for(self, *bounds: str | None) -> Sequence[Run]:
+        """A window has the runs from the future only if one of its bounds names such a run."""
         with usage_errors():
-            return choose_window(self.runs, self._swept(since), self._swept(until), self.now)
+            named = any(find_runs(self._every[len(self.runs) :], each) for each in bounds if each)
+        return self._every if named else self.runs
+
+    def _choose(self, runs: Sequence[Run], since: str | None, until: str | None) -> Window:
+        with usage_errors():
+            return choose_window(runs, self._swept(since), self._swept(until), self.now)
 
     def _swept(self, when: str | None) -> str | None:
         """A git revision that was never swept stands for its nearest ancestor that was."""
-        if when is None or find_runs(self.runs, when) or is_time(when, self.now):
+        if when is None or find_runs(self._every, when) or is_time(when, self.now):
             return when
         swept = {run.commit[:7]: run.commit for run in self.runs if run.commit}
         return next((swept[sha[:7]] for sha in lineage(when) if sha[:7] in swept), when)
 
-    def _window(self, since: str | None, until: str | None, only: Filter) -> Window:
-        window = self._choose(since, until)
-        if since is not None or not window.inside:
-            return window
-        # The latest run of interest, and the one that it repeats in part if it is a rerun.
-        runs = [*window.before, *window.inside]
-        last = runs[-1] if only == _EVERYTHING else self._last_with(runs, only) or runs[-1]
-        end = start = runs.index(last)
-        while start and self._stored[runs[start].name].rerun_of:
-            start -= 1
-        label = "in the latest run" if last is self.runs[-1] else f"in run {last.name}"
-        return Window(runs[start : end + 1], runs[:start], label)
+    def _latest_run(self, runs: Sequence[Run], only: Filter) -> Window:
+        """The latest run that matches, with the reruns that repeat it in part."""
+        if not runs:
+            return Window([], [], "in the latest run")
+        whole = [run for run in runs if not self._stored[run.name].rerun_of] or runs
+        last = whole[-1] if only == _EVERYTHING else self._last_with(runs, only) or whole[-1]
+        start = runs.index(last)
+        later = (n for n in range(start + 1, len(runs)) if not self._stored[runs[n].name].rerun_of)
+        end = next(later, len(runs))
+        label = "in the latest run" if runs[end - 1] is self.runs[-1] else f"in run {last.name}"
+        return Window(runs[start:end], runs[:start], label)
+
+    def _latest_runs(self, runs: Sequence[Run], only: Filter) -> Window:
+        """The latest run, and each recent one of whose jobs most have not been run since.
+
+        A sweep of another engine, another target or a few models thus hides no nightly run.
+        """
+        latest = self._latest_run(runs, only)
+        if not latest.inside:
+            return latest
+        oldest = latest.inside[0].started - _STILL_CURRENT
+        recent = self._split_recent(runs, 2 * _BASELINE_ROWS)[1]
+        recent = [r for r in recent if r.started >= oldest and not self._stored[r.name].rerun_of]
+        rows = self._store.frame([*FAMILY, "run"], runs=[run.name for run in recent])
+        rows = rows[only.matches(rows)]
+        # A job that fails early has no hardware, so that alone makes no job another.
+        rows = rows[(rows["hardware"] != "unknown") | ~_has_later(rows, without="hardware")]
+        is_last = (~_has_later(rows)).groupby(rows["run"]).mean()
+        current = {*is_last.index[is_last > 0.5], latest.inside[0].name}
+        if len(current) == 1 and latest.inside[-1] is runs[-1]:
+            return latest
+        current |= {r.name for r in runs if self._stored[r.name].rerun_of in current}
+        current |= {run.name for run in latest.inside}
+        inside = [run for run in runs if run.name in current]
+        before = [run for run in runs[: runs.index(inside[-1])] if run.name not in current]
+        return Window(inside, before, latest.label if len(inside) == 1 else "in the latest runs")
 
     def _last_with(self, runs: Sequence[Run], only: Filter) -> Run | None:
         for run in reversed(runs):
@@ -149,30 +296,27 @@ class History:
                 return run
         return None
 
+    def _split_recent(
+        self, runs: Sequence[Run], rows: int, days: timedelta = timedelta()
+    ) -> tuple[Sequence[Run], Sequence[Run]]:
+        """The older runs, and the newest ones that lie within `rows` results or within `days`."""
+        start = len(runs)
+        while start > max(len(runs) - _BASELINE_RUNS, 0):
+            if rows <= 0 and runs[-1].started - runs[start - 1].started > days:
+                break
+            start -= 1
+            rows -= self._stored[runs[start].name].jobs
+        return runs[:start], runs[start:]
+
     def _load(
-        self,
-        window: Window,
-        rows: int,
-        days: timedelta,
-        *,
-        models: Collection[str] | None = None,
-        samples: bool = False,
+        self, window: Window, rows: int, days: timedelta, models: Collection[str] | None = None
     ) -> pd.DataFrame:
         """The window, and the runs before it that lie within `rows` results or within `days`."""
-        older = list(window.before)
-        names = [run.name for run in window.inside]
-        baseline: list[str] = []
-        while older and (rows > 0 or window.before[-1].started - older[-1].started <= days):
-            baseline.append(older.pop().name)
-            rows -= self._stored[baseline[-1]].jobs
-        # Samples are bulky, and matter only to the newest result of a series with no history.
-        newest = [names.pop()] if samples and names else []
+        older, recent = self._split_recent(window.before, rows, days)
+        names, baseline = [run.name for run in window.inside], [run.name for run in recent]
         parts = [
-            self._store.frame(
-                _OF_BASELINE if names or newest else _BRIEF, runs=baseline, models=models
-            ),
-            self._store.frame(_BRIEF, runs=names, models=models),
-            self._store.frame(COLUMNS, runs=newest, models=models),
+            self._store.frame(_OF_BASELINE if names else COLUMNS, runs=baseline, models=models),
+            self._store.frame(COLUMNS, runs=names, models=models),
         ]
         frame = prepare(pd.concat(parts))
         # A job that is swept seldom has its last result further back, and is not new.
@@ -182,10 +326,10 @@ class History:
             return frame
         sizes = (min(self._stored[run.name].jobs, 2 * len(lacking)) for run in reversed(older))
         reach = sum(total <= _BASELINE_ROWS for total in accumulate(sizes, initial=0))
-        more = self._store.frame(_BRIEF, runs=[run.name for run in older[-reach:]], models=lacking)
+        more = self._store.frame(COLUMNS, runs=[run.name for run in older[-reach:]], models=lacking)
         return prepare(pd.concat([more, *parts])) if len(more) else frame
 
-    def _past(self, frame: pd.DataFrame, known: KnownFailures) -> Past:
+    def _past(self, frame: pd.DataFrame, known: KnownFailures, window: Window) -> Past:
         """First sightings, and the jobs that have worked since their failure became known."""
         failures = frame[["model", "signature"]].dropna().drop_duplicates()
         entries = [
@@ -194,21 +338,28 @@ class History:
             for signature in key.split()
             if (entry := known.get(signature))
         ]
+        runs = [*window.before, *window.inside]
         worked = {}
         if entries:
             rows = self._store.frame(
                 [*FAMILY, "started", "status"],
                 models={model for model, _ in entries},
                 since=min(entry.since for _, entry in entries),
-                until=frame["started"].max().to_pydatetime(),
+                runs=[run.name for run in runs],
             )
             rows = rows[rows["status"].isin(["pass", "compiled"])]
             last = records(rows.drop_duplicates(FAMILY, keep="last"))
             worked = {Series.of(row): row["started"] for row in last}
-        return Past(self.first_seen(), worked)
+        return Past(self.first_seen(runs), worked)
 
 
-def suspect_jobs(store: Store, since: str | None) -> list[Change]:
-    """What `farm rerun --regressed` should run again: the regressions, sure or not."""
-    report = History(store).report(since)
+def _has_later(rows: pd.DataFrame, without: str | None = None) -> "pd.Series[bool]":
+    """Whether the same job has a later row. `rows` are in order of time."""
+    return rows.duplicated([name for name in FAMILY if name != without], keep="last")
+
+
+def suspect_jobs(store: Store, since: str | None, branch: str | None = None) -> list[Change]:
+    """What `farm rerun --regressed` runs again: the regressions and suspects of one branch."""
+    history = History(store)
+    report = history.report(since, branch=branch or history.runs[-1].branch)
     return [*report.regressions, *report.suspects]

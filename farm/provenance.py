@@ -1,6 +1,7 @@
 """Which code a run tested."""
 
 import json
+import os
 import platform
 import subprocess
 from contextlib import suppress
@@ -10,6 +11,22 @@ from pathlib import Path
 
 DISTRIBUTION = "onnx-zoo-farm"
 _LIBRARIES = ("numpy", "onnx", "onnxruntime", "ray", "hip-python", "cuda-bindings")
+
+# A CI job usually has a detached HEAD. In a pull request, the source branch comes first.
+BRANCH_VARIABLES = (
+    "GITHUB_HEAD_REF",
+    "GITHUB_REF_NAME",
+    "CI_MERGE_REQUEST_SOURCE_BRANCH_NAME",  # GitLab
+    "CI_COMMIT_BRANCH",
+    "CI_COMMIT_REF_NAME",
+    "BUILDKITE_BRANCH",
+    "CIRCLE_BRANCH",
+    "SYSTEM_PULLREQUEST_SOURCEBRANCH",  # Azure Pipelines
+    "BUILD_SOURCEBRANCH",
+    "CHANGE_BRANCH",  # Jenkins
+    "BRANCH_NAME",
+    "GIT_BRANCH",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,15 @@ def revision_of(file: Path, distribution: str) -> Revision:
     if commit := origin.get("vcs_info", {}).get("commit_id"):
         return Revision(commit, dirty=False)
     return Revision(f"v{installed.version}")
+
+
+def branch_of(file: Path) -> str | None:
+    """The branch that CI names; else that of the checkout that tracks `file`, or of this folder."""
+    for variable in BRANCH_VARIABLES:
+        if name := os.environ.get(variable, "").strip():
+            return name.removeprefix("refs/heads/").removeprefix("origin/")
+    folder = file.parent if _git(file.parent, "ls-files", "--", file.name) else Path()
+    return _git(folder, "branch", "--show-current") or None
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

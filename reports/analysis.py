@@ -1,13 +1,16 @@
 """From a history of result rows to a report."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from reports.findings import Change, Kind, Notice
+from reports.environment import common_causes, mark_changes
+from reports.findings import Change, CommonCause, Notice, Run
 from reports.known import KnownFailures
 from reports.measurements import measurement_changes
+from reports.metrics import METRICS, Kind
 from reports.rows import FAMILY, Filter, Series, current_rows, latest, records
 from reports.statuses import status_changes
 from reports.triage import Group, Past, group_failures, last_worked
@@ -28,42 +31,67 @@ class Report:
     regressions: Sequence[Change]
     suspects: Sequence[Change]
     known: Sequence[Change]
-    """Regressions that a known failure excuses."""
+    """Regressions that a known failure or an accepted level excuses."""
     improvements: Sequence[Change]
+    rule_changes: Sequence[Change]
+    """Verdicts that changed along with the rules that give them."""
     new: Sequence[Notice]
     missing: Sequence[Notice]
     flaky: Sequence[Notice]
     failures: Sequence[Group]
+    remarks: Sequence[str] = ()
+    """What the reader should know about runs that are not in the window."""
+
+    @property
+    def common_causes(self) -> Sequence[CommonCause]:
+        return common_causes([*self.regressions, *self.suspects, *self.improvements])
+
+    def with_regressions(self, other: "Report", remark: str) -> "Report":
+        """With the regressions of a report on other runs added, and a remark that says so."""
+
+        def key(change: Change) -> tuple[Series, Kind, Run]:
+            return change.series, change.kind, change.first_changed
+
+        merged = {key(change): change for change in (*other.regressions, *self.regressions)}
+        regressions = sorted(merged.values(), key=by_importance)
+        return replace(self, regressions=regressions, remarks=(*self.remarks, remark))
+
+
+CHANGE_LISTS = ("regressions", "suspects", "known", "improvements", "rule_changes")
+"""The fields of a `Report` that hold changes."""
 
 
 def analyse(
     frame: pd.DataFrame, window: Window, known: KnownFailures, past: Past, only: Filter
 ) -> Report:
-    """Report on prepared rows, none of which is later than the window."""
-    frame = frame.assign(inside=frame["run"].isin([run.name for run in window.inside]))
-    live = frame[~frame["series"].isin(_superseded(frame))]
-    verdicts = live[~live["lost"]].reset_index(drop=True)
+    """Report on prepared rows of one branch, none of which is later than the window."""
+    opens = frame["order"].where(frame["run"].isin([run.name for run in window.inside]))
+    frame = frame.assign(inside=frame["order"] >= opens.groupby(frame["family"]).transform("min"))
+    verdicts = mark_changes(frame[~frame["lost"]].reset_index(drop=True))
 
     # Noise is learnt from every series, so that a filter changes no finding.
     measured = list(measurement_changes(verdicts))
-    frame, live, verdicts = (rows[only.matches(rows)] for rows in (frame, live, verdicts))
+    frame, verdicts = (rows[only.matches(rows)] for rows in (frame, verdicts))
+    live = frame[~frame["series"].isin(_superseded(frame))]
     current = current_rows(live[live["inside"] if window.inside else _in_last_run(live)])
     jobs = set(map(Series.of, records(current[FAMILY])))
     findings = [*status_changes(verdicts), *(each for each in measured if each.series in jobs)]
-    changes = sorted((each for each in findings if isinstance(each, Change)), key=_by_weight)
-    # A job that has just begun to give wrong answers has a larger error, needless to say.
+    changes = sorted((each for each in findings if isinstance(each, Change)), key=by_importance)
+    # A job that has begun to give wrong answers has a larger error too, which is no second finding.
     broken = {each.series for each in changes if each.kind is Kind.STATUS}
     changes = [c for c in changes if c.kind is not Kind.ACCURACY or c.series not in broken]
 
     newest = latest(verdicts)
-    failing = verdicts["series"].isin(newest.loc[newest["failed"], "series"])
+    failing = verdicts["family"].isin(newest.loc[newest["failed"], "family"])
     worked = last_worked(verdicts[failing & ~verdicts["failed"]], past)
 
     def excused(change: Change) -> bool:
+        if change.kind in METRICS:
+            return known.accepts(change)
         when = worked.get(change.series)
         return bool(change.signatures) and all(known.excuses(s, when) for s in change.signatures)
 
-    worse = [change for change in changes if change.worse]
+    worse = [change for change in changes if change.worse and not change.rules]
     return Report(
         window=window,
         history=frame,
@@ -72,20 +100,25 @@ def analyse(
             verdicts["inside"] & verdicts["series"].duplicated(), "series"
         ].nunique(),
         regressions=[change for change in worse if change.confirmed and not excused(change)],
-        suspects=[change for change in worse if not change.confirmed],
+        suspects=[change for change in worse if not change.confirmed and not excused(change)],
         known=[change for change in worse if excused(change)],
-        improvements=[change for change in changes if not change.worse and change.confirmed],
-        new=sorted(_new(frame, verdicts), key=_by_series),
+        improvements=[change for change in changes if not change.worse and not change.rules],
+        rule_changes=[change for change in changes if change.rules],
+        new=sorted(_new(frame, live[~live["lost"]]), key=_by_series),
         missing=sorted(_missing(live), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
     )
 
 
-def _by_weight(change: Change) -> tuple[int, tuple[str, ...], float, Series]:
-    ratio = change.ratio or 1
-    size = max(ratio, 1 / ratio)
-    return list(Kind).index(change.kind), change.signatures, -size, change.series
+def by_importance(change: Change) -> tuple[int, tuple[str, ...], float, Series]:
+    """Broken jobs come first, grouped by cause. Measurements follow by their weighted ratio."""
+    metric = METRICS.get(change.kind)
+    if metric is None:
+        return int(change.kind is Kind.CAUSE), change.signatures, 0, change.series
+    # A count that leaves zero has no ratio, and ranks as a tenfold change.
+    size = abs(math.log(change.ratio or 10))
+    return 2, (), -metric.weight * size, change.series
 
 
 def _by_series(notice: Notice) -> Series:
@@ -120,15 +153,20 @@ def _missing(frame: pd.DataFrame) -> Iterator[Notice]:
     """Jobs from the window or just before it, with no verdict in the last run like theirs."""
     setup = frame.groupby(_SETUP, observed=True, dropna=False).ngroup()
     order = frame["order"].where(frame["rerun_of"].isna())
+    checked = ~frame["lost"] & frame["status"].isin(["pass", "inaccurate"])
     frame = frame.assign(
         newest=order.where(frame["inside"]).groupby(setup).transform("max"),
         baseline=order.where(~frame["inside"]).groupby(setup).transform("max").fillna(-1),
+        was_checked=checked.groupby(frame["family"]).transform("any"),
     )
     rows = frame.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
     absent = (rows["order"] < rows["newest"]) & (rows["order"] >= rows["baseline"])
-    for row in records(rows[absent | (rows["lost"] & rows["inside"])]):
-        if row["lost"]:
-            detail = f"no verdict in run {row['run']}: {row['message'] or 'the farm failed'}"
+    unchecked = rows["was_checked"] & rows["status"].isin(["bad_reference", "compiled"])
+    rows = rows.assign(no_verdict=rows["inside"] & (rows["lost"] | unchecked))
+    for row in records(rows[absent | rows["no_verdict"]]):
+        if row["no_verdict"]:
+            reason = row["message"] or ("the farm failed" if row["lost"] else "it was not checked")
+            detail = f"no verdict in run {row['run']}: {reason}"
         else:
             detail = f"last seen in run {row['run']}"
         yield Notice(Series.of(row), row["status"], detail)

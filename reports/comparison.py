@@ -8,10 +8,11 @@ import pandas as pd
 
 from reports.formats.data import Json
 from reports.formats.document import Section, counted, error_figure, figure
+from reports.metrics import HEADLINE
 from reports.rows import Row, records
 
 _TIMES = {"latency_ms": "latency", "compile_s": "compile time"}
-_FIELDS = ["status", "compile_s", "latency_ms", "rel_error", "category", "message"]
+_FIELDS = ["status", *(metric.column for metric in HEADLINE), "category", "message"]
 _SETUP = ["target", "engine", "hardware"]
 CSV_FIELDS = [
     "model", "precision", *(f"{side}_{name}" for side in "ab" for name in (*_SETUP, *_FIELDS)),

@@ -4,20 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
+from reports.metrics import Kind as Kind
 from reports.rows import Row, Series
 
-
-class Kind(StrEnum):
-    """In the order of a report: what breaks a model comes before what slows it."""
-
-    STATUS = "status"
-    CAUSE = "cause"
-    ACCURACY = "accuracy"
-    COMPILE_TIME = "compile_time"
-    LATENCY = "latency"
-    PROGRAM_SIZE = "program_size"
-    RECOMPILES = "recompiles"
-    SPILLS = "spills"
+RUN_COLUMNS = ["run", "started", "commit", "branch"]
+"""The columns that `Run.of` reads."""
 
 
 class Confidence(StrEnum):
@@ -31,10 +22,20 @@ class Run:
     name: str
     started: datetime
     commit: str | None
+    branch: str | None = None
 
     @classmethod
     def of(cls, row: Row) -> "Run":
-        return cls(row["run"], row["started"].to_pydatetime(), row["commit"])
+        return cls(row["run"], row["started"].to_pydatetime(), row["commit"], row["branch"])
+
+
+@dataclass(frozen=True, order=True)
+class EnvironmentChange:
+    """A driver, toolchain, library or host that differs between two results of one job."""
+
+    name: str
+    before: str
+    after: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +57,29 @@ class Change:
     """The failure's message, or the evidence for a change in a measurement."""
     signatures: tuple[str, ...] = ()
     source: str | None = None
+    environment: tuple[EnvironmentChange, ...] = ()
+    """What else changed between `last_unchanged` and `first_changed`."""
+    code_changed: bool | None = None
+    """Whether the generated code differs between those runs; None if it has no hash."""
+    common: bool = False
+    """Whether most jobs on the same device shifted in the same run."""
+    rules: tuple[int, int] | None = None
+    """The old and new version of the verdict rules, if they may explain the change."""
 
     @property
     def ratio(self) -> float | None:
         if isinstance(self.before, str) or isinstance(self.after, str) or not self.before:
             return None
         return self.after / self.before
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonCause:
+    """Changes that began in one run, with a change of environment or across a whole device."""
+
+    run: Run
+    environment: tuple[EnvironmentChange, ...]
+    changes: tuple[Change, ...]
 
 
 @dataclass(frozen=True)

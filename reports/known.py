@@ -1,8 +1,17 @@
-"""Failures that someone already tracks, and when they stop being an excuse."""
+"""Failures that someone already tracks, and slowdowns that someone has accepted.
+
+The store imports this module, so it stays free of pandas.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import datetime
+from typing import TYPE_CHECKING
+
+from reports.metrics import METRICS
+
+if TYPE_CHECKING:
+    from reports.findings import Change
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,14 +27,45 @@ class Known:
         return self.expires is not None and self.expires <= now
 
 
+@dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    """A worse level of one job's metric that is no longer a regression."""
+
+    model: str
+    target: str
+    precision: str
+    hardware: str
+    engine: str
+    kind: str
+    level: float
+    since: datetime
+    """The start of the latest run when the level was accepted."""
+    reason: str
+
+
 class KnownFailures:
     """The entries that are in force at one time."""
 
-    def __init__(self, entries: Iterable[Known], now: datetime) -> None:
+    def __init__(
+        self, entries: Iterable[Known], now: datetime, accepted: Iterable[Acceptance] = ()
+    ) -> None:
+        self._accepted: dict[tuple[str, ...], Acceptance] = {
+            (each.model, each.target, each.precision, each.hardware, each.engine, each.kind): each
+            for each in accepted
+        }
         self._entries = {entry.signature: entry for entry in entries if not entry.expired(now)}
 
     def get(self, signature: str) -> Known | None:
         return self._entries.get(signature)
+
+    def accepts(self, change: "Change") -> bool:
+        """Whether the change had begun when its level was accepted, and has not grown since."""
+        entry = self._accepted.get((*astuple(change.series), change.kind))
+        if entry is None or change.first_changed.started > entry.since:
+            return False
+        metric = METRICS[change.kind]
+        margin = metric.threshold * (1 + metric.noise.relative if metric.noise else 1)
+        return float(change.after) <= entry.level * margin
 
     def excuses(self, signature: str, last_worked: datetime | None) -> bool:
         """Whether an entry covers this cause in a job that last worked at `last_worked`.

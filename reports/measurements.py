@@ -1,235 +1,168 @@
-"""Changes in what is measured: accuracy, compile time, latency, and the program's own figures."""
+"""Changes in the metrics of jobs that work."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from reports.findings import Change, Confidence, Kind, Run
-from reports.rows import Row, Series, indexed, latest
-from reports.shifts import RUNS_TO_BE_SURE, SETTLED, Floats, Shift, estimate_noise, find_shifts
+from reports.detection.confirmation import RUNS_TO_BE_SURE
+from reports.detection.shifts import SETTLED, Detector, Shift
+from reports.environment import code_changed, environment_changes
+from reports.findings import Change, Confidence, Run
+from reports.formats.document import counted
+from reports.metrics import METRICS, Metric, Noise
+from reports.panels import Layout, lay_out
+from reports.rows import Row, Series, indexed
 
-_LARGEST = 1e100
-"""The error of garbage may be any double, and a ratio of two values has to stay finite."""
+_DEVICE = ["engine", "target", "hardware"]
+"""The series that share these are analysed together, and no others affect them."""
 
-_LEAST_NOISE = 0.005
-_LEAST_NOISE_OF_SAMPLES = 0.02
-"""Samples come from one process, and miss what differs between one process and the next."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Noisy:
-    """A measurement that varies from run to run."""
-
-    kind: Kind
-    column: str
-    least: float
-    """The smallest ratio worth telling."""
-    prior: float
-    """Relative noise to assume of a series with no history."""
-    jitter: float = 0
-    """Absolute noise to assume of such a series as well. History shows how much is real."""
-    negligible: Mapping[str, float] = field(default_factory=dict)
-    """By precision: values well below this are all the same."""
-    conditions: tuple[str, ...]
-    """Columns that must agree with the latest row's, for a value to be comparable."""
-
-
-NOISY = [
-    Noisy(
-        kind=Kind.ACCURACY,
-        column="rel_error",
-        least=2,
-        prior=0.15,
-        negligible={"fp32": 2e-6, "fp16": 1e-4},
-        conditions=("status", "reference"),
-    ),
-    Noisy(
-        kind=Kind.COMPILE_TIME,
-        column="compile_s",
-        least=1.05,
-        prior=0.05,
-        jitter=0.05,
-        conditions=("cores",),
-    ),
-    Noisy(
-        kind=Kind.LATENCY,
-        column="latency_ms",
-        least=1.05,
-        prior=0.04,
-        jitter=0.01,
-        conditions=("cores",),
-    ),
-]
-
-EXACT = [
-    (Kind.PROGRAM_SIZE, "program_size", 1.05),
-    (Kind.RECOMPILES, "recompiles", 1),
-    (Kind.SPILLS, "spills", 1),
-]
-"""Figures that the same compiler repeats exactly, with the ratio that they must exceed."""
+_LOOKBACK = 10
+"""The number of runs before a short window in which a step may have been waiting for evidence."""
 
 
 def measurement_changes(frame: pd.DataFrame) -> Iterator[Change]:
-    """Changes in series that work. Those of a wrong answer's error count too."""
-    works = ~frame.groupby("series")["failed"].transform("last")
-    working = works & ~frame["failed"]
-    for metric in NOISY:
-        usable = working
-        if metric.kind is Kind.ACCURACY:
-            usable = frame["status"].isin(["pass", "inaccurate"])
-        for name in metric.conditions:
-            usable = usable & _as_in_latest_row(frame, name)
-        yield from _news(frame, _measured(frame, usable, metric.column), metric)
-    for kind, column, least in EXACT:
-        yield from _exact_changes(frame, _measured(frame, working, column), kind, least)
-
-
-def _as_in_latest_row(frame: pd.DataFrame, name: str) -> "pd.Series[bool]":
-    codes = pd.Series(pd.factorize(frame[name])[0], frame.index)
-    newest = codes.where(codes >= 0).groupby(frame["series"]).transform("last")
-    return (codes == newest) | (codes < 0)
-
-
-def _measured(frame: pd.DataFrame, usable: "pd.Series[bool]", column: str) -> pd.DataFrame:
-    """The usable values of the series that have two or more, the last of them in the window."""
-    rows = frame[["series", "inside"]].assign(value=frame[column])
-    rows = rows[usable & np.isfinite(rows["value"]) & (rows["value"] >= 0)]
-    inside = rows.groupby("series")["inside"]
-    return pd.DataFrame(rows[inside.transform("last") & (inside.transform("size") > 1)])
-
-
-def _news(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> list[Change]:
-    """The changes that began in the window, and the steps that were in doubt when it opened.
-
-    A step may be a suspect for as long as a short window holds its first run. Without the second
-    sort, a report on each night alone would never call it a regression.
-    """
-    window = set(frame.loc[frame["inside"], "run"].unique())
-    news: list[Change] = []
-    older: list[Change] = []
-    for change in _noisy_changes(frame, rows, metric):
-        if change.drift or change.first_changed.name in window:
-            news.append(change)
-        elif change.worse:
-            older.append(change)
-    if not older:
-        return news
-    baseline = rows[~rows["inside"]]
-    lately = baseline.groupby("series").cumcount(ascending=False) < SETTLED
-    then = _noisy_changes(frame, baseline.assign(inside=lately), metric)
-    told = {change.series for change in then if change.worse and change.confirmed}
-    return [*news, *(change for change in older if change.series not in told)]
-
-
-def _noisy_changes(frame: pd.DataFrame, rows: pd.DataFrame, metric: Noisy) -> Iterator[Change]:
-    if rows.empty:
-        return
-    places = _as_matrix(rows)
-    newest = frame.loc[places[:, -1]]
-    offset = newest["precision"].astype(object).map(metric.negligible).fillna(1e-9).to_numpy(float)
-    present = places >= 0
-    measured = frame[metric.column].to_numpy()[places].clip(max=_LARGEST)
-    raw = np.where(present, measured, np.nan) + offset[:, None]
-    values = np.log(raw)
-    opens = places.shape[1] - rows.groupby("series", sort=False)["inside"].sum().to_numpy(np.intp)
-
-    young = present.sum(axis=1) < SETTLED
-    floor = np.where(young, metric.jitter / np.nanmin(raw, axis=1), 0).clip(_LEAST_NOISE, 0.35)
-    prior = np.full(len(places), metric.prior)
-    if metric.kind is Kind.LATENCY:
-        prior[young] = [_spread(each, metric.prior) for each in newest["latency_samples_ms"][young]]
-    noise = estimate_noise(values, prior, floor)
-
-    shifts = find_shifts(values, noise, opens, math.log(metric.least))
-    ends = [places[shift.row, [shift.first - 1, shift.first, -1]] for shift in shifts]
-    found = indexed(frame.loc[np.unique(np.array(ends, int))])
-    for shift, (before, first, now) in zip(shifts, ends, strict=True):
-        if shift.undone > 1 or (shift.undone and found[now]["rerun_of"]):
-            continue  # It is mended. One quick run of a sweep may be luck, and leaves a suspect.
-        runs = int(present[shift.row, : shift.first].sum()), places.shape[1] - shift.first
-        yield _describe(
-            metric, shift, offset[shift.row], runs, found[before], found[first], found[now]
+    """At most one change for each job and metric. `frame` has the verdicts, indexed from 0."""
+    newest = frame.sort_values("order", kind="stable").groupby("family")["failed"].last()
+    working = ~frame["failed"] & ~frame["family"].map(newest).astype(bool)
+    for metric in METRICS.values():
+        usable = (
+            frame["status"].isin(["pass", "inaccurate"]) if metric.of_wrong_answers else working
         )
+        usable = usable & np.isfinite(frame[metric.column]) & (frame[metric.column] >= 0)
+        if usable.any():
+            yield from _metric_changes(frame, usable, metric)
 
 
-def _as_matrix(rows: pd.DataFrame) -> NDArray[np.intp]:
-    """Row labels, one series to a line, aligned at the right; -1 pads."""
-    line = pd.factorize(rows["series"])[0]
-    back = rows.groupby("series").cumcount(ascending=False).to_numpy()
-    places = np.full((line.max() + 1, back.max() + 1), -1, np.intp)
-    places[line, -1 - back] = rows.index
-    return places
+def _metric_changes(frame: pd.DataFrame, usable: "pd.Series[bool]", metric: Metric) -> list[Change]:
+    rows = frame.loc[usable, [*_DEVICE, "family", "series", "order", "inside", "rerun_of"]]
+    rows = rows.assign(value=frame[metric.column], line=_lines(frame[usable], metric))
+    newest = rows.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
+    newest = newest.set_index("family")
+    rows = rows[rows.groupby("line")["inside"].transform("size") > 1]
+    rows = rows.sort_values("line", kind="stable")
+
+    found: list[tuple[int, Change]] = []
+    for _, part in rows.groupby(_DEVICE, observed=True, dropna=False):
+        if metric.noise is None:
+            found += _exact_changes(frame, part, metric)
+        elif part["inside"].any() and _ever_moves(part, metric):
+            found += _noisy_changes(frame, part, metric, metric.noise)
+
+    # A new model file starts a new line. It ends a regression only if it is back at the old level.
+    now = dict(zip(newest.index, zip(newest["line"], newest["value"], strict=True), strict=True))
+    families, lines = rows["family"].to_dict(), rows["line"].to_dict()
+    changes: dict[Series, Change] = {}
+    for last, change in sorted(found, key=lambda pair: (pair[1].worse, pair[1].confirmed)):
+        line, value = now[families[last]]
+        before, after = float(change.before), float(change.after)
+        still_worse = change.worse and abs(value - after) < abs(value - before)
+        if line == lines[last] or still_worse:
+            changes[change.series] = change
+    return list(changes.values())
 
 
-def _spread(samples: object, otherwise: float) -> float:
-    """The relative scatter of one run's latency samples."""
-    if not isinstance(samples, list) or len(samples) < 3:
-        return otherwise
-    logs: Floats = np.log(np.maximum(samples, 1e-9))
-    lower, upper = np.quantile(logs, [0.25, 0.75])
-    return max(float(upper - lower) / 1.35, _LEAST_NOISE_OF_SAMPLES)
+def _lines(frame: pd.DataFrame, metric: Metric) -> "pd.Series[int]":
+    """A number for each set of comparable values. A condition that is not recorded matches any."""
+    keys = frame[["series", *metric.conditions]]
+    partial = [name for name in metric.conditions if 0 < keys[name].count() < len(keys)]
+    if partial:
+        filled = keys[partial].groupby(keys["series"]).bfill().groupby(keys["series"]).ffill()
+        keys = keys.assign(**{name: filled[name] for name in partial})
+    return keys.groupby(list(keys.columns), observed=True, dropna=False, sort=False).ngroup()
 
 
-def _describe(
-    metric: Noisy,
-    shift: Shift,
-    offset: float,
-    runs: tuple[int, int],
-    old: Row,
-    first: Row,
-    now: Row,
-) -> Change:
-    before, after = runs
-    established = before >= SETTLED and after >= RUNS_TO_BE_SURE
-    evidence = [f"{shift.sigmas:.0f} sigma, noise {shift.noise:.1%}"]
-    confirmed = shift.confirmed
+def _ever_moves(rows: pd.DataFrame, metric: Metric) -> bool:
+    values = rows.groupby("line")["value"]
+    return bool((values.max() >= values.min() * metric.threshold).any())
+
+
+def _noisy_changes(
+    frame: pd.DataFrame, rows: pd.DataFrame, metric: Metric, noise: Noise
+) -> Iterator[tuple[int, Change]]:
+    """Each change, with the position of its line's last row."""
+    layout = lay_out(frame, rows["line"], metric, noise)
+    detector = Detector(layout.panel)
+    inside = frame["inside"].to_numpy()[layout.places] & (layout.places >= 0)
+    opens = inside.shape[1] - inside.sum(axis=1)
+    shifts = detector.shifts(opens)
+
+    # A step may still be a suspect when a short window has moved past its first run. It is reported
+    # in the window that confirms it, or a report on each night alone would never do so.
+    short = inside.any(axis=1) & ((inside & ~layout.panel.reruns).sum(axis=1) < RUNS_TO_BE_SURE)
+    older = [
+        shift
+        for shift in detector.shifts(np.where(short, opens - _LOOKBACK, inside.shape[1])).values()
+        if shift.size > 0
+        and shift.first < opens[shift.row]
+        and (shift.row not in shifts or shifts[shift.row].doubt)
+        and (not shift.doubt or opens[shift.row] - shift.first < SETTLED)
+    ]
+    if older:
+        reported = _confirmed_before_window(frame, rows, metric, noise)
+        for shift in older:
+            if layout.places[shift.row, opens[shift.row] - 1] not in reported:
+                shifts[shift.row] = shift
+
+    ends = {row: layout.places[row, [s.first - 1, s.first, -1]] for row, s in shifts.items()}
+    records = indexed(frame.loc[np.unique(np.array(list(ends.values()), int))])
+    for row, (before, first, last) in ends.items():
+        yield last, _describe(metric, layout, shifts[row], records[before], records[first])
+
+
+def _confirmed_before_window(
+    frame: pd.DataFrame, rows: pd.DataFrame, metric: Metric, noise: Noise
+) -> set[int]:
+    """The last row before the window of each line that had a recent regression by then."""
+    layout = lay_out(frame, rows.loc[~rows["inside"], "line"], metric, noise)
+    lines, length = layout.places.shape
+    if length < 2:
+        return set()
+    shifts = Detector(layout.panel).shifts(np.full(lines, length - _LOOKBACK - 1)).values()
+    return {int(layout.places[s.row, -1]) for s in shifts if s.size > 0 and not s.doubt}
+
+
+def _describe(metric: Metric, layout: Layout, shift: Shift, old: Row, first: Row) -> Change:
+    runs_before = int((layout.places[shift.row, : shift.first] >= 0).sum())
+    runs_after = layout.places.shape[1] - shift.first
+    sigmas = abs(shift.size) / shift.error
+    evidence = [f"{sigmas:.0f} sigma, noise {shift.noise:.1%}"]
     if shift.drift:
-        confidence = Confidence.HIGH
-        rate = math.expm1((shift.after - shift.before) / shift.drift)
-        evidence = [f"drift of {rate:+.1%} a run", *evidence, f"over {shift.drift} runs"]
+        rate = math.expm1(shift.size / shift.drift)
+        evidence = [f"drift of {rate:+.1%} a run over {shift.drift} runs", *evidence]
     else:
-        confidence = Confidence.MEDIUM if max(before, after) >= 3 else Confidence.LOW
-        confidence = Confidence.HIGH if established else confidence
-        evidence.append(f"{before} run{'s' * (before > 1)} before and {after} after")
-    if not shift.drift and (alibi := _alibi(metric, shift, old, now)):
-        # The runtime, a driver or the node may still be at fault, but only time can show that.
-        evidence.append(alibi)
-        confirmed &= after >= RUNS_TO_BE_SURE
-    if shift.undone:
-        confirmed = False
-        evidence.insert(0, "the latest run is back down")
-    elif now["rerun_of"] and after > 1:
-        confirmed = True
-        evidence.append("repeated in a rerun")
+        evidence.append(f"{counted(runs_before, 'run')} before and {runs_after} after")
+    evidence = [*filter(None, [shift.doubt]), *evidence, *["repeated in a rerun"] * shift.repeated]
+
+    offset = layout.offsets[shift.row]
+    before, after = (
+        _rounded(math.exp(each) - offset, offset) for each in (shift.before, shift.after)
+    )
+    established = runs_before >= SETTLED and runs_after >= RUNS_TO_BE_SURE
+    if shift.doubt or abs(after - before) < metric.minor:
+        confidence = Confidence.LOW
+    elif established or shift.repeated or sigmas >= 10:
+        confidence = Confidence.HIGH
+    else:
+        confidence = Confidence.MEDIUM
     return Change(
-        series=Series.of(now),
+        series=Series.of(first),
         kind=metric.kind,
-        worse=shift.after > shift.before,
-        before=_rounded(math.exp(shift.before) - offset, offset),
-        after=_rounded(math.exp(shift.after) - offset, offset),
+        worse=shift.size > 0,
+        before=before,
+        after=after,
         last_unchanged=Run.of(old),
         first_changed=Run.of(first),
-        confidence=confidence if confirmed else Confidence.LOW,
-        confirmed=confirmed,
+        confidence=confidence,
+        confirmed=not shift.doubt,
         drift=bool(shift.drift),
         detail="; ".join(evidence),
-        source=now["source"],
+        source=first["source"],
+        environment=() if shift.drift else environment_changes(old, first),
+        code_changed=code_changed(old, first),
+        common=shift.common,
     )
-
-
-def _alibi(metric: Noisy, shift: Shift, old: Row, now: Row) -> str | None:
-    """A reason to think that a busy node changed this time, and the engine did not."""
-    factor = math.exp(abs(shift.after - shift.before))
-    # A slow pass leaves the code as it was, and a busy node seldom trebles a compile.
-    if metric.kind is Kind.ACCURACY or (metric.kind is Kind.COMPILE_TIME and factor > 3):
-        return None
-    if now["code_hash"]:
-        return "the generated code is unchanged" if now["code_hash"] == old["code_hash"] else None
-    return "the commit is the same" if now["commit"] == old["commit"] and factor < 1.45 else None
 
 
 def _rounded(value: float, offset: float) -> float:
@@ -237,27 +170,33 @@ def _rounded(value: float, offset: float) -> float:
 
 
 def _exact_changes(
-    frame: pd.DataFrame, rows: pd.DataFrame, kind: Kind, least: float
-) -> Iterator[Change]:
-    # Each series from its last value before the window.
-    rows = rows[rows["inside"] | rows.groupby("series")["inside"].shift(-1, fill_value=False)]
-    values = rows.groupby("series")["value"]
+    frame: pd.DataFrame, rows: pd.DataFrame, metric: Metric
+) -> Iterator[tuple[int, Change]]:
+    """A value grew if it exceeds its least in the window, and shrank if below its opening value."""
+    rows = rows[rows["inside"] | rows.groupby("line")["inside"].shift(-1, fill_value=False)]
+    values, ratio = rows.groupby("line")["value"], metric.threshold
     now, opening = values.transform("last"), values.transform("first")
-    grew = now > values.transform("min") * least
+    grew = now > values.transform("min") * ratio
     origin = values.transform("min").where(grew, opening)
-    as_it_was = (rows["value"] <= origin * least) & (origin <= rows["value"] * least)
-    as_it_was |= ~grew & (rows["value"] > origin)
-    lasts = latest(rows[as_it_was & (grew | (opening > now * least))]).index
+    unchanged = (rows["value"] <= origin * ratio) & (origin <= rows["value"] * ratio)
+    unchanged |= ~grew & (rows["value"] > origin)
+    moved = grew | (opening > now * ratio)
+    lasts = rows[unchanged & moved].drop_duplicates("line", keep="last").index
     firsts = rows.index[rows.index.get_indexer(lasts) + 1]
-    found = indexed(frame.loc[lasts.union(firsts)])
+    records = indexed(frame.loc[lasts.union(firsts)])
     for last, first in zip(lasts, firsts, strict=True):
-        yield Change(
-            series=Series.of(found[first]),
-            kind=kind,
+        minor = abs(now[last] - origin[last]) < metric.minor
+        change = Change(
+            series=Series.of(records[first]),
+            kind=metric.kind,
             worse=bool(grew[last]),
             before=int(origin[last]),
             after=int(now[last]),
-            last_unchanged=Run.of(found[last]),
-            first_changed=Run.of(found[first]),
-            source=found[first]["source"],
+            last_unchanged=Run.of(records[last]),
+            first_changed=Run.of(records[first]),
+            confidence=Confidence.LOW if minor else Confidence.HIGH,
+            source=records[first]["source"],
+            environment=environment_changes(records[last], records[first]),
+            code_changed=code_changed(records[last], records[first]),
         )
+        yield last, change

@@ -20,12 +20,26 @@ _OF_THE_STANDARD = r"op(?:erator|eration|_type)?s?|attributes?|d?type|\w*mode|pa
 _OF_THE_MODEL = (
     r"node|tensor|input|output|initializer|value|kernel|model|graph|name|dimension|weight|layer"
 )
-_OPERATOR = r"(?:If|Or|[A-Z][A-Za-z]{2,}(?:\d[A-Z][A-Za-z]*)?)"
+# `Col2Im` and `MatMulBnb4` are operators. `Conv12` and `MaxPool3` are how exporters name nodes.
+_OPERATOR = r"(?:If|Or|[A-Z][a-z]+(?:[A-Z][a-z]*){2,}\d\d?|[A-Z][A-Za-z]{2,}(?:\d[A-Z][A-Za-z]*)?)"
 _TYPE = r"(?:(?i:u?int|b?float|fp|bf|complex)\d+\w*|[fiu](?:8|16|32|64))"
 _QUOTED = re.compile(r"""(?:\b(\w+)([:=]? ?))?(?<!\w)('[^']*'|"[^"]*"|`[^`]*`|\u2018.*?\u2019)""")
 _UNQUOTED_OPERATOR = re.compile(
-    r"(?i:\b(ops?|operators?|op_type)([:=]? ?))\b((?:[a-z.]+/)?[A-Z][a-z]+\d*[a-z]*)(?![\w/])"
+    r"(?i:\b(ops?|operators?|op_type)([:=]? ?))\b((?:[a-z.]+/)?[A-Z][A-Za-z\d]+)(?![\w/])"
 )
+# What stands where only an operator can, as in "Atan2 node 'a'" and "ms:Atan2(1) is not".
+_PLACED_OPERATOR = re.compile(
+    r"(^|[ :])()([A-Za-z]\w*)(?= node(?: ['\"]|\. | with name)|\(-?\d+\) (?:node|is not))"
+)
+_NAMES_BY_PLACE = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        # ONNX Runtime prints a whole node, with all its inputs and outputs.
+        (r'In Node, \(".*?", ([\w.]+), .*? -> \(.*?\) , ', r"In node '' (operator \1), "),
+        (r"\b([Nn]ode|parameter|arg) \((?!domain )[^()]*\)", r"\1 ''"),
+        (r"\b(Node|Output|[Nn]ame):(?!['\"]) ?[^\s,;()'\"]+", r"\1 ''"),
+    ]
+]
 _KEPT_WORD = re.compile(rf"{_TYPE}|{_OPERATOR}|sha256")
 _FIRST_STAND_IN = 0xE000
 """Private-use characters stand in for the words that are kept, out of the other rules' reach."""
@@ -80,12 +94,18 @@ def pattern_of(line: str) -> str:
         kept.append(text)
         return f"{match[1] or ''}{match[2] or ''}{chr(_FIRST_STAND_IN + len(kept) - 1)}"
 
+    def operator(match: re.Match[str]) -> str:
+        return keep(match, match[3]) if re.search(r"\d", match[3]) else match[0]
+
     def quoted(match: re.Match[str]) -> str:
         if _is_standard(match):
             return keep(match, match[3][1:-1])
         return f"{match[1] or ''}{match[2] or ''}<name>"
 
     line = _SIGNAL.sub(_signal_name, _CONTROL.sub(" ", line))
+    for expression, replacement in _NAMES_BY_PLACE:
+        line = expression.sub(replacement, line)
+    line = _PLACED_OPERATOR.sub(operator, line)
     line = _QUOTED.sub(quoted, line)
     line = _UNQUOTED_OPERATOR.sub(lambda match: keep(match, match[3]), line)
     line = _SHAPE.sub(_shape, line)

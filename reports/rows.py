@@ -9,25 +9,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from reports.metrics import METRICS
 from reports.signatures import Cause, causes, signature_key
 
 FAMILY = ["model", "target", "precision", "hardware", "engine"]
-"""What names a job from run to run."""
+"""The columns that identify a job from run to run."""
 
 VARIANT = ["model_sha256", "shapes"]
-"""What must be equal too, for two of its results to be compared."""
+"""The columns that must be equal too, for two results of a job to be compared."""
 
-_LABELS = ["run", "commit", *FAMILY, *VARIANT, "status", "reference", "code_hash", "source"]
-_LABELS += ["rerun_of"]
+ENVIRONMENT = ["driver", "toolchain", "host", "versions"]
+"""What surrounds the engine. `versions` holds those of the run's libraries, as JSON."""
+
+_LABELS = ["run", "commit", "branch", "rerun_of", *FAMILY, *VARIANT, *ENVIRONMENT]
+_LABELS += ["status", "reference", "code_hash", "source"]
 _FAILURE = ["stage", "category", "message", "blockers"]
-_NUMBERS = ["compile_s", "latency_ms", "rel_error", "program_size", "recompiles", "spills", "cores"]
+_NUMBERS = [metric.column for metric in METRICS.values()]
+_NUMBERS += ["latency_min_ms", "cores", "tolerance", "rules_version"]
 
-COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "signature", "weak_reference"]
-COLUMNS += ["latency_samples_ms"]
+COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "dirty", "signature", "weak_reference"]
 """All that reports read."""
 
 WORKING = ("pass", "compiled", "bad_reference")
-"""Statuses that hold nothing against the compiler."""
+"""The statuses that are no failure of the engine."""
 
 Row = Mapping[str, Any]
 
@@ -54,11 +58,15 @@ class Filter:
     precisions: Sequence[str] = ()
     hardware: Sequence[str] = ()
     engines: Sequence[str] = ()
+    exact_models: bool = False
+    """Whether `models` are names alone, even if they look like patterns."""
 
     def matches(self, frame: pd.DataFrame) -> "pd.Series[bool]":
         kept = pd.Series(True, frame.index)
-        for name, patterns in zip(FAMILY, astuple(self), strict=True):
-            if patterns:
+        for name, patterns in zip(FAMILY, astuple(self), strict=False):
+            if name == "model" and self.exact_models:
+                kept &= frame[name].isin(patterns)
+            elif patterns:
                 values = frame[name].dropna().unique()
                 wanted = [v for v in values if any(v == p or fnmatchcase(v, p) for p in patterns)]
                 kept &= frame[name].isin(wanted)
@@ -69,18 +77,20 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     """Rows with every column present, ordered by series and then by time.
 
     The input needs the fields that `farm import` needs. Added columns: `order` (the run's place
-    in time), `family` and `series` (integer keys), `lost` (the farm's trouble, not a verdict)
-    and `failed`.
+    in time), `family` (an integer for each job), `series` (one for each variant of a job), `lost`
+    (the farm failed, so there is no verdict) and `failed` (the engine did).
     """
     frame = rows.reindex(columns=COLUMNS).reset_index(drop=True)
     frame["started"] = pd.to_datetime(frame["started"], utc=True, format="ISO8601")
-    if frame["shapes"].dtype == object:
-        frame["shapes"] = _as_texts(frame["shapes"].tolist())
+    for name in ("shapes", "versions"):
+        if frame[name].dtype == object:
+            frame[name] = _as_texts(frame[name].tolist())
     for name in _LABELS:
         # As objects, since pandas checks each element of a string column on the way.
         codes, labels = pd.factorize(frame[name].to_numpy(object))
         frame[name] = pd.Categorical.from_codes(codes, pd.Index(labels, dtype="object"))
     frame[_NUMBERS] = frame[_NUMBERS].astype(float)
+    frame["rules_version"] = frame["rules_version"].fillna(1)
     frame["lost"] = (frame["status"] == "infra") | (frame["category"] == "download")
     frame["failed"] = ~frame["lost"] & ~frame["status"].isin(WORKING)
     if "signature" not in rows:
@@ -94,10 +104,10 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     frame = frame.sort_values("order", kind="stable")
 
     # A job that fails early never learns its device, hash or shapes. It stays in its series.
-    told = frame["hardware"]
-    frame["hardware"] = told.mask(told == "unknown")
+    recorded = frame["hardware"]
+    frame["hardware"] = recorded.mask(recorded == "unknown")
     _inherit(frame, ["hardware"], within=[name for name in FAMILY if name != "hardware"])
-    frame["hardware"] = frame["hardware"].fillna(told)
+    frame["hardware"] = frame["hardware"].fillna(recorded)
     _inherit(frame, VARIANT, within=FAMILY)
     frame["family"] = _keys(frame, FAMILY)
     frame["series"] = _keys(frame, ["family", *VARIANT])
@@ -144,13 +154,13 @@ def _failure(row: Row) -> list[Any]:
     return [row[name] for name in ("model", "status", *_FAILURE)]
 
 
-def _as_texts(shapes: list[object]) -> list[str | None]:
-    # The store hands out equal shapes as one object, so few are written out.
+def _as_texts(values: list[object]) -> list[str | None]:
+    """As JSON. The store returns equal values as one object, so few need to be encoded."""
     texts = {
         key: json.dumps(value, sort_keys=True) if isinstance(value, dict | list | str) else None
-        for key, value in dict(zip(map(id, shapes), shapes, strict=True)).items()
+        for key, value in dict(zip(map(id, values), values, strict=True)).items()
     }
-    return [texts[key] for key in map(id, shapes)]
+    return [texts[key] for key in map(id, values)]
 
 
 def _keys(frame: pd.DataFrame, names: list[str]) -> "pd.Series[int]":

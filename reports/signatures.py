@@ -1,8 +1,8 @@
 """Stable signatures: what is left of a failure once all that is particular to the model is gone.
 
 Signatures are stored with results and known failures, so a change to these rules, or to those of
-`reports.patterns`, needs a migration that computes them again. The store imports both modules, so
-they stay free of pandas.
+`reports.patterns`, needs a migration that calls `farm.store.signatures.update_signatures`. The
+store imports both modules, so they stay free of pandas.
 """
 
 import hashlib

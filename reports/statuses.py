@@ -5,39 +5,55 @@ from itertools import groupby, pairwise
 
 import pandas as pd
 
-from reports.findings import Change, Confidence, Kind, Notice, Run
-from reports.rows import FAMILY, Row, Series, causes_of, records, signatures_of
+from reports.environment import code_changed, environment_changes
+from reports.findings import RUN_COLUMNS, Change, Confidence, Notice, Run
+from reports.metrics import Kind
+from reports.rows import ENVIRONMENT, FAMILY, Row, Series, causes_of, records, signatures_of
 
 _FLAKY_MEMORY = 30
-"""Results of a series that count towards calling it flaky."""
+"""The number of a job's latest results that count towards calling it flaky."""
 
 _COLUMNS = [
-    *FAMILY, "series", "run", "started", "commit", "source", "inside", "failed",
+    *FAMILY, *RUN_COLUMNS, *ENVIRONMENT, "host_moved", "code_hash", "source",
+    "family", "series", "order", "inside", "failed",
     "status", "stage", "category", "message", "blockers", "signature",
+    "rules_version", "rel_error", "tolerance",
 ]  # fmt: skip
 
 
 def status_changes(frame: pd.DataFrame) -> Iterator[Change | Notice]:
-    """At most one finding for each series whose verdict moved inside the window."""
-    # Only failures have a cause to compare; a `bad_reference` has a signature too.
+    """At most one finding for each job whose verdict has moved."""
+    # Only failures have a cause to compare, though a `bad_reference` has a signature too.
     state = frame["signature"].astype(object).where(frame["failed"], "").to_numpy()
-    follows = frame["series"].diff() == 0
-    moved = follows & frame["inside"] & (state != pd.Series(state, frame.index).shift())
-    rows = records(frame.loc[frame["series"].isin(frame.loc[moved, "series"]), _COLUMNS])
-    for _, group in groupby(rows, lambda row: row["series"]):
-        history = _telling(list(group))
-        if not history[-1]["inside"]:
-            continue
-        if finding := _flaky(history[-_FLAKY_MEMORY:]) or _change(history):
+    moved = (frame["series"].diff() == 0) & (state != pd.Series(state, frame.index).shift())
+    wanted = frame["family"].isin(frame.loc[moved, "family"])
+    wanted &= frame["family"].isin(frame.loc[frame["inside"], "family"])
+    rows = frame.loc[wanted, _COLUMNS].sort_values(["family", "order"], kind="stable")
+    for _, group in groupby(records(rows), lambda row: row["family"]):
+        history = _informative(list(group))
+        if history[-1]["inside"] and (finding := _finding_of(history)):
             yield finding
 
 
-def _telling(history: list[Row]) -> list[Row]:
-    """A job that was only compiled says nothing about a failure that takes a run to show."""
-    failures = [row for row in history if row["failed"]]
-    if failures and failures[-1]["stage"] in ("run", "verify"):
-        return [row for row in history if row["status"] != "compiled"]
-    return history
+def _informative(history: list[Row]) -> list[Row]:
+    """Without the results that stopped short of the stage at which the job last failed."""
+    stage = next((row["stage"] for row in reversed(history) if row["failed"]), None)
+    inaccurate = any(row["status"] == "inaccurate" for row in history)
+    silent = {"run": ["compiled"], "verify": ["compiled", "bad_reference"]}
+    skipped = silent.get(stage or ("verify" if inaccurate else ""), [])
+    return [row for row in history if row["status"] not in skipped]
+
+
+def _finding_of(history: Sequence[Row]) -> Change | Notice | None:
+    if flaky := _flaky(history[-_FLAKY_MEMORY:]):
+        return flaky
+    opens = next(index for index, row in enumerate(history) if row["inside"])
+    now = history[-1]
+    if now["failed"] and opens and _flaky(history[:opens][-_FLAKY_MEMORY:]):
+        # It passed for flaky until now, so its failure is news even if it began earlier.
+        last_pass = max(index for index, row in enumerate(history) if not row["failed"])
+        opens = min(opens, last_pass + 1)
+    return _change(history, max(opens - 1, 0))
 
 
 def _flaky(history: Sequence[Row]) -> Notice | None:
@@ -56,15 +72,14 @@ def _flaky(history: Sequence[Row]) -> Notice | None:
     return Notice(Series.of(history[-1]), history[-1]["status"], detail)
 
 
-def _change(history: Sequence[Row]) -> Change | None:
-    opens = next(index for index, row in enumerate(history) if row["inside"])
-    window = history[max(opens - 1, 0) :]
+def _change(history: Sequence[Row], baseline: int) -> Change | None:
+    window = history[baseline:]
     now = window[-1]
     others = [index for index, row in enumerate(window) if row["failed"] != now["failed"]]
     if not others:
         return _changed_cause(history, window) if now["failed"] else None
     if not now["failed"] and not window[0]["failed"]:
-        return None  # Broken and mended again.
+        return None  # It broke and was fixed again.
     before, first = window[others[-1]], window[others[-1] + 1]
     failure = now if now["failed"] else before
     return _finding(Kind.STATUS, before, first, now, before["status"], now["status"], failure)
@@ -78,7 +93,7 @@ def _changed_cause(history: Sequence[Row], window: Sequence[Row]) -> Change | No
         return None
     has = [bool(gained & signatures_of(row)) for row in history]
     if sum(was and not still for was, still in pairwise(has)) >= 2:
-        return None  # It wavers between causes, as a job at both its time and memory limits does.
+        return None  # It alternates between causes, as a job at its time and memory limits does.
     last = max(index for index, row in enumerate(window) if not gained & signatures_of(row))
     before, first = window[last], window[last + 1]
     return _finding(Kind.CAUSE, before, first, now, _cause(before), _cause(now), now)
@@ -90,7 +105,9 @@ def _cause(row: Row) -> str:
 
 def _finding(
     kind: Kind, before: Row, first: Row, now: Row, old: str, new: str, failure: Row
-) -> Change:
+) -> Change | None:
+    if before["series"] != first["series"]:
+        return None  # The model file or the shapes changed, so the two results are not comparable.
     # A single time-out or exhausted memory may be a busy node's doing.
     doubtful = first is now and now["status"] in ("timeout", "oom")
     return Change(
@@ -105,4 +122,19 @@ def _finding(
         detail=failure["message"] or "",
         signatures=tuple(sorted(signatures_of(failure))),
         source=now["source"],
+        environment=environment_changes(before, first),
+        code_changed=code_changed(before, first),
+        rules=_rules_that_explain(before, first),
     )
+
+
+def _rules_that_explain(before: Row, first: Row) -> tuple[int, int] | None:
+    """The two versions of the verdict rules, if they differ and could have changed the verdict."""
+    versions = int(before["rules_version"]), int(first["rules_version"])
+    judged = {before["status"], first["status"]} <= {"pass", "inaccurate", "bad_reference"}
+    if versions[0] == versions[1] or not judged:
+        return None
+    # New code whose error the old rules would have failed too is the commit's fault.
+    old, new, limit = before["rel_error"], first["rel_error"], before["tolerance"]
+    crossed = None not in (old, new, limit) and old <= limit < new
+    return None if crossed and code_changed(before, first) else versions

@@ -8,7 +8,7 @@ from datetime import datetime
 
 import pandas as pd
 
-from reports.findings import Run
+from reports.findings import RUN_COLUMNS, Run
 from reports.known import Known, KnownFailures
 from reports.rows import FAMILY, Row, Series, causes_of, latest, records, signatures_of
 from reports.signatures import Cause
@@ -134,7 +134,7 @@ def reproduce_command(row: Row) -> str:
 
 
 def _first_seen(frame: pd.DataFrame) -> dict[str, Run]:
-    rows = frame.loc[frame["signature"].notna(), ["signature", "order", "run", "started", "commit"]]
+    rows = frame.loc[frame["signature"].notna(), ["signature", "order", *RUN_COLUMNS]]
     first: dict[str, Run] = {}
     for row in records(rows.sort_values("order").drop_duplicates("signature")):
         for signature in row["signature"].split():

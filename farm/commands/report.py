@@ -12,11 +12,11 @@ from farm.commands import reporting
 from farm.commands.options import Database, open_store
 from farm.errors import GateFailed, UsageError
 from farm.history import History
-from reports.analysis import Report
-from reports.findings import Kind
+from reports.analysis import CHANGE_LISTS, Report
 from reports.formats import data, junit, markdown
 from reports.formats.document import Section, counted
 from reports.formats.wording import report_sections
+from reports.metrics import Kind
 from reports.rows import Filter
 
 
@@ -31,14 +31,13 @@ class Format(StrEnum):
 
 def report(
     since: reporting.Since = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="The window's end, included. Default: now.")
-    ] = None,
+    until: reporting.Until = None,
     model: reporting.Models = None,
     target: reporting.Targets = None,
     precision: reporting.Precisions = None,
     hardware: reporting.Hardware = None,
     engine: reporting.Engines = None,
+    branch: reporting.Branch = None,
     kind: Annotated[
         list[str] | None,
         typer.Option("--kind", metavar="KIND", help=f"Only these changes: {', '.join(Kind)}."),
@@ -51,6 +50,10 @@ def report(
     fail_on_regression: Annotated[
         bool, typer.Option("--fail-on-regression", help="Exit with 1 if there is a regression.")
     ] = False,
+    fail_on_missing: Annotated[
+        bool,
+        typer.Option("--fail-on-missing", help="Exit with 1 if a job has no verdict, or none ran."),
+    ] = False,
     db: Database = None,
 ) -> None:
     """Tell what got worse since WHEN and still is, and what got better.
@@ -60,7 +63,7 @@ def report(
     kinds = reporting.chosen("--kind", kind, list(Kind))
     only = reporting.make_filter(model, target, precision, hardware, engine)
     with open_store(db) as store:
-        found = History(store).report(since, until, only)
+        found = History(store).report(since, until, only, branch)
     if found.history.empty and only != Filter() and (found.window.inside or found.window.before):
         raise UsageError("no result matches the filters")
     if kinds:
@@ -69,11 +72,16 @@ def report(
     reporting.emit(_render(found, form or _format_of(output), results), output)
     if fail_on_regression and found.regressions:
         raise GateFailed(f"{counted(len(found.regressions), 'regression')} {found.window.label}")
+    if fail_on_missing and found.missing:
+        raise GateFailed(f"no verdict on {counted(len(found.missing), 'job')} {found.window.label}")
+    if fail_on_missing and not found.history["inside"].any():
+        raise GateFailed(f"no results {found.window.label}")
 
 
 def _of_kinds(found: Report, kinds: Sequence[str]) -> Report:
-    lists = ("regressions", "suspects", "known", "improvements")
-    kept = {name: [each for each in getattr(found, name) if each.kind in kinds] for name in lists}
+    kept = {
+        name: [each for each in getattr(found, name) if each.kind in kinds] for name in CHANGE_LISTS
+    }
     return replace(found, **kept)  # type: ignore[arg-type]
 
 

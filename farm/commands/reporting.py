@@ -1,5 +1,6 @@
 """Flags and output that the commands which read history share."""
 
+import dataclasses
 import json
 import sys
 from collections.abc import Sequence
@@ -25,12 +26,20 @@ Precisions = Annotated[list[str] | None, _patterns("--precision", "these precisi
 Hardware = Annotated[list[str] | None, _patterns("--hardware", "these devices")]
 Engines = Annotated[list[str] | None, _patterns("--engine", "these engines")]
 
+Branch = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Only this branch's runs. Default: the latest run's branch."),
+]
+
 Since = Annotated[
     str | None,
     typer.Option(
         metavar="WHEN",
         help="yesterday, 7d, 36h, '2 weeks ago', a date or time, a run or a commit.",
     ),
+]
+Until = Annotated[
+    str | None, typer.Option(metavar="WHEN", help="The window's end, included. Default: now.")
 ]
 Output = Annotated[
     Path | None,
@@ -46,7 +55,10 @@ def listed(values: Sequence[str] | None) -> tuple[str, ...]:
 
 def make_filter(*flags: Sequence[str] | None) -> Filter:
     """From the flags in the order of `Filter`'s fields. A name may itself contain a comma."""
-    return Filter(*(tuple(dict.fromkeys([*(values or ()), *listed(values)])) for values in flags))
+    patterns = (tuple(dict.fromkeys([*(values or ()), *listed(values)])) for values in flags)
+    names = (field.name for field in dataclasses.fields(Filter))
+    given: dict[str, Any] = dict(zip(names, patterns, strict=False))
+    return Filter(**given)
 
 
 def chosen(flag: str, values: Sequence[str] | None, choices: Sequence[str]) -> tuple[str, ...]:

@@ -7,18 +7,21 @@ from typing import Annotated
 
 import model_zoo
 from farm.commands.options import Database
-from farm.commands.reporting import Since, emit
+from farm.commands.reporting import Branch, Since, emit
 from farm.commands.sweep import Address, ConfigFile, flag, stored_config
 from farm.config import Config, load_config
 from farm.errors import GateFailed, UsageError
-from farm.history import suspect_jobs
+from farm.history import History, suspect_jobs
+from farm.results import Status
 from farm.store import Run, Store
 from farm.sweep import plan
 from farm.sweep.code import find_engine
 from farm.sweep.launch import start_run
 from reports.findings import Change
 from reports.formats.document import Section, counted
-from reports.rows import FAMILY, Series
+from reports.formats.wording import describe
+from reports.metrics import METRICS
+from reports.rows import FAMILY, WORKING, Row, Series
 
 _NO_SOURCE = "imported without a source"
 
@@ -26,6 +29,7 @@ _NO_SOURCE = "imported without a source"
 def rerun(
     regressed: Annotated[bool, flag("", "Every job that a report names.", "--regressed")] = False,
     since: Since = None,
+    branch: Branch = None,
     address: Address = None,
     commit: Annotated[str | None, flag("ID", "Record this as the commit under test.")] = None,
     fail_on_regression: Annotated[
@@ -39,41 +43,75 @@ def rerun(
         raise UsageError("say which jobs to run again: --regressed")
     config = load_config(config_file).with_flags({"db": db, "address": address})
     with Store.open(config.db, create=False) as store:
-        before = suspect_jobs(store, since)
+        before = suspect_jobs(store, since, branch)
         if not before:
             print("Nothing has regressed, so there is nothing to run again.")
             return
-        batches = _batches(store, [change.series for change in before])
+        batches = _batches(store, before)
         if not batches:
             raise UsageError(f"{before[0].series.model} was {_NO_SOURCE} to run it from")
-        for (run, *_), sources in batches.items():
-            _repeat(store, config, store.run(run), sources, commit)
-        after = {(change.series, change.kind): change for change in suspect_jobs(store, since)}
+        reruns = [
+            _repeat(store, config, store.run(run), sources, commit).name
+            for (run, *_), sources in batches.items()
+        ]
+        after = {(each.series, each.kind): each for each in suspect_jobs(store, since, branch)}
+        results = {_job(Series.of(row)): row for row in store.rows(reruns)}
 
-    now = [after.get((change.series, change.kind)) for change in before]
     repeated = {series for sources in batches.values() for series in sources}
-    verdicts = [
-        _verdict(later) if change.series in repeated else _NO_SOURCE
-        for change, later in zip(before, now, strict=True)
-    ]
-    rows = [
-        [change.series.model, change.series.target, change.series.precision, change.kind, verdict]
-        for change, verdict in zip(before, verdicts, strict=True)
-    ]
-    header = ["model", "target", "precision", "kind", "after the rerun"]
+    rows, confirmed = [], 0
+    for change in before:
+        job, now = change.series, after.get((change.series, change.kind))
+        result = results.get(_job(job)) if job in repeated else None
+        verdict = rerun_verdict(change, now, result) if job in repeated else _NO_SOURCE
+        confirmed += verdict == "fails now" or (now is not None and now.confirmed)
+        cells = [job.model, job.target, job.precision, change.kind, verdict, describe(change)]
+        rows.append([*cells, _measured(change, result)])
+    header = ["model", "target", "precision", "kind", "after the rerun", "change", "rerun"]
     emit([Section("Run again", header=header, rows=rows)])
-    if fail_on_regression and (confirmed := sum(c is not None and c.confirmed for c in now)):
+    if fail_on_regression and confirmed:
         raise GateFailed(f"{counted(confirmed, 'regression')} confirmed")
 
 
-def _verdict(change: Change | None) -> str:
-    return "gone" if change is None else "confirmed" if change.confirmed else "still a suspect"
+def rerun_verdict(change: Change, now: Change | None, result: Row | None) -> str:
+    """What became of `change`. `now` is the same finding in a report made after the rerun."""
+    if result is None or result["status"] == Status.INFRA:
+        return "no verdict"
+    if now is not None:
+        return "confirmed" if now.confirmed else "still a suspect"
+    metric = METRICS.get(change.kind)
+    if metric is None:
+        return "gone" if result["status"] in WORKING else "still fails"
+    if result["status"] not in WORKING:
+        return "fails now"
+    if (value := result[metric.column]) is None:
+        return "no verdict"
+    # A report drops a change that the noise explains, though the value itself may be as bad.
+    return "gone" if 2 * value < float(change.before) + float(change.after) else "still a suspect"
 
 
-def _batches(store: Store, suspects: Sequence[Series]) -> dict[tuple[str, ...], dict[Series, str]]:
+def _job(series: Series) -> Series:
+    """Without the hardware, which a job that fails early does not learn."""
+    return dataclasses.replace(series, hardware="")
+
+
+def _measured(change: Change, result: Row | None) -> str:
+    metric = METRICS.get(change.kind)
+    if result is None:
+        return "-"
+    if metric is None or result[metric.column] is None:
+        return str(result["status"])
+    return f"{metric.format(result[metric.column])} {metric.unit}"
+
+
+def _batches(store: Store, changes: Sequence[Change]) -> dict[tuple[str, ...], dict[Series, str]]:
     """Each job's source, grouped by its latest run and by what must be equal within one sweep."""
-    columns = [*FAMILY, "run", "rerun_of", "source"]
-    frame = store.frame(columns, models={series.model for series in suspects}).fillna("")
+    suspects = {change.series for change in changes}
+    runs = History(store).runs_beside(changes[0].first_changed)
+    frame = store.frame(
+        [*FAMILY, "run", "rerun_of", "source"],
+        runs=[run.name for run in runs],
+        models={series.model for series in suspects},
+    ).fillna("")
     frame = frame[frame["rerun_of"] == ""].drop_duplicates(FAMILY, keep="last")
     batches: defaultdict[tuple[str, ...], dict[Series, str]] = defaultdict(dict)
     for *family, run, _, source in frame.itertuples(index=False):
@@ -84,7 +122,7 @@ def _batches(store: Store, suspects: Sequence[Series]) -> dict[tuple[str, ...], 
 
 def _repeat(
     store: Store, current: Config, run: Run, sources: dict[Series, str], commit: str | None
-) -> None:
+) -> Run:
     first = next(iter(sources))
     config = stored_config(run)
     config = dataclasses.replace(
@@ -104,4 +142,4 @@ def _repeat(
         plan.make_job(config, dataclasses.replace(models[source], name=each.model), each.precision)
         for each, source in sources.items()
     ]
-    start_run(store, config, engine, jobs, commit=commit, rerun_of=run.name)
+    return start_run(store, config, engine, jobs, commit=commit, rerun_of=run)

@@ -22,6 +22,7 @@ def show(
     precision: reporting.Precisions = None,
     hardware: reporting.Hardware = None,
     engine: reporting.Engines = None,
+    branch: reporting.Branch = None,
     form: Format = TextOrJson.TEXT,
     db: Database = None,
 ) -> None:
@@ -29,11 +30,13 @@ def show(
     only = reporting.make_filter(None, target, precision, hardware, engine)
     with open_store(db) as store:
         history = History(store)
-        report = history.of_model(model, since, only)
+        report = history.of_model(model, since, only, branch)
         if report.history.empty:
             near = difflib.get_close_matches(model, history.models() - {model})
             hint = f"; did you mean {' or '.join(near)}?" if near else ""
-            filtered = " that match the filters" * bool(target or precision or hardware or engine)
+            filtered = " that match the filters" * any(
+                [target, precision, hardware, engine, branch]
+            )
             raise UsageError(f"{store.name} has no results of {model!r}{filtered}{hint}")
     if form is TextOrJson.JSON:
         print_json(model_json(model, report))

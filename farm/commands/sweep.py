@@ -99,6 +99,9 @@ def sweep(
     offline: Annotated[bool | None, flag("", "Download nothing.", "--offline")] = None,
     run: Annotated[str | None, flag("NAME", "The run's name. Default: its start in UTC.")] = None,
     commit: Annotated[str | None, flag("ID", "Record this as the commit under test.")] = None,
+    branch: Annotated[
+        str | None, flag("NAME", "Record this as its branch. Default: from CI or git.")
+    ] = None,
     resume: Annotated[bool, flag("", "Finish --run, or the last cut short.", "--resume")] = False,
     dry_run: Annotated[bool, flag("", "Only count jobs and downloads.", "--dry-run")] = False,
     fail_on_failure: Annotated[
@@ -115,7 +118,7 @@ def sweep(
         with Store.open(config.db, create=False) as store:
             done = _resume(store, config, flags, run, commit, dry_run, output)
     else:
-        done = _start(config, run, commit, dry_run, output)
+        done = _start(config, run, commit, branch, dry_run, output)
     if done is not None:
         with Store.open(config.db) as store:
             failed = conclude(store, done, output)
@@ -124,7 +127,12 @@ def sweep(
 
 
 def _start(
-    config: Config, name: str | None, commit: str | None, dry_run: bool, output: TextOrJson
+    config: Config,
+    name: str | None,
+    commit: str | None,
+    branch: str | None,
+    dry_run: bool,
+    output: TextOrJson,
 ) -> Run | None:
     engine = find_engine(config.engine)
     engine.check_target(config.target)
@@ -142,7 +150,7 @@ def _start(
             print_json([])
         return None
     with Store.open(config.db) as store:
-        return start_run(store, config, engine, jobs, name=name, commit=commit)
+        return start_run(store, config, engine, jobs, name=name, commit=commit, branch=branch)
 
 
 def _resume(

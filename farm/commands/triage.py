@@ -42,6 +42,7 @@ def triage(
     precision: reporting.Precisions = None,
     hardware: reporting.Hardware = None,
     engine: reporting.Engines = None,
+    branch: reporting.Branch = None,
     form: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.TEXT,
     output: reporting.Output = None,
     db: Database = None,
@@ -53,7 +54,7 @@ def triage(
     only = reporting.make_filter(model, target, precision, hardware, engine)
     with open_store(db) as store:
         history = History(store)
-        window, groups = history.triage(since, run, only)
+        window, groups = history.triage(since, run, only, branch)
         # "No failures" must not pass for good news where nothing was judged.
         statuses = None if groups else history.statuses(window, only)
     if window.inside and only != Filter() and statuses is not None and not statuses:
@@ -74,7 +75,7 @@ def triage(
     if form is Format.JSON:
         reporting.emit(reporting.as_json([group_json(group) for group in shown]), output)
         return
-    scope = window.label if since else f"in run {window.inside[0].name}"
+    scope = window.label if since or not window.inside else f"in run {window.inside[0].name}"
     scope += " that match" * bool(new or stages or categories)
     if statuses is None:
         sections = triage_sections(scope, shown, [g for g in groups if g.quiet and not everything])

@@ -3,7 +3,7 @@
 import difflib
 import reprlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,11 +15,21 @@ from farm.importing.tables import Record, read_table
 from farm.importing.values import convert, decimal_mark, instant, is_nothing, shape_sets, types_of
 from farm.results import Result
 from farm.store import Run, RunState
+from farm.store.queries import COLUMNS
+from farm.store.records import LONGEST_RUN
+from reports.metrics import HEADLINE
 
 REQUIRED = ("run", "started", "model", "target", "precision", "status")
 
-_MEASURED = ("compile_s", "latency_ms", "rel_error")
-_OF_RUN = {"run": str, "commit": str, "dirty": bool, "branch": str, "rerun_of": str}
+_MEASURED = [metric.column for metric in HEADLINE]
+_OF_RUN = {
+    "run": str,
+    "commit": str,
+    "dirty": bool,
+    "branch": str,
+    "rerun_of": str,
+    "versions": Mapping[str, str],
+}
 _KINDS = types_of(Result) | _OF_RUN
 _TEXTS = {name for name, kind in _KINDS.items() if kind in (str, str | None)}
 _NAMES = ("run", "model")
@@ -43,7 +53,8 @@ def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
         table = read_table(read_text(path), str(path), REQUIRED)
         if not table.records:
             raise UsageError(f"{path} has no rows")
-        _check_names(table.records[0])
+        for record in {frozenset(each.values): each for each in reversed(table.records)}.values():
+            _check_names(record)
         numbers = (record.values.get(name) for record in table.records for name in _MEASURED)
         mark = decimal_mark(numbers, table.separator)
         for record in table.records:
@@ -53,8 +64,10 @@ def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
 
 def _check_names(record: Record) -> None:
     """Other columns are passed over, but a misspelt one would silently lose its values."""
-    absent = [name for name in (*_MEASURED, "commit", "hardware") if name not in record.values]
-    for name in record.values.keys() - {"started", *_KINDS}:
+    absent = [
+        name for name in (*_MEASURED, "commit", "branch", "hardware") if name not in record.values
+    ]
+    for name in record.values.keys() - set(COLUMNS):
         if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
             raise UsageError(f"{record.place}: unknown field {name}; did you mean {close[0]}?")
 
@@ -87,6 +100,7 @@ def _row(record: Record, mark: str | None, *, is_json: bool) -> tuple[Run, Resul
         commit=fields.pop("commit", None),
         dirty=fields.pop("dirty", None),
         branch=fields.pop("branch", None),
+        versions=fields.pop("versions", {}),
         rerun_of=fields.pop("rerun_of", None),
     )
     return run, Result(**{"hardware": "unknown", **fields})
@@ -113,10 +127,16 @@ def _read(record: Record, name: str, read: Callable[[object], Any]) -> Any:
 
 def _gather(runs: dict[str, _Gathered], place: str, run: Run, result: Result) -> None:
     gathered = runs.setdefault(run.name, _Gathered(run))
-    if run.commit != gathered.run.commit:
+    for name in ("commit", "branch"):
+        if getattr(run, name) != getattr(gathered.run, name):
+            raise UsageError(
+                f"{place}: the run {run.name!r} has the {name} {getattr(gathered.run, name)} in "
+                f"an earlier row, and {getattr(run, name)} here"
+            )
+    if abs(run.started - gathered.run.started) >= LONGEST_RUN:
         raise UsageError(
-            f"{place}: the run {run.name!r} has the commit {gathered.run.commit} in an earlier "
-            f"row, and {run.commit} here"
+            f"{place}: the run {run.name!r} started on {gathered.run.started:%Y-%m-%d} in an "
+            f"earlier row, and on {run.started:%Y-%m-%d} here: give each run a name of its own"
         )
     if run.started < gathered.run.started:
         gathered.run = replace(gathered.run, started=run.started)

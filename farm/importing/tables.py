@@ -9,9 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from farm.errors import UsageError
+from farm.results import Status
+from reports.formats.cells import from_cell
 
 _SEPARATORS = ",;\t|"
 _LONGEST_PREAMBLE = 30
+_STATUSES = frozenset(Status)
+_QUOTING = 'a quotation mark is not closed; inside a quoted cell, write it as ""'
 
 
 @dataclass(frozen=True)
@@ -66,16 +70,23 @@ def _json_records(text: str, name: str) -> Iterator[Record]:
             yield Record(place, {_field(key): value for key, value in row.items()})
 
 
-def _lines(text: str, name: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _lines(
+    text: str, name: str, separator: str, *, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row, with the number of the line on which the row begins."""
+    source = io.StringIO(text)
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=strict)
+    number = 1
     try:
-        yield from ((reader.line_num, cells) for cells in reader)
+        for cells in reader:
+            yield number, cells
+            number = reader.line_num + 1
     except csv.Error as error:
-        raise UsageError(f"{name}, line {reader.line_num}: {error}") from None
+        raise UsageError(f"{name}, line {number}: {_QUOTING} ({error})") from None
 
 
 def _separator(text: str, name: str, required: Collection[str]) -> str:
-    """The one under which some early line is the header."""
+    """The separator with which one of the first lines has all the required columns."""
     fewest = list(required)
     for separator in _SEPARATORS:
         for number, cells in _lines(text, name, separator):
@@ -92,7 +103,8 @@ def _csv_records(
     text: str, name: str, separator: str, required: Collection[str]
 ) -> Iterator[Record]:
     header: list[str] = []
-    for number, cells in _lines(text, name, separator):
+    unterminated = text.count("\n") + 1
+    for number, cells in _lines(text, name, separator, strict=True):
         place = f"{name}, line {number}"
         filled = [cell for cell in cells if cell.strip()]
         # A header may come again, where files were joined.
@@ -100,14 +112,24 @@ def _csv_records(
             header = list(map(_field, cells))
             if twice := [field for field in header if field and header.count(field) > 1]:
                 raise UsageError(f"{place}: there are two columns named {twice[0]}")
-        elif not header or not filled or (len(filled) == 1 and filled[0].startswith("#")):
             continue
-        elif any(cell.strip() for cell in cells[len(header) :]):
+        if not header or not filled or (len(filled) == 1 and filled[0].startswith("#")):
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
             raise UsageError(f"{place} has more cells than the header: quote any {separator!r}")
-        else:
-            yield Record(place, dict(zip(header, map(_unguarded, cells), strict=False)))
+        if any(_holds_a_row(cell, separator, len(required)) for cell in cells):
+            raise UsageError(f"{place}: {_QUOTING} (one cell holds the next rows)")
+        if len(cells) < len(header) and number == unterminated:
+            raise UsageError(
+                f"{place} has {len(cells)} of {len(header)} cells and no line ending: "
+                "the file seems to be cut off"
+            )
+        # Only the farm's own export has escapes. Elsewhere a backslash is just a backslash.
+        values = (from_cell(cell, escaped="signature" in header) for cell in cells)
+        yield Record(place, dict(zip(header, values, strict=False)))
 
 
-def _unguarded(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running the cell."""
-    return re.sub(r"^'(?=\s*[=+\-@])", "", cell.strip().strip("\u200b\ufeff"))
+def _holds_a_row(cell: str, separator: str, columns: int) -> bool:
+    """Whether a later line of the cell splits into a row's cells, one of them a status."""
+    rows = (line.split(separator) for line in cell.split("\n")[1:])
+    return any(len(row) >= columns and not _STATUSES.isdisjoint(row) for row in rows)

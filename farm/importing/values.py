@@ -150,6 +150,9 @@ def instant(value: object) -> datetime:
     from dateutil import parser, tz
 
     text = str(value).strip()
+    # As a Unix time, ten such digits would lie beyond the year 2033.
+    if compact := re.fullmatch(r"(20\d{6})((?:\d\d){1,3})", text):
+        text = f"{compact[1]}T{compact[2]}"
     if re.fullmatch(r"\d{10}(\.\d+)?|\d{13}", text):
         return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
     advice = "write it as 2026-12-24T03:00:00Z"

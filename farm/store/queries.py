@@ -21,6 +21,7 @@ _OF_RUN: dict[str, sa.Column[Any]] = {
     "dirty": runs.c.dirty,
     "branch": runs.c.branch,
     "rerun_of": runs.c.rerun_of,
+    "versions": runs.c.versions,
 }
 _OF_RESULT: dict[str, sa.Column[Any]] = {
     column.name: column
@@ -74,7 +75,10 @@ def read_rows(
         .order_by(runs.c.started, runs.c.id, results.c.model, results.c.precision.desc())
     )
     rows = connection.execute(query).mappings()
-    return [{**row, "started": row["started"].isoformat()} for row in rows]
+    return [
+        {**row, "started": row["started"].isoformat(), "versions": row["versions"] or None}
+        for row in rows
+    ]
 
 
 def read_frame(

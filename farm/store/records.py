@@ -2,9 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any
+
+CLOCK_SKEW = timedelta(hours=15)
+"""How far ahead a run may be dated before it counts as in the future. Covers any time zone."""
+
+LONGEST_RUN = timedelta(hours=20)
+"""Imported rows of one run name whose starts lie further apart are of different nights."""
 
 
 class RunState(StrEnum):

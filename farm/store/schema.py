@@ -75,6 +75,7 @@ results = sa.Table(
     sa.Column("signature", sa.Text),
     sa.Column("compile_s", sa.Double),
     sa.Column("latency_ms", sa.Double),
+    sa.Column("latency_min_ms", sa.Double),
     sa.Column("rel_error", sa.Double),
     sa.Column("cores", sa.Integer),
     sa.Column("peak_memory_bytes", sa.BigInteger),
@@ -140,4 +141,16 @@ known_failures = sa.Table(
     sa.Column("url", sa.Text),
     sa.Column("note", sa.Text),
     sa.Column("expires", Instant),
+)
+
+accepted_levels = sa.Table(
+    "accepted_levels",
+    metadata,
+    *(
+        sa.Column(name, sa.Text, primary_key=True)
+        for name in ("model", "target", "precision", "hardware", "engine", "kind")
+    ),
+    sa.Column("level", sa.Double, nullable=False),
+    sa.Column("since", Instant, nullable=False),
+    sa.Column("reason", sa.Text, nullable=False),
 )

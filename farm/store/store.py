@@ -14,16 +14,17 @@ from farm.results import Result, Status
 from farm.store import schema
 from farm.store.database import Database
 from farm.store.queries import BRIEF_COLUMNS, Selection, read_frame, read_rows
-from farm.store.records import Run, RunState
-from farm.store.schema import details, known_failures, pending_jobs, results, runs
+from farm.store.records import CLOCK_SKEW, LONGEST_RUN, Run, RunState
+from farm.store.schema import accepted_levels, details, known_failures, pending_jobs, results, runs
 from farm.text import storable
-from reports.known import Known
+from reports.known import Acceptance, Known
 from reports.signatures import signature_key
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SERIES = ("model", "target", "precision", "engine", "hardware")
+_OUTCOME = ("status", "latency_ms", "compile_s")
 _RUN_FIELDS = [runs.c[field.name] for field in dataclasses.fields(Run)]
 
 
@@ -59,8 +60,10 @@ class Store:
             return [_run(row) for row in rows.mappings()]
 
     def run(self, name: str | None = None) -> Run:
-        """The run of that name, or the latest."""
-        query = sa.select(*_RUN_FIELDS).order_by(runs.c.started.desc(), runs.c.id.desc()).limit(1)
+        """The run of that name, or the latest that is not dated in the future."""
+        future = runs.c.started > datetime.now(UTC) + CLOCK_SKEW
+        query = sa.select(*_RUN_FIELDS).order_by(future, runs.c.started.desc(), runs.c.id.desc())
+        query = query.limit(1)
         if name is not None:
             query = query.where(runs.c.name == storable(name))
         with self._database.reading() as connection:
@@ -82,8 +85,8 @@ class Store:
     ) -> "pd.DataFrame":
         """Result rows, in the order of their runs' starts. `since` and `until` are inclusive.
 
-        `columns` are fields of `Result`, and `run`, `started`, `commit`, `dirty` and `rerun_of`;
-        time goes with their number. Numbers are float64. Lists and mappings are as in JSON, or
+        `columns` are names from `COLUMNS`, and the time taken grows with their
+        number. Numbers are float64. Lists and mappings are as in JSON, or
         None if empty; equal ones are shared between rows, so leave them unchanged. `failed` keeps
         the rows that have a signature: those that are not `pass`, `compiled` or `infra`.
         """
@@ -96,13 +99,14 @@ class Store:
         with self._database.reading() as connection:
             return read_rows(connection, runs, failed)
 
-    def first_seen(self) -> dict[str, datetime]:
-        """For each stored signature, the start of the earliest run that has it."""
+    def first_seen(self, among: Collection[str] | None = None) -> dict[str, datetime]:
+        """For each stored signature, the start of the earliest run that has it, among those."""
         pairs = sa.select(results.c.signature, results.c.run_id).where(schema.FAILED).distinct()
         seen = pairs.subquery()
         query = (
             sa.select(seen.c.signature, sa.func.min(runs.c.started))
             .join_from(seen, runs, seen.c.run_id == runs.c.id)
+            .where(*Selection(runs=among).of_runs())
             .group_by(seen.c.signature)
         )
         with self._database.reading() as connection:
@@ -199,6 +203,28 @@ class Store:
         with self._database.writing() as connection:
             return sum(_import_run(connection, run, rows) for run, rows in imported)
 
+    def delete_runs(self, names: Collection[str]) -> None:
+        """With their results and pending jobs, in one transaction."""
+        with self._database.writing() as connection:
+            for name in names:
+                connection.execute(runs.delete().where(runs.c.name == name))
+
+    def acceptances(self) -> list[Acceptance]:
+        with self._database.reading() as connection:
+            rows = connection.execute(accepted_levels.select().order_by(accepted_levels.c.since))
+            return [Acceptance(**row) for row in rows.mappings()]
+
+    def replace_acceptances(
+        self, old: Iterable[Acceptance] = (), new: Sequence[Acceptance] = ()
+    ) -> None:
+        """Remove `old` and add `new`, each of which replaces any entry of its job and kind."""
+        with self._database.writing() as connection:
+            for each in (*old, *new):
+                same = (key == getattr(each, key.name) for key in accepted_levels.primary_key)
+                connection.execute(accepted_levels.delete().where(*same))
+            if new:
+                connection.execute(accepted_levels.insert(), [_plain(each) for each in new])
+
     def known_failures(self) -> list[Known]:
         with self._database.reading() as connection:
             rows = connection.execute(known_failures.select().order_by(known_failures.c.since))
@@ -222,7 +248,7 @@ def _id_of(run: str) -> sa.ScalarSelect[int]:
     return sa.select(runs.c.id).where(runs.c.name == run).scalar_subquery()
 
 
-def _run(row: sa.RowMapping) -> Run:
+def _run(row: Mapping[Any, Any]) -> Run:
     return Run(**{**row, "state": RunState(row["state"])})
 
 
@@ -233,17 +259,23 @@ def _insert_run(connection: sa.Connection, run: Run) -> int:
 
 def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> int:
     stored = connection.execute(runs.select().where(runs.c.name == storable(run.name))).first()
-    if stored is not None and stored.commit != _plain(run.commit):
-        raise UsageError(
-            f"the run {run.name!r} is already stored with the commit {stored.commit}, "
-            f"not {run.commit}: rename the one to be imported"
-        )
+    if stored is not None:
+        _check_same_run(_run({field.name: stored._mapping[field] for field in _RUN_FIELDS}), run)
     run_id = _insert_run(connection, run) if stored is None else stored.id
-    series = sa.select(*(results.c[name] for name in _SERIES)).where(results.c.run_id == run_id)
-    present = set(map(tuple, connection.execute(series)))
-    new = [
-        row for row in rows if tuple(storable(getattr(row, key)) for key in _SERIES) not in present
-    ]
+    query = sa.select(*results.c[*_SERIES, *_OUTCOME]).where(results.c.run_id == run_id)
+    present = {row[: len(_SERIES)]: row for row in connection.execute(query)}
+    new = []
+    for row in rows:
+        earlier = present.get(tuple(storable(getattr(row, key)) for key in _SERIES))
+        if earlier is None:
+            new.append(row)
+        elif differing := [n for n in _OUTCOME if _differ(getattr(earlier, n), getattr(row, n))]:
+            name = differing[0]
+            raise UsageError(
+                f"the run {run.name!r} is already stored with {name} {getattr(earlier, name)} for "
+                f"{row.model} {row.precision}, not {getattr(row, name)}: rename the run to be "
+                "imported, or delete the stored one with `farm runs delete`"
+            )
     if new:
         _insert_results(connection, run_id, new)
         jobs = max(len(present) + len(new), stored.jobs if stored else 0)
@@ -251,11 +283,37 @@ def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> 
     return len(new)
 
 
+def _check_same_run(stored: Run, imported: Run) -> None:
+    """Two runs may have been given one name. Their rows must not be merged."""
+    conflicts = {
+        "commit": stored.commit != _plain(imported.commit),
+        "branch": imported.branch is not None and stored.branch != _plain(imported.branch),
+        "started": abs(stored.started - imported.started) >= LONGEST_RUN,
+    }
+    for name, conflict in conflicts.items():
+        if conflict:
+            raise UsageError(
+                f"the run {stored.name!r} is already stored with the {name.removesuffix('ed')} "
+                f"{getattr(stored, name)}, not {getattr(imported, name)}: rename the one to be "
+                "imported"
+            )
+
+
+def _differ(stored: object, imported: object) -> bool:
+    """A spreadsheet may have rounded a number or dropped a column, which is no difference."""
+    if isinstance(stored, float) and isinstance(imported, float):
+        return not math.isclose(stored, imported, rel_tol=0.005, abs_tol=0.005)
+    return None not in (stored, imported) and stored != imported
+
+
 def _insert_results(connection: sa.Connection, run_id: int, new: Sequence[Result]) -> None:
     rows = [
         {name: _plain(value) for name, value in vars(each).items() if value not in (None, (), {})}
         for each in new
     ]
+    for row in rows:
+        if samples := [each for each in row.get("latency_samples_ms", ()) if each is not None]:
+            row["latency_min_ms"] = min(samples)
     bulky = [{name: row.pop(name, None) for name in schema.DETAIL_FIELDS} for row in rows]
     # Only the columns that some row fills: an import has few, and each costs time.
     common = dict.fromkeys(name for row in rows for name in row) | {"run_id": run_id}

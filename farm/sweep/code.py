@@ -10,7 +10,7 @@ from pathlib import Path
 
 from farm.engines import FOREIGN_TARGETS, ONNXRUNTIME
 from farm.errors import UsageError
-from farm.provenance import DISTRIBUTION, Revision, revision_of
+from farm.provenance import DISTRIBUTION, Revision, branch_of, revision_of
 from farm.results import OWN_ENGINE
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -30,9 +30,16 @@ class EngineCode:
         installed = {"site-packages", "dist-packages"} & set(self.location.parts)
         return self.name != OWN_ENGINE and not installed
 
+    @property
+    def _file(self) -> Path:
+        return self.location / "__init__.py" if self.location.is_dir() else self.location
+
     def revision(self) -> Revision:
-        file = self.location / "__init__.py" if self.location.is_dir() else self.location
-        return revision_of(file, DISTRIBUTION if self.name == OWN_ENGINE else self.location.stem)
+        distribution = DISTRIBUTION if self.name == OWN_ENGINE else self.location.stem
+        return revision_of(self._file, distribution)
+
+    def branch(self) -> str | None:
+        return branch_of(self._file)
 
     def check_target(self, target: str) -> None:
         if self.name == OWN_ENGINE:

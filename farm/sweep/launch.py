@@ -39,8 +39,10 @@ def start_run(
     *,
     name: str | None = None,
     commit: str | None = None,
-    rerun_of: str | None = None,
+    branch: str | None = None,
+    rerun_of: Run | None = None,
 ) -> Run:
+    """Run the jobs as a new run. A rerun is of the same branch as the run that it repeats."""
     if name is not None and (not name or name != one_line(name, 200)):
         raise UsageError("a run's name is one line of at most 200 characters")
     if name in {run.name for run in store.runs()}:
@@ -62,7 +64,8 @@ def start_run(
         versions=provenance.versions(),
         options=options,
         jobs=len(jobs),
-        rerun_of=rerun_of,
+        branch=rerun_of.branch if rerun_of else (branch or "").strip() or engine.branch(),
+        rerun_of=rerun_of.name if rerun_of else None,
         host=socket.gethostname(),
         pid=os.getpid(),
     )

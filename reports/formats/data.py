@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from reports.analysis import Report
-from reports.findings import Change, Notice, Run
-from reports.formats.document import printable
+from reports.analysis import CHANGE_LISTS, Report
+from reports.findings import Change, CommonCause, Notice, Run
+from reports.formats.cells import to_cell
 from reports.known import Known
 from reports.triage import Group
 
@@ -18,7 +18,7 @@ Json = dict[str, Any]
 _CSV_FIELDS = [
     "section", "model", "target", "precision", "hardware", "engine", "kind", "before", "after",
     "ratio", "first_run", "first_commit", "previous_run", "previous_commit", "confidence",
-    "drift", "status", "detail",
+    "drift", "status", "detail", "branch",
 ]  # fmt: skip
 
 
@@ -34,6 +34,8 @@ def report_json(report: Report) -> Json:
             "self_checked": int((passes["reference"] == "self").sum()),
         },
         **_findings(report),
+        "common_causes": [_cause_json(cause) for cause in report.common_causes],
+        "remarks": list(report.remarks),
         "failures": [group_json(group) for group in report.failures],
     }
 
@@ -45,12 +47,13 @@ def report_csv(report: Report) -> str:
     )
 
 
+def changes_json(report: Report) -> dict[str, list[Json]]:
+    return {name: list(map(change_json, getattr(report, name))) for name in CHANGE_LISTS}
+
+
 def _findings(report: Report) -> dict[str, list[Json]]:
     return {
-        "regressions": list(map(change_json, report.regressions)),
-        "suspects": list(map(change_json, report.suspects)),
-        "known": list(map(change_json, report.known)),
-        "improvements": list(map(change_json, report.improvements)),
+        **changes_json(report),
         "new": list(map(_notice_json, report.new)),
         "missing": list(map(_notice_json, report.missing)),
         "flaky": list(map(_notice_json, report.flaky)),
@@ -58,7 +61,8 @@ def _findings(report: Report) -> dict[str, list[Json]]:
 
 
 def run_json(run: Run) -> Json:
-    return {"run": run.name, "started": run.started.isoformat(), "commit": run.commit}
+    started = run.started.isoformat()
+    return {"run": run.name, "started": started, "commit": run.commit, "branch": run.branch}
 
 
 def change_json(change: Change) -> Json:
@@ -69,13 +73,25 @@ def change_json(change: Change) -> Json:
         "after": change.after,
         "ratio": change.ratio and round(change.ratio, 4),
         "first_run": change.first_changed.name,
-        "first_commit": change.first_changed.commit,
+        "first_commit": None if change.rules else change.first_changed.commit,
         "previous_run": change.last_unchanged.name,
-        "previous_commit": change.last_unchanged.commit,
+        "previous_commit": None if change.rules else change.last_unchanged.commit,
         "confidence": change.confidence.value,
         "drift": change.drift,
         "detail": change.detail,
         "signatures": list(change.signatures),
+        "branch": change.first_changed.branch,
+        "environment": [vars(each) for each in change.environment],
+        "code_changed": change.code_changed,
+        "rules_versions": change.rules and list(change.rules),
+    }
+
+
+def _cause_json(cause: CommonCause) -> Json:
+    return {
+        **run_json(cause.run),
+        "environment": [vars(each) for each in cause.environment],
+        "models": sorted({change.series.model for change in cause.changes}),
     }
 
 
@@ -115,13 +131,9 @@ def to_csv(fields: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(fields)
-    writer.writerows([_inert(row.get(field)) for field in fields] for row in rows)
+    writer.writerows([_cell(row.get(field)) for field in fields] for row in rows)
     return output.getvalue()
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1] == "\t" else text
+def _cell(value: object) -> object:
+    return to_cell(value) if isinstance(value, str) else value

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-_UNPRINTABLE = re.compile(
+UNPRINTABLE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 
@@ -17,6 +17,10 @@ class Tone(StrEnum):
     GOOD = "good"
 
 
+class Prose(str):
+    """A sentence of the farm's own, whose backticks mark code. In other text they are literal."""
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
@@ -24,11 +28,13 @@ class Section:
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     tone: Tone = Tone.PLAIN
+    reproduce: str | None = None
+    """A shell command, which every format leaves ready to copy."""
 
 
 def printable(text: str) -> str:
     """With whatever would steer a terminal, or is not allowed in XML, spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str, width: int | None = None) -> str:

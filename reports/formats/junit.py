@@ -12,7 +12,7 @@ from reports.analysis import Report
 from reports.findings import Change
 from reports.formats.document import one_line, printable
 from reports.formats.wording import commit_range, describe
-from reports.rows import Row, Series, records
+from reports.rows import Series, records
 from reports.signatures import headline
 
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -27,19 +27,30 @@ def render(report: Report) -> str:
 
     root = ElementTree.Element("testsuites", name="farm")
     suites: dict[str, ElementTree.Element] = {}
-    for row in sorted(records(report.current), key=Series.of):
-        job = Series.of(row)
+
+    def add_case(job: Series, seconds: float) -> ElementTree.Element:
         name = one_line(" ".join([job.engine, job.target, job.precision, job.hardware]))
         if name not in suites:
             suites[name] = ElementTree.SubElement(root, "testsuite", name=name)
-        case = ElementTree.SubElement(
-            suites[name],
-            "testcase",
-            classname=name,
-            name=one_line(job.model),
-            time=f"{row['compile_s'] or 0:.3f}",
+        model, time = one_line(job.model), f"{seconds:.3f}"
+        return ElementTree.SubElement(
+            suites[name], "testcase", classname=name, name=model, time=time
         )
-        _add_outcome(case, row, regressions[job], job in loud)
+
+    for row in sorted(records(report.current), key=Series.of):
+        job = Series.of(row)
+        case = add_case(job, row["compile_s"] or 0)
+        if changes := regressions.pop(job, None):
+            _add_failure(case, changes)
+        elif row["status"] not in ("pass", "compiled"):
+            text = row["message"] or ""
+            outcome = ElementTree.SubElement(
+                case, "error" if job in loud and row["failed"] else "skipped"
+            )
+            _describe(outcome, f"{row['status']}: {headline(text)}", text)
+    # A regression of another branch, or of a run dated in the future, has no current result.
+    for job, changes in regressions.items():
+        _add_failure(add_case(job, 0), changes)
 
     for element in (root, *suites.values()):
         for attribute, tag in _COUNTS.items():
@@ -48,21 +59,15 @@ def render(report: Report) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _add_outcome(
-    case: ElementTree.Element, row: Row, changes: Sequence[Change], loud: bool
-) -> None:
-    if changes:
-        message = "; ".join(f"{change.kind}: {describe(change)}" for change in changes)
-        outcome = ElementTree.SubElement(case, "failure", type=changes[0].kind.value)
-        text = "\n".join(
-            f"{c.kind} from run {c.first_changed.name}, commits {commit_range(c)}: {c.detail}"
-            for c in changes
-        )
-    elif row["status"] not in ("pass", "compiled"):
-        text = row["message"] or ""
-        message = f"{row['status']}: {headline(text)}"
-        outcome = ElementTree.SubElement(case, "error" if loud and row["failed"] else "skipped")
-    else:
-        return
+def _add_failure(case: ElementTree.Element, changes: Sequence[Change]) -> None:
+    message = "; ".join(f"{change.kind}: {describe(change)}" for change in changes)
+    text = "\n".join(
+        f"{c.kind} from run {c.first_changed.name}, commits {commit_range(c)}: {c.detail}"
+        for c in changes
+    )
+    _describe(ElementTree.SubElement(case, "failure", type=changes[0].kind.value), message, text)
+
+
+def _describe(outcome: ElementTree.Element, message: str, text: str) -> None:
     outcome.set("message", one_line(message, 300))
     outcome.text = printable(text)

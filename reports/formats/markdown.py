@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from reports.formats.document import Section, one_line
+from reports.formats.document import Prose, Section, one_line, printable
 
 LIMIT = 60_000
 """Bytes. GitHub takes 65,536 characters, and whoever posts the comment may add a few."""
@@ -41,11 +41,26 @@ def escape(text: str) -> str:
     return _LINKED.sub(r"\g<0>&#8203;", text)
 
 
+def _paragraph(text: str) -> str:
+    if not isinstance(text, Prose):
+        return escape(text)
+    parts = re.split(r"(\s*`[^`]*`\s*)", text)
+    return "".join(part if index % 2 else escape(part) for index, part in enumerate(parts))
+
+
+def _code_block(command: str) -> str:
+    """Its fence is longer than any run of backticks inside it, so nothing can close it early."""
+    fence = "`" * max([2, *map(len, re.findall("`+", command))]) + "`"
+    return f"{fence}sh\n{printable(command)}\n{fence}"
+
+
 def _render(sections: Sequence[Section], most: int) -> str:
     blocks = []
     for number, section in enumerate(sections):
         blocks.append(f"{'###' if number else '##'} {escape(section.title)}")
-        blocks += map(escape, section.notes)
+        blocks += map(_paragraph, section.notes)
+        if section.reproduce:
+            blocks.append(_code_block(section.reproduce))
         if section.rows:
             rule = ["---"] * len(section.header)
             table = [section.header, rule, *section.rows[:most]]

@@ -5,29 +5,22 @@ from itertools import groupby
 
 from reports.analysis import Report
 from reports.findings import Run
-from reports.formats.data import Json, change_json, group_json, run_json
-from reports.formats.document import Section, Tone, counted, figure, one_line
+from reports.formats.data import Json, changes_json, group_json, run_json
+from reports.formats.document import Section, counted, figure, one_line
 from reports.formats.wording import (
     RESULT_HEADER,
-    changes_section,
+    change_sections,
     group_section,
     labeller,
     result_cells,
     short_commit,
 )
+from reports.metrics import HEADLINE, METRICS
 from reports.rows import FAMILY, Row, Series, records
 from reports.signatures import headline
 
-_FIELDS = [
-    *FAMILY,
-    "status",
-    "stage",
-    "category",
-    "message",
-    "compile_s",
-    "latency_ms",
-    "rel_error",
-]
+_FIELDS = [*FAMILY, "status", "stage", "category", "message"]
+_FIELDS += [metric.column for metric in METRICS.values()]
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 60
 
@@ -35,8 +28,7 @@ _MOST_BARS = 60
 def model_json(model: str, report: Report) -> Json:
     return {
         "model": model,
-        "regressions": list(map(change_json, report.regressions)),
-        "improvements": list(map(change_json, report.improvements)),
+        **changes_json(report),
         "failures": list(map(group_json, report.failures)),
         "results": [run_json(Run.of(row)) | {n: row[n] for n in _FIELDS} for row in _rows(report)],
     }
@@ -45,14 +37,9 @@ def model_json(model: str, report: Report) -> Json:
 def model_sections(model: str, report: Report, last: int) -> list[Section]:
     rows = _rows(report)
     label = labeller([Series.of(row) for row in rows])
-    changes = [
-        changes_section("Regressions", report.regressions, label, Tone.BAD),
-        changes_section("Suspects", report.suspects, label, Tone.DOUBTFUL),
-        changes_section("Fixes and improvements", report.improvements, label, Tone.GOOD),
-    ]
     return [
         Section(f"{model}: {counted(len(rows), 'result')} {report.window.label}"),
-        *(section for section in changes if section.rows),
+        *(section for section in change_sections(report, label) if section.rows),
         *(group_section(rank, group) for rank, group in enumerate(report.failures, 1)),
         *(
             _job(job, [*runs], last)
@@ -67,8 +54,10 @@ def _rows(report: Report) -> list[Row]:
 
 def _job(job: Series, rows: Sequence[Row], last: int) -> Section:
     notes = [f"{sum(row['failed'] for row in rows):,} of {counted(len(rows), 'run')} failed."]
-    notes += _sparkline("latency", " ms", [row["latency_ms"] for row in rows[-_MOST_BARS:]])
-    notes += _sparkline("compile", " s", [row["compile_s"] for row in rows[-_MOST_BARS:]])
+    for metric in HEADLINE:
+        if metric.noise and metric.noise.timing:
+            values = [row[metric.column] for row in rows[-_MOST_BARS:]]
+            notes += _sparkline(metric.label, f" {metric.unit}", values)
     table = [
         [
             row["run"],
@@ -91,6 +80,6 @@ def _sparkline(name: str, unit: str, values: Sequence[float | None]) -> list[str
     if len(present) < 2:
         return []
     low, high = min(present), max(present)
-    span = max(high - low, 0.2 * low)  # Or the noise of a calm series would fill the height.
+    span = max(high - low, 0.2 * low)  # Otherwise a calm series' noise fills the height.
     bars = "".join(_BARS[round(7 * (value - low) / span)] if value else " " for value in values)
     return [f"{name} {bars} {figure(low)} to {figure(high, unit)}"]

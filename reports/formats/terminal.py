@@ -20,7 +20,9 @@ def render(sections: Sequence[Section]) -> Text:
     lines: list[Text] = []
     for section in sections:
         lines.append(Text(one_line(section.title), _STYLES[section.tone]))
-        lines += [Text("  " + printable(note).replace("\n", r"\n")) for note in section.notes]
+        command = [f"reproduce:  {section.reproduce}"] if section.reproduce else []
+        notes = (printable(note).replace("\n", r"\n") for note in (*section.notes, *command))
+        lines += [Text(f"  {note}") for note in notes]
         if section.rows:
             header, *rows = _aligned([section.header, *section.rows])
             lines += [Text(header, "dim"), Text("\n".join(rows))]

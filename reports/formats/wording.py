@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from reports.analysis import Report
-from reports.findings import Change, Kind, Notice, Run
-from reports.formats.document import Section, Tone, counted, error_figure, figure, one_line
+from reports.findings import Change, CommonCause, Notice, Run
+from reports.formats.document import Prose, Section, Tone, counted, one_line
+from reports.metrics import HEADLINE, METRICS
 from reports.rows import Row, Series, records
 from reports.signatures import headline
 from reports.triage import Group
@@ -17,19 +18,14 @@ _MOST_NOTICES = 20
 _MOST_CAUSES = 10
 _MOST_MODELS = 8
 _WIDEST_DETAIL = 160
-_UNITS = {Kind.COMPILE_TIME: " s", Kind.LATENCY: " ms", Kind.PROGRAM_SIZE: " B"}
 
 
 def report_sections(report: Report, *, results: bool) -> list[Section]:
     """The summary, then what is worse, what is better, and the rest. `results` adds every job."""
     current = records(report.current)
     label = labeller([Series.of(row) for row in current])
-    confirm = "One more run could show these to be noise: `farm rerun --regressed` tells."
     sections = [
-        changes_section("Regressions", report.regressions, label, Tone.BAD),
-        changes_section("Suspects", report.suspects, label, Tone.DOUBTFUL, [confirm]),
-        changes_section("Known failures", report.known, label, Tone.PLAIN),
-        changes_section("Fixes and improvements", report.improvements, label, Tone.GOOD),
+        *change_sections(report, label),
         _notices("New", report.new, label),
         _notices("Missing", report.missing, label),
         _notices("Flaky", report.flaky, label),
@@ -38,6 +34,46 @@ def report_sections(report: Report, *, results: bool) -> list[Section]:
     if results:
         sections.append(_results(current, label))
     return [_summary(report, current), *(section for section in sections if section.rows)]
+
+
+def change_sections(report: Report, label: Labeller) -> list[Section]:
+    confirm = Prose("These may be noise. To settle them, run `farm rerun --regressed`.")
+    rules = "The rules that give verdicts changed in the same run, so no commit is blamed."
+    return [
+        _common_causes(report.common_causes),
+        changes_section("Regressions", report.regressions, label, Tone.BAD),
+        changes_section("Suspects", report.suspects, label, Tone.DOUBTFUL, [confirm]),
+        changes_section(
+            "Changed with the rules", report.rule_changes, label, Tone.DOUBTFUL, [rules]
+        ),
+        changes_section("Known and accepted", report.known, label, Tone.PLAIN),
+        changes_section("Fixes and improvements", report.improvements, label, Tone.GOOD),
+    ]
+
+
+def _common_causes(causes: Sequence[CommonCause]) -> Section:
+    def cells(cause: CommonCause) -> list[str]:
+        what = ", ".join(f"{e.name} {e.before} -> {e.after}" for e in cause.environment)
+        worse = sum(change.worse for change in cause.changes)
+        effects = {"worse": worse, "better": len(cause.changes) - worse}
+        unchanged = sum(change.code_changed is False for change in cause.changes)
+        effects["with unchanged code"] = unchanged
+        return [
+            what or "most jobs on one device shifted together",
+            cause.run.name,
+            ", ".join(f"{count:,} {effect}" for effect, count in effects.items() if count),
+            _some_of([change.series.model for change in cause.changes]),
+        ]
+
+    header = ["what changed", "first run", "changes", "models"]
+    title = f"Common causes ({len(causes):,})"
+    return Section(title, (), header, [*map(cells, causes)], Tone.DOUBTFUL)
+
+
+def _some_of(models: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(models))
+    more = f" and {len(distinct) - _MOST_MODELS:,} more" if len(distinct) > _MOST_MODELS else ""
+    return ", ".join(distinct[:_MOST_MODELS]) + more
 
 
 def labeller(jobs: Sequence[Series]) -> Labeller:
@@ -77,13 +113,18 @@ def describe(change: Change) -> str:
     before, after = change.before, change.after
     if isinstance(before, str) or isinstance(after, str):
         return f"{one_line(str(before), 60)} -> {one_line(str(after), 60)}"
-    if change.kind is Kind.ACCURACY:
-        return f"{error_figure(before)} -> {error_figure(after)}"
-    text = f"{figure(before)} -> {figure(after, _UNITS.get(change.kind, ''))}"
-    return text if change.ratio is None else f"{text} ({change.ratio - 1:+.0%})"
+    metric = METRICS[change.kind]
+    text = f"{metric.format(before)} -> {metric.format(after)} {metric.unit}".rstrip()
+    return (
+        text if metric.scientific or change.ratio is None else f"{text} ({change.ratio - 1:+.0%})"
+    )
 
 
 def commit_range(change: Change) -> str:
+    if change.rules:
+        return "none: rules {} -> {}".format(*change.rules)
+    if change.environment and change.code_changed is False:
+        return f"none: the {change.environment[0].name} changed"
     old, new = change.last_unchanged.commit, change.first_changed.commit
     if not old or not new:
         return "unknown"
@@ -98,28 +139,35 @@ def short_commit(commit: str | None) -> str:
 
 def name_run(run: Run) -> str:
     commit = f", commit {short_commit(run.commit)}" if run.commit else ""
-    return f"{run.name} ({run.started:%Y-%m-%d %H:%M} UTC{commit})"
+    branch = f", branch {run.branch}" if run.branch else ""
+    return f"{run.name} ({run.started:%Y-%m-%d %H:%M} UTC{commit}{branch})"
 
 
 def _summary(report: Report, current: Sequence[Row]) -> Section:
     window = report.window
-    notes = list(_tally(current))
+    notes = [*_tally(current), *report.remarks]
     if last := [*window.before, *window.inside][-1:]:
         earlier = f", the last of {len(window.inside)}" if len(window.inside) > 1 else ""
         notes.insert(0, f"Run {name_run(last[0])}{earlier}.")
-    if not window.inside:
-        return Section(f"No runs {window.label}", notes, tone=Tone.DOUBTFUL)
-    if not current:
-        return Section(f"No results {window.label}", notes, tone=Tone.DOUBTFUL)
-    if not report.compared:
-        return Section("First results: nothing earlier to compare them with", notes)
     if report.regressions:
         models = counted(len({change.series.model for change in report.regressions}), "model")
         title = f"{counted(len(report.regressions), 'regression')} in {models} {window.label}"
         return Section(title, notes, tone=Tone.BAD)
-    suspects = f", but {counted(len(report.suspects), 'suspect')}" if report.suspects else ""
-    tone = Tone.DOUBTFUL if suspects else Tone.GOOD
-    return Section(f"No regressions {window.label}{suspects}", notes, tone=tone)
+    if not window.inside:
+        return Section(f"No runs {window.label}", notes, tone=Tone.DOUBTFUL)
+    if not current:
+        return Section(f"No results {window.label}", notes, tone=Tone.DOUBTFUL)
+    if not (report.compared or report.missing):
+        return Section("First results: nothing earlier to compare them with", notes)
+    doubts = [
+        (report.suspects, "suspect", "suspects"),
+        (report.missing, "job with no verdict", "jobs with no verdict"),
+        (report.rule_changes, "verdict changed with the rules", "verdicts changed with the rules"),
+    ]
+    caveats = " and ".join(counted(len(found), *nouns) for found, *nouns in doubts if found)
+    if caveats:
+        return Section(f"No regressions {window.label}, but {caveats}", notes, tone=Tone.DOUBTFUL)
+    return Section(f"No regressions {window.label}", notes, tone=Tone.GOOD)
 
 
 def _tally(current: Sequence[Row]) -> Iterator[str]:
@@ -146,7 +194,8 @@ def _notices(title: str, notices: Sequence[Notice], label: Labeller) -> Section:
         [each.series.model, label(each.series), each.status, one_line(each.detail, _WIDEST_DETAIL)]
         for each in notices[:_MOST_NOTICES]
     ]
-    notes = [f"The first {len(rows)}; `--format csv` has them all."] * (len(notices) > len(rows))
+    notes = [Prose(f"These are the first {len(rows)}; `--format csv` has them all.")]
+    notes *= len(notices) > len(rows)
     return Section(f"{title} ({len(notices):,})", notes, ["model", "job", "status", "detail"], rows)
 
 
@@ -161,17 +210,16 @@ def _causes(groups: Sequence[Group]) -> Section:
         ]
         for group in groups[:_MOST_CAUSES]
     ]
-    notes = ["`farm triage` has each one's models, and a command that reproduces it."]
+    notes = [Prose("`farm triage` lists each one's models, and a command that reproduces it.")]
     header = ["signature", "models", "stage", "category", "cause"]
     return Section(f"Causes of failure ({len(groups):,})", notes, header, rows)
 
 
-RESULT_HEADER = ["status", "compile s", "latency ms", "error"]
+RESULT_HEADER = ["status", *(f"{metric.label} {metric.unit}".rstrip() for metric in HEADLINE)]
 
 
 def result_cells(row: Row) -> list[str]:
-    figures = [figure(row["compile_s"]), figure(row["latency_ms"]), error_figure(row["rel_error"])]
-    return [row["status"], *figures]
+    return [row["status"], *(metric.format(row[metric.column]) for metric in HEADLINE)]
 
 
 def _results(current: Sequence[Row], label: Labeller) -> Section:
@@ -204,7 +252,8 @@ def triage_sections(scope: str, groups: Sequence[Group], quiet: Sequence[Group])
             if g.known
         ]
         header = ["signature", "models", "category", "tracked at"]
-        sections.append(Section(f"Known ({len(rows)})", ["`--all` shows them."], header, rows))
+        notes = [Prose("`--all` shows them in full.")]
+        sections.append(Section(f"Known ({len(rows)})", notes, header, rows))
     return sections
 
 
@@ -218,8 +267,6 @@ def no_failures_section(scope: str, statuses: Counter[str]) -> Section:
 
 def group_section(rank: int, group: Group) -> Section:
     cause = group.cause
-    models = list(dict.fromkeys(job.model for job in (*group.new_jobs, *group.jobs)))
-    more = f" and {len(models) - _MOST_MODELS:,} more" if len(models) > _MOST_MODELS else ""
     frees = counted(group.unblocks, "model")
     if group.unblocks_in_turn > group.unblocks:
         frees += f" alone, {group.unblocks_in_turn:,} with the fixes above"
@@ -227,14 +274,14 @@ def group_section(rank: int, group: Group) -> Section:
     facts = {
         "signature": cause.signature,
         "fails": f"{counted(len(group.jobs), 'job')}{new}; a fix unblocks {frees}",
-        "models": ", ".join(models[:_MOST_MODELS]) + more,
+        "models": _some_of([job.model for job in (*group.new_jobs, *group.jobs)]),
         "first seen": name_run(group.first_seen),
         "last seen": name_run(group.last_seen),
         "example": one_line(headline(cause.example), 500) or "-",
-        "reproduce": group.reproduce,
     }
     if group.known:
         back = "" if group.quiet else "; but some of these jobs have worked since"
         facts["known"] = f"{group.known.url or group.known.note or 'yes'}{back}"
     notes = [f"{name + ':':<12}{value}" for name, value in facts.items()]
-    return Section(f"{rank}. {cause.stage} / {cause.category}: {cause.pattern}", notes)
+    title = f"{rank}. {cause.stage} / {cause.category}: {cause.pattern}"
+    return Section(title, notes, reproduce=group.reproduce)

@@ -53,6 +53,8 @@ def load(cli, tmp_path):
         CSV.replace("1234.25", '"1,234.25"'),
         f"Nightly results\n\n{HEADER.upper().replace('_', ' ')}\n,,,\n{LINE}\n\n{HEADER}\n",
         CSV.replace(",,,,", ",NULL,N/A,-,").replace("pass", " Pass "),
+        CSV.replace(ROW["started"], "2026122403"),
+        CSV.replace(ROW["started"], "20261224030000"),
         CSV.replace(ROW["started"], "12/24/2026 3:00 AM"),
         CSV.replace(ROW["started"], "24.12.2026 04:00 +0100"),
     ],
@@ -78,6 +80,12 @@ def test_rows_load_as_people_save_them(cli, load, content):
         (json.dumps([ROW | {"shapes": {"x": ["n", 3]}}]), "the sizes that ran"),
         (json.dumps([ROW | {"latency_samples_ms": [1, math.inf]}]), "latency_samples_ms is"),
         (json.dumps([ROW | {"blockers": [{"category": "shape"}]}]), "needs a message"),
+        (json.dumps([ROW, {**ROW, "model": "b", "brnch": "x"}]), "row 2: unknown field brnch"),
+        (json.dumps([ROW, ROW | {"model": "b", "branch": "x"}]), "has the branch None"),
+        (CSV + LINE.replace("12-24", "12-25"), "a name of its own"),
+        (CSV.replace(",,1.5", ',"open,1.5') + LINE, "line 2: a quotation mark is not closed"),
+        (CSV.replace(",,1.5", ',"open,1.5') + LINE.replace(",1.5", '",1.5'), "holds the next rows"),
+        (CSV.removesuffix("34.25,1e-06\n"), "cut off"),
         (CSV.replace("status,", "state,"), "a column for status"),
         (CSV.replace("latency_ms", "latncy_ms"), "did you mean latency_ms"),
         (CSV.replace("pass", "great"), "line 2: status is 'great'"),
@@ -118,9 +126,27 @@ def test_importing_twice_changes_nothing(cli, load):
     assert cli("results", "--all", "--format", "json").out == before
 
 
-def test_a_stored_run_is_not_mixed_with_another_of_its_name(load):
+@pytest.mark.parametrize(
+    ("old", "new", "conflict"),
+    [
+        ("abc123", "def456", "the commit abc123"),
+        ("12-24", "12-25", "the start 2026-12-24"),
+        ("pass", "crash", "status pass"),
+        ("1234.25", "2000", "latency_ms 1234.25"),
+    ],
+)
+def test_a_stored_run_is_not_mixed_with_another_of_its_name(load, old, new, conflict):
     load(CSV)
-    assert "already stored with the commit abc123" in load(CSV.replace("abc123", "def456")).err
+    assert f"already stored with {conflict}" in load(CSV.replace(old, new)).err
+
+
+def test_a_date_in_the_future_is_remarked_on(load):
+    assert "dated in the future, on 2926-12-24" in load(CSV.replace("2026", "2926")).err
+
+
+def test_backslashes_in_another_programs_table_are_left_alone(cli, load):
+    load(CSV.replace(",,1.5", r",C:\x86\\u2020,1.5"))
+    assert json.loads(cli("results", "--format", "json").out)[0]["message"] == r"C:\x86\\u2020"
 
 
 @pytest.mark.parametrize("form", ["json", "csv"])
@@ -131,7 +157,9 @@ def test_every_field_survives_export_and_import(cli, tmp_path, database, form):
         precision="fp16",
         hardware="MI300X",
         status=Status.ERROR,
-        message='two lines\nwith "quotes", and; more',
+        message='two lines\nwith "quotes", and; \x1b[1mmore\r \\x1b \\\x07 \u202e',
+        log="'=1+1",
+        rules_version=2,
         blockers=(Blocker("unsupported_operator", "Foo", "Foo"),),
         stage_seconds={"parse": 0.125},
         compile_s=1.234,
@@ -146,9 +174,13 @@ def test_every_field_survives_export_and_import(cli, tmp_path, database, form):
         spills=0,
     )
     with Store.open(str(tmp_path / "farm.db")) as store:
-        store.import_runs([(run(commit="abc", dirty=True), [result])])
+        store.import_runs(
+            [(run(commit="abc", dirty=True, branch="b", versions={"numpy": "2"}), [result])]
+        )
     exported = cli("results", "--format", form).out
     (tmp_path / "rows").write_text(exported)
     assert cli("import", "rows", "--db", database).code == 0
     assert cli("results", "--format", form, "--db", database).out == exported
+    copied, original = (cli("results", "--format", "json", *db) for db in (["--db", database], []))
+    assert copied == original
     assert form == "json" or ",'=cmd()," in exported

@@ -14,10 +14,11 @@ from alembic.migration import MigrationContext
 
 from farm.errors import UsageError
 from farm.jobs import Job
-from farm.results import Result, Status
+from farm.results import Blocker, Result, Status
 from farm.store import Run, RunState, Store, schema
 from farm.store.database import Database
 from farm.store.queries import COLUMNS
+from farm.store.signatures import update_signatures
 from farm.sweep.recorder import state_now
 from reports.known import Known
 from tests.farm.postgres import PASSWORD
@@ -62,6 +63,7 @@ def test_a_database_of_an_earlier_release_opens(tmp_path):
         (pending,) = store.pending_jobs("kept").values()
         assert [known.url for known in store.known_failures()] == ["https://example.org/7"]
     assert (rows["good"]["status"], rows["good"]["latency_samples_ms"]) == ("pass", [1.5, 2.5])
+    assert rows["good"]["latency_min_ms"] == 1.5
     assert rows["bad"]["blockers"][0]["operator"] == "Foo"
     assert Job.from_json(pending).hints.shapes == ({"x": (1, 8)},)
 
@@ -82,6 +84,26 @@ def test_known_failures_of_an_earlier_release_still_hold(cli, tmp_path, monkeypa
         0 if writable else 2
     )
     assert (path.read_bytes() == before) != writable
+
+
+def test_known_failures_and_first_sightings_follow_a_change_of_signature(database):
+    def refused(model, *operators):
+        blockers = tuple(Blocker("unsupported_operator", name) for name in operators)
+        return result(model, Status.ERROR, blockers=blockers)
+
+    rows = [refused("a", "Foo"), refused("b", "Bar"), refused("c", "Baz", "Qux")]
+    with Store.open(database) as store, closing(Database(database, create=False)) as opened:
+        store.import_runs([(run(), rows)])
+        keys = {row["model"]: row["signature"] for row in store.rows(["night"])}
+        store.add_known_failure(Known(signature="merged", since=NIGHT, url="kept"))
+        with opened.writing() as connection:
+            for model, old in {"a": "merged", "b": "merged", "c": "merged unknown"}.items():
+                update = schema.results.update().where(schema.results.c.model == model)
+                connection.execute(update.values(signature=old))
+            update_signatures(connection)
+        assert store.first_seen() == dict.fromkeys(keys.values(), NIGHT)
+        moved = {Known(signature=keys[model], since=NIGHT, url="kept") for model in "ab"}
+        assert set(store.known_failures()) == moved
 
 
 @pytest.mark.parametrize("migrated", [True, False])

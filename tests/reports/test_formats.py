@@ -7,6 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from reports.formats import data, junit, markdown, terminal
+from reports.formats.document import printable
 from reports.formats.wording import report_sections, triage_sections
 from tests.reports.simulation import AWKWARD, awkward_report, failure, report_on, row, verdicts
 
@@ -30,7 +31,9 @@ def test_the_terminal_gets_no_control_characters_and_no_markup(report):
 def test_markdown_renders_names_as_the_text_that_they_are(report):
     tokens = MarkdownIt("gfm-like", {"linkify": False}).parse(markdown.render(sections(report)))
     inline = [child for token in tokens for child in token.children or ()]
-    assert {child.type for child in inline} == {"text"}
+    assert {child.content for child in inline if child.type != "text"} == {"farm triage"}
+    commands = [token.content.removesuffix("\n") for token in tokens if token.type == "fence"]
+    assert commands == [printable(group.reproduce) for group in report.failures]
     assert not any(token.type == "html_block" for token in tokens)
     shown = {child.content.replace("\u200b", "") for child in inline}
     assert shown >= {name for name in AWKWARD if name.isprintable()}

@@ -72,15 +72,18 @@ def test_two_runs_are_enough_for_a_large_change(column, before, after, kind):
     assert not better.regressions
 
 
-def test_confidence_grows_with_the_evidence():
-    histories = [[10, 20], [10] * 9 + [20], [10] * 9 + [20] * 3]
+def test_confidence_grows_with_the_size_and_the_number_of_runs():
+    histories = [[10, 13], [10] * 9 + [10.8] * 3, [10, 110]]
     found = [report_on(series("latency_ms", each)).regressions for each in histories]
-    assert [change.confidence for (change,) in found] == ["low", "medium", "high"]
+    assert [change.confidence for (change,) in found] == ["medium", "high", "high"]
 
 
 @pytest.mark.parametrize(("spread", "found"), [(0.01, 1), (0.3, 0)])
 def test_with_two_runs_the_samples_tell_the_noise(spread, found):
-    rows = series("latency_ms", [10, 12], latency_samples_ms=noisy([12] * 30, spread).tolist())
+    rows = series("latency_ms", [10, 12], code_hash="old")
+    rows[-1]["code_hash"] = "new"
+    for each in rows:
+        each["latency_min_ms"] = each["latency_ms"] * (1 - 2 * spread)
     assert len(report_on(rows).regressions) == found
 
 

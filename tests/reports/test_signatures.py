@@ -49,6 +49,15 @@ def key(message, model="net", category="internal", stage="codegen"):
         ("2026-03-01 12:00:01.123 failure", "2026-11-21T02:10:01Z failure"),
         ("fault on address 0x7f12a000.", "fault on address (nil)."),
         ("exit code 139", "exit code -11"),
+        ("Node (stem) Op (Add) bad rank", "Node (/a/Add_1) Op (Add) bad rank"),
+        ("Node:stem Output:logits bad rank", "Node:Relu Output:y bad rank"),
+        ("(op_type:Add, node name: stem): bad", "(op_type:Add, node name: head): bad"),
+        ("input parameter (x) in node (stem)", "input parameter (ids) in node (Gather)"),
+        (
+            'In Node, ("stem", Foo, "", -1) : ("x": tensor(float),) -> ("y",) , No Op registered',
+            'In Node, ("Foo", Foo, "", -1) : ("a","b") -> ("c": tensor(int64),) , No Op registered',
+        ),
+        ("Conv12: bad count", "MaxPool3: bad count"),
     ],
 )
 def test_what_is_particular_to_a_model_is_removed(one, other):
@@ -62,6 +71,11 @@ def test_what_is_particular_to_a_model_is_removed(one, other):
         ("unsupported operator: LSTM", "unsupported operator: GRU"),
         ("no importer for 'LSTM'", "no importer for 'GRU'"),
         ("Col2Im node 'x': no importer", "Det node 'x': no importer"),
+        ("MatMulBnb4 node 'x': no importer", "MatMulFpQ4 node 'x': no importer"),
+        ("MatMulBnb4: no importer", "MatMulInteger16: no importer"),
+        ("Atan2 node 'x': no importer", "my_op2 node 'x': no importer"),
+        ("ms:Atan2(-1) is not a registered op", "ms:Log1p(-1) is not a registered op"),
+        ("unsupported operator QGemm2", "unsupported operator QConv2"),
         ("type float16 has no kernel", "type int64 has no kernel"),
         ("attribute 'mode' is wrong", "attribute 'axes' is wrong"),
         ("in pass fuse: broken", "in pass layout: broken"),

@@ -1,7 +1,9 @@
-"""A run's branch, a result's version of the verdict rules, and deletions that always cascade."""
+"""Branches, the version of the verdict rules, the fastest sample, and accepted levels."""
 
 import sqlalchemy as sa
 from alembic import op
+
+from farm.store.signatures import update_signatures
 
 revision = "0002"
 down_revision = "0001"
@@ -17,9 +19,27 @@ _CASCADES = [
 def upgrade() -> None:
     op.add_column("runs", sa.Column("branch", sa.Text))
     op.add_column("results", sa.Column("rules_version", sa.Integer))
-    op.execute("UPDATE results SET rules_version = 1")
-    if op.get_bind().dialect.name == "sqlite":
+    op.add_column("results", sa.Column("latency_min_ms", sa.Double))
+    sqlite = op.get_bind().dialect.name == "sqlite"
+    samples = "json_each" if sqlite else "json_array_elements_text"
+    op.execute(
+        "UPDATE results SET rules_version = 1, latency_min_ms = ("
+        "SELECT min(CAST(value AS DOUBLE PRECISION)) "
+        f"FROM details, {samples}(latency_samples_ms) WHERE result_id = results.id)"
+    )
+    op.create_table(
+        "accepted_levels",
+        *(
+            sa.Column(name, sa.Text, primary_key=True)
+            for name in ("model", "target", "precision", "hardware", "engine", "kind")
+        ),
+        sa.Column("level", sa.Double, nullable=False),
+        sa.Column("since", sa.DateTime, nullable=False),
+        sa.Column("reason", sa.Text, nullable=False),
+    )
+    if sqlite:
         _cascade_with_triggers()
+    update_signatures(op.get_bind())
 
 
 def _cascade_with_triggers() -> None:

@@ -1,0 +1,211 @@
+"""Decides whether a step is a real change, or an excursion from which the series will return.
+
+Noise looks the same with time reversed: every spike, and every stay at a machine's slower speed,
+ends in a fall that mirrors its rise. So the falls that resemble a rise, in size and in how long
+the levels on either side lasted, estimate how many such rises noise alone produces in a run.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from reports.detection.panel import Context, Floats, Integers, Mask, Panel
+from reports.detection.segmentation import Segmentation
+
+RUNS_TO_BE_SURE = 3
+"""A level that has lasted so long is no spike."""
+
+LARGE = math.log(1.7)
+"""A step that is reported at once if it comes with new code. A doubling may measure as this."""
+
+_LARGE_WITHOUT_CAUSE = {
+    Context.NOTHING: math.log(6),
+    Context.SAME_CODE: math.log(3),
+    Context.SAME_COMMIT: LARGE,
+}
+"""Where nothing is known to have changed, a timing step below this size has to last first."""
+
+_LARGE_IF_BUSY = math.log(1.5)
+"""What a busy machine may add to a time, even after the correction from its samples."""
+
+_TOLERATED = 0.05
+"""The expected number of false alarms, in a run, from steps of one size and age."""
+
+_TOO_SHORT_TO_RETURN = 8
+
+
+class Doubt(StrEnum):
+    """Why a change is only a suspect."""
+
+    WEAK = "the noise could explain it"
+    UNCHANGED_CODE = "the generated code is unchanged"
+    UNCHANGED_COMMIT = "the commit is the same"
+    SEEN_BEFORE = "this job has changed so before, and returned"
+    COMMON_NOISE = "other jobs often change so, and return"
+    BUSY = "the machine was busy"
+    BACK_DOWN = "the latest run is back down"
+    HABIT = "this job switches between two speeds"
+
+
+@dataclass(frozen=True)
+class Step:
+    row: int
+    column: int
+    size: float
+    error: float
+    before: int
+    """The number of values at the old level."""
+    after: int
+    """The number of values since the step that have not returned to the old level."""
+    significant: bool
+
+
+@dataclass(frozen=True)
+class _Edges:
+    """The steps of a panel and both sides of its spikes, as parallel arrays."""
+
+    row: Integers
+    run: Integers
+    size: Floats
+    before: Integers
+    after: Integers
+    is_noise: Mask
+    """The series came back, or its code did not change."""
+
+
+class Precedents:
+    """The ups and downs in a panel's history, by which a new step is judged."""
+
+    def __init__(self, panel: Panel, fit: Segmentation) -> None:
+        self._panel, self._fit = panel, fit
+        self._lengths = panel.lengths
+        # Where code changes seldom, a step that coincides with new code is probably its effect.
+        caused = panel.contexts >= Context.NEW_CODE
+        self._explained = caused & (caused.sum(axis=1) <= (self._lengths + 1) / 3)[:, None]
+        self._edges = _find_edges(panel, fit, self._explained)
+
+    def doubt(self, step: Step) -> Doubt | None:
+        """The reason not to trust the step yet, if there is one."""
+        context = Context(self._panel.contexts[step.row, step.column])
+        size = abs(step.size)
+        large_with_cause = size >= LARGE and context >= Context.NEW_CODE
+        if not large_with_cause:
+            if not step.significant:
+                return Doubt.WEAK
+            if doubt := self._own_precedent(step, context):
+                return doubt
+        if self._panel.timing and (doubt := self._blame_on_machine(step, context)):
+            return doubt
+
+        exposure = int(self._fit.exposure[step.row, step.column])
+        expected = exposure * self._rate_of_noise(step)
+        if not step.significant:
+            expected += exposure * math.erfc(size / step.error / math.sqrt(2)) / 2
+        # Where many series take the same step at once, a few false alarms are a small price.
+        run = self._panel.runs[step.row, step.column]
+        company = int((self._resembling(step, 1) & (self._edges.run == run)).sum()) - 1
+        tolerated = (
+            _TOLERATED + large_with_cause + max(company, 0) * (0.1 if size >= LARGE else 0.01)
+        )
+        return Doubt.COMMON_NOISE if expected > tolerated else None
+
+    def _blame_on_machine(self, step: Step, context: Context) -> Doubt | None:
+        size = abs(step.size)
+        has_lasted = context > Context.NOTHING and step.after >= RUNS_TO_BE_SURE
+        if size < _LARGE_WITHOUT_CAUSE.get(context, 0) and not has_lasted:
+            return Doubt.UNCHANGED_CODE if context <= Context.SAME_CODE else Doubt.UNCHANGED_COMMIT
+        # The slower side is what a busy machine could explain.
+        start = step.column - step.before
+        slower = slice(step.column, None) if step.size > 0 else slice(start, step.column)
+        busy = self._panel.busy[step.row, slower]
+        corrected = self._panel.sampled and context >= Context.SAME_COMMIT
+        limit = _LARGE_IF_BUSY if corrected else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
+        mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
+        return Doubt.BUSY if mostly_busy and size < limit else None
+
+    def _resembling(self, step: Step, direction: int) -> Mask:
+        """The edges of about the step's size, in its direction (1) or against it (-1)."""
+        excess = direction * math.copysign(1, step.size) * self._edges.size - abs(step.size)
+        slack = min(max(0.2 * abs(step.size), 2 * step.error), 0.5 * abs(step.size))
+        # A young step may be a spike of any size, so larger ones count too.
+        return np.asarray((excess >= -slack) & ((excess <= slack) | (step.after < RUNS_TO_BE_SURE)))
+
+    def _own_precedent(self, step: Step, context: Context) -> Doubt | None:
+        if self._explained[step.row, step.column]:
+            return None
+        edges = self._edges
+        earlier = (edges.row == step.row) & (edges.run < self._panel.runs[step.row, step.column])
+        stays = edges.before[earlier & edges.is_noise & self._resembling(step, -1)]
+        # One long stay is no precedent if it may have been a regression that was fixed.
+        if len(stays) == 1 and context > Context.SAME_CODE and stays[0] >= RUNS_TO_BE_SURE:
+            return None
+        if not len(stays) or step.after > 4 * stays.max() - 2:
+            return None
+        habit = (stays >= RUNS_TO_BE_SURE).sum() >= 2 and context <= Context.SAME_CODE
+        return Doubt.HABIT if habit else Doubt.SEEN_BEFORE
+
+    def _rate_of_noise(self, step: Step) -> float:
+        """The probability that noise gives a series such a step in one run."""
+        edges = self._edges
+        # Shorter levels than the step's own are counted too, since long ones are seldom seen whole.
+        lasted = min(step.after, (step.after + RUNS_TO_BE_SURE) // 2)
+        calm = (step.before + 1) // 2
+        alike = self._resembling(step, -1) & (edges.before >= lasted)
+        mirrors = alike & (edges.after >= calm)
+        # Where several series have stayed at such a level and returned, any fall may be a return.
+        switching = (alike & edges.is_noise & (edges.before >= RUNS_TO_BE_SURE)).sum() >= 5
+        counted = mirrors & (edges.is_noise | switching)
+        # In a very short history, nothing has had time to return. Many falls are noise even so.
+        young = mirrors & (self._lengths[edges.row] <= _TOO_SHORT_TO_RETURN)
+        if young.sum() >= 3:
+            counted |= young
+        places = np.maximum(self._lengths - lasted - calm + 1, 0)
+        by_run = np.bincount(edges.run[counted], minlength=1)
+        # One fix of an earlier regression makes many series fall in the same run.
+        one_cause = by_run.max() if places.max() > _TOO_SHORT_TO_RETURN else 0
+        return float((by_run.sum() - max(one_cause - 1, 0)) / max(places.sum(), 1))
+
+
+def _find_edges(panel: Panel, fit: Segmentation, explained: Mask) -> _Edges:
+    length = panel.values.shape[1]
+    columns = np.arange(length)
+    first = length - panel.lengths[:, None]
+    level_start = np.maximum.accumulate(np.where(fit.steps, columns, first), axis=1)
+    level_end = np.minimum.accumulate(np.where(fit.steps, columns, length)[:, ::-1], axis=1)
+    level_end = np.hstack([level_end[:, -2::-1], np.full_like(first, length)])
+
+    rows, starts = np.nonzero(fit.steps)
+    sizes = fit.scan.size[rows, starts]
+    steps = (
+        rows,
+        starts,
+        sizes,
+        starts - level_start[rows, starts - 1],
+        level_end[rows, starts] - starts,
+        _has_return(rows, sizes),
+    )
+
+    spiked = fit.spikes > 0  # Nothing makes a run briefly faster, so only slow spikes count.
+    turns = np.diff(spiked, axis=1, prepend=False, append=False)
+    rows, starts = np.nonzero(turns[:, :-1] & spiked)
+    ends = np.nonzero(turns[:, 1:] & spiked)[1] + 1
+    sizes = (fit.spikes[rows, starts] + fit.spikes[rows, ends - 1]) / 2
+    returned = np.ones(len(rows), bool)
+    onsets = rows, starts, sizes, starts - level_start[rows, starts], ends - starts, returned
+    returns = rows, ends, -sizes, ends - starts, level_end[rows, starts] - ends, returned
+
+    parts: list[tuple[Any, ...]] = [steps, onsets, returns]
+    row, column, size, before, after, returned = map(np.concatenate, zip(*parts, strict=True))
+    context = panel.contexts[row, column]
+    is_noise = (returned & ~explained[row, column]) | (context <= Context.SAME_CODE)
+    return _Edges(row, panel.runs[row, column], size, before, after, is_noise)
+
+
+def _has_return(rows: Integers, sizes: Floats) -> Mask:
+    """Whether a neighbouring step of the same series undoes each step. `rows` is sorted."""
+    cancel = np.abs(sizes[1:] + sizes[:-1]) < np.abs(sizes[1:] - sizes[:-1]) / 3
+    pairs = cancel & (rows[1:] == rows[:-1])
+    return np.asarray(np.append(pairs, False) | np.append(False, pairs))[: len(rows)]

@@ -1,0 +1,71 @@
+"""The series that are analysed together, as matrices with a row for each series."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+MAD_TO_SIGMA = 1.4826
+
+LEAST_NOISE = 0.005
+"""No measurement is taken to be steadier than this, however calm its history."""
+
+FEWEST_TO_POOL = 8
+"""The number of series from which they can say something about each other."""
+
+
+class Context(IntEnum):
+    """What changed between a value and the one before it, by rising odds of a real change."""
+
+    NOTHING = 0
+    """The commit and the generated code are both the same."""
+    SAME_CODE = 1
+    SAME_COMMIT = 2
+    """The engine reports no hash of its code."""
+    UNKNOWN = 3
+    """The engine reports no hash of its code, and the commit is new or not known."""
+    NEW_CODE = 4
+    NEW_ENVIRONMENT = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """Rows are aligned at their newest value, and padded on the left. Higher values are worse."""
+
+    values: Floats
+    """Logarithms, padded with NaN."""
+    runs: Integers
+    """The position in time of each value's run, padded with -1."""
+    contexts: Integers
+    reruns: Mask
+    """The values that were measured in order to check the one before."""
+    busy: Mask
+    """The values that were measured while other work slowed the machine."""
+    assumed_noise: Floats
+    """For each series, the standard deviation to assume until the history shows the real one."""
+    least_noise: Floats
+    """For each series, a lower bound on the standard deviation."""
+    threshold: float
+    """The smallest difference that is worth reporting."""
+    timing: bool
+    """Whether the machine's state affects the values."""
+    sampled: bool = False
+    """Whether the values come from samples, and so are largely corrected for a busy machine."""
+
+    @property
+    def lengths(self) -> Integers:
+        return np.asarray(np.isfinite(self.values).sum(axis=1))
+
+
+def median(values: Floats) -> Floats:
+    """Along the last axis, ignoring NaNs. On short rows it is far quicker than `np.nanmedian`."""
+    ordered = np.sort(values, axis=-1)
+    count = np.isfinite(values).sum(axis=-1, keepdims=True)
+    lower = np.take_along_axis(ordered, np.maximum(count - 1, 0) // 2, axis=-1)
+    upper = np.take_along_axis(ordered, count // 2, axis=-1)
+    return np.asarray((lower + upper)[..., 0] / 2)

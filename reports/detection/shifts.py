@@ -1,0 +1,229 @@
+"""Sums up each series' steps, drift and share of a common change as one shift over a window."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from statistics import NormalDist, median
+
+import numpy as np
+
+from reports.detection.common import split_common
+from reports.detection.confirmation import LARGE, RUNS_TO_BE_SURE, Doubt, Precedents, Step
+from reports.detection.panel import Context, Floats, Integers, Panel
+from reports.detection.segmentation import segment
+
+SETTLED = 5
+"""The number of runs after which a level counts as established."""
+
+_LEVEL_RUNS = 20
+"""The most values from which a reported level is taken."""
+
+_SUSPICIOUS = 2.8
+"""The size, in standard errors, from which a recent rise that is not significant is a suspect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shift:
+    """A series that ends at another level than it had."""
+
+    row: int
+    first: int
+    """The column of the first value at the new level."""
+    before: float
+    after: float
+    error: float
+    """The standard error of the difference."""
+    noise: float
+    doubt: Doubt | None = None
+    drift: int = 0
+    """The number of runs over which it came about, if it is no step."""
+    common: bool = False
+    """Whether most series shifted in the same run."""
+    repeated: bool = False
+    """Whether a rerun measured it again."""
+
+    @property
+    def size(self) -> float:
+        return self.after - self.before
+
+
+class Detector:
+    """Fits a panel once, and then answers for any window."""
+
+    def __init__(self, panel: Panel) -> None:
+        self._measured = panel.values
+        self._panel, common = split_common(panel)
+        self._common = Detector(common) if common else None
+        self._fit = segment(self._panel)
+        self._precedents = Precedents(self._panel, self._fit)
+        self._length = panel.values.shape[1]
+        self._starts = self._length - panel.lengths
+        self._tentative = self._tentative_steps()
+
+    def shifts(self, opens: Integers) -> dict[int, Shift]:
+        """By row, the shifts that began in the window and still hold. `opens` is its columns."""
+        moved = np.flatnonzero(self._fit.steps.any(axis=1)).tolist()
+        rows = sorted({*moved, *self._tentative, *self._fit.ramps})
+        own = [shift for row in rows for shift in self._own_shifts(row, int(opens[row]))]
+        settled = filter(None, map(self._settle, [*own, *self._shares_of_common(opens)]))
+        # The last shift of a row wins: a rise before a fall, and a sure one before a suspect.
+        ranked = sorted(settled, key=lambda s: (s.doubt is None, s.size > 0, -s.first, s.common))
+        return {shift.row: shift for shift in ranked if shift.doubt is None or shift.size > 0}
+
+    def _tentative_steps(self) -> dict[int, int]:
+        """By row, the column of a recent rise that is notable but not significant."""
+        scan, start = self._fit.scan, max(self._length - SETTLED, 0)
+        size, error = scan.size[:, start:], scan.error[:, start:]
+        large = (size >= LARGE) & (self._panel.contexts[:, start:] >= Context.NEW_CODE)
+        notable = size >= np.maximum(2 * self._panel.threshold, _SUSPICIOUS * error)
+        last_level = self._fit.steps[:, ::-1].cumsum(axis=1)[:, ::-1][:, start:] == 0
+        strength = np.where((notable | large) & last_level, size / error + large, 0)
+        rows = np.flatnonzero(strength.any(axis=1))
+        return dict(
+            zip(rows.tolist(), (start + strength[rows].argmax(axis=1)).tolist(), strict=True)
+        )
+
+    def _steps(self, row: int) -> list[Step]:
+        fit, contexts = self._fit, self._panel.contexts[row]
+        columns = np.flatnonzero(fit.steps[row]).tolist()
+        columns += [self._tentative[row]] if row in self._tentative else []
+        steps: list[Step] = []
+        for column in columns:
+            size, error = float(fit.scan.size[row, column]), float(fit.scan.error[row, column])
+            significant = bool(fit.steps[row, column])
+            # A spike just before a step with a known cause is no level to measure that step from.
+            if steps and column - steps[-1].column < RUNS_TO_BE_SURE:
+                after_spike = contexts[steps[-1].column] < Context.NEW_CODE <= contexts[column]
+                if after_spike and steps[-1].size > 0 and size + steps[-1].size >= LARGE:
+                    size += steps.pop().size
+            start = steps[-1].column if steps else int(self._starts[row])
+            # A spike may also fall on the step's first run.
+            if fit.spikes[row, column - 1] * size > 0 and column - 1 > start:
+                column -= int(contexts[column - 1] >= contexts[column])
+            values = self._panel.values[row]
+            progress = (values[column:] - _level(values[start:column][-SETTLED:])) / size
+            after = max(int((progress > 0.25).sum()), 1)
+            steps.append(Step(row, column, size, error, column - start, after, significant))
+        return steps
+
+    def _own_shifts(self, row: int, opens: int) -> Iterator[Shift]:
+        steps = [step for step in self._steps(row) if step.column >= opens]
+        if (ramp := self._fit.ramps.get(row)) and ramp.end > opens:
+            before = _level(self._measured[row, : ramp.first][-SETTLED:])
+            noise, runs = float(self._fit.noise[row]), ramp.end - ramp.first
+            unchanged = self._panel.contexts[row, ramp.first : ramp.end].max() == Context.NOTHING
+            yield Shift(
+                row=row,
+                first=ramp.first,
+                before=before,
+                after=before + ramp.size,
+                error=noise * math.sqrt(12 / runs),
+                noise=noise,
+                doubt=Doubt.UNCHANGED_CODE if unchanged else None,
+                drift=runs,
+            )
+        if ramp:  # Its values make no steps, but a jump at the very end may be one.
+            steps = [s for s in steps if s.column < ramp.first - 1 or s.column > ramp.end]
+        doubts = {step: self._precedents.doubt(step) for step in steps}
+        steps = [step for step in steps if doubts[step] is not Doubt.HABIT]
+        for index, step in enumerate(steps):
+            # The newest steps may be spikes, which neither add to this one nor undo it.
+            later = steps[index + 1 :]
+            end = self._length
+            while later and doubts[later[-1]] and end - later[-1].column < RUNS_TO_BE_SURE:
+                if later[-1].size * step.size < 0 and end - later[-1].column > 1:
+                    break
+                end = later.pop().column
+            if self._stands(step, steps[:index], later):
+                old = slice(step.column - step.before, step.column)
+                new = slice((later or [step])[-1].column, end)
+                yield self._shift(row, old, new, step.error, doubts[step])
+
+    def _stands(self, step: Step, earlier: Sequence[Step], later: Sequence[Step]) -> bool:
+        """Whether the series has stayed away from its level before the step."""
+        sign, threshold = math.copysign(1, step.size), self._panel.threshold
+        path = [sign * total for total in accumulate(each.size for each in (step, *later))]
+        if path[-1] < threshold or min(path) < min(threshold, path[0] / 2):
+            return False
+        if later and min(path) < 2 * max(each.error for each in later):
+            return False
+        # Undoing an earlier step of the window is a change only if it loses an established gain.
+        net = sign * sum(each.size for each in earlier) + path[-1]
+        lost_gain = sign > 0 and step.before >= SETTLED
+        return not earlier or lost_gain or net >= max(threshold, 2.5 * step.error)
+
+    def _shift(self, row: int, old: slice, new: slice, error: float, doubt: Doubt | None) -> Shift:
+        """With its levels as they were measured, the machine's effect included."""
+        return Shift(
+            row=row,
+            first=old.stop,
+            before=_level(self._measured[row, old][-_LEVEL_RUNS:]),
+            after=_level(self._measured[row, new][-_LEVEL_RUNS:]),
+            error=error,
+            noise=float(self._fit.noise[row]),
+            doubt=doubt,
+        )
+
+    def _shares_of_common(self, opens: Integers) -> Iterator[Shift]:
+        """The series that took part in a shift of the common level."""
+        if self._common is None:
+            return
+        runs, common_runs = self._panel.runs, self._common._panel.runs[0]
+        inside = np.arange(self._length) >= opens[:, None]
+        common_opens = np.searchsorted(common_runs, runs[inside].min(initial=runs.max() + 1))
+        for common in self._common.shifts(np.array([common_opens])).values():
+            firsts = (runs < common_runs[common.first]).sum(axis=1)
+            rows = np.flatnonzero((firsts > self._starts) & (firsts < self._length))
+            sizes, errors = self._own_change_since(rows, firsts[rows])
+            # Where the common level rose and a series did not, its own values show a fall.
+            for index in shares_change(np.sign(common.size) * (common.size + sizes), errors):
+                row, first = int(rows[index]), int(firsts[rows[index]])
+                start = np.flatnonzero(self._fit.steps[row, :first]).max(initial=0)
+                new = slice(-RUNS_TO_BE_SURE if common.drift else first, None)
+                shift = self._shift(row, slice(start, first), new, errors[index], common.doubt)
+                if shift.size * common.size > 0:
+                    yield replace(shift, drift=common.drift, common=True)
+
+    def _own_change_since(self, rows: Integers, firsts: Integers) -> tuple[Floats, Floats]:
+        """Each row's change at its column in `firsts` plus its later steps; and the error."""
+        fit = self._fit
+        # A step at the last value may be a spike, and is left out.
+        later = fit.steps[rows, :-1] & (np.arange(self._length - 1) > firsts[:, None])
+        sizes = np.nan_to_num(fit.scan.size[rows, firsts])
+        sizes += np.where(later, fit.scan.size[rows, :-1], 0).sum(axis=1)
+        return sizes, np.fmin(fit.scan.error[rows, firsts], 2 * fit.noise[rows])
+
+    def _settle(self, shift: Shift) -> Shift | None:
+        """Check a shift against the newest measurements of its series."""
+        threshold = self._panel.threshold
+        if abs(shift.size) < threshold:
+            return None
+        if shift.size < 0 or shift.drift:
+            return shift
+        row, values = shift.row, self._measured[shift.row, shift.first :]
+        halfway = shift.before + shift.size / 2
+        line = min(halfway, shift.after - 3 * shift.noise)
+        back = int(np.cumprod(values[::-1] < line).sum())
+        rerun = len(values) > 1 and self._panel.reruns[row, -1]
+        if rerun and values[-1] >= max(halfway, shift.before + threshold):
+            return replace(shift, doubt=None, repeated=True)
+        if back:
+            fixed = self._panel.contexts[row, -1] == Context.NEW_CODE and values[-1] < halfway
+            return None if back > 1 or rerun or fixed else replace(shift, doubt=Doubt.BACK_DOWN)
+        return shift
+
+
+def shares_change(sizes: Floats, errors: Floats) -> Integers:
+    """The series that clearly rose, given that most did.
+
+    A series that did not change is as likely to fall as to rise. So the falls tell how many such
+    series there are, and the bar is set to keep all of them out (Storey's estimator).
+    """
+    unchanged = 2 * int((sizes <= 0).sum())
+    bar = -NormalDist().inv_cdf(0.05 / (unchanged + 0.5))
+    return np.flatnonzero(sizes >= bar * errors)
+
+
+def _level(values: Floats) -> float:
+    return float(median(value for value in values.tolist() if not math.isnan(value)))

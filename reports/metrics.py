@@ -1,0 +1,139 @@
+"""The kinds of change that a report lists, and the definition of every metric that it watches.
+
+To watch another column of the results, add a `Kind` and a row of the table. For every metric, a
+higher value is worse.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from reports.formats.document import error_figure, figure
+
+
+class Kind(StrEnum):
+    STATUS = "status"
+    CAUSE = "cause"
+    ACCURACY = "accuracy"
+    COMPILE_TIME = "compile_time"
+    LATENCY = "latency"
+    PROGRAM_SIZE = "program_size"
+    RECOMPILES = "recompiles"
+    SPILLS = "spills"
+    HOST_MEMORY = "host_memory"
+    DEVICE_MEMORY = "device_memory"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise:
+    """What to assume of a metric's variation between runs until a history shows the real one."""
+
+    relative: float
+    """The standard deviation, as a share of the value."""
+    absolute: float = 0
+    """The standard deviation in the metric's unit, which dominates for small values."""
+    timing: bool = False
+    """Whether a busy machine changes the value."""
+    fastest: str | None = None
+    """Where the value is a median, the column that holds the least of its samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    kind: Kind
+    column: str
+    label: str
+    unit: str = ""
+    scientific: bool = False
+    """Whether values are printed with an exponent, and a change without a percentage."""
+    threshold: float
+    """The smallest ratio between two values that is reported."""
+    negligible: Mapping[str, float] = field(default_factory=dict)
+    """By precision: an amount added to both values, so that those far below it count as equal."""
+    minor: float = 0
+    """A change that is smaller than this, in the metric's unit, has low confidence."""
+    noise: Noise | None = None
+    """None for a metric that the same compiler repeats exactly."""
+    conditions: tuple[str, ...] = ()
+    """The columns that must be equal for two values to be comparable."""
+    of_wrong_answers: bool = False
+    """Whether the metric is watched in `inaccurate` results too."""
+    weight: float = 1
+    """How much a change matters in the ranking, beside the same ratio of latency."""
+
+    def format(self, value: float | None) -> str:
+        """The value without its unit."""
+        return error_figure(value) if self.scientific else figure(value)
+
+
+_TABLE = [
+    Metric(
+        kind=Kind.LATENCY,
+        column="latency_ms",
+        label="latency",
+        unit="ms",
+        threshold=1.05,
+        noise=Noise(relative=0.03, absolute=0.01, timing=True, fastest="latency_min_ms"),
+        conditions=("cores",),
+    ),
+    Metric(
+        kind=Kind.COMPILE_TIME,
+        column="compile_s",
+        label="compile",
+        unit="s",
+        threshold=1.05,
+        noise=Noise(relative=0.05, absolute=0.05, timing=True),
+        conditions=("cores",),
+        weight=0.5,
+    ),
+    Metric(
+        kind=Kind.ACCURACY,
+        column="rel_error",
+        label="error",
+        scientific=True,
+        threshold=2,
+        negligible={"fp32": 2e-6, "fp16": 1e-4, "bf16": 1e-3},
+        noise=Noise(relative=0.15),
+        conditions=("status", "reference", "rules_version"),
+        of_wrong_answers=True,
+        weight=0.2,
+    ),
+    Metric(
+        kind=Kind.HOST_MEMORY,
+        column="peak_memory_bytes",
+        label="peak host memory",
+        unit="B",
+        threshold=1.1,
+        minor=32 << 20,
+        noise=Noise(relative=0.03, absolute=4 << 20),
+        conditions=("cores", "rules_version"),
+        weight=0.5,
+    ),
+    Metric(
+        kind=Kind.DEVICE_MEMORY,
+        column="peak_device_bytes",
+        label="peak device memory",
+        unit="B",
+        threshold=1.1,
+        minor=1 << 20,
+        noise=Noise(relative=0.01),
+        conditions=("rules_version",),
+        weight=0.5,
+    ),
+    Metric(
+        kind=Kind.PROGRAM_SIZE,
+        column="program_size",
+        label="program size",
+        unit="B",
+        threshold=1.05,
+        minor=4096,
+        weight=0.1,
+    ),
+    Metric(kind=Kind.RECOMPILES, column="recompiles", label="recompiles", threshold=1, weight=0.3),
+    Metric(kind=Kind.SPILLS, column="spills", label="register spills", threshold=1, weight=0.05),
+]
+
+METRICS = {metric.kind: metric for metric in _TABLE}
+
+HEADLINE = [METRICS[kind] for kind in (Kind.COMPILE_TIME, Kind.LATENCY, Kind.ACCURACY)]
+"""The metrics that every table of results shows."""

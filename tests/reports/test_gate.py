@@ -1,0 +1,276 @@
+"""What could hide a finding, or blame the wrong cause, through the commands."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+
+from farm.commands.rerun import rerun_verdict
+from tests.reports.simulation import failure, night, report_on, row, series, verdicts
+
+GATE = "--fail-on-regression"
+WRONG = failure("output 'y' differs", "mismatch", status="inaccurate", stage="verify")
+
+
+def models(findings):
+    return [finding["model"] for finding in findings]
+
+
+def fleet(count, nights, slowdown=lambda night, model: 1, **fields):
+    """Latencies with 2% noise. A field may be a function of the night."""
+    random = np.random.default_rng(0)
+    return [
+        row(n, f"m{m}", latency_ms=(1 + m) * random.lognormal(0, 0.02) * slowdown(n, m))
+        | {name: value(n) if callable(value) else value for name, value in fields.items()}
+        for n in range(nights)
+        for m in range(count)
+    ]
+
+
+@pytest.mark.parametrize("hashes", [True, False])
+def test_twenty_models_that_became_2_to_10_times_slower_all_regress(hashes):
+    rows = fleet(20, 2, lambda n, m: (2 + m % 5 * 2) ** n, code_hash=lambda n: "ab"[n] * hashes)
+    found = report_on([each | {"code_hash": each["code_hash"] or None} for each in rows])
+    assert len(found.regressions) == 20
+    assert found.regressions[0].ratio > 9 > 3 > found.regressions[-1].ratio
+
+
+@pytest.mark.parametrize(
+    ("field", "old", "new", "named"),
+    [
+        ("driver", "550.54", "570.86", "driver 550.54 -> 570.86"),
+        ("toolchain", "gcc 12", "gcc 13", "toolchain gcc 12 -> gcc 13"),
+        ("host", "node1", "node2", "host node1 -> node2"),
+        ("versions", {"numpy": "2.4"}, {"numpy": "2.5"}, "numpy 2.4 -> 2.5"),
+    ],
+)
+def test_a_change_of_environment_is_named_once_and_blames_no_commit(farm, field, old, new, named):
+    environment = {field: lambda n: new if n == 9 else old}
+    farm.load(fleet(12, 10, lambda n, _: 1.2 if n == 9 else 1, code_hash="same", **environment))
+    text = farm("report", GATE, code=1)
+    assert (text.count(named), "c0ffee8..c0ffee9" in text) == (1, False)
+    (cause,) = farm.json("report")["common_causes"]
+    assert (cause["run"], len(cause["models"])) == ("n9", 12)
+
+
+def test_a_new_host_every_night_is_no_change_of_environment():
+    rows = fleet(1, 10, lambda n, _: 1.5 if n >= 6 else 1, host=lambda n: f"runner-{n}")
+    assert [change.environment for change in report_on(rows).regressions] == [()]
+
+
+def test_a_failure_that_comes_with_a_new_driver_says_so():
+    (cause,) = report_on([row(0, driver="1"), row(1, **failure(driver="2"))]).common_causes
+    assert [vars(each) for each in cause.environment] == [
+        {"name": "driver", "before": "1", "after": "2"}
+    ]
+
+
+def test_a_verdict_that_changed_with_the_rules_blames_no_commit(farm):
+    stricter = [row(0, "stricter"), row(1, "stricter", **WRONG, rules_version=2)]
+    fairer = [row(0, "fairer", **WRONG), row(1, "fairer", rules_version=2)]
+    farm.load(stricter, fairer)
+    assert "rules 1 -> 2" in farm("report", GATE)
+    report = farm.json("report")
+    assert (report["regressions"], report["improvements"]) == ([], [])
+    assert {(c["model"], c["first_commit"]) for c in report["rule_changes"]} == {
+        ("stricter", None),
+        ("fairer", None),
+    }
+
+
+@pytest.mark.parametrize("now", [failure(), WRONG | {"rel_error": 0.5}])
+def test_new_rules_do_not_excuse_what_the_old_ones_would_have_failed(now):
+    rows = [row(0, tolerance=1e-3, code_hash="a"), row(1, **now, rules_version=2, code_hash="b")]
+    assert len(report_on(rows).regressions) == 1
+
+
+def test_a_flaky_job_that_breaks_for_good_is_reported_once_by_nightly_reports():
+    letters = "PPFPPFPPFFFFF"
+    reports = [report_on(verdicts(letters[:end]), since=None) for end in range(9, 14)]
+    assert [len(report.regressions) for report in reports] == [0, 0, 1, 0, 0]
+    assert reports[2].regressions[0].first_changed.name == "n8"
+
+
+@pytest.mark.parametrize(
+    ("bad", "now", "stays"),
+    [
+        (failure(), failure(), True),
+        (failure(), {}, False),
+        ({"latency_ms": 30}, {"latency_ms": 29}, True),
+        ({"latency_ms": 30}, {"latency_ms": 11}, False),
+    ],
+)
+def test_a_new_model_file_ends_a_regression_only_if_it_is_better(bad, now, stays):
+    rows = [row(n, model_sha256="a", **(bad if n == 6 else {})) for n in range(7)]
+    report = report_on([*rows, row(7, model_sha256="b", **now)])
+    assert [change.first_changed.name for change in report.regressions] == ["n6"] * stays
+
+
+def test_a_lost_reference_does_not_fix_a_wrong_answer():
+    lost = failure("no reference", "reference", status="bad_reference", stage="verify")
+    report = report_on([row(0), row(1, **WRONG), row(2, **lost)])
+    assert (len(report.regressions), report.improvements, len(report.missing)) == (1, [], 1)
+
+
+@pytest.mark.parametrize(
+    "other", [{"engine": "onnxruntime"}, {"target": "cuda"}, {"precision": "fp16"}, {"model": "z"}]
+)
+def test_a_later_sweep_of_something_else_hides_no_regression(farm, other):
+    farm.load(verdicts("PPF"), [row(n, **other) for n in (3, 4)])
+    assert models(farm.json("report")["regressions"]) == ["net"]
+
+
+def test_a_run_dated_in_the_future_hides_no_regression_and_loses_none(farm):
+    future = {"run": "typo", "started": (datetime.now(UTC) + timedelta(days=900)).isoformat()}
+    farm.load(verdicts("PPF", "tonight"), verdicts("PPP", "later"))
+    farm.load([row(3, "tonight") | future, row(3, "later", **failure()) | future])
+    for window in ([], ["--since", "n0"]):
+        assert sorted(models(farm.json("report", *window)["regressions"])) == ["later", "tonight"]
+    assert "dated in the future" in farm("report")
+    assert {each["run"] for each in farm.json("results")} == {"n2"}
+
+
+@pytest.mark.parametrize("status", ["bad_reference", "infra", "compiled"])
+def test_a_job_that_lost_its_verdict_is_missing(farm, status):
+    farm.load([row(0), row(1, status=status)], verdicts("PP", "calm"))
+    assert models(farm.json("report", GATE)["missing"]) == ["net"]
+    assert "but 1 job with no verdict" in farm("report", "--fail-on-missing", code=1)
+    farm("report", "--model", "calm", "--fail-on-missing")
+
+
+def test_a_window_without_results_fails_on_missing(farm):
+    farm.load(verdicts("PP"))
+    farm("report", "--since", "1h", "--fail-on-missing", code=1)
+
+
+@pytest.fixture
+def two_branches(farm):
+    """Runs alternate. `net` breaks on main in n4, and has always failed on the other branch."""
+    rows = verdicts("PFPFFF") + verdicts("PPPPPG", "other")
+    branches = {"n0": None, "n2": "main", "n4": "main"}
+    farm.load([each | {"branch": branches.get(each["run"], "topic")} for each in rows])
+    return farm
+
+
+def test_a_branch_is_compared_with_its_own_runs(two_branches):
+    def found(*flags):
+        changes = two_branches.json("report", *flags)["regressions"]
+        return {(c["model"], c["previous_run"], c["first_run"]) for c in changes}
+
+    on_main, on_topic = {("net", "n2", "n4")}, {("other", "n3", "n5")}
+    assert found("--branch", "main") == found("--branch", "main", "--since", "n1") == on_main
+    assert found("--branch", "topic") == on_topic
+    assert found() == on_main | on_topic
+    assert "the branches are main, topic" in two_branches("report", "--branch", "mian", code=2)
+
+
+def test_triage_results_and_compare_select_a_branch(two_branches):
+    (group,) = two_branches.json("triage", "--branch", "main")
+    assert (group["first_run"], group["new"]) == ("n4", 1)
+    rows = two_branches.json("results", "--branch", "main", "--all", "--model", "n*")
+    assert [each["run"] for each in rows] == ["n0", "n2", "n4"]
+    assert two_branches.json("compare", "main", "topic")["a"] == "branch main, run n4"
+
+
+def test_show_lists_the_changes_that_the_report_does(farm):
+    rows = fleet(30, 12, lambda n, m: 1.4 if (n + m) % 11 == 0 else 1.3 if m == 1 and n > 6 else 1)
+    farm.load(rows)
+    report = farm.json("report", "--since", "n0")
+    assert (models(report["regressions"]), "m0" in models(report["suspects"])) == (["m1"], True)
+    for model in ("m0", "m1"):
+        shown = farm.json("show", model)
+        for section in ("regressions", "suspects", "improvements"):
+            assert shown[section] == [c for c in report[section] if c["model"] == model]
+
+
+@pytest.mark.parametrize(
+    ("result", "verdict"),
+    [
+        ({"status": "pass", "latency_ms": 10.2}, "gone"),
+        ({"status": "pass", "latency_ms": 14.9}, "still a suspect"),
+        ({"status": "crash", "latency_ms": None}, "fails now"),
+        ({"status": "infra", "latency_ms": None}, "no verdict"),
+    ],
+)
+def test_a_rerun_says_gone_only_if_it_measured_the_old_level(result, verdict):
+    (change,) = report_on(series("latency_ms", [10] * 9 + [15], code_hash="same")).suspects
+    assert rerun_verdict(change, None, result) == verdict
+
+
+def test_findings_are_ranked_by_how_much_they_matter():
+    rows = series("program_size", [10_000, 11_024], "grew") + series("latency_ms", [1, 11], "slow")
+    rows += series("compile_s", [2, 4], "compile") + verdicts("PF", "broken")
+    rows += series("peak_memory_bytes", [1e9, 3e9], "host")
+    rows += series("peak_device_bytes", [1e9, 1.5e9], "device")
+    assert [(c.series.model, c.confidence) for c in report_on(rows).regressions] == [
+        ("broken", "high"),
+        ("slow", "high"),
+        ("host", "high"),
+        ("compile", "medium"),
+        ("device", "high"),
+        ("grew", "low"),
+    ]
+
+
+@pytest.mark.parametrize(("fastest", "regressions"), [(2.6, 0), (5.0, 1)])
+def test_on_a_busy_machine_only_slower_fastest_samples_are_a_regression(farm, fastest, regressions):
+    times = [(2.7, 2.4), (2.8, 2.5), (9.8, 2.4), (2.9, 2.6), (6.4, 2.3), (11.0, fastest)]
+    farm.load(
+        [
+            row(
+                n,
+                latency_ms=median,
+                latency_samples_ms=[least, median, median],
+                compile_s=median / 2,
+            )
+            for n, (median, least) in enumerate(times)
+        ]
+    )
+    assert [c["kind"] for c in farm.json("report")["regressions"]] == ["latency"] * regressions
+
+
+def test_an_accepted_level_is_quiet_until_the_job_gets_slower_still(farm):
+    farm.load(series("latency_ms", [10] * 6 + [20] * 3))
+    assert "--reason" in farm("accept", "net", code=2)
+    farm("accept", "net", "--since", "n0", "--reason", "exact softmax")
+    assert models(farm.json("report", "--since", "n0", GATE)["known"]) == ["net"]
+    assert "exact softmax" in farm("accept")
+    farm("accept", "net", "--undo")
+    farm("report", "--since", "n0", GATE, code=1)
+
+    farm("accept", "n*", "--since", "n0", "--reason", "exact softmax")
+    farm.load(series("latency_ms", [10] * 6 + [20] * 3 + [30] * 3))
+    farm("report", "--since", "n0", GATE, code=1)
+
+
+def test_runs_are_deleted_with_their_reruns_unless_it_is_a_dry_run(farm):
+    farm.load(verdicts("PFP"), [row(3, rerun_of="n1")])
+    assert "Would delete 2 runs" in farm("runs", "delete", "n1", "--dry-run")
+    assert "no run 'n9'" in farm("runs", "delete", "n0", "n9", code=2)
+    farm("runs", "delete", "n1")
+    assert [each["run"] for each in farm.json("results", "--all")] == ["n0", "n2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "left"),
+    [
+        (["--before", "n2"], "2345"),
+        (["--before", night(4).isoformat(), "--keep", "2"], "2345"),
+        (["--keep", "1"], "45"),
+        (["--keep", "0", "--branch", "topic"], "024"),
+    ],
+)
+def test_prune_deletes_old_runs(two_branches, flags, left):
+    two_branches("runs", "prune", *flags)
+    assert "".join(each["run"][1] for each in two_branches.json("runs")) == left
+
+
+def test_a_database_named_before_the_subcommand_is_the_one_that_changes(farm):
+    farm.load(verdicts("PP"))
+    farm("import", "rows.json", "--db", "other.db")
+    farm("runs", "--db", "other.db", "delete", "n0")
+    counts = [
+        len(json.loads(farm("runs", *db, "--format", "json"))) for db in ([], ["--db", "other.db"])
+    ]
+    assert counts == [2, 1]
