@@ -28,8 +28,8 @@ _COST_OF_DRIFT = 4
 _BASE_ODDS = {
     Context.NOTHING: 200,
     Context.SAME_CODE: 60,
-    Context.SAME_COMMIT: 10,
-    Context.UNKNOWN: 10,
+    Context.SAME_COMMIT: 18,
+    Context.UNKNOWN: 18,
     Context.NEW_CODE: 0.5,
     Context.NEW_ENVIRONMENT: 3,
 }

@@ -1,7 +1,7 @@
 """Sums up each series' steps, drift and share of a common change as one shift over a window."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import NormalDist, median
@@ -128,13 +128,8 @@ class Detector:
         doubts = {step: self._precedents.doubt(step) for step in steps}
         steps = [step for step in steps if doubts[step] is not Doubt.HABIT]
         for index, step in enumerate(steps):
-            # The newest steps may be spikes, which neither add to this one nor undo it.
-            later = steps[index + 1 :]
-            end = self._length
-            while later and doubts[later[-1]] and end - later[-1].column < RUNS_TO_BE_SURE:
-                if later[-1].size * step.size < 0 and end - later[-1].column > 1:
-                    break
-                end = later.pop().column
+            later = _lasting(step, steps[index + 1 :], doubts, self._length)
+            end = [*(each.column for each in steps), self._length][index + 1 + len(later)]
             if self._stands(step, steps[:index], later):
                 old = slice(step.column - step.before, step.column)
                 new = slice((later or [step])[-1].column, end)
@@ -203,15 +198,32 @@ class Detector:
             return shift
         row, values = shift.row, self._measured[shift.row, shift.first :]
         halfway = shift.before + shift.size / 2
-        line = min(halfway, shift.after - 3 * shift.noise)
+        near_old_level = shift.before + max(2 * threshold, 3 * shift.noise)
+        line = min(halfway, near_old_level, shift.after - 3 * shift.noise)
         back = int(np.cumprod(values[::-1] < line).sum())
         rerun = len(values) > 1 and self._panel.reruns[row, -1]
         if rerun and values[-1] >= max(halfway, shift.before + threshold):
             return replace(shift, doubt=None, repeated=True)
         if back:
-            fixed = self._panel.contexts[row, -1] == Context.NEW_CODE and values[-1] < halfway
+            fixed = self._panel.contexts[row, -1] == Context.NEW_CODE
             return None if back > 1 or rerun or fixed else replace(shift, doubt=Doubt.BACK_DOWN)
         return shift
+
+
+def _lasting(
+    step: Step, later: Sequence[Step], doubts: Mapping[Step, Doubt | None], end: int
+) -> Sequence[Step]:
+    """The steps after `step`, without the newest ones where those may be a spike or a lucky run."""
+    if not later:
+        return later
+    last = later[-1]
+    runs = end - last.column
+    if last.size * step.size > 0:
+        passing = doubts[last] is not None and runs < RUNS_TO_BE_SURE
+    else:
+        undoes = abs(last.size) > abs(step.size) * 0.75
+        passing = runs == 1 and (doubts[last] is not None or (undoes and step.size > 0))
+    return _lasting(step, later[:-1], doubts, last.column) if passing else later
 
 
 def shares_change(sizes: Floats, errors: Floats) -> Integers:
