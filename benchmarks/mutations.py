@@ -89,7 +89,7 @@ def regions(shape: Sequence[int], rng: np.random.Generator) -> Iterator[tuple[st
 def slice_faults(
     case: int, output: int, tensor: Array, rng: np.random.Generator
 ) -> Iterator[Fault]:
-    for region, index in regions(tensor.shape, rng):
+    for region, index in regions(tensor.shape, rng) if tensor.size else ():
         part = widened(tensor[index])
         changes = {"zeroed": part * 0, "swapped": np.roll(widened(tensor), 1, None)[index]}
         for size in SIZES:
@@ -103,23 +103,24 @@ def slice_faults(
 
 
 def output_faults(expectation: verdicts.Expectation, calls: Calls) -> Iterator[Fault]:
-    """Faults in the first case, again at a later shape and in a later call, and stale outputs."""
+    """Faults at the first shape, in a later call and at a later shape, and stale outputs."""
     rng, cases = np.random.default_rng(0), expectation.cases
-    later_shape = [n for n, case in enumerate(cases) if case.shapes != cases[0].shapes][:1]
-    same_shape = [n for n, case in enumerate(cases) if n and case.shapes == cases[0].shapes][:1]
-    for output, tensor in enumerate(calls.first[0]):
-        if not isinstance(tensor, np.ndarray) or not tensor.size or tensor.dtype.kind in "OSU":
+    same_shape = [n for n, case in enumerate(cases) if case.shapes == cases[0].shapes]
+    later_shape = [n for n in range(len(cases)) if n not in same_shape]
+    for output, first in enumerate(calls.first[0]):
+        if not isinstance(first, np.ndarray) or first.dtype.kind in "OSU":
             continue
-        yield from slice_faults(0, output, tensor, rng)
-        for fault in list(slice_faults(0, output, tensor, rng))[::7]:
+        tensors = [outputs[output] for outputs in calls.first]
+        main = next((n for n in same_shape if tensors[n].any()), 0)
+        yield from slice_faults(main, output, tensors[main], rng)
+        for fault in list(slice_faults(main, output, tensors[main], rng))[::7]:
             yield replace(fault, kind="later call", later=True)
-        for case in later_shape:
-            if (other := calls.first[case][output]).size:
-                for fault in list(slice_faults(case, output, other, rng))[::7]:
-                    yield replace(fault, kind="later shape")
-        for case in same_shape:
-            if calls.first[case][output].shape == tensor.shape:
-                yield Fault("stale", "the previous call's output", case, output, (), tensor, True)
+        for case in later_shape[:1]:
+            for fault in list(slice_faults(case, output, tensors[case], rng))[::7]:
+                yield replace(fault, kind="later shape")
+        for case in same_shape[1:2]:
+            if tensors[case].shape == first.shape:
+                yield Fault("stale", "the previous call's output", case, output, (), first, True)
 
 
 def model_faults(expectation: verdicts.Expectation, calls: Calls) -> Iterator[Fault]:

@@ -70,7 +70,7 @@ def _numbered(folder: Path, kind: str) -> list[Path]:
 
 
 def _input_order(model: Model, count: int) -> Sequence[onnx.ValueInfoProto]:
-    """Whom unnamed tensors are for. Old models list their weights as inputs, often first."""
+    """The inputs that unnamed tensors belong to. Old models also list their weights as inputs."""
     required = model.required_inputs
     return required if count <= len(required) else model.skeleton.graph.input
 

@@ -125,7 +125,7 @@ def reduce(
             if folder.exists():
                 _tell(f"interrupted; the smallest case so far is in {folder}")
             raise
-    kept = best.piece.model.graph.node
+    kept = best.submodel.model.graph.node
     command = _verify_command(folder, trials.job, best.result, engine)
     if output is TextOrJson.JSON:
         facts = {"model": name, "folder": str(folder), "signature": cause.signature}
@@ -313,7 +313,7 @@ def _write(reduced: Reduced, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as staging:
-            reduced.piece.save(Path(staging))
+            reduced.submodel.save(Path(staging))
             shutil.rmtree(folder / "test_data_set_0", ignore_errors=True)
             (folder / "model.data").unlink(missing_ok=True)
             for entry in Path(staging).iterdir():

@@ -23,7 +23,7 @@ from farm.jobs.messages import Share
 from farm.results import OWN_ENGINE, Result
 from reports.findings import Kind
 
-_JUDGES = {"farm", "model_zoo", "reports"}
+_FARM_PACKAGES = {"farm", "model_zoo", "reports"}
 _ONLY_SKIPPED = 2
 """The exit code of git bisect when all the commits that are left were skipped."""
 
@@ -49,7 +49,7 @@ _MEASURES = {
     Kind.SPILLS: _Measure("spills", 1, offset=1),
 }
 
-_BY_GRAVITY = [Kind.STATUS, *_MEASURES]
+_BY_SEVERITY = [Kind.STATUS, *_MEASURES]
 
 Run = Callable[[bool], Result]
 """Runs the job at the commit that is checked out; timed, or not."""
@@ -90,7 +90,7 @@ def bisect_commits(
 ) -> GuiltyCommit:
     """Bisect the first of `jobs` that is worse at the second of `ends` than at the first.
 
-    Without `kind`, the gravest difference counts.
+    Without `kind`, the most severe difference counts.
     """
     repository = code.repository
     good, bad = (resolve(repository, revision) for revision in ends)
@@ -171,7 +171,7 @@ class _Tree:
             raise _Untestable(f"it has no module {package}; see --repo and --build")
         overlay = Path(tempfile.mkdtemp(dir=self._scratch))
         for entry in root.iterdir() if root else ():
-            if entry.name not in _JUDGES:
+            if entry.name not in _FARM_PACKAGES:
                 (overlay / entry.name).symlink_to(entry)
         sys.path.insert(0, str(overlay))  # A supervisor imports from where its parent does.
         try:
@@ -203,7 +203,7 @@ def _choose_test(
         )
         return found
 
-    for each, number in product([kind] if kind else _BY_GRAVITY, range(len(jobs))):
+    for each, number in product([kind] if kind else _BY_SEVERITY, range(len(jobs))):
         measure = _MEASURES.get(each)
         before, after = (results(number, end, bool(measure and measure.timed)) for end in ends)
         if measure is None:

@@ -1,4 +1,4 @@
-"""Cutting some nodes out of a model, as a model of their own that sees what they saw."""
+"""Extracts some nodes of a model as a submodel, fed with the values that they had in the whole."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,14 +23,14 @@ _LARGEST_FILE = 1_900_000_000
 
 
 @dataclass(frozen=True)
-class Piece:
+class Submodel:
     model: onnx.ModelProto
     feed: Values
     expected: Values
-    """Empty where the reference could not tell."""
+    """The reference's outputs. Empty if no reference could compute them."""
 
     def save(self, folder: Path) -> Path:
-        """In the zoo's layout. Returns the model's file."""
+        """Writes the model and its test data in the zoo's layout, and returns the model's file."""
         data = folder / "test_data_set_0"
         data.mkdir(parents=True)
         for kind, values in (("input", self.feed), ("output", self.expected)):
@@ -45,7 +45,7 @@ class Piece:
         return path
 
 
-class Anatomy:
+class ModelGraph:
     """A model's top-level nodes in an order in which they can run, and the edges between them."""
 
     def __init__(self, model: onnx.ModelProto, skeleton: onnx.ModelProto) -> None:
@@ -67,7 +67,7 @@ class Anatomy:
             [n for n in node.output if n in used] or node.output[:1] for node in self.nodes
         ]
 
-        # What depends on no input's contents. Shapes do not: one run has one of each.
+        # Values that do not depend on the input data. Shapes count, as they are fixed in one run.
         self.constants = {*self._weights, *self._sparse}
         for node, names in zip(self.nodes, self.reads, strict=True):
             if node.op_type in ("Shape", "Size") or self.constants.issuperset(names):
@@ -104,7 +104,7 @@ class Anatomy:
         *,
         shown: Collection[str] = (),
         symbolic: bool = False,
-    ) -> Piece:
+    ) -> Submodel:
         """A model of `nodes`. Its outputs are what none of them reads, and those in `shown`.
 
         An edge that comes from a node left out gets its value from `values`: as an initializer if
@@ -121,12 +121,12 @@ class Anatomy:
         model.graph.node.extend(self.nodes[node] for node in nodes)
         feed = {}
         for name in outer:
-            if self._bring_in(model, name, values, symbolic):
-                feed[name] = values[name] if name in values else self._stand_in(name)
+            if self._add_outer_value(model, name, values, symbolic):
+                feed[name] = values[name] if name in values else self._placeholder(name)
         model.graph.output.extend(self._port(name, values.get(name), symbolic) for name in outputs)
         needed = [*outputs, *(name for name in outer if name in self.producer or name in feed)]
         known = all(name in values for name in needed)
-        return Piece(model, feed, {name: values[name] for name in outputs} if known else {})
+        return Submodel(model, feed, {name: values[name] for name in outputs} if known else {})
 
     def _empty_model(self) -> onnx.ModelProto:
         return onnx.ModelProto(
@@ -134,18 +134,20 @@ class Anatomy:
             opset_import=self.model.opset_import,
             functions=self.model.functions,
             producer_name=PRODUCER,
-            graph=onnx.GraphProto(name="piece"),
+            graph=onnx.GraphProto(name="submodel"),
         )
 
-    def _bring_in(self, model: onnx.ModelProto, name: str, values: Values, symbolic: bool) -> bool:
-        """Define a value that the piece reads and does not make. True if it has to be fed."""
+    def _add_outer_value(
+        self, model: onnx.ModelProto, name: str, values: Values, symbolic: bool
+    ) -> bool:
+        """Define a value that the submodel reads and does not make. True if it has to be fed."""
         graph, value = model.graph, values.get(name)
         if name in self.producer:
             constant = name in self.constants and isinstance(value, np.ndarray)
             if constant:
                 graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
-            if not constant or model.ir_version < 4:  # Until then, initializers were inputs too.
-                example = self._stand_in(name) if value is None else value
+            if not constant or model.ir_version < 4:  # Before IR 4, initializers are inputs too.
+                example = self._placeholder(name) if value is None else value
                 graph.input.append(self._port(name, example, symbolic and not constant))
             return not constant
         if name in self._weights:
@@ -169,8 +171,8 @@ class Anatomy:
             return helper.make_tensor_sequence_value_info(name, _element_type(value[0]), None)
         return onnx.ValueInfoProto(name=name, type=inferred)
 
-    def _stand_in(self, name: str) -> Value:
-        """For a value that nothing could compute. It serves where the fault is in compiling."""
+    def _placeholder(self, name: str) -> Value:
+        """Ones in place of a value that no reference computes, which is enough to compile."""
         declared = self._inputs[name].type if name in self._inputs else self._types.get(name)
         declared = declared or onnx.TypeProto()
         shape = declared_shape(declared)
@@ -206,7 +208,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _in_order(unordered: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The file's own order where that is valid, or where there is a cycle."""
+    """A topological order. The file's own is kept if it is one, or if the graph has a cycle."""
     nodes = list(unordered)
     producer = {name: number for number, node in enumerate(nodes) for name in node.output}
     needs = [{producer[name] for name in _reads(node) if name in producer} for node in nodes]

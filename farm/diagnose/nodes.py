@@ -9,16 +9,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from farm import verdicts
-from farm.diagnose.cutting import Anatomy, Piece, Values, name_node
-from farm.diagnose.recording import dissect, evaluate, recordings
+from farm.diagnose.cutting import ModelGraph, Submodel, Values, name_node
+from farm.diagnose.recording import evaluate, load_graph, recordings
 from farm.diagnose.search import shortest
 from farm.diagnose.trials import Trials, works
 from farm.errors import GateFailed
 from farm.results import Result, Status
+from farm.verdicts.overflow import FP16_MAX
 from model_zoo import Array, Value
 from model_zoo.skeleton import default_opset
 
-_FP16_MAX = 65504.0
 _MOST_ROOTS = 5
 _EXPLAINED = 5
 """Rounding explains an error if the reference, rounded alike, comes within this factor of it."""
@@ -41,7 +41,7 @@ class Culprit:
     evidence: str
     message: str
     together_with: Sequence[onnx.NodeProto]
-    """The nodes before it without which, given exact inputs, it is right."""
+    """The earlier nodes that it needs in order to fail. Alone, on exact inputs, it is right."""
 
 
 @dataclass(frozen=True)
@@ -61,36 +61,36 @@ class Examination:
 
 def examine(trials: Trials, whole: Result) -> Examination:
     """`whole` is the result of the job as it is."""
-    anatomy = dissect(trials)
-    live = [node for node in range(len(anatomy.nodes)) if not anatomy.is_constant(node)]
-    for values in recordings(trials, anatomy):
-        study = _Study(trials, anatomy, values)
+    graph = load_graph(trials)
+    live = [node for node in range(len(graph.nodes)) if not graph.is_constant(node)]
+    for values in recordings(trials, graph):
+        recorded = _RecordedRun(trials, graph, values)
         trials.tell("checking every node's output")
-        shown = [name for node in live for name in anatomy.writes[node] if name in values]
-        exposed = trials.run_piece(anatomy.cut(study.everything, values, shown=shown))
-        errors = study.errors(exposed)
+        shown = [name for node in live for name in graph.writes[node] if name in values]
+        exposed = trials.run_submodel(graph.cut(recorded.everything, values, shown=shown))
+        errors = recorded.errors(exposed)
         if works(whole):
-            return Examination(len(anatomy.nodes), None, errors)
-        if suspects := study.roots(exposed) or study.boundary():
-            culprits = [culprit for node in suspects if (culprit := study.blame(node))]
+            return Examination(len(graph.nodes), None, errors)
+        if suspects := recorded.roots(exposed) or recorded.end_of_failing_prefix():
+            culprits = [culprit for node in suspects if (culprit := recorded.blame(node))]
             if culprits:
                 culprit = min(culprits, key=lambda each: list(Blame).index(each.blame))
-                return Examination(len(anatomy.nodes), culprit, errors)
+                return Examination(len(graph.nodes), culprit, errors)
     raise GateFailed(f"the failure does not repeat on a recorded input: {whole.message}")
 
 
-class _Study:
-    """One input's run through the model."""
+class _RecordedRun:
+    """Runs parts of the model on the values that the reference computed for one input."""
 
-    def __init__(self, trials: Trials, anatomy: Anatomy, values: Values) -> None:
-        self._trials, self._anatomy, self._values = trials, anatomy, values
-        self.everything = range(len(anatomy.nodes))
+    def __init__(self, trials: Trials, graph: ModelGraph, values: Values) -> None:
+        self._trials, self._graph, self._values = trials, graph, values
+        self.everything = range(len(graph.nodes))
         self._results: dict[tuple[int, ...], Result] = {}
 
     def errors(self, exposed: Result) -> list[NodeError]:
         by_name = {output.name: output for output in exposed.outputs}
         errors = []
-        for node, names in zip(self._anatomy.nodes, self._anatomy.writes, strict=True):
+        for node, names in zip(self._graph.nodes, self._graph.writes, strict=True):
             if found := [by_name[name] for name in names if name in by_name]:
                 worst = max((o.rel_error for o in found if o.rel_error is not None), default=None)
                 errors.append(NodeError(node, worst, all(output.passed for output in found)))
@@ -102,26 +102,26 @@ class _Study:
         None if the model's own outputs came out right: making every value an output keeps nodes
         from being merged, and so hides the faults that merging brings.
         """
-        anatomy = self._anatomy
+        graph = self._graph
         wrong = {output.name for output in exposed.outputs if not output.passed}
-        ends = [anatomy.producer[name] for name in anatomy.outputs if name in wrong]
-        upstream = sorted({node for end in ends for node in anatomy.ancestors(end)})
+        ends = [graph.producer[name] for name in graph.outputs if name in wrong]
+        upstream = sorted({node for end in ends for node in graph.ancestors(end)})
         return [
             node
             for node in upstream
-            if wrong.intersection(anatomy.writes[node]) and wrong.isdisjoint(anatomy.reads[node])
+            if wrong.intersection(graph.writes[node]) and wrong.isdisjoint(graph.reads[node])
         ][:_MOST_ROOTS]
 
-    def boundary(self) -> list[int]:
-        """The node with which the beginning of the model starts to fail."""
+    def end_of_failing_prefix(self) -> list[int]:
+        """The last node of the shortest prefix of the model that fails."""
         if not self.everything or works(self._run(self.everything)):
             return []
         length = shortest(len(self.everything), lambda n: not works(self._run(range(n))))
         return [length - 1]
 
     def blame(self, node: int) -> Culprit | None:
-        anatomy = self._anatomy
-        line = anatomy.ancestors(node)
+        graph = self._graph
+        line = graph.ancestors(node)
         if works(self._run([node])) and works(self._run(line)):
             line = list(range(node + 1))  # It may be merged with a sibling.
             if works(self._run(line)):
@@ -130,21 +130,21 @@ class _Study:
         result = self._run(nodes)
         blame, evidence = self._explain(nodes, result)
         if blame is Blame.OVERFLOW and (overflow := self._first_overflow(nodes)):
-            # An engine may keep a value wide until a later node reads it, so it shows late.
-            node = anatomy.producer.get(overflow[1], overflow[0])
+            # An engine may keep a value in fp32 until a later node reads it: blame its producer.
+            node = graph.producer.get(overflow[1], overflow[0])
             nodes = [node]
         return Culprit(
-            node=anatomy.nodes[node],
+            node=graph.nodes[node],
             position=node + 1,
             blame=blame,
             evidence=evidence,
             message=(result.message or "").partition("\n")[0],
-            together_with=[anatomy.nodes[n] for n in nodes[:-1] if not anatomy.is_constant(n)],
+            together_with=[graph.nodes[n] for n in nodes[:-1] if not graph.is_constant(n)],
         )
 
     def _run(self, nodes: Sequence[int]) -> Result:
         if (key := tuple(nodes)) not in self._results:
-            result = self._trials.run_piece(self._anatomy.cut(nodes, self._values))
+            result = self._trials.run_submodel(self._graph.cut(nodes, self._values))
             self._trials.tell(f"nodes {nodes[0] + 1} to {nodes[-1] + 1}: {result.status}")
             self._results[key] = result
         return self._results[key]
@@ -152,11 +152,11 @@ class _Study:
     def _explain(self, nodes: Sequence[int], result: Result) -> tuple[Blame, str]:
         if result.status is not Status.INACCURATE:
             return Blame.FAILS, f"it ends in {result.status} at stage {result.stage}"
-        piece = self._anatomy.cut(nodes, self._values)
+        submodel = self._graph.cut(nodes, self._values)
         half = self._trials.job.precision == "fp16"
-        wrong_anyway = half and not works(self._trials.run_piece(piece, precision="fp32"))
+        wrong_anyway = half and not works(self._trials.run_submodel(submodel, precision="fp32"))
         half &= not wrong_anyway
-        error = self._error_of_rounding(piece, half)
+        error = self._error_of_rounding(submodel, half)
         precision = "fp16" if half else "fp32"
         if error is None:
             return Blame.WRONG_KERNEL, "but no reference could tell what rounding alone would do"
@@ -169,28 +169,30 @@ class _Study:
         elsewhere = "it is right at fp32, but " if half else "it is wrong at fp32 too, and "
         return Blame.WRONG_KERNEL, elsewhere * (half or wrong_anyway) + rounding
 
-    def _error_of_rounding(self, piece: Piece, half: bool) -> float | None:
-        outputs = evaluate(self._trials, _rounded(piece, half))
-        if not piece.expected or outputs.keys() != piece.expected.keys():
+    def _error_of_rounding(self, submodel: Submodel, half: bool) -> float | None:
+        outputs = evaluate(self._trials, _rounded(submodel, half))
+        if not submodel.expected or outputs.keys() != submodel.expected.keys():
             return None
-        differences = [verdicts.compare(outputs[name], piece.expected[name], 0) for name in outputs]
+        differences = [
+            verdicts.compare(outputs[name], submodel.expected[name], 0) for name in outputs
+        ]
         return max(np.inf if d.rel_error is None else d.rel_error for d in differences)
 
     def _first_overflow(self, nodes: Sequence[int]) -> tuple[int, str, float] | None:
         """The first node that reads or writes a value beyond fp16, the value, and its peak."""
-        anatomy = self._anatomy
+        graph = self._graph
         for node in nodes:
-            for name in (*anatomy.reads[node], *anatomy.writes[node]):
-                value = self._values[name] if name in self._values else anatomy.weight(name)
+            for name in (*graph.reads[node], *graph.writes[node]):
+                value = self._values[name] if name in self._values else graph.weight(name)
                 if isinstance(value, np.ndarray) and value.dtype.kind == "f":
                     peak = float(np.abs(value[np.isfinite(value)]).max(initial=0))
-                    if peak > _FP16_MAX:
+                    if peak > FP16_MAX:
                         return node, name, peak
         return None
 
 
-def _rounded(piece: Piece, half: bool) -> Piece:
-    """The piece as a faultless engine would see it: at fp16, or with fp32's last bit in doubt."""
+def _rounded(submodel: Submodel, half: bool) -> Submodel:
+    """The submodel with its values rounded to fp16, or else moved by fp32's last bit."""
     random = np.random.default_rng(0)
 
     def disturbed(array: Array) -> Array:
@@ -209,13 +211,13 @@ def _rounded(piece: Piece, half: bool) -> Piece:
         return disturbed(value) if isinstance(value, np.ndarray) else value
 
     model = onnx.ModelProto()
-    model.CopyFrom(piece.model)
+    model.CopyFrom(submodel.model)
     for tensor in model.graph.initializer:
         array = disturbed(numpy_helper.to_array(tensor))
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     if half:
         _store_as_half(model)
-    return Piece(model, {name: fed(value) for name, value in piece.feed.items()}, {})
+    return Submodel(model, {name: fed(value) for name, value in submodel.feed.items()}, {})
 
 
 def _store_as_half(model: onnx.ModelProto) -> None:

@@ -18,7 +18,10 @@ class GuiltyPass:
 def bisect_passes(
     trials: Trials, optional: Sequence[str], required: Sequence[str], cause: Cause
 ) -> GuiltyPass:
-    """Both lists are in running order. Leaving out a required pass has NumPy run what precedes."""
+    """Both lists are in the order in which the passes run.
+
+    Skipping a required pass ends the pipeline there, and NumPy evaluates the graph as it stands.
+    """
     if cause.stage in (Stage.FETCH, Stage.PARSE):
         return GuiltyPass(None, "It fails in the importer, before any pass.")
     if shows(_without(trials, optional), cause):

@@ -1,4 +1,4 @@
-"""The values on a model's edges, according to the reference."""
+"""Records the value of each tensor in a model, as the reference computes it."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 import model_zoo
 from farm import verdicts
-from farm.diagnose.cutting import Anatomy, Piece, Values
+from farm.diagnose.cutting import ModelGraph, Submodel, Values
 from farm.diagnose.trials import Trials
 from farm.errors import UsageError
 from farm.jobs import machine
@@ -23,46 +23,46 @@ _LEAST_SECONDS = 120.0
 _REFERENCES = [each for each in verdicts.Reference if each is not verdicts.Reference.STORED]
 
 
-def dissect(trials: Trials) -> Anatomy:
+def load_graph(trials: Trials) -> ModelGraph:
     try:
         with model_zoo.fetch(trials.job.model, trials.settings) as model:
-            return Anatomy(onnx.load(model.path, format="protobuf"), model.skeleton)
+            return ModelGraph(onnx.load(model.path, format="protobuf"), model.skeleton)
     except (model_zoo.FetchError, DecodeError, onnx.checker.ValidationError) as error:
         raise UsageError(f"{trials.job.model.name} has no graph to cut: {error}") from None
 
 
-def recordings(trials: Trials, anatomy: Anatomy) -> Iterator[Values]:
-    """One for each input that the job is checked on."""
-    return (record(trials, anatomy, feed) for feed in _feeds(trials))
+def recordings(trials: Trials, graph: ModelGraph) -> Iterator[Values]:
+    """The recorded values for each input that the job is checked on."""
+    return (record(trials, graph, feed) for feed in _feeds(trials))
 
 
-def record(trials: Trials, anatomy: Anatomy, feed: Values) -> Values:
+def record(trials: Trials, graph: ModelGraph, feed: Values) -> Values:
     """Every value that a reference can compute."""
     values = dict(feed)
-    for nodes in _attempts(anatomy):
-        shown = [name for node in nodes for name in anatomy.writes[node]]
-        if found := evaluate(trials, anatomy.cut(nodes, feed, shown=shown)):
+    for nodes in _attempts(graph):
+        shown = [name for node in nodes for name in graph.writes[node]]
+        if found := evaluate(trials, graph.cut(nodes, feed, shown=shown)):
             values |= found
             break
-    if lacking := sum(name not in values for names in anatomy.writes for name in names):
+    if lacking := sum(name not in values for names in graph.writes for name in names):
         trials.tell(f"no reference computes {lacking} of the values; ones stand in for them")
     return values
 
 
-def evaluate(trials: Trials, piece: Piece) -> Values:
-    """A piece's outputs by the first reference that takes it; none if none does."""
+def evaluate(trials: Trials, submodel: Submodel) -> Values:
+    """A submodel's outputs by the first reference that takes it; none if none does."""
     folder = trials.scratch / "reference"
     shutil.rmtree(folder, ignore_errors=True)
-    ref = model_zoo.resolve_one(str(Piece(piece.model, {}, {}).save(folder)))
+    ref = model_zoo.resolve_one(str(Submodel(submodel.model, {}, {}).save(folder)))
 
     for reference in _REFERENCES:
 
         def work(report: Report, reference: verdicts.Reference = reference) -> None:
             with suppress(Refused), model_zoo.fetch(ref, trials.settings) as model:
-                outputs = open_engine(reference, model)(dict(piece.feed))
+                outputs = open_engine(reference, model)(dict(submodel.feed))
                 report(values={name: each for name, each in outputs.items() if _storable(each)})
 
-        if values := _apart(trials, work).get("values"):
+        if values := _in_subprocess(trials, work).get("values"):
             assert isinstance(values, dict)
             return values
     return {}
@@ -80,12 +80,12 @@ def _feeds(trials: Trials) -> Sequence[Values]:
                 feeds=[case.feed for case in verdicts.expect(model, trials.settings, hints).cases]
             )
 
-    feeds = _apart(trials, work).get("feeds", [{}])
+    feeds = _in_subprocess(trials, work).get("feeds", [{}])
     assert isinstance(feeds, list)
     return feeds
 
 
-def _apart(trials: Trials, work: Callable[[Report], None]) -> dict[str, object]:
+def _in_subprocess(trials: Trials, work: Callable[[Report], None]) -> dict[str, object]:
     """In a process of its own: what breaks the engine may break the reference too."""
     seconds = max(trials.job.timeout_s, _LEAST_SECONDS)
     limits = Limits(seconds=seconds, memory_bytes=machine.memory_share(1))
@@ -96,13 +96,13 @@ def _apart(trials: Trials, work: Callable[[Report], None]) -> dict[str, object]:
     return outcome.fields
 
 
-def _attempts(anatomy: Anatomy) -> Iterator[list[int]]:
+def _attempts(graph: ModelGraph) -> Iterator[list[int]]:
     """The whole model; failing that, what does not depend on an operator outside the standard."""
-    yield list(range(len(anatomy.nodes)))
+    yield list(range(len(graph.nodes)))
     lost: set[str] = set()
     standard = []
-    for number, node in enumerate(anatomy.nodes):
-        if onnx.defs.has(node.op_type, node.domain) and lost.isdisjoint(anatomy.reads[number]):
+    for number, node in enumerate(graph.nodes):
+        if onnx.defs.has(node.op_type, node.domain) and lost.isdisjoint(graph.reads[number]):
             standard.append(number)
         else:
             lost.update(node.output)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from farm.diagnose.cutting import Anatomy, Piece, Values
+from farm.diagnose.cutting import ModelGraph, Submodel, Values
 from farm.diagnose.inlining import inlinings
-from farm.diagnose.recording import dissect, record, recordings
+from farm.diagnose.recording import load_graph, record, recordings
 from farm.diagnose.search import minimize
 from farm.diagnose.trials import Trials, shows
 from farm.errors import GateFailed
@@ -16,7 +16,7 @@ from reports.signatures import Cause
 
 @dataclass(frozen=True)
 class Reduced:
-    piece: Piece
+    submodel: Submodel
     result: Result
     original_nodes: int
 
@@ -24,21 +24,21 @@ class Reduced:
 @dataclass
 class _Search:
     trials: Trials
-    anatomy: Anatomy
+    graph: ModelGraph
     values: Values
     cause: Cause
-    on_progress: Callable[[Piece, Result], None]
+    on_progress: Callable[[Submodel, Result], None]
     _symbolic: bool = False
     _seen: dict[tuple[bool, tuple[int, ...]], bool] = field(default_factory=dict)
 
     def shrink(self, guesses: Sequence[Sequence[int]] = ()) -> bool:
         """From the first guess that fails, else from all nodes. False if not even they fail."""
-        nodes = next(filter(self._fails, [*guesses, range(len(self.anatomy.nodes))]), None)
+        nodes = next(filter(self._fails, [*guesses, range(len(self.graph.nodes))]), None)
         if nodes is None:
             return False
         nodes = minimize(nodes, self._fails)
-        if self.anatomy.is_dynamic:
-            # Some nodes may be there only to hand an open axis on to the one at fault.
+        if self.graph.is_dynamic:
+            # Some nodes may be needed only because they pass a symbolic size to the faulty one.
             self._symbolic = True
             minimize(nodes, self._fails)
         return True
@@ -46,13 +46,13 @@ class _Search:
     def _fails(self, nodes: Sequence[int]) -> bool:
         key = (self._symbolic, tuple(nodes))
         if nodes and key not in self._seen:
-            piece = self.anatomy.cut(nodes, self.values, symbolic=self._symbolic)
-            result = self.trials.run_piece(piece)
+            submodel = self.graph.cut(nodes, self.values, symbolic=self._symbolic)
+            result = self.trials.run_submodel(submodel)
             self._seen[key] = same = shows(result, self.cause)
             outcome = "fails the same way" if same else result.status
             self.trials.tell(f"{counted(len(nodes), 'node')}: {outcome}")
             if same:
-                self.on_progress(piece, result)
+                self.on_progress(submodel, result)
         return self._seen.get(key, False)
 
 
@@ -60,29 +60,29 @@ def reduce_model(
     trials: Trials, failure: Result, cause: Cause, on_progress: Callable[[Reduced], None]
 ) -> Reduced:
     """`on_progress` gets each smaller model that has `cause`, so an interruption loses nothing."""
-    anatomy = dissect(trials)
-    everything = range(len(anatomy.nodes))
+    graph = load_graph(trials)
+    everything = range(len(graph.nodes))
     blamed = {failure.node, *(blocker.node for blocker in failure.blockers)} - {None, ""}
-    guesses = [[node] for node in everything if anatomy.nodes[node].name in blamed][:8]
-    guesses.append([node for node in everything if not anatomy.is_constant(node)])
+    guesses = [[node] for node in everything if graph.nodes[node].name in blamed][:8]
+    guesses.append([node for node in everything if not graph.is_constant(node)])
     best: Reduced | None = None
 
-    def improve(piece: Piece, result: Result) -> None:
+    def improve(submodel: Submodel, result: Result) -> None:
         nonlocal best
-        best = Reduced(piece, result, len(everything))
+        best = Reduced(submodel, result, len(everything))
         on_progress(best)
 
-    def shrink_inside(piece: Piece) -> bool:
-        for model in inlinings(piece.model):
-            flat = Anatomy(model, model)
-            if _Search(trials, flat, record(trials, flat, piece.feed), cause, improve).shrink():
+    def shrink_inside(submodel: Submodel) -> bool:
+        for model in inlinings(submodel.model):
+            flat = ModelGraph(model, model)
+            if _Search(trials, flat, record(trials, flat, submodel.feed), cause, improve).shrink():
                 return True
         return False
 
-    for values in recordings(trials, anatomy):
-        _Search(trials, anatomy, values, cause, improve).shrink(guesses)
+    for values in recordings(trials, graph):
+        _Search(trials, graph, values, cause, improve).shrink(guesses)
         if best:
-            while shrink_inside(best.piece):
+            while shrink_inside(best.submodel):
                 pass
             return best
     raise GateFailed(

@@ -30,7 +30,10 @@ def _smaller(items: Sequence[int]) -> Iterator[Sequence[int]]:
 
 
 def shortest(count: int, fails: Callable[[int], bool]) -> int:
-    """A length that fails where one less does not. `count` fails; short ones are tried first."""
+    """A length that fails while the next shorter one passes, given that `count` fails.
+
+    Short lengths are tried first, because they are cheaper to test.
+    """
     good, bad = 0, count
     while bad - good > 1:
         length = min(max(2 * good, 1), (good + bad) // 2)

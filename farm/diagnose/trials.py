@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import model_zoo
-from farm.diagnose.cutting import Piece
+from farm.diagnose.cutting import Submodel
 from farm.errors import FarmError
 from farm.jobs import Job, Supervisor
 from farm.jobs.messages import Share
@@ -47,7 +47,7 @@ class Trials:
     scratch: Path
     tell: Tell
     _whole: Supervisor
-    _pieces: Supervisor
+    _submodels: Supervisor
     count: int = 0
 
     def run(self, **changes: Any) -> Result:
@@ -55,22 +55,22 @@ class Trials:
         self.count += 1
         return checked(self._whole.run(replace(self.job, timed=False, **changes)))
 
-    def run_piece(self, piece: Piece, **changes: Any) -> Result:
+    def run_submodel(self, submodel: Submodel, **changes: Any) -> Result:
         """The job on another model, which brings its own inputs."""
         self.count += 1
-        folder = self.scratch / "piece"
+        folder = self.scratch / "submodel"
         shutil.rmtree(folder, ignore_errors=True)
-        model = model_zoo.resolve_one(str(piece.save(folder)))
+        model = model_zoo.resolve_one(str(submodel.save(folder)))
         job = replace(self.job, model=model, hints=model_zoo.InputHints(), timed=False, **changes)
-        return checked(self._pieces.run(job))
+        return checked(self._submodels.run(job))
 
 
 @contextmanager
 def open_trials(job: Job, settings: model_zoo.Settings, tell: Tell) -> Iterator[Trials]:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="farm-diagnose-")))
-        # The references of pieces that are seen once would crowd the models out of the cache.
+        # The references of submodels that are seen once would crowd the models out of the cache.
         passing = replace(settings, cache=scratch / "cache")
         whole = stack.enter_context(Supervisor(Share(zoo=settings)))
-        pieces = stack.enter_context(Supervisor(Share(zoo=passing)))
-        yield Trials(job, settings, scratch, tell, whole, pieces)
+        submodels = stack.enter_context(Supervisor(Share(zoo=passing)))
+        yield Trials(job, settings, scratch, tell, whole, submodels)

@@ -53,17 +53,17 @@ class Server:
         self._cores = self._share.cores or len(machine.usable_cores())
         self._memory_bytes = machine.memory_share(self._share.jobs_at_once)
         self._devices: dict[Describe, Device] = {}
-        self._told = Progress(Stage.FETCH)
-        self._told_at = 0.0
+        self._progress = Progress(Stage.FETCH)
+        self._progress_sent_at = 0.0
 
     def serve(self) -> None:
         while True:
             request: Describe | Job = self._owner.recv()
             self._owner.send(
-                self._run(request) if isinstance(request, Job) else self._find(request)
+                self._run(request) if isinstance(request, Job) else self._describe(request)
             )
 
-    def _find(self, request: Describe) -> Device | Unusable:
+    def _describe(self, request: Describe) -> Device | Unusable:
         if request in self._devices:
             return self._devices[request]
         if request.engine == OWN_ENGINE:
@@ -78,7 +78,7 @@ class Server:
         try:
             fields = self._watch(describe, limits, Stage.CODEGEN)
         except OSError as error:
-            fields = _trouble(error)
+            fields = _node_failure(error)
         if "device" not in fields:
             return Unusable(fields["status"], fields["category"], fields["message"])
         device: Device = fields["device"]
@@ -87,13 +87,13 @@ class Server:
 
     def _run(self, job: Job) -> Result:
         start = time.monotonic()
-        device = self._find(Describe(job.engine, job.target))
+        device = self._describe(Describe(job.engine, job.target))
         if isinstance(device, Unusable):
             return job.result(hardware="unknown", stage=Stage.CODEGEN, **vars(device))
         try:
             fields = self._run_steps(Steps(job, self._share.zoo, device, self._cores))
         except OSError as error:
-            fields = _trouble(error) | {"stage": self._told.stage}
+            fields = _node_failure(error) | {"stage": self._progress.stage}
         return job.result(
             target=device.target,
             hardware=device.hardware,
@@ -107,7 +107,7 @@ class Server:
 
     def _run_steps(self, steps: Steps) -> dict[str, Any]:
         job = steps.job
-        self._tell(Progress(Stage.FETCH))
+        self._send_progress(Progress(Stage.FETCH))
         if not model_zoo.is_cached(job.model, steps.zoo):
             limits = Limits(seconds=_FETCH_S, memory_bytes=self._memory_bytes)
             fields = self._watch(steps.fetch, limits, Stage.FETCH)
@@ -134,7 +134,7 @@ class Server:
     def _lease(self) -> AbstractContextManager[list[int] | None]:
         if not self._share.exclusive:
             return nullcontext()
-        waiting = partial(self._tell, Progress(Stage.FETCH, waiting=True))
+        waiting = partial(self._send_progress, Progress(Stage.FETCH, waiting=True))
         return machine.lease(
             self._share.zoo.cache_folder / "leases", self._cores, self._share.gpu, waiting
         )
@@ -147,7 +147,7 @@ class Server:
             work(report)
 
         def tick(outcome: Outcome) -> None:
-            self._tell(Progress(Stage(outcome.fields.get("stage") or first)))
+            self._send_progress(Progress(Stage(outcome.fields.get("stage") or first)))
 
         outcome = watch(detached, limits, tick)
         fields: dict[str, Any] = {"stage": first} | outcome.fields
@@ -161,15 +161,15 @@ class Server:
             fields.setdefault("peak_memory_bytes", outcome.peak_memory_bytes)
         return fields
 
-    def _tell(self, progress: Progress) -> None:
+    def _send_progress(self, progress: Progress) -> None:
         """Never blocks: a frozen owner must not keep a job from its deadline."""
         readable, writable, _ = select.select([self._owner], [self._owner], [], 0)
         if readable:  # The owner sends nothing during a job, so this is the end of the pipe.
             raise _OwnerGone
         now = time.monotonic()
-        if writable and (progress != self._told or now - self._told_at > _HEARTBEAT_S):
+        if writable and (progress != self._progress or now - self._progress_sent_at > _HEARTBEAT_S):
             self._owner.send(progress)
-            self._told, self._told_at = progress, now
+            self._progress, self._progress_sent_at = progress, now
 
 
 def _for_reference(limits: Limits) -> Limits:
@@ -212,7 +212,7 @@ def _disk_is_full(fields: dict[str, Any], log: str) -> bool:
     return no_inodes or room.f_bavail * room.f_frsize < _LEAST_FREE_BYTES
 
 
-def _trouble(error: OSError) -> dict[str, Any]:
+def _node_failure(error: OSError) -> dict[str, Any]:
     """No process, lock or temporary folder is to be had."""
     # On a full disk `tempfile` finds no usable folder, and says so with ENOENT.
     full = error.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(error)

@@ -23,12 +23,12 @@ Report = Callable[..., None]
 """Takes keyword arguments, and hands them to the watcher at once, so that they survive a crash."""
 
 _TICK_S = 0.05
-_CENSUS_S = 0.5
+_DESCENDANTS_INTERVAL_S = 0.5
 _LOG_BYTES = 6000
 
 # Leads the child's process group, and kills it when the watcher's end of the pipe closes. Unlike
 # a parent-death signal, that also reaches the C compilers that the child has started.
-_TETHER = ("/bin/sh", "-c", 'read _; rm -rf -- "$0"; kill -KILL 0')
+_GROUP_LEADER = ("/bin/sh", "-c", 'read _; rm -rf -- "$0"; kill -KILL 0')
 
 
 class Ending(Enum):
@@ -65,9 +65,11 @@ def watch(
     kills_before = _kernel_oom_kills()
     with (
         tempfile.TemporaryDirectory(prefix="farm-job-", ignore_cleanup_errors=True) as scratch,
-        subprocess.Popen([*_TETHER, scratch], stdin=subprocess.PIPE, process_group=0) as tether,
+        subprocess.Popen(
+            [*_GROUP_LEADER, scratch], stdin=subprocess.PIPE, process_group=0
+        ) as leader,
     ):
-        child = _Child(work, limits, scratch, tether)
+        child = _Child(work, limits, scratch, leader)
         try:
             child.follow(on_tick)
         finally:
@@ -87,11 +89,11 @@ class _Child:
         work: Callable[[Report], None],
         limits: Limits,
         scratch: str,
-        tether: "subprocess.Popen[bytes]",
+        leader: "subprocess.Popen[bytes]",
     ) -> None:
         self.outcome = Outcome()
         self._limits = limits
-        self._group = tether.pid
+        self._group = leader.pid
         self._log = b""
         self._descendants: set[psutil.Process] = set()
         self._reports, reporting = Pipe(duplex=False)
@@ -100,10 +102,10 @@ class _Child:
         if self._pid == 0:
             try:
                 os.setpgid(0, self._group)
-                assert tether.stdin
-                tether.stdin.close()
-                _settle(limits, scratch, printing)
-                _perform(work, reporting)
+                assert leader.stdin
+                leader.stdin.close()
+                _set_up_child(limits, scratch, printing)
+                _run_work(work, reporting)
             finally:
                 os._exit(1)
         reporting.close()
@@ -130,9 +132,9 @@ class _Child:
             now = time.monotonic()
             elapsed += min(now - last, 1.0)
             last = now
-            if elapsed - counted > _CENSUS_S:
+            if elapsed - counted > _DESCENDANTS_INTERVAL_S:
                 counted = elapsed
-                self._take_census()
+                self._find_descendants()
             self.outcome.peak_memory_bytes = max(self.outcome.peak_memory_bytes, self._resident())
             if self.outcome.peak_memory_bytes > self._limits.memory_bytes:
                 self.outcome.ending = Ending.OOM
@@ -144,7 +146,7 @@ class _Child:
 
     def end(self) -> None:
         if self.outcome.ending is not Ending.RETURNED:
-            self._take_census()
+            self._find_descendants()
         os.killpg(self._group, signal.SIGKILL)
         for process in (self._process, *self._descendants):  # Some may have left the group.
             with suppress(psutil.Error):
@@ -176,14 +178,14 @@ class _Child:
             self.outcome.fields.update(fields)
         return True
 
-    def _take_census(self) -> None:
+    def _find_descendants(self) -> None:
         with suppress(psutil.Error):
             known = {process for process in self._descendants if process.is_running()}
             self._descendants = known.union(self._process.children(recursive=True))
 
     def _resident(self) -> int:
         """Polled, because a limit on address space breaks GPU runtimes."""
-        sizes = set()  # Between its fork and its exec, a process shows its parent's very figure.
+        sizes = set()  # A set, because a forked process reports its parent's size until exec.
         for process in (self._process, *self._descendants):
             with suppress(psutil.Error):
                 sizes.add(process.memory_info().rss)
@@ -194,7 +196,7 @@ def peak_bytes(usage: resource.struct_rusage) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _settle(limits: Limits, scratch: str, printing: int) -> None:
+def _set_up_child(limits: Limits, scratch: str, printing: int) -> None:
     os.dup2(printing, 1)
     os.dup2(printing, 2)
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
@@ -202,12 +204,12 @@ def _settle(limits: Limits, scratch: str, printing: int) -> None:
     if limits.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, limits.cores)
     with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # The kernel takes the job, not Ray.
+        Path("/proc/self/oom_score_adj").write_text("1000")  # Kill the job before Ray.
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
 
 
-def _perform(work: Callable[[Report], None], reporting: Connection) -> NoReturn:
+def _run_work(work: Callable[[Report], None], reporting: Connection) -> NoReturn:
     try:
         work(lambda **fields: reporting.send(fields))
         reporting.send(None)

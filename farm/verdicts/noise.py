@@ -34,7 +34,7 @@ RELATIVE_FLOOR = {"fp32": 2e-5, "fp16": 5e-4}
 """No value's noise is less than this share of the value."""
 
 # Small and discrete outputs have little to average over, so they get more samples.
-_SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 6, 16, 3
+_SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 8, 16, 3
 _SMALL_OUTPUT = 256
 _SECONDS_FOR_A_CASE = 30.0
 

@@ -24,8 +24,8 @@ _LEAST_BITS_LOST = {TensorProto.FLOAT: 0, TensorProto.FLOAT16: 14, TensorProto.B
 # These only move or select values, so they make no rounding error.
 _EXACT = frozenset({
     "Abs", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements",
-    "GatherND", "Identity", "If", "Loop", "MaxPool", "Neg", "OneHot", "Pad", "Range", "Relu",
-    "Reshape", "Scan", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose",
+    "GatherND", "Identity", "MaxPool", "Neg", "OneHot", "Pad", "Range", "Relu",
+    "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose",
     "Unsqueeze", "Where",
 })  # fmt: skip
 
@@ -59,11 +59,7 @@ def add_rounding(model: onnx.ModelProto, types: Mapping[str, int]) -> None:
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {port.name for port in model.graph.input} - weights
     _Rewriter(types, default_opset(model) or 0).rewrite(model.graph, inputs, set())
-    model.graph.input.extend(
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, ())
-        for element in _LEAST_BITS_LOST
-        for name in _multiplier_names(element)
-    )
+    model.graph.input.extend(_multiplier_ports())
     if default_opset(model) is None:
         model.opset_import.append(helper.make_opsetid("", 13))
 
@@ -82,6 +78,11 @@ def _multiplier_names(element: int) -> tuple[str, str]:
     return f"{_PREFIX}.m{element}", f"{_PREFIX}.m{element}-1"
 
 
+def _multiplier_ports() -> list[onnx.ValueInfoProto]:
+    names = (name for element in _LEAST_BITS_LOST for name in _multiplier_names(element))
+    return [helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in names]
+
+
 class _Rewriter:
     def __init__(self, types: Mapping[str, int], opset: int) -> None:
         self._types = types
@@ -95,10 +96,13 @@ class _Rewriter:
             inner = subgraphs(node)
             for body in inner:
                 self.rewrite(body, variable | {port.name for port in body.input}, set(rounded))
+                if node.op_type == "SequenceMap":  # `onnx.reference` hides outer values from it.
+                    body.input.extend(_multiplier_ports())
+                    node.input.extend(port.name for port in _multiplier_ports())
             reads_data = node.op_type not in {"Shape", "Size"} and variable.intersection(node.input)
             if inner or reads_data:
                 variable.update(filter(None, node.output))
-            if reads_data and node.op_type not in _EXACT:
+            if reads_data and not inner and node.op_type not in _EXACT:
                 nodes += self._with_rounding(node, rounded)
                 continue
             nodes.append(node)

@@ -16,7 +16,8 @@ _TILE = 8
 # slice, and in the worst of many, so `_Partition.limits` adds a multiple of _CHANCE.
 SLICE_LIMIT = 1.0
 _CHANCE = 0.75
-# A slice's errors have common causes, such as one rounded bias, so they count as at most this many.
+# A slice's n errors have common causes, such as one rounded bias. So they count as only sqrt(n)
+# independent ones, and as at most this many.
 _MOST_INDEPENDENT = 16
 # One element of a large tensor may be off by at least this many times its noise.
 _ELEMENT_LIMIT = 2.5
@@ -58,7 +59,7 @@ class _Partition:
         return np.asarray(math.prod(np.ix_(*extents)))
 
     def limits(self) -> Array:
-        sizes = np.minimum(self.sizes(), _MOST_INDEPENDENT)
+        sizes = np.minimum(np.sqrt(self.sizes()), _MOST_INDEPENDENT)
         return np.asarray(SLICE_LIMIT + _CHANCE * np.sqrt((1 + math.log(sizes.size)) / sizes))
 
     def index(self, place: tuple[np.intp, ...]) -> tuple[slice, ...]:

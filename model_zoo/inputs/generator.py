@@ -11,7 +11,7 @@ from numpy.random import Generator
 from model_zoo.errors import FetchError, HintError
 from model_zoo.inputs.hints import InputHints
 from model_zoo.inputs.patterns import STYLES, Style, draw
-from model_zoo.inputs.shapes import LAST_RESORTS, PROPOSALS, ShapePlanner, Sizes
+from model_zoo.inputs.shapes import DETECTOR_SIZES, LAST_RESORTS, PROPOSALS, ShapePlanner, Sizes
 from model_zoo.inputs.uses import Uses
 from model_zoo.model import Array, Feed, Model, declared_dtype, declared_shape, fits
 from model_zoo.refs import Shape
@@ -55,7 +55,8 @@ class InputGenerator:
 
     def proposed_shapes(self) -> list[dict[str, Shape]]:
         """Different shapes to try, the likeliest first. A static model has one."""
-        first = self._propose(PROPOSALS[0], self._known)
+        takes_size = any(_IMAGE_SIZE.search(name.lower()) for name in self._ports)
+        first = self._propose(DETECTOR_SIZES if takes_size else PROPOSALS[0], self._known)
         return _distinct([first, *self._around(first, (*PROPOSALS, *LAST_RESORTS))])
 
     def further_shapes(self, working: Shapes) -> list[dict[str, Shape]]:
@@ -207,7 +208,7 @@ def _repeated(tensor: Array, shape: Shape) -> Array:
 
 
 def sample_feed(model: Model, hints: InputHints | None = None, style: Style = STYLES[0]) -> Feed:
-    """One feed, had without running anything: the first stored one, else the likeliest guess."""
+    """The first stored feed, or else a generated one. No reference is run to choose it."""
     if not hints and (stored := data_sets(model)):
         return stored[0].feed
     generator = InputGenerator(model, hints)

@@ -45,6 +45,9 @@ class Sizes:
         }[axis]
 
 
+# The size that YOLOv3 is made for. It comes first for a model that also takes its image's size.
+DETECTOR_SIZES = Sizes(1, 416, 416, 1, 7)
+
 # The first three are the usual ones. The rest are for models that want a batch of one, a square or
 # a large image, or a long signal. Images are multiples of 32 for the detectors.
 PROPOSALS = (
@@ -53,7 +56,7 @@ PROPOSALS = (
     Sizes(3, 96, 64, 40, 1),
     Sizes(1, 160, 192, 17, 5),
     Sizes(2, 224, 224, 128, 16),
-    Sizes(1, 416, 416, 1, 7),
+    DETECTOR_SIZES,
     Sizes(1, 48, 320, 512, 0),
     Sizes(1, 640, 640, 576, 0),
 )

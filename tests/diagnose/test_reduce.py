@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from farm.diagnose.cutting import Anatomy
+from farm.diagnose.cutting import ModelGraph
 from farm.diagnose.inlining import inlinings
 from farm.diagnose.search import minimize, shortest
 
@@ -103,10 +103,10 @@ def test_a_cut_keeps_constants_constant_and_feeds_what_a_branch_captures():
     """)
     ones = np.ones(2, np.float32)
     values = {"x": ones, "go": np.array(True), "outer": ones, "size": np.array([2]), "y": ones}
-    piece = Anatomy(model, model).cut([2], values)
-    onnx.checker.check_model(piece.model, full_check=True)
-    assert list(piece.feed) == ["go", "outer"]
-    assert [tensor.name for tensor in piece.model.graph.initializer] == ["size"]
+    submodel = ModelGraph(model, model).cut([2], values)
+    onnx.checker.check_model(submodel.model, full_check=True)
+    assert list(submodel.feed) == ["go", "outer"]
+    assert [tensor.name for tensor in submodel.model.graph.initializer] == ["size"]
 
 
 NESTED = """

@@ -47,6 +47,19 @@ def test_a_decoders_mask_covers_its_past_and_its_new_tokens(model):
     assert feed["position_ids"][1].tolist() == list(range(17))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "shapes"),
+    [
+        ("float[N, 3, ?, ?] input_1, float[N, 2] image_shape", [(1, 3, 416, 416), (1, 2)]),
+        ("float[3, height, width] image", [(3, 224, 224)]),
+        ("uint8[unk_1, unk_2, unk_3, 3] image_tensor", [(1, 224, 224, 3)]),
+    ],
+    ids=["yolov3", "r-cnn", "ssd_mobilenet"],
+)
+def test_the_zoos_detectors_get_their_shapes_with_no_settings(model, inputs, shapes):
+    assert list(shapes_of(sample_feed(model(taking(inputs)))).values()) == shapes
+
+
 def test_an_image_size_input_holds_the_images_size(model):
     detector = model(taking("float[N, 3, ?, ?] input_1, float[N, 2] image_shape"))
     feed = sample_feed(detector, InputHints(shapes=[{"input_1": (2, 3, 416, 320)}]))
