@@ -32,8 +32,8 @@ from farm.sweep import plan
 from farm.sweep.code import find_engine
 from farm.text import one_line
 from model_zoo.skeleton import read_skeleton
-from reports.findings import Kind
 from reports.formats.document import Section, counted, error_figure
+from reports.metrics import Kind
 from reports.signatures import Cause, headline
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from farm.errors import FarmError, GateFailed, UsageError
 from farm.jobs import Job, Supervisor
 from farm.jobs.messages import Share
 from farm.results import OWN_ENGINE, Result
-from reports.findings import Kind
+from reports.metrics import METRICS, Kind, Metric
 
 _FARM_PACKAGES = {"farm", "model_zoo", "reports"}
 _ONLY_SKIPPED = 2
@@ -31,25 +31,8 @@ _TIMINGS = 3
 """A time is the least of this many: a busy machine makes a job slower, never quicker."""
 
 
-@dataclass(frozen=True)
-class _Measure:
-    field: str
-    least: float
-    """The ratio between the two ends below which they cannot be told apart."""
-    offset: float = 0.0
-    timed: bool = False
-
-
-_MEASURES = {
-    Kind.ACCURACY: _Measure("rel_error", 2, offset=2e-6),
-    Kind.LATENCY: _Measure("latency_ms", 1.1, offset=0.02, timed=True),
-    Kind.COMPILE_TIME: _Measure("compile_s", 1.2, timed=True),
-    Kind.PROGRAM_SIZE: _Measure("program_size", 1.05),
-    Kind.RECOMPILES: _Measure("recompiles", 1, offset=1),
-    Kind.SPILLS: _Measure("spills", 1, offset=1),
-}
-
-_BY_SEVERITY = [Kind.STATUS, *_MEASURES]
+# Without `--kind`, the first of these in which the two commits differ is bisected.
+_BY_SEVERITY = list(dict.fromkeys([Kind.STATUS, Kind.ACCURACY, *METRICS]))
 
 Run = Callable[[bool], Result]
 """Runs the job at the commit that is checked out; timed, or not."""
@@ -204,13 +187,11 @@ def _choose_test(
         return found
 
     for each, number in product([kind] if kind else _BY_SEVERITY, range(len(jobs))):
-        measure = _MEASURES.get(each)
-        before, after = (results(number, end, bool(measure and measure.timed)) for end in ends)
-        if measure is None:
-            if test := _status_test(before[0], after[0]):
-                return jobs[number], test
-        elif _least(after, measure) > measure.least * _least(before, measure):
-            return jobs[number], _measure_test(each, before, after)
+        metric = METRICS.get(each)
+        before, after = (results(number, end, bool(metric and _is_timing(metric))) for end in ends)
+        test = _metric_test(metric, before, after) if metric else _status_test(before[0], after[0])
+        if test:
+            return jobs[number], test
     statuses = f"{before[0].status} at the good commit and {after[0].status} at the bad"
     raise GateFailed(f"nothing to bisect: {statuses}, and {kind or 'all else'} is no worse")
 
@@ -232,27 +213,34 @@ def _status_test(before: Result, after: Result) -> _Test | None:
     return _Test(kind, f"{before.status} -> {after.status}: {cause.pattern}", judge)
 
 
-def _measure_test(kind: Kind, before: Sequence[Result], after: Sequence[Result]) -> _Test:
-    measure = _MEASURES[kind]
-    old, new = _least(before, measure), _least(after, measure)
-    threshold = math.sqrt(old * new)
+def _metric_test(metric: Metric, before: Sequence[Result], after: Sequence[Result]) -> _Test | None:
+    """None unless the metric is worse by more than its threshold and, for a time, its noise."""
+    noise, timed = metric.noise, _is_timing(metric)
+    # Added to each value, so that ratios of tiny values and of zeros mean something.
+    offset = metric.negligible.get(after[0].precision) or (2 * noise.absolute if noise else 1)
+
+    def least(results: Sequence[Result]) -> float:
+        values = [value for each in results if (value := getattr(each, metric.column)) is not None]
+        return float(min(values, default=math.nan)) + offset
+
+    old, new = least(before), least(after)
+    margin = 1 + 2 * noise.relative if noise and timed else 1
+    if not new > old * metric.threshold * margin:
+        return None
 
     def judge(run: Run) -> str:
-        for _ in range(_TIMINGS if measure.timed else 1):
-            value = _least([run(measure.timed)], measure)
-            if math.isnan(value):
+        for _ in range(_TIMINGS if timed else 1):
+            if math.isnan(value := least([run(timed)])):
                 return "skip"
-            if value < threshold:
+            if value < math.sqrt(old * new):
                 return "good"
         return "bad"
 
-    symptom = f"{measure.field} {old - measure.offset:.3g} -> {new - measure.offset:.3g}"
-    return _Test(kind, symptom, judge)
+    return _Test(metric.kind, f"{metric.column} {old - offset:.3g} -> {new - offset:.3g}", judge)
 
 
-def _least(results: Sequence[Result], measure: _Measure) -> float:
-    values = [value for each in results if (value := getattr(each, measure.field)) is not None]
-    return float(min(values, default=math.nan)) + measure.offset
+def _is_timing(metric: Metric) -> bool:
+    return metric.noise is not None and metric.noise.timing
 
 
 def _succeeded(done: Answer) -> Answer:

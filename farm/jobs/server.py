@@ -122,12 +122,12 @@ class Server:
             no_reference = None
             if steps.device.runnable:
                 fields = self._watch(steps.reference, _for_reference(limits), Stage.VERIFY)
-                if _reference_broke(fields):
-                    steps = replace(steps, minimal_reference=True)
-                    fields = self._watch(steps.reference, _for_reference(limits), Stage.VERIFY)
                 if fields.get("status") is Status.INFRA:
                     return fields
-                no_reference = _why_no_reference(fields)
+                if "reference" in fields and _reference_broke(fields):
+                    steps = replace(steps, minimal_reference=True)
+                else:
+                    no_reference = _why_no_reference(fields)
             measure = partial(steps.measure, no_reference=no_reference)
             return self._watch(measure, limits, Stage.FETCH)
 

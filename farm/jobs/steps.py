@@ -5,7 +5,7 @@ import statistics
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -37,6 +37,8 @@ class Steps:
     def reference(self, report: Report) -> None:
         """Fills the cache, so that the reference's time, memory and crashes are not the job's."""
         with failures_reported(report), self._model() as model:
+            minimal = replace(self, minimal_reference=True)._expect(model)
+            report(reference=minimal.reference)  # The job can go on even if the rest fails.
             verdicts.noise_floor(self._expect(model), self.job.precision)
 
     def measure(self, report: Report, no_reference: str | None) -> None:

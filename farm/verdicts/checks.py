@@ -22,6 +22,7 @@ from farm.verdicts.ties import are_near_ties
 from model_zoo import Array
 
 # Sigmoid, tanh and erf are computed to about this absolute error, however small the result is.
+# It also covers the spacing of fp16's subnormal numbers.
 _ABSOLUTE_FLOOR = 3e-7
 
 # Without a noise floor, a slice may be off by this many tolerances of its largest value.
@@ -143,8 +144,8 @@ class Checker:
         if measured is None:
             own_scale = np.maximum(slice_peaks(magnitudes), self.tolerance * peak)
             return _UNMEASURED_FACTOR * self.tolerance * own_scale
-        floor = RELATIVE_FLOOR[self.precision] * magnitudes + _ABSOLUTE_FLOOR * min(peak, 1)
-        allowance = np.maximum(measured, floor)
+        absolute = min(_ABSOLUTE_FLOOR, TOLERANCES[self.precision] * peak)
+        allowance = np.maximum(measured, RELATIVE_FLOOR[self.precision] * magnitudes + absolute)
         if not self.users_tolerance or not scale:
             return allowance
         # The user accepts this much error overall. It is shared out as the measured noise is.

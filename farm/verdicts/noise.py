@@ -142,7 +142,8 @@ def _measure(case: Case, samples: Iterator[Outputs], listed: list[str], floor: f
             add(name, stored)
     for name, noise in floats.items():
         reference = np.nan_to_num(widened(due[name]))
-        floats[name] = smoothed(np.atleast_1d(noise), np.atleast_1d(reference))
+        smooth = smoothed(np.atleast_1d(noise), np.atleast_1d(reference))
+        floats[name] = smooth if due[name].itemsize > 4 else smooth.astype(np.float32)
     expected = {name: due[name] for name in listed}
     as_sets = detections.measure(expected, detected, floor) if detected else None
     return Noise(floats, integers, shapes, as_sets)

@@ -33,6 +33,7 @@ _UNSEEN_IN_A_SLICE = 3
 _LARGE_SLICE = 128
 _FEWEST_IN_A_BIN = 32
 _MOST_BINS = 64
+_MOST_SURVEYED = 1 << 20
 _LARGEST_RATIO = 1e15
 
 
@@ -52,15 +53,17 @@ class _Partition:
         return values
 
     def sizes(self) -> Array:
+        """The number of elements in each slice, in a shape that broadcasts to that of `sums`."""
         extents = (
-            np.minimum(step, size - np.arange(0, size, step))
+            np.minimum(step, size - np.arange(0, size, step)) if size % step else [step]
             for size, step in zip(self.shape, self.block, strict=True)
         )
         return np.asarray(math.prod(np.ix_(*extents)))
 
     def limits(self) -> Array:
-        sizes = np.minimum(np.sqrt(self.sizes()), _MOST_INDEPENDENT)
-        return np.asarray(SLICE_LIMIT + _CHANCE * np.sqrt((1 + math.log(sizes.size)) / sizes))
+        count = math.prod(self.shape) / math.prod(self.block)
+        independent = np.minimum(np.sqrt(self.sizes()), _MOST_INDEPENDENT)
+        return np.asarray(SLICE_LIMIT + _CHANCE * np.sqrt((1 + math.log(count)) / independent))
 
     def index(self, place: tuple[np.intp, ...]) -> tuple[slice, ...]:
         return tuple(
@@ -119,9 +122,11 @@ def smoothed(noise: Array, reference: Array) -> Array:
         quietest = np.minimum(quietest, np.sqrt(squares.mean(others, keepdims=True)) * peak)
 
     magnitude = np.abs(reference)
-    order = np.argsort(magnitude[moved])
+    surveyed = np.flatnonzero(moved)
+    surveyed = surveyed[:: (surveyed.size // _MOST_SURVEYED) | 1]
+    order = surveyed[np.argsort(magnitude.flat[surveyed])]
     count = np.clip(order.size // _FEWEST_IN_A_BIN, 1, _MOST_BINS)
-    magnitudes, noises = (np.array_split(each[moved][order], count) for each in (magnitude, noise))
+    magnitudes, noises = (np.array_split(each.flat[order], count) for each in (magnitude, noise))
     centres = [np.median(members) for members in magnitudes]
     typical = np.interp(magnitude, centres, [np.median(members) for members in noises])
     jump = np.interp(magnitude, centres, [members.max() for members in noises])
@@ -147,7 +152,7 @@ def check_floats(actual: Array, expected: Array, noise: Array) -> Difference:
     relative = rms(error[index]) / scale
     element = _worst_element(index, squares[index])
     largest_limit = (
-        _Partition(theirs.shape, (1,) * theirs.ndim).limits()[element] * noise[element] / peak
+        _Partition(theirs.shape, (1,) * theirs.ndim).limits().item() * noise[element] / peak
     )
     return Difference(
         limit_used=used,

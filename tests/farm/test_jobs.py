@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
@@ -17,7 +18,7 @@ from farm.jobs import Job, Supervisor, SupervisorLost, machine, server
 from farm.jobs.messages import Share
 from tests.environment import need
 from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
-from tests.model_zoo.samples import save_external
+from tests.model_zoo.samples import X, save, save_data, save_external
 
 MARK = secrets.token_hex(8)
 
@@ -192,6 +193,16 @@ def test_a_model_that_hangs_the_reference_too_is_a_timeout(supervisor, tmp_path)
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "m.onnx")
     result = supervisor.run(job_for(tmp_path / "m.onnx", "onnxruntime", timeout_s=1.5))
     assert result.status == "timeout"
+
+
+def test_stored_data_is_enough_when_the_reference_runs_out_of_memory(supervisor, tmp_path):
+    # ONNX Runtime makes a tensor of 2.4 GB, of which the compiler needs only the shape.
+    graph = """(float[2, 3] x) => (float[2, 3] y) {
+        big = Expand(x, huge) s = Shape<start = 1>(big) n = Neg(x) y = Reshape(n, s) }"""
+    path = save(tmp_path / "model.onnx", graph, huge=np.array([100_000_000, 1, 1]))
+    save_data(tmp_path / "test_data_set_0", [X], [-X])
+    result = supervisor.run(job_for(path, "compiler", target="ref", memory_bytes=1 << 30))
+    assert (result.status, result.reference) == ("pass", "stored")
 
 
 def test_a_killed_supervisor_takes_the_jobs_processes_with_it(tmp_path):

@@ -125,6 +125,12 @@ def test_a_quantised_model_that_takes_only_token_ids_has_a_noise_floor(expect):
     assert judged(expectation, output, "fp32").status == "inaccurate"
 
 
+def test_small_probabilities_may_be_stored_as_fp16_subnormals(expect):
+    graph = "(float[1, 4000] x) => (float[1, 4000] y) { y = Softmax(x) }"
+    expectation = expect(graph, x := np.linspace(-20, 0, 4000, dtype=np.float32)[None])
+    assert judged(expectation, rounded(np.exp(x) / np.exp(x).sum()), "fp16").status == "pass"
+
+
 def test_a_bf16_model_is_held_to_bf16(expect):
     graph = "(bfloat16[40, 32] x) => (bfloat16[40, 5] y) { h = MatMul(x, w) y = Mul(h, h) }"
     x, w = (each.astype(ml_dtypes.bfloat16) for each in (weights(40, 32), W))
