@@ -186,7 +186,8 @@ class Program:
 
 def _device_flags(port: Port) -> list[bool]:
     """For each of the arrays that stand for the port, whether it can be on a device."""
-    content = [False, False] if port.is_packed else [port.dtype != STRING]
+    is_pair = port.is_packed or port.key_dtype is not None
+    content = [False, False] if is_pair else [port.dtype != STRING]
     return [False, *content] if port.kind.is_optional else content
 
 

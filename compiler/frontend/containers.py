@@ -1,4 +1,4 @@
-"""Sequences and optionals. Only the frontend knows them: the graph holds their tensors."""
+"""Sequences, optionals and maps. Only the frontend knows them: the graph holds their tensors."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -34,14 +34,26 @@ class Packed:
 
 
 @dataclass(frozen=True)
+class Maps:
+    """A map, if `values` is a vector. If it is a matrix, a sequence of maps with the same keys."""
+
+    keys: Value
+    values: Value
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+
+@dataclass(frozen=True)
 class Maybe:
     """An optional. Where `present` is 0, `content` only lends its type."""
 
     present: Dim
-    content: Value | Listed | Packed
+    content: Value | Listed | Packed | Maps
 
 
-Item: TypeAlias = Value | Listed | Packed | Maybe
+Item: TypeAlias = Value | Listed | Packed | Maybe | Maps
 """What a name in an ONNX graph stands for."""
 
 
@@ -50,4 +62,6 @@ def describe(item: Item) -> str:
         return str(item.type)
     if isinstance(item, Maybe):
         return f"an optional of {describe(item.content)}"
+    if isinstance(item, Maps):
+        return "a map" if item.values.rank == 1 else "a sequence of maps"
     return f"a sequence of {item.dtype.name}"

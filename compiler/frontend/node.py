@@ -1,10 +1,10 @@
 """An ONNX node as its importer sees it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
-from onnx import AttributeProto, GraphProto, TypeProto
+from onnx import AttributeProto, GraphProto, TypeProto, helper
 
 from compiler.errors import Category, Error
 from compiler.frontend import tensors
@@ -106,6 +106,11 @@ class Node:
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
 
+    def part(self, *inputs: Value | None, **attributes: Any) -> "Node":
+        """One of the standard nodes that a fused node stands for, to hand to its importer."""
+        listed = {name: helper.make_attribute(name, value) for name, value in attributes.items()}
+        return replace(self, items=inputs, attributes=listed)
+
     # Control flow.
 
     def decide(self, condition: Dim) -> bool:
@@ -143,6 +148,12 @@ class Node:
     def integer(self, name: str, default: int | None = None) -> int:
         found = self._find(name, AttributeProto.INT)
         return found.i if found else _given(name, default)
+
+    def positive(self, name: str) -> int:
+        """An integer attribute that counts something."""
+        if (count := self.integer(name)) < 1:
+            raise invalid(f"{name} is {count}, and must be positive")
+        return count
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.integer(name, default))

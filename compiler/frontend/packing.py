@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from compiler.errors import Category
-from compiler.frontend.containers import Item, Listed, Maybe, Packed, describe
+from compiler.frontend.containers import Item, Listed, Maps, Maybe, Packed, describe
 from compiler.frontend.node import invalid
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Value, expect
@@ -44,7 +44,7 @@ def wrapped(item: Item, like: Item | None = None) -> Maybe:
     return Maybe(like.present if isinstance(like, Maybe) else 1, item)
 
 
-def content_of(item: Item) -> Value | Listed | Packed:
+def content_of(item: Item) -> Value | Listed | Packed | Maps:
     return item.content if isinstance(item, Maybe) else item
 
 
@@ -53,6 +53,8 @@ def tensors_of(b: Builder, item: Item) -> list[Value]:
         return [b.scalar(item.present, BOOL), *tensors_of(b, item.content)]
     if isinstance(item, Packed):
         return [item.data, item.table]
+    if isinstance(item, Maps):
+        return [item.keys, item.values]
     return list(item.elements) if isinstance(item, Listed) else [item]
 
 
@@ -63,6 +65,8 @@ def rebuild(b: Builder, like: Item, tensors: Iterator[Value]) -> Item:
         return Maybe(present, content_of(rebuild(b, like.content, tensors)))
     if isinstance(like, Packed):
         return Packed(next(tensors), next(tensors), like.ranks)
+    if isinstance(like, Maps):
+        return Maps(next(tensors), next(tensors))
     if isinstance(like, Listed):
         return Listed(like.dtype, tuple(next(tensors) for _ in like.elements))
     return next(tensors)
@@ -75,9 +79,9 @@ def align(x_builder: Builder, x: Item, y_builder: Builder, y: Item) -> tuple[Ite
         first, second = _content_like(x_builder, x, y), _content_like(y_builder, y, x)
         left, right = align(x_builder, first, y_builder, second)
         return wrapped(left, x), wrapped(right, y)
-    if isinstance(x, Value) != isinstance(y, Value) or x.dtype != y.dtype:
+    if x.dtype != y.dtype or any(isinstance(x, k) != isinstance(y, k) for k in (Value, Maps)):
         raise invalid(f"a value is {describe(x)} one way, and {describe(y)} the other")
-    if isinstance(x, Value) or isinstance(y, Value) or _same_ranks(x, y):
+    if isinstance(x, Value | Maps) or isinstance(y, Value | Maps) or _same_ranks(x, y):
         return x, y
     x, y = pack(x_builder, x), pack(y_builder, y)
     return Packed(x.data, x.table, x.ranks | y.ranks), Packed(y.data, y.table, x.ranks | y.ranks)

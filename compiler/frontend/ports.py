@@ -10,7 +10,7 @@ from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from compiler.errors import Category, Error
 from compiler.frontend import limits, packing
-from compiler.frontend.containers import Item, Listed, Maybe, Packed
+from compiler.frontend.containers import Item, Listed, Maps, Maybe, Packed
 from compiler.frontend.node import invalid
 from compiler.frontend.parser import text_of
 from compiler.frontend.tensors import dtype_of
@@ -82,6 +82,9 @@ def _defaults_are_meant(model: ModelProto, constants: Mapping[str, Array]) -> bo
 
 
 def declared_port(name: str, declared: TypeProto) -> Port:
+    if declared.HasField("map_type"):
+        value = declared_port(name, declared.map_type.value_type)
+        return Port(name, value.dtype, (), Kind.MAP, key_dtype=dtype_of(declared.map_type.key_type))
     optional = declared.HasField("optional_type")
     declared = declared.optional_type.elem_type if optional else declared
     sequence = declared.HasField("sequence_type")
@@ -158,6 +161,10 @@ def _pinned(port: Port, pins: Sequence[int | str | None]) -> tuple[int | str, ..
 def _parameters(b: Builder, port: Port, params: list[Value]) -> Item:
     """Adds the port's tensors to `params`, in the order of `Signature.arguments`."""
     subject = f"input {port.name!r}"
+    if port.key_dtype is not None:
+        entries = Symbol(f"the number of entries in {subject}")
+        params += (Value(TensorType(each, (entries,))) for each in (port.key_dtype, port.dtype))
+        return Maps(*params[-2:])
     content: Value | Packed
     if port.kind.is_sequence:
         data = Value(TensorType(port.dtype, (Symbol(f"the number of values in {subject}"),)))
@@ -178,6 +185,10 @@ def _parameters(b: Builder, port: Port, params: list[Value]) -> Item:
 def output_port(info: ValueInfoProto, item: Item, any_rank: bool) -> Port:
     """Types and sizes are the computed ones. The file only lends names to symbolic sizes."""
     content = packing.content_of(item)
+    if isinstance(content, Maps):
+        expect(content is item, "an optional map is not supported", Category.UNSUPPORTED_TYPE)
+        kind = Kind.MAP if content.values.rank == 1 else Kind.MAP_SEQUENCE
+        return Port(text_of(info.name), content.dtype, (), kind, key_dtype=content.keys.dtype)
     sequence = isinstance(content, Listed | Packed) and not any_rank
     port = Port(text_of(info.name), content.dtype, None, _kind(isinstance(item, Maybe), sequence))
     if not isinstance(content, Value):

@@ -9,7 +9,7 @@ from onnx import AttributeProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 from compiler.errors import Category, Error
-from compiler.frontend.containers import Item, Maybe
+from compiler.frontend.containers import Item, Maps, Maybe
 from compiler.frontend.node import invalid
 from compiler.frontend.tensors import code_of
 from compiler.ir.graph import Value
@@ -90,19 +90,31 @@ def _check_count(what: str, count: int, least: int, most: int) -> None:
 def _type_name(item: Item) -> str:
     if isinstance(item, Maybe):
         return f"optional({_type_name(item.content)})"
-    return (
-        _tensor_name(item.dtype) if isinstance(item, Value) else f"seq({_tensor_name(item.dtype)})"
-    )
+    if isinstance(item, Maps):
+        name = f"map({_element_name(item.keys.dtype)},tensor({_element_name(item.dtype)}))"
+        return name if item.values.rank == 1 else f"seq({name})"
+    name = f"tensor({_element_name(item.dtype)})"
+    return name if isinstance(item, Value) else f"seq({name})"
 
 
 @cache
-def _tensor_name(dtype: DType) -> str:
-    return f"tensor({TensorProto.DataType.Name(code_of(dtype)).lower()})"
+def _element_name(dtype: DType) -> str:
+    return TensorProto.DataType.Name(code_of(dtype)).lower()
+
+
+_ADDED: dict[tuple[str, str], Schema] = {}
+
+
+def add_schema(proto: OpSchema) -> None:
+    """Declares an operator that ONNX does not define. ONNX's own registry is left alone."""
+    _ADDED[proto.domain, proto.name] = Schema(proto)
 
 
 @lru_cache(maxsize=4096)
 def find_schema(domain: str, name: str, opset: int) -> Schema | None:
-    """None for an operator that ONNX does not define."""
+    """None for an operator that is neither ONNX's nor declared with `add_schema`."""
+    if (domain, name) in _ADDED:
+        return _ADDED[domain, name]
     if not onnx.defs.has(name, domain):
         return None
     if onnx.defs.has(name, opset, domain):

@@ -3,12 +3,13 @@
 A tensor is one array. A sequence is two: all of its elements in one vector, and an int64 table
 with a row for each, holding its rank and then its sizes, filled up with ones to `MAX_RANK`. An
 optional is a boolean scalar, then its content, or a stand-in where it has none. An output tensor
-whose rank only a run decides is a sequence of one.
+whose rank only a run decides is a sequence of one. A map is a vector of keys and a vector of
+values. A sequence of maps shares one vector of keys, and has a row of values for each map.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -28,6 +29,8 @@ class Kind(StrEnum):
     SEQUENCE = "sequence"
     OPTIONAL = "optional"
     OPTIONAL_SEQUENCE = "optional sequence"
+    MAP = "map"
+    MAP_SEQUENCE = "sequence of maps"
 
     @property
     def is_optional(self) -> bool:
@@ -49,6 +52,8 @@ class Port:
     kind: Kind = Kind.TENSOR
     required: bool = True
     """False for an input that has an initializer as its default."""
+    key_dtype: DType | None = None
+    """The type of a map's keys. `dtype` is that of its values."""
 
     @property
     def is_packed(self) -> bool:
@@ -73,6 +78,9 @@ class Signature:
         arrays: list[Any] = []
         for port in self.inputs:
             given = feed[port.name] if port.name in feed else self.defaults.get(port.name)
+            if port.key_dtype is not None:
+                arrays += _entries(port, given)
+                continue
             if port.kind.is_optional:
                 arrays.append(np.array(given is not None))
                 given = _stand_in(port) if given is None else given
@@ -178,7 +186,24 @@ def _pack(port: Port, given: Any) -> list[Array]:
     return [np.concatenate([np.empty(0, port.dtype), *(e.ravel() for e in elements)]), table]
 
 
+def _entries(port: Port, given: Any) -> list[Array]:
+    if not isinstance(given, Mapping):
+        raise _refusal(f"input {port.name!r} must be a dict")
+    assert port.key_dtype is not None
+    keys = _host_array(
+        replace(port, dtype=port.key_dtype), list(given) or np.empty(0, port.key_dtype)
+    )
+    values = _host_array(port, list(given.values()) or np.empty(0, port.dtype))
+    if not keys.shape == values.shape == (len(given),):
+        raise _refusal(f"the keys and the values of input {port.name!r} must be scalars")
+    return [keys, values]
+
+
 def _result(port: Port, arrays: Iterator[Any]) -> Any:
+    if port.key_dtype is not None:
+        keys, rows = next(arrays).tolist(), np.atleast_2d(next(arrays)).tolist()
+        maps = [dict(zip(keys, row, strict=True)) for row in rows]
+        return maps[0] if port.kind is Kind.MAP else maps
     present = bool(next(arrays)) if port.kind.is_optional else True
     if not port.is_packed:
         content = next(arrays)

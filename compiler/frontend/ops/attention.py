@@ -7,7 +7,7 @@ that the same pass finds both.
 import functools
 import math
 
-from compiler.frontend.idioms import of_rank, stack, unstack
+from compiler.frontend.idioms import of_rank, require_size, stack, unstack
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import widen
 from compiler.frontend.ops.reductions import softmax
@@ -19,45 +19,56 @@ from compiler.ir.primitives import Op, Relation
 from compiler.ir.types import BOOL, replaced
 
 
-def _split_heads(b: Builder, node: Node, x: Value, attribute: str) -> Value:
-    """[batch, head, sequence, channel], from that or from [batch, sequence, head and channel]."""
-    if x.rank == 4:
-        return x
+def split_heads(b: Builder, x: Value, heads: Dim) -> Value:
+    """From [batch, sequence, head and channel] to [batch, head, sequence, channel]."""
     batch, length, width = of_rank(x, 3, "an input").shape
-    heads = node.integer(attribute)
-    if heads < 1:
-        raise invalid(f"{attribute} must be positive")
+    message = f"the hidden size is not a multiple of the {heads} heads"
+    require_size(b, width, width // heads * heads, message)
     return b.transpose(b.reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
 
 
-def _join_heads(b: Builder, x: Value, like: Value) -> Value:
-    """`x` with the rank and the type of the input that `_split_heads` was given."""
+def _by_head(b: Builder, node: Node, x: Value, attribute: str) -> Value:
+    return x if x.rank == 4 else split_heads(b, x, node.positive(attribute))
+
+
+def join_heads(b: Builder, x: Value, like: Value) -> Value:
+    """`x` with the type of the input `like`. The heads stay apart only if that has four axes."""
     batch, heads, length, width = x.shape
-    if like.rank == 3:
+    if like.rank != 4:
         x = b.reshape(b.transpose(x, (0, 2, 1, 3)), (batch, length, heads * width))
     return b.cast(x, like.dtype)
 
 
+def scaled_scores(b: Builder, q: Value, k: Value, scale: float | None) -> Value:
+    """Q times the transpose of K, widened. The default scale is one over the root of their size."""
+    scores = b.matmul(widen(b, q), b.transpose(_for_each_head(b, k, q.shape[1]), (0, 1, 3, 2)))
+    if scale is not None:
+        return b.mul(scores, scale)
+    return b.mul(scores, b.div(1, b.apply(Op.SQRT, b.scalar(q.shape[3], scores.dtype))))
+
+
+def soft_capped(b: Builder, scores: Value, cap: float) -> Value:
+    return b.mul(b.apply(Op.TANH, b.div(scores, cap)), cap) if cap > 0 else scores
+
+
+def weighted_values(b: Builder, weights: Value, v: Value) -> Value:
+    return b.matmul(weights, b.cast(_for_each_head(b, v, weights.shape[1]), weights.dtype))
+
+
 @operator("Attention", since=23)
 def attention(b: Builder, node: Node) -> list[Value]:
-    q = _split_heads(b, node, node.input(0), "q_num_heads")
-    k, v = (_split_heads(b, node, node.input(i), "kv_num_heads") for i in (1, 2))
+    q = _by_head(b, node, node.input(0), "q_num_heads")
+    k, v = (_by_head(b, node, node.input(i), "kv_num_heads") for i in (1, 2))
     past: Dim = 0
     if node.optional(4) is not None or node.optional(5) is not None:
         k, v = b.concat([node.input(4), k], 2), b.concat([node.input(5), v], 2)
         past = node.input(4).shape[2]
-    keys, values = (_for_each_head(b, widen(b, x), q.shape[1]) for x in (k, v))
-    scores = b.matmul(widen(b, q), b.transpose(keys, (0, 1, 3, 2)))
-    if node.has("scale"):
-        scaled = b.mul(scores, node.number("scale"))
-    else:
-        scaled = b.mul(scores, b.div(1, b.apply(Op.SQRT, b.scalar(q.shape[3], scores.dtype))))
-    cap = node.number("softcap")
-    capped = b.mul(b.apply(Op.TANH, b.div(scaled, cap)), cap) if cap > 0 else scaled
-    bias = _bias(b, node, scores, past)
+    scaled = scaled_scores(b, q, k, node.number("scale") if node.has("scale") else None)
+    capped = soft_capped(b, scaled, node.number("softcap"))
+    bias = _bias(b, node, scaled, past)
     biased = capped if bias is None else b.add(capped, bias)
     weights = softmax(b, biased, [3])
-    y = b.matmul(weights, b.cast(values, weights.dtype))
+    y = weighted_values(b, weights, v)
     if bias is not None and (node.optional(3) or node.optional(6) or node.opset >= 25):
         # A query that may see no key gives zeros.
         blind = b.equal(b.reduce(Op.MAX, bias, [3]), -math.inf)
@@ -65,11 +76,12 @@ def attention(b: Builder, node: Node) -> list[Value]:
     stages, stage = (scaled, capped, biased, weights), node.integer("qk_matmul_output_mode")
     if stage not in range(len(stages)):
         raise invalid(f"qk_matmul_output_mode is {stage}, not 0 to 3")
-    return [_join_heads(b, y, node.input(0)), k, v, b.cast(stages[stage], q.dtype)]
+    return [join_heads(b, y, node.input(0)), k, v, b.cast(stages[stage], q.dtype)]
 
 
 def _for_each_head(b: Builder, x: Value, heads: Dim) -> Value:
-    """Keys or values, each head repeated for the query heads that share it."""
+    """Keys or values, widened, with each head repeated for the query heads that share it."""
+    x = widen(b, x)
     batch, groups, *rest = x.shape
     shared = b.broadcast(b.unsqueeze(x, 2), (batch, groups, heads // groups, *rest))
     return x if groups == heads else b.reshape(shared, (batch, heads, *rest))
@@ -126,17 +138,24 @@ def _visible(b: Builder, node: Node, batch: Dim, queries: Dim, keys: Dim, past: 
 
 @operator("RotaryEmbedding", since=23)
 def rotary_embedding(b: Builder, node: Node) -> Value:
-    x = widen(b, _split_heads(b, node, node.input(0), "num_heads"))
+    x = widen(b, _by_head(b, node, node.input(0), "num_heads"))
     batch, _, length, width = x.shape
     if node.integer("rotary_embedding_dim") < 0:
         raise invalid("rotary_embedding_dim is negative")
     half = (node.integer("rotary_embedding_dim") or width) // 2
-    b.require(2 * half, Relation.AT_MOST, width, "rotary_embedding_dim exceeds the head's size")
     tables = [widen(b, node.input(index)) for index in (1, 2)]
     if (positions := node.optional(3)) is not None:
         tables = [b.take(table, positions) for table in tables]
-    cos, sin = (b.unsqueeze(b.broadcast(table, (batch, length, half)), 1) for table in tables)
-    pairing, axis = ((half, 2), 4) if node.flag("interleaved") else ((2, half), 3)
+    cos, sin = (b.broadcast(table, (batch, length, half)) for table in tables)
+    return join_heads(b, rotate(b, x, cos, sin, node.flag("interleaved")), node.input(0))
+
+
+def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    """Turns pairs of each head's first channels by the angles [batch, sequence, pair]."""
+    half, width = cos.shape[2], x.shape[3]
+    b.require(2 * half, Relation.AT_MOST, width, "rotary_embedding_dim exceeds the head's size")
+    x, cos, sin = widen(b, x), *(b.unsqueeze(widen(b, table), 1) for table in (cos, sin))
+    pairing, axis = ((half, 2), 4) if interleaved else ((2, half), 3)
     turned = b.slice(x, 3, 0, 2 * half)
     real, imaginary = unstack(b, b.reshape(turned, replaced(x.shape, 3, *pairing)), axis)
     rotated = [
@@ -144,5 +163,4 @@ def rotary_embedding(b: Builder, node: Node) -> Value:
         b.add(b.mul(real, sin), b.mul(imaginary, cos)),
     ]
     turned = b.reshape(stack(b, rotated, axis), turned.shape)
-    y = b.concat([turned, b.slice(x, 3, 2 * half, width - 2 * half)], 3)
-    return _join_heads(b, y, node.input(0))
+    return b.concat([turned, b.slice(x, 3, 2 * half, width - 2 * half)], 3)

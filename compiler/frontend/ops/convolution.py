@@ -10,6 +10,13 @@ from compiler.ir.graph import Value
 from compiler.ir.primitives import Relation
 from compiler.ir.types import replaced
 
+WINDOW_ATTRIBUTES = {
+    "auto_pad": "NOTSET",
+    **dict.fromkeys(("kernel_shape", "strides", "pads", "dilations"), list[int]),
+}
+"""For the schemas of contrib operators that slide a window."""
+CONV_ATTRIBUTES = {**WINDOW_ATTRIBUTES, "group": 1}
+
 
 def per_channel(b: Builder, vector: Value, rank: int) -> Value:
     """`vector`, laid along axis 1 of `rank` axes."""

@@ -1,11 +1,15 @@
 """The ai.onnx.ml operators on tensors: encoders, preprocessing and linear models."""
 
+import math
+
 import numpy as np
 
+from compiler.frontend.containers import Maps
 from compiler.frontend.domains import ML
-from compiler.frontend.node import Node, invalid, unsupported
+from compiler.frontend.node import Node, invalid
 from compiler.frontend.ops.norms import unit_length
 from compiler.frontend.ops.reductions import arg_extreme, softmax
+from compiler.frontend.packing import blank
 from compiler.frontend.registry import operator
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Value
@@ -96,6 +100,24 @@ def feature_vectorizer(b: Builder, node: Node) -> Value:
     return b.concat([b.pad(x, (0, 0), (0, width - x.shape[1])) for x, width in pairs], 1)
 
 
+@operator("DictVectorizer", domain=ML)
+def dict_vectorizer(b: Builder, node: Node) -> Value:
+    given = node.item(0)
+    assert isinstance(given, Maps)
+    if given.keys.dtype == STRING:
+        vocabulary = np.array(node.texts("string_vocabulary"), STRING)
+    else:
+        vocabulary = np.array(node.integers("int64_vocabulary"), I64)
+    values = b.concat([given.values, blank(b, given.dtype, (1,))], 0)
+    return rows_of(b, b.take(values, b.emit(text.Find(), b.constant(vocabulary), given.keys)))
+
+
+@operator("ZipMap", domain=ML)
+def zip_map(b: Builder, node: Node) -> Maps:
+    keys, x = b.constant(listed(node, "classlabels")), rows_of(b, node.input(0))
+    return Maps(keys, b.match(x, (x.shape[0], keys.size), "needs one label for each column"))
+
+
 @operator("Binarizer", domain=ML)
 def binarizer(b: Builder, node: Node) -> Value:
     x = node.input(0)
@@ -142,7 +164,18 @@ def transformed(b: Builder, scores: Value, transform: str) -> Value:
         case "SOFTMAX_ZERO":
             absent = b.equal(scores, 0)
             return b.where(absent, 0, softmax(b, b.where(absent, -np.inf, scores), [1]))
-    raise unsupported(f"post_transform {transform} is not supported")
+        case "PROBIT":
+            return b.mul(_inverse_erf(b, b.sub(b.mul(scores, 2), 1)), math.sqrt(2))
+    raise invalid(f"{transform!r} is not a post_transform")
+
+
+def _inverse_erf(b: Builder, x: Value) -> Value:
+    """Winitzki's approximation, by which ONNX's reference and ONNX Runtime define PROBIT."""
+    a, log = 0.147, b.apply(Op.LOG, b.mul(b.sub(1, x), b.add(1, x)))
+    centre = b.add(b.mul(log, 0.5), 2 / (math.pi * a))
+    root = b.apply(Op.SQRT, b.sub(b.mul(centre, centre), b.div(log, a)))
+    magnitude = b.apply(Op.SQRT, b.maximum(b.sub(root, centre), 0))
+    return b.where(b.less(x, 0), b.apply(Op.NEG, magnitude), magnitude)
 
 
 def best_label(b: Builder, node: Node, scores: Value) -> Value:

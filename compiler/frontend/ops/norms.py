@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from compiler.frontend.idioms import require_size
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import widen
 from compiler.frontend.ops.convolution import per_channel
@@ -15,7 +16,7 @@ from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
 
 
-def _root_mean_square(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+def root_mean_square(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
     return b.apply(Op.SQRT, b.add(mean(b, b.mul(x, x), axes), epsilon))
 
 
@@ -25,10 +26,12 @@ def _standardised_groups(b: Builder, node: Node, x: Value, groups: Dim | None) -
     if x.rank < 2:
         raise invalid(f"{x.type} has no channel axis")
     if groups is not None:
+        message = f"the channels do not divide into {groups} groups"
+        require_size(b, x.shape[1], x.shape[1] // groups * groups, message)
         x = b.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     axes = range(2, x.rank)
     centred = b.sub(x, mean(b, x, axes))
-    return b.div(centred, _root_mean_square(b, centred, axes, node.number("epsilon")))
+    return b.div(centred, root_mean_square(b, centred, axes, node.number("epsilon")))
 
 
 def _scaled_and_shifted(b: Builder, node: Node, x: Value) -> Value:
@@ -56,19 +59,26 @@ def _is_grouping(image: Value, x: Value) -> bool:
 
 @operator("GroupNormalization", since=18)
 def group_normalization(b: Builder, node: Node) -> Value:
-    groups = node.integer("num_groups")
-    if groups < 1:
-        raise invalid("num_groups must be positive")
-    y = _standardised_groups(b, node, node.input(0), groups)
-    # Opset 18 has a scale for each group, and opset 21 one for each channel.
-    return _scaled_and_shifted(b, node, y if node.opset < 21 else b.reshape(y, node.input(0).shape))
+    groups = node.positive("num_groups")
+    if node.opset >= 21:
+        return group_norm(b, node, groups)
+    # Opset 18 has a scale for each group.
+    return _scaled_and_shifted(b, node, _standardised_groups(b, node, node.input(0), groups))
+
+
+def group_norm(b: Builder, node: Node, groups: int) -> Value:
+    """With a scale and a bias for each channel."""
+    x = node.input(0)
+    return _scaled_and_shifted(
+        b, node, b.reshape(_standardised_groups(b, node, x, groups), x.shape)
+    )
 
 
 @operator("RMSNormalization", since=23)
 def rms_normalization(b: Builder, node: Node) -> Value:
     x, scale = widen(b, node.input(0)), node.input(1)
     axes = range(normal_axis(node.integer("axis"), x.rank), x.rank)
-    y = b.div(x, _root_mean_square(b, x, axes, node.number("epsilon")))
+    y = b.div(x, root_mean_square(b, x, axes, node.number("epsilon")))
     return b.mul(b.cast(y, scale.dtype), b.broadcast(scale, y.shape))
 
 
@@ -79,7 +89,7 @@ def mean_variance_normalization(b: Builder, node: Node) -> Value:
     axes = [normal_axis(axis, x.rank) for axis in node.integers("axes", default) or range(x.rank)]
     y = b.sub(x, mean(b, x, axes))
     if node.flag("normalize_variance", True):
-        y = b.div(y, b.add(_root_mean_square(b, y, axes, 0), node.number("epsilon", 1e-9)))
+        y = b.div(y, b.add(root_mean_square(b, y, axes, 0), node.number("epsilon", 1e-9)))
     return b.cast(y, node.input(0).dtype)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from compiler.frontend.domains import MICROSOFT
+from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import of_rank, saturated
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import scalar, widen
@@ -73,7 +73,7 @@ def _parameters(b: Builder, node: Node) -> tuple[Value, Value | None]:
 
 
 @operator("QuantizeLinear", since=10)
-@operator("QuantizeLinear", domain=MICROSOFT)
+@contrib("QuantizeLinear(x, y_scale: F; y_zero_point?: T) -> y", axis=1, block_size=0)
 def quantize_linear(b: Builder, node: Node) -> Value:
     scale, zero = _parameters(b, node)
     dtype = node.dtype("output_dtype", U8 if zero is None else zero.dtype)
@@ -89,7 +89,7 @@ def quantize_linear(b: Builder, node: Node) -> Value:
 
 
 @operator("DequantizeLinear", since=10)
-@operator("DequantizeLinear", domain=MICROSOFT)
+@contrib("DequantizeLinear(x: T; x_scale: F; x_zero_point?: T) -> y", axis=1, block_size=0)
 def dequantize_linear(b: Builder, node: Node) -> Value:
     scale, zero = _parameters(b, node)
     dtype = node.dtype("output_dtype", scale.dtype if scale.dtype.itemsize > 1 else F32)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from compiler.frontend.domains import MICROSOFT
+from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import clip, of_rank, softplus_of
 from compiler.frontend.node import Node, invalid, unsupported
 from compiler.frontend.operands import widen
@@ -155,7 +155,17 @@ def lstm(b: Builder, node: Node) -> list[Value]:
     return _lstm(b, node, *_weights(b, node), lambda b, h: h)
 
 
-@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+@contrib(
+    """DynamicQuantizeLSTM(X: F; W, R: Q; B?: F; sequence_lens?: int32; initial_h?, initial_c?, P?,
+    W_scale: F; W_zero_point: Q; R_scale: F; R_zero_point: Q) -> Y?, Y_h?, Y_c?""",
+    hidden_size=int | None,
+    direction="forward",
+    activations=list[str],
+    activation_alpha=list[float],
+    activation_beta=list[float],
+    clip=float | None,
+    input_forget=0,
+)
 def dynamic_quantize_lstm(b: Builder, node: Node) -> list[Value]:
     """The input, and the state at each step, are rounded as DynamicQuantizeLinear would."""
 

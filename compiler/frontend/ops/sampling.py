@@ -1,6 +1,7 @@
 """Operators that read an image at computed coordinates."""
 
 from compiler.frontend import interpolation
+from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import clip, of_rank, unstack
 from compiler.frontend.interpolation import Tap
 from compiler.frontend.node import Node, invalid
@@ -20,6 +21,7 @@ _FAR = 2.0**40
 
 
 @operator("GridSample", since=16)
+@contrib("GridSample(X, Grid: F) -> Y", mode="bilinear", padding_mode="zeros", align_corners=0)
 def grid_sample(b: Builder, node: Node) -> Value:
     x, grid = node.inputs(2)
     spatial, count = spatial_shape(x), x.shape[0]

@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from compiler.frontend.contrib import contrib
 from compiler.frontend.node import Node, invalid, unsupported
 from compiler.frontend.registry import operator
 from compiler.ir import dims
@@ -11,7 +12,7 @@ from compiler.ir.builder import Builder
 from compiler.ir.dims import MAX_SIZE, Symbol
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, text
-from compiler.ir.types import F32, I64, STRING
+from compiler.ir.types import F32, I32, I64, STRING
 
 _MOST_SKIPS = 256
 
@@ -32,7 +33,10 @@ def string_split(b: Builder, node: Node) -> tuple[Value, ...]:
 
 @operator("RegexFullMatch", since=20)
 def regex_full_match(b: Builder, node: Node) -> Value:
-    pattern = node.text("pattern", "")
+    return b.emit(text.FullMatch(_checked(node.text("pattern", ""))), node.input(0))
+
+
+def _checked(pattern: str) -> str:
     # Python would take RE2's named classes for sets of letters, and silently match something else.
     if re.search(r"\[:\^?[a-z]+:\]", pattern):
         raise unsupported(f"the pattern {pattern!r} has a POSIX character class")
@@ -40,7 +44,38 @@ def regex_full_match(b: Builder, node: Node) -> Value:
         re.compile(pattern, re.ASCII)
     except (re.error, OverflowError, ValueError) as error:
         raise unsupported(f"cannot read the pattern {pattern!r}: {error}") from None
-    return b.emit(text.FullMatch(pattern), node.input(0))
+    return pattern
+
+
+@contrib(
+    "Tokenizer(X: string) -> Y",
+    mark=int,
+    mincharnum=int,
+    pad_value=str,
+    separators=list[str],
+    tokenexp=str | None,
+)
+def tokenizer(b: Builder, node: Node) -> Value:
+    separators, pattern = node.texts("separators", ()), node.text("tokenexp", "")
+    if bool(separators) == bool(pattern):
+        raise invalid("needs either separators or tokenexp")
+    if separators == ("",) or pattern == ".":
+        separators, pattern = (), "(?s)."
+    op = text.Tokenize(
+        separators=tuple(map(_checked, separators)),
+        pattern=_checked(pattern),
+        shortest=node.positive("mincharnum"),
+        is_marked=node.flag("mark"),
+        padding=node.text("pad_value"),
+        width=Symbol(f"the most tokens that {b.origin} finds"),
+    )
+    return b.emit(op, node.input(0))
+
+
+@contrib("MurmurHash3(X: T) -> Y", seed=0, positive=1)
+def murmur_hash(b: Builder, node: Node) -> Value:
+    hashes = b.emit(text.MurmurHash(node.integer("seed") % 2**32), node.input(0))
+    return hashes if node.flag("positive") else b.emit(p.Bitcast(I32), hashes)
 
 
 @operator("StringNormalizer", since=10)

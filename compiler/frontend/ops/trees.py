@@ -15,14 +15,14 @@ from compiler.ir import regions
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
-from compiler.ir.primitives import Op, identity
+from compiler.ir.primitives import Op, Relation, identity
 from compiler.ir.types import BOOL, I64, Array
 
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _AVERAGE, _MEMBER = 0, 6
 _AGGREGATES = (Op.ADD, Op.ADD, Op.MIN, Op.MAX)
 
-_OUTCOMES = np.array(
+OUTCOMES = np.array(
     [[1, 1, 0, 0], [1, 0, 0, 0], [0, 1, 1, 0], [0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 1, 1], [0] * 4],
     BOOL,
 )
@@ -30,7 +30,7 @@ _OUTCOMES = np.array(
 
 
 @dataclass(frozen=True)
-class _Forest:
+class Forest:
     """Arrays by inner node. A child under zero is leaf `-1 - child`."""
 
     roots: Array
@@ -59,7 +59,7 @@ def tree_ensemble(b: Builder, node: Node) -> Value:
     aggregate, transform = node.integer("aggregate_function"), node.integer("post_transform")
     if aggregate not in range(len(_AGGREGATES)) or transform not in range(len(_TRANSFORMS)):
         raise invalid("aggregate_function or post_transform is out of range")
-    leaves, op = _leaves(b, x, forest), _AGGREGATES[aggregate]
+    leaves, op = reached_leaves(b, x, forest), _AGGREGATES[aggregate]
     weights = b.take(b.constant(node.array("leaf_weights"), x.dtype), leaves)
     targets = b.take(b.constant(node.integers("leaf_targetids"), I64), leaves)
     hits = b.equal(b.unsqueeze(targets, 1), b.iota(node.integer("n_targets"), 1, 3))
@@ -69,7 +69,7 @@ def tree_ensemble(b: Builder, node: Node) -> Value:
     return transformed(b, y, _TRANSFORMS[transform])
 
 
-def _forest(node: Node) -> _Forest:
+def _forest(node: Node) -> Forest:
     modes, splits = node.array("nodes_modes").ravel(), node.array("nodes_splits").ravel()
     names = ("featureids", "falsenodeids", "truenodeids", "falseleafs", "trueleafs")
     columns = [node.integers(f"nodes_{name}") for name in names]
@@ -77,11 +77,11 @@ def _forest(node: Node) -> _Forest:
     if {len(each) for each in (*columns, splits)} != {len(modes)} or (modes > _MEMBER).any():
         raise invalid("the nodes' attributes differ in length, or a mode is unknown")
     table = np.array(columns, I64)
-    outcomes = _OUTCOMES[modes]
+    outcomes = OUTCOMES[modes]
     outcomes[:, 3] |= table[5] != 0
     children = np.where(table[3:5], -1 - table[1:3], table[1:3]).T
     roots = np.array(node.integers("tree_roots"), I64)
-    return _Forest(roots, table[0], splits, outcomes, children, _members(node, modes))
+    return Forest(roots, table[0], splits, outcomes, children, _members(node, modes))
 
 
 def _members(node: Node, modes: Array) -> Array:
@@ -96,8 +96,15 @@ def _members(node: Node, modes: Array) -> Array:
     return members
 
 
-def _leaves(b: Builder, x: Value, forest: _Forest) -> Value:
+def reached_leaves(b: Builder, x: Value, forest: Forest) -> Value:
     """[row, tree]: the leaf that is reached."""
+    roots = b.broadcast(b.constant(forest.roots), (x.shape[0], len(forest.roots)))
+    if forest.features.size == 0:
+        return b.sub(-1, roots)
+    if forest.features.min() < 0:
+        raise invalid("a node tests a feature with a negative number")
+    message = "the trees test a feature that the input does not have"
+    b.require(int(forest.features.max()) + 1, Relation.AT_MOST, x.shape[1], message)
     features, outcomes = b.constant(forest.features), b.constant(forest.outcomes.ravel())
     splits, members = b.constant(forest.splits, x.dtype), b.constant(forest.members, x.dtype)
     children = b.constant(forest.children.ravel())
@@ -114,5 +121,4 @@ def _leaves(b: Builder, x: Value, forest: _Forest) -> Value:
         child = b.take(children, b.add(b.mul(at, 2), b.cast(holds, I64)))
         return b.constant(True), b.where(b.less(state[0], 0), state[0], child)
 
-    roots = b.broadcast(b.constant(forest.roots), (x.shape[0], len(forest.roots)))
     return b.sub(-1, regions.loop(b, forest.depth(), [roots], descend)[0])

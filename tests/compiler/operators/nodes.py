@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 import compiler
 from tests.compiler.references import open_session
 
+MICROSOFT = {"domain": "com.microsoft", "opset": 1}
 TARGETS = ["ref", pytest.param("cpu", marks=pytest.mark.slow)]
 
 
@@ -86,14 +87,21 @@ class OneNode:
             else:
                 np.testing.assert_array_equal(result, wanted)
 
+    def expected(self):
+        return open_session(self.model).run(None, self.feed)
+
     def matches_runtime(self, target="ref", tolerance=1e-5):
-        expected = open_session(self.model).run(None, self.feed)
-        self.gives(*expected, target=target, tolerance=tolerance)
+        self.gives(*self.expected(), target=target, tolerance=tolerance)
 
     def matches_standard(self, target="ref", tolerance=1e-5):
         """Against ONNX's own NumPy implementation, where ONNX Runtime has none or strays."""
         expected = onnx.reference.ReferenceEvaluator(self.model).run(None, self.feed)
         self.gives(*expected, target=target, tolerance=tolerance)
+
+    def is_invalid(self, cause):
+        with pytest.raises(compiler.Error, match=cause) as refusal:
+            self.run()
+        assert refusal.value.category == compiler.Category.INVALID_MODEL
 
     def is_refused(self, cause):
         with pytest.raises(compiler.Error, match=cause) as refusal:
