@@ -27,7 +27,7 @@ _LONGEST_LIST = 1024
 
 def _sequence(node: Node) -> Listed | Packed:
     item = packing.content_of(node.item(0))
-    if isinstance(item, Value):
+    if not isinstance(item, Listed | Packed):
         raise invalid(f"needs a sequence, not {describe(item)}")
     return item
 

@@ -146,8 +146,9 @@ def _pairwise(
     pair_of = np.zeros((classes, classes), I64)
     for at, (i, j) in enumerate(pairs):
         pair_of[i, j] = pair_of[j, i] = at
-    wins, i, j = b.take(wins, b.constant(pair_of), 1), b.iota(classes, 0, 2), b.iota(classes, 1, 2)
-    return b.where(b.equal(i, j), 0, b.where(b.less(i, j), wins, b.sub(1, wins)))
+    wins = b.take(wins, b.constant(pair_of), 1)
+    gap = b.sub(b.iota(classes, 1, 2), b.iota(classes, 0, 2))
+    return b.where(b.equal(gap, 0), 0, b.where(b.less(0, gap), wins, b.sub(1, wins)))
 
 
 def _coupled(b: Builder, wins: Value) -> Value:

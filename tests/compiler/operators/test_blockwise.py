@@ -29,7 +29,11 @@ def test_rows_of_a_packed_table(dtype, width, has_zero_points, target):
 @pytest.mark.parametrize("groups", [np.arange(48) * 7 % 48 // 16, np.arange(48) ** 2 % 3])
 def test_rows_are_assigned_to_blocks_in_any_order(groups, target):
     """GPTQ's activation order gives blocks of equal size. The operator allows any."""
-    weights, scales, zeros = stored(integers(5, 3, 8)), stored(floats(5, 3)), stored(floats(5, 3, high=15))
+    weights, scales, zeros = (
+        stored(integers(5, 3, 8)),
+        stored(floats(5, 3)),
+        stored(floats(5, 3, high=15)),
+    )
     operands = symbolic(floats(3, 48), 0), weights, scales, zeros, stored(groups, np.int32)
     OneNode("MatMulNBits", *operands, K=48, N=5, block_size=16, **MICROSOFT).matches_runtime(target)
 
