@@ -5,7 +5,8 @@
 Each engine is ONNX Runtime with all its optimisations (`onnxruntime`), or a target of our compiler.
 Every engine is run on every model, and must not be `inaccurate`. The outputs of the first engine
 are then given seeded faults and judged again. A fault counts if, in the slice that it changes, its
-RMS is at least ten times the error of each correct engine. Every miss is listed.
+RMS is at least ten times the error of each correct engine. Every miss is listed. A model with large
+outputs gets a seeded sample of the faults, since each takes long to judge.
 """
 
 import argparse
@@ -39,6 +40,9 @@ from model_zoo import Array, Feed, Model
 COUNTS_FROM = 10
 SIZES = (0.3, 0.03, 0.003)
 """Of the faults that scale, shift or add noise, as shares of the slice's own RMS."""
+SMALL_SLICE = 8
+"""In fewer elements, a correct engine's error is often near zero by chance. The summary says so."""
+ELEMENTS_FOR_ALL_FAULTS = 300_000
 
 Index = tuple[slice, ...]
 
@@ -204,9 +208,14 @@ def judge_faults(
 ) -> Iterator[tuple[Fault, float, bool]]:
     """Each fault that counts, its ratio to the engines' error, and whether it was caught."""
     noise, calls = verdicts.noise_floor(expectation, precision), correct[0]
-    for fault in itertools.chain(
-        output_faults(expectation, calls), model_faults(expectation, calls)
-    ):
+    elements = sum(output.size for output in calls.first[0] if isinstance(output, np.ndarray))
+    rng = np.random.default_rng(0)
+    sample = (
+        fault
+        for fault in output_faults(expectation, calls)
+        if rng.random() * elements < ELEMENTS_FOR_ALL_FAULTS
+    )
+    for fault in itertools.chain(sample, model_faults(expectation, calls)):
         case, outputs = expectation.cases[fault.case], list(calls.first[fault.case])
         outputs[fault.output] = wrong = outputs[fault.output].copy()
         wrong[fault.index] = np.rint(fault.values) if is_exact(wrong) else fault.values
@@ -223,15 +232,14 @@ def judge_faults(
         yield fault, ratio, verdict.status != "pass"
 
 
-def examine(ref: model_zoo.ModelRef, options: argparse.Namespace) -> Outcome:
+def examine(ref: model_zoo.ModelRef, precision: str, options: argparse.Namespace) -> Outcome:
     outcome = Outcome()
     with model_zoo.fetch(ref) as model:
         expectation = verdicts.expect(model, threads=options.threads)
-        for precision in options.precisions:
-            correct, weak = check_engines(expectation, precision, options.engines, outcome)
-            if correct and options.faults:
-                kind = "quantised" if is_quantised(model) else "weak" if weak else "other"
-                check_faults(expectation, precision, correct, f"{kind} models", outcome)
+        correct, weak = check_engines(expectation, precision, options.engines, outcome)
+        if correct and options.faults:
+            kind = "quantised" if is_quantised(model) else "weak" if weak else "float"
+            check_faults(expectation, precision, correct, f"{kind} models", outcome)
     return outcome
 
 
@@ -273,7 +281,8 @@ def check_faults(
     model, judged = expectation.model, []
     for fault, ratio, caught in judge_faults(expectation, precision, correct):
         judged.append(caught)
-        headings = ["all", precision, f"{precision}, {group}", f"kind {fault.kind}"]
+        size = "small" if fault.values.size < SMALL_SLICE else "large"
+        headings = ["all", f"{group}, {precision}, {size} slices", f"kind {fault.kind}"]
         outcome.faults.update(headings)
         outcome.caught.update(headings * caught)
         if not caught:
@@ -293,14 +302,17 @@ def main() -> None:
     parser.add_argument("--engines", type=listed, default=["cpu", ONNXRUNTIME])
     parser.add_argument("--precisions", type=listed, default=["fp32", "fp16"])
     parser.add_argument("--no-faults", dest="faults", action="store_false")
-    parser.add_argument("--jobs", type=int, default=1, help="models at a time")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--threads", type=int, default=1, help="for each model")
     options = parser.parse_args()
 
     total = Outcome()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         refs = sorted(model_zoo.resolve(options.sources), key=lambda ref: ref.size)
-        futures = {pool.submit(examine, ref, options): ref.name for ref in refs}
+        futures = {
+            pool.submit(examine, ref, precision, options): f"{ref.name} {precision}"
+            for ref, precision in itertools.product(refs, options.precisions)
+        }
         for future in as_completed(futures):
             if error := future.exception():
                 print(f"{futures[future]}: not examined", *traceback.format_exception(error))

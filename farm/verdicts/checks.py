@@ -13,6 +13,7 @@ from farm.verdicts.graph_analysis import (
     detection_outputs,
     has_bfloat16,
     is_quantised,
+    is_softmax,
     ranking_behind,
 )
 from farm.verdicts.noise import RELATIVE_FLOOR, Noise
@@ -24,6 +25,8 @@ from model_zoo import Array
 # Sigmoid, tanh and erf are computed to about this absolute error, however small the result is.
 # It also covers the spacing of fp16's subnormal numbers.
 _ABSOLUTE_FLOOR = 3e-7
+# A softmax needs only exponentials, which keep their relative accuracy until they underflow.
+_SOFTMAX_FLOOR = {"fp32": 1e-30, "fp16": 6e-8}
 
 # Without a noise floor, a slice may be off by this many tolerances of its largest value.
 _UNMEASURED_FACTOR = 3
@@ -145,12 +148,19 @@ class Checker:
             own_scale = np.maximum(slice_peaks(magnitudes), self.tolerance * peak)
             return _UNMEASURED_FACTOR * self.tolerance * own_scale
         absolute = min(_ABSOLUTE_FLOOR, TOLERANCES[self.precision] * peak)
+        if self._is_fp32_softmax(name):
+            absolute = _SOFTMAX_FLOOR[self.precision]
         allowance = np.maximum(measured, RELATIVE_FLOOR[self.precision] * magnitudes + absolute)
         if not self.users_tolerance or not scale:
             return allowance
         # The user accepts this much error overall. It is shared out as the measured noise is.
         stretch = max(1, self.users_tolerance * scale / rms(allowance))
         return np.maximum(allowance * stretch, self.users_tolerance * magnitudes / SLICE_LIMIT)
+
+    def _is_fp32_softmax(self, name: str) -> bool:
+        """An engine may quantise the probabilities of a quantised model."""
+        wide = self._expected[name].dtype == np.float32 and not self._quantised
+        return wide and is_softmax(self.expectation.model, name)
 
     def _integers(self, name: str, actual: Array, expected: Array) -> Finding:
         low, high = self.noise.integers.get(name, (expected, expected))

@@ -73,11 +73,22 @@ def _may_hold_boxes(port: onnx.ValueInfoProto) -> bool:
     return is_float and len(shape) == 3 and shape[-1] in {4, 6, 7}
 
 
-def ranking_behind(model: Model, output: str) -> Ranking | None:
+def _producer(model: Model, output: str) -> tuple[onnx.NodeProto | None, str]:
+    """The node that computes an output, past any casts and reshapes, and its name for the value."""
     producers = {name: node for node in model.skeleton.graph.node for name in node.output}
     name = output
     while (node := producers.pop(name, None)) and node.op_type in _ORDER_KEEPING:
         name = node.input[0]
+    return node, name
+
+
+def is_softmax(model: Model, output: str) -> bool:
+    node, _ = _producer(model, output)
+    return node is not None and node.op_type == "Softmax"
+
+
+def ranking_behind(model: Model, output: str) -> Ranking | None:
+    node, name = _producer(model, output)
     if node is None:
         return None
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), None)

@@ -37,6 +37,13 @@ _DATA_INPUTS = {"Pow": 1, "Resize": 1, "Upsample": 1, "NonMaxSuppression": 2}
 _ALWAYS_FINITE = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"})
 _OPSET_OF_WHERE = 9
 
+# ONNX Runtime adds up millions of terms one after another, with an error that an engine need not
+# share. The copy computes these exactly, so that the reference's own error counts as noise.
+_LONG_SUMS = frozenset({
+    "CumSum", "GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum",
+    "ReduceSumSquare",
+})  # fmt: skip
+
 
 def multipliers(bits_lost: int, rng: np.random.Generator) -> Feed:
     """The extra inputs of a rounding model, for one sample."""
@@ -114,6 +121,7 @@ class _Rewriter:
 
     def _with_rounding(self, node: onnx.NodeProto, rounded: set[str]) -> list[onnx.NodeProto]:
         guarded = node.op_type not in _ALWAYS_FINITE and self._opset >= _OPSET_OF_WHERE
+        element = self._types.get(node.input[0])
         before, after = [], []
         for position, name in enumerate(node.input[: _DATA_INPUTS.get(node.op_type)]):
             if self._is_float(name) and name not in rounded:
@@ -124,7 +132,23 @@ class _Rewriter:
                 node.output[position] = next(self._names)
                 after += self._round(node.output[position], name, self._types[name], guarded)
                 rounded.add(name)
-        return [*before, node, *after]
+        return [*before, *self._summed_exactly(node, element), *after]
+
+    def _summed_exactly(self, node: onnx.NodeProto, element: int | None) -> list[onnx.NodeProto]:
+        if node.op_type not in _LONG_SUMS or element != TensorProto.FLOAT:
+            return [node]
+        terms, total, correction = itertools.islice(self._names, 3)
+        if node.op_type == "GlobalAveragePool":  # It has no fp64 kernel, so it gets a second pass.
+            return [
+                helper.make_node(node.op_type, node.input, [total]),
+                helper.make_node("Sub", [node.input[0], total], [terms]),
+                helper.make_node(node.op_type, [terms], [correction]),
+                helper.make_node("Add", [total, correction], node.output),
+            ]
+        widen = helper.make_node("Cast", node.input[:1], [terms], to=TensorProto.DOUBLE)
+        narrow = helper.make_node("Cast", [total], node.output, to=element)
+        node.input[0], node.output[0] = terms, total
+        return [widen, node, narrow]
 
     def _is_float(self, name: str) -> bool:
         return self._types.get(name) in _LEAST_BITS_LOST

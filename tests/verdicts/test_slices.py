@@ -162,3 +162,24 @@ def test_the_first_node_to_overflow_fp16_is_named_and_a_mask_is_not(expect):
     verdict = judged(expectation, np.full((8, 5), np.inf, np.float32), "fp16")
     assert (verdict.category, verdict.node, verdict.operator) == ("non_finite", "gain", "Mul")
     assert "Run this model at fp32" in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("node", "exact"),
+    [("ReduceSum(x)", 100_000), ("ReduceL2(x)", 100), ("GlobalAveragePool(x)", 0.1)],
+)
+def test_an_engine_may_sum_more_exactly_than_the_reference(expect, node, exact):
+    graph = f"(float[1, 1, 1000000] x) => (float[1, 1, 1] y) {{ y = {node} }}"
+    expectation = expect(graph, np.full((1, 1, 1_000_000), 0.1, np.float32))
+    output = np.full((1, 1, 1), exact, np.float32)
+    assert judged(expectation, output, "fp32").status == "pass"
+    assert judged(expectation, output * 1.05, "fp32").status == "inaccurate"
+
+
+def test_the_tail_of_a_softmax_is_checked_however_small_it_is(expect):
+    graph = "(float[1, 400] x) => (float[1, 400] y) { y = Softmax(x) }"
+    expectation = expect(graph, x := np.linspace(0, -120, 400, dtype=np.float32)[None])
+    output = np.exp(x) / np.exp(x).sum()
+    assert judged(expectation, output, "fp32").status == "pass"
+    output[0, 128:] = 0
+    assert judged(expectation, output, "fp32").status == "inaccurate"
