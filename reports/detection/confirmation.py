@@ -12,14 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from reports.detection.panel import Context, Floats, Integers, Mask, Panel
+from reports.detection.panel import LARGE, Context, Floats, Integers, Mask, Panel
 from reports.detection.segmentation import Segmentation
 
 RUNS_TO_BE_SURE = 3
 """A level that has lasted so long is no spike."""
-
-LARGE = math.log(1.7)
-"""A step that is reported at once if it comes with new code. A doubling may measure as this."""
 
 _LARGE_WITHOUT_CAUSE = {
     Context.NOTHING: math.log(6),
@@ -107,9 +104,11 @@ class Precedents:
         # Where many series take the same step at once, a few false alarms are a small price.
         run = self._panel.runs[step.row, step.column]
         company = int((self._resembling(step, 1) & (self._edges.run == run)).sum()) - 1
-        tolerated = (
-            _TOLERATED + large_with_cause + max(company, 0) * (0.1 if size >= LARGE else 0.01)
-        )
+        tolerated = _TOLERATED + max(company, 0) * (0.1 if size >= LARGE else 0.01)
+        if large_with_cause:
+            tolerated += 1
+        elif size >= LARGE and context is Context.UNKNOWN and step.after >= RUNS_TO_BE_SURE:
+            tolerated += 4 * _TOLERATED  # One earlier fix of that size is no sign of noise.
         return Doubt.COMMON_NOISE if expected > tolerated else None
 
     def _blame_on_machine(self, step: Step, context: Context) -> Doubt | None:

@@ -1,5 +1,6 @@
 """The series that are analysed together, as matrices with a row for each series."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -14,6 +15,9 @@ MAD_TO_SIGMA = 1.4826
 
 LEAST_NOISE = 0.005
 """No measurement is taken to be steadier than this, however calm its history."""
+
+LARGE = math.log(1.7)
+"""A step that is reported at once if it comes with new code. A doubling may measure as this."""
 
 FEWEST_TO_POOL = 8
 """The number of series from which they can say something about each other."""

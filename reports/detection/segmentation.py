@@ -8,6 +8,7 @@ import numpy as np
 from reports.detection import noise
 from reports.detection.panel import (
     FEWEST_TO_POOL,
+    LARGE,
     MAD_TO_SIGMA,
     Context,
     Floats,
@@ -63,6 +64,10 @@ def segment(panel: Panel) -> Segmentation:
     """Fit the noise and the steps in turn, starting from the differences that stand out."""
     sigma = _rough_noise(panel)
     spikes = find_spikes(panel.values, sigma)
+    # Noise does not make a run much faster. That is a gain, if it came with new code.
+    for row, column in np.argwhere((spikes <= -LARGE) & (panel.contexts == Context.NEW_CODE)):
+        gain = spikes[row, column : column + 2]
+        gain[gain < 0] = 0
     values = np.where(spikes == 0, panel.values, np.nan)
     abrupt = np.abs(_differences(values)) > _OUTLIER * math.sqrt(2) * sigma[:, None]
     # A step that a spike hides in its first run is placed at the next value.

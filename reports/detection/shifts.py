@@ -9,8 +9,8 @@ from statistics import NormalDist, median
 import numpy as np
 
 from reports.detection.common import split_common
-from reports.detection.confirmation import LARGE, RUNS_TO_BE_SURE, Doubt, Precedents, Step
-from reports.detection.panel import Context, Floats, Integers, Panel
+from reports.detection.confirmation import RUNS_TO_BE_SURE, Doubt, Precedents, Step
+from reports.detection.panel import LARGE, Context, Floats, Integers, Panel
 from reports.detection.segmentation import segment
 
 SETTLED = 5
@@ -21,6 +21,9 @@ _LEVEL_RUNS = 20
 
 _SUSPICIOUS = 2.8
 """The size, in standard errors, from which a recent rise that is not significant is a suspect."""
+
+_CERTAIN = 4.5
+"""The size, in standard errors, that chance does not reach even among thousands of series."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +136,26 @@ class Detector:
             if self._stands(step, steps[:index], later):
                 old = slice(step.column - step.before, step.column)
                 new = slice((later or [step])[-1].column, end)
-                yield self._shift(row, old, new, step.error, doubts[step])
+                shift = self._shift(row, old, new, step.error, doubts[step])
+                # A series that stood still while most others moved has a step against their level.
+                fitted = abs(sum(each.size for each in (step, *later)))
+                if abs(shift.size) >= min(fitted / 2, _CERTAIN * step.error):
+                    yield shift
+                elif step.size > 0:
+                    yield from self._left_behind(step, doubts[step], opens)
+
+    def _left_behind(self, step: Step, doubt: Doubt | None, opens: int) -> Iterator[Shift]:
+        """The rise that a series shared with all others, and kept at `step` when they fell back."""
+        row, start = step.row, step.column - step.before
+        first = self._common_level_start(row, step.column - 1)
+        if self._common is None or first < max(opens, start + 1):
+            return
+        run, common = self._panel.runs[row, first], self._common
+        rise = [each for each in common._steps(0) if common._panel.runs[0, each.column] <= run][-1]
+        doubt = doubt and common._precedents.doubt(rise)
+        shift = self._shift(row, slice(start, first), slice(first, None), step.error, doubt)
+        if shift.size >= max(step.size / 2, _CERTAIN * step.error):
+            yield shift
 
     def _stands(self, step: Step, earlier: Sequence[Step], later: Sequence[Step]) -> bool:
         """Whether the series has stayed away from its level before the step."""
@@ -150,15 +172,25 @@ class Detector:
 
     def _shift(self, row: int, old: slice, new: slice, error: float, doubt: Doubt | None) -> Shift:
         """With its levels as they were measured, the machine's effect included."""
+        old = slice(max(old.start, self._common_level_start(row, old.stop - 1)), old.stop)
+        usual, recent = (_level(self._measured[row, old][-n:]) for n in (_LEVEL_RUNS, SETTLED))
         return Shift(
             row=row,
             first=old.stop,
-            before=_level(self._measured[row, old][-_LEVEL_RUNS:]),
+            # After a drift, the older values no longer show the level.
+            before=usual if abs(recent - usual) < 2 * error else recent,
             after=_level(self._measured[row, new][-_LEVEL_RUNS:]),
             error=error,
             noise=float(self._fit.noise[row]),
             doubt=doubt,
         )
+
+    def _common_level_start(self, row: int, column: int) -> int:
+        """The column of the last step that all series took together, up to `column`; or 0."""
+        if self._common is None:
+            return 0
+        runs, steps = self._panel.runs[row], self._common._panel.runs[self._common._fit.steps]
+        return int(np.searchsorted(runs, steps[steps <= runs[column]].max(initial=-1)))
 
     def _shares_of_common(self, opens: Integers) -> Iterator[Shift]:
         """The series that took part in a shift of the common level."""

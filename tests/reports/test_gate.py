@@ -274,3 +274,39 @@ def test_a_database_named_before_the_subcommand_is_the_one_that_changes(farm):
         len(json.loads(farm("runs", *db, "--format", "json"))) for db in ([], ["--db", "other.db"])
     ]
     assert counts == [2, 1]
+
+
+def test_models_that_stood_still_while_most_got_faster_have_not_regressed():
+    found = report_on(fleet(300, 8, lambda n, m: 0.5 if n == 7 and m < 180 else 1), "n6")
+    assert (len(found.regressions), len(found.improvements)) == (0, 180)
+
+
+@pytest.mark.parametrize(
+    ("everyone", "then", "worse"),
+    [(0.5, [2], 1), (0.5, [1.2], 1), (2, [0.8], 0), (0.5, [2] * 10, 10)],
+)
+def test_a_change_is_measured_from_the_level_after_the_last_broad_one(everyone, then, worse):
+    def slowdown(n, m):
+        return everyone ** (n >= 15) * (then[m] if n >= 21 and m < len(then) else 1)
+
+    found = report_on(fleet(10, 24, slowdown), "n19")
+    assert [each.ratio for each in found.regressions] == pytest.approx(then[:worse], rel=0.05)
+
+
+@pytest.mark.parametrize(("since", "worse"), [("n10", 1), ("n5", 0)])
+def test_a_gain_that_lasted_one_run_can_be_lost(since, worse):
+    rows = fleet(1, 12, lambda n, _: 0.4 if n == 10 else 1, code_hash=lambda n: str(max(n, 9)))
+    assert len(report_on(rows, since).regressions) == worse
+
+
+@pytest.mark.parametrize("nights", [13, 14, 16])
+def test_a_broad_regression_stays_in_the_models_that_its_fix_missed(nights):
+    found = report_on(fleet(10, nights, lambda n, m: 2 if n >= 9 and (n < 12 or m < 3) else 1))
+    assert sorted((c.series.model, c.first_changed.name) for c in found.regressions) == [
+        (f"m{m}", "n9") for m in range(3)
+    ]
+
+
+def test_a_step_after_a_drift_is_measured_from_the_drifts_end():
+    rows = fleet(1, 30, lambda n, _: 0.98 ** min(n, 22) * 1.25 ** (n >= 27))
+    assert [c.first_changed.name for c in report_on(rows, "n25").regressions] == ["n27"]
