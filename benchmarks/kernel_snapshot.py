@@ -17,6 +17,7 @@ from elftools.elf.elffile import ELFFile
 from compiler import Error, Options, codegen, dump, frontend, passes, targets
 from compiler.plan import Kernel
 from compiler.runtime import weights
+from compiler.schedule import schedule_graph
 from compiler.toolchains.build import fingerprint
 
 SAMPLED_ELEMENTS = 997
@@ -34,7 +35,8 @@ def snapshot(model, target, precision):
     try:
         graph = frontend.import_model(model, None, mapped=True).graph
         graph = passes.optimize(graph, precision, toolchain.architecture, Options())
-        plan, contents = weights.detach(codegen.lower(graph, toolchain.architecture))
+        schedule = schedule_graph(graph, toolchain.architecture)
+        plan, contents = weights.detach(codegen.lower(schedule, toolchain.architecture))
     except Error as error:
         return {"plan": f"refused: {error}", "launched": [], "kernels": {}}
     launches = list(plan.main.launches())

@@ -22,6 +22,8 @@ from compiler.plan import (
     Step,
 )
 from compiler.runtime.binding import slot_offsets
+from compiler.schedule import Schedule
+from compiler.schedule.spec import KernelSpec
 from compiler.toolchains.sources import included_files
 from compiler.toolchains.toolchain import CodeObject, Toolchain
 
@@ -30,6 +32,15 @@ _Json: TypeAlias = dict[str, Any]
 
 def dump_graph(folder: Path, name: str, graph: Graph) -> None:
     _write(folder / f"{name}.txt", format_graph(graph).encode())
+
+
+def dump_schedule(folder: Path, schedule: Schedule) -> None:
+    """Each distinct kernel spec, with the ONNX nodes of every call of it."""
+    calls: dict[KernelSpec, list[str]] = {}
+    for call in schedule.calls():
+        calls.setdefault(call.spec, []).append(f"# {', '.join(map(str, call.origins))}\n")
+    text = "\n".join(f"{''.join(origins)}{spec}\n" for spec, origins in calls.items())
+    _write(folder / "schedule.txt", text.encode())
 
 
 def dump_sources(folder: Path, toolchain: Toolchain, kernels: Sequence[Kernel]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from compiler import codegen, dump, frontend, passes, targets
+from compiler.codegen.family import Chooser, by_cost
 from compiler.errors import During, Error, Stage
 from compiler.hardware import processors
 from compiler.ir.graph import Graph
@@ -28,6 +29,7 @@ from compiler.runtime.engine import Engine, Interpreter, Unrunnable
 from compiler.runtime.executor import Executor
 from compiler.saved import file
 from compiler.saved.compiled import Compiled, kernels_of
+from compiler.schedule import schedule_graph
 from compiler.targets import Family, Target
 from compiler.toolchains.build import build, fingerprint
 from compiler.toolchains.toolchain import CodeObject, Toolchain
@@ -70,7 +72,18 @@ def compile(
 
     A wrong target, precision or option is a `ValueError`. Every other failure is an `Error`.
     """
-    options = options or Options()
+    return compile_with(by_cost, model, target, precision, shapes, options or Options())
+
+
+def compile_with(
+    choose: Chooser,
+    model: Model,
+    target: str,
+    precision: str,
+    shapes: Shapes | None,
+    options: Options,
+) -> Program:
+    """`compile`, for a test or a benchmark that chooses the kernels' configurations itself."""
     if options.dump:
         options = dataclasses.replace(options, dump=Path(options.dump))
     _check_settings(target, precision, options)
@@ -96,8 +109,11 @@ def compile(
         if resolved.architecture is None or interpreted:
             compiled = Compiled(info, precision, signature, graph, (), _digest(format_graph(graph)))
             return Program(compiled, Interpreter(graph), seconds)
-        plan, contents = weights.detach(codegen.lower(graph, resolved.architecture))
-        del graph
+        schedule = schedule_graph(graph, resolved.architecture)
+        if options.dump:
+            dump.dump_schedule(options.dump, schedule)
+        plan, contents = weights.detach(codegen.lower(schedule, resolved.architecture, choose))
+        del graph, schedule
         engine, code, code_hash = realize(plan, contents, resolved, options)
         return Program(Compiled(info, precision, signature, plan, code, code_hash), engine, seconds)
 

@@ -113,8 +113,6 @@ class Launch:
     """Along x; on a CPU, tasks. With none, the launch is skipped."""
     origins: tuple[Origin, ...]
     wide: WideVariant | None = None
-    limited: tuple[Dim, ...] = ()
-    """Sizes that the kernel can hold only in 32 bits. If one reaches 2**31, the run is refused."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """The kernel's first parameters, 128 bytes each. The runtime encodes them for each binding."""
 
@@ -135,7 +133,7 @@ class LaunchSequence:
     creates: tuple[Buffer, ...]
     """The buffers written here that later steps use."""
     limited: tuple[Dim, ...] = ()
-    """The `limited` sizes of all the launches."""
+    """Sizes that some kernel holds in 32 bits. If one reaches 2**31, the run is refused."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +181,7 @@ Step: TypeAlias = LaunchSequence | Host | Branch | HostLoop
 @dataclass(frozen=True)
 class Block:
     """A result may be a parameter or a weight, and may be listed twice. A buffer is written only
-    in the sequence that creates it."""
+    in the sequence that creates it, unless a kernel's output aliases it."""
 
     params: tuple[Buffer, ...]
     steps: tuple[Step, ...]

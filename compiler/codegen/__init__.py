@@ -1,5 +1,10 @@
-"""Turns a graph into kernel source and the plan that launches it."""
+"""Turns a schedule into kernel source and the plan that launches it.
 
-from compiler.codegen.planning import lower
+`expressions/` writes the code for single elements. The kernel families in `common/`, `cpu/` and
+`gpu/` put loops or templates around that code. `lowering` chooses a configuration for each kernel,
+renders it, and binds it to the program's buffers.
+"""
+
+from compiler.codegen.lowering import lower
 
 __all__ = ["lower"]

@@ -1,4 +1,4 @@
-"""What the compiler must know of each processor that it writes code for."""
+"""The hardware table: one record for each processor that the compiler writes code for."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
@@ -13,24 +13,62 @@ class Vendor(StrEnum):
     AMD = auto()
 
 
+class MmaKind(StrEnum):
+    """Who issues a matrix multiply-accumulate instruction together."""
+
+    SIMT = auto()
+    """Each thread alone, with ordinary multiply-adds."""
+    WARP = auto()
+    """A warp, on fragments in its registers."""
+    WARPGROUP = auto()
+    """Four warps, asynchronously, on tiles in shared memory."""
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A way to multiply tiles. Its fragment layout is in the architecture's header."""
+
+    instruction: str
+    kind: MmaKind
+    operands: str | None
+    """The name of the operands' type, or None for any type. Floats accumulate in fp32 or wider."""
+    k: int
+    """The elements of K that one step of the main loop must give it."""
+    products_per_cycle: int
+    """The cost model's rate for a multiprocessor."""
+    shared_bytes_per_cycle: int
+    """The cost model's rate at which its operands come from shared memory."""
+
+
+# All these rates were fitted on an H100. The other cards have not been timed, and share them.
+_FMA = Mma("fma", MmaKind.SIMT, None, 1, 104, 81)
+_MMA_SYNC = Mma("mma.sync.m16n8k16", MmaKind.WARP, "float16", 16, 2700, 168)
+_WGMMA = Mma("wgmma.m64nNk16", MmaKind.WARPGROUP, "float16", 16, 6100, 114)
+_MFMA_F16 = replace(_MMA_SYNC, instruction="v_mfma_f32_16x16x16_f16")
+_MFMA_F32 = replace(_MMA_SYNC, instruction="v_mfma_f32_16x16x4_f32", operands="float32")
+_WMMA = replace(_MMA_SYNC, instruction="v_wmma_f32_16x16x16_f16")
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
     vendor: Vendor
     header: str
-    """The file in `kernels/` that every kernel includes first."""
+    """The file in `kernels/` that every kernel includes first. It defines the MMA atoms and the
+    copy from global to shared memory."""
     warp_size: int = 1
-    """Threads that execute together."""
+    """The threads that execute together. AMD calls them a wavefront."""
     shared_bytes: int = 0
     """The most shared memory that one block may have."""
     multiprocessors: int = 1
-    """Multiprocessors of a typical card, which tile choices try to fill."""
-    matrix_cores: bool = False
-    """Whether the header has `MatrixCore<half>`."""
-    fp32_matrix_cores: bool = False
-    """Whether the header has `MatrixCore<float>`, with IEEE products."""
-    warpgroups: bool = False
-    """Whether the header has `GroupCore`."""
+    """Those of a typical card, which the choice of tiles tries to fill."""
+    matrix_instructions: tuple[Mma, ...] = ()
+    resident_threads: int = 2048
+    """The most threads that a multiprocessor holds at once."""
+    registers: int = 65536
+    """The 32-bit registers that those threads share."""
+    load_bytes_per_cycle: int = 90
+    """The cost model's rate at which a multiprocessor loads tiles from global memory."""
     vector_bytes: int = 16
     """The widest load; on a CPU, the width of a register."""
     vector_registers: int = 16
@@ -45,6 +83,17 @@ class Architecture:
     def is_gpu(self) -> bool:
         return self.vendor is not Vendor.CPU
 
+    @property
+    def matrix_cores(self) -> bool:
+        return bool(self.matrix_instructions)
+
+    def mma_for(self, dtype: str) -> list[Mma]:
+        """The matrix instructions for operands of that type, or else ordinary multiply-adds."""
+        return [each for each in self.matrix_instructions if each.operands == dtype] or [_FMA]
+
+    def mma_of(self, kind: MmaKind, dtype: str) -> Mma:
+        return next(each for each in self.mma_for(dtype) if each.kind is kind)
+
 
 def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
     return Architecture(
@@ -57,20 +106,25 @@ def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
 
 
 def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
+    header, shared_bytes = "arch/nvidia.h", shared_kib << 10
     return Architecture(
-        name, Vendor.NVIDIA, "arch/nvidia.h", 32, shared_kib << 10, multiprocessors, True
+        name, Vendor.NVIDIA, header, 32, shared_bytes, multiprocessors, (_MMA_SYNC,)
     )
+
+
+def _hopper(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
+    common = _nvidia(name, shared_kib, multiprocessors)
+    return replace(common, header="arch/hopper.h", matrix_instructions=(_MMA_SYNC, _WGMMA))
 
 
 def _cdna(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
-    return Architecture(
-        name, Vendor.AMD, "arch/cdna.h", 64, shared_kib << 10, multiprocessors, True, True
-    )
+    mma = (_MFMA_F16, _MFMA_F32)
+    return Architecture(name, Vendor.AMD, "arch/cdna.h", 64, shared_kib << 10, multiprocessors, mma)
 
 
 def _rdna(name: str, generation: int, multiprocessors: int) -> Architecture:
-    header = f"arch/rdna{generation}.h"
-    return Architecture(name, Vendor.AMD, header, 32, 64 << 10, multiprocessors, generation >= 3)
+    header, mma = f"arch/rdna{generation}.h", (_WMMA,) if generation >= 3 else ()
+    return Architecture(name, Vendor.AMD, header, 32, 64 << 10, multiprocessors, mma)
 
 
 GPUS = {
@@ -80,7 +134,7 @@ GPUS = {
         _nvidia("sm_86", 99, 84),
         _nvidia("sm_87", 163, 16),
         _nvidia("sm_89", 99, 128),
-        replace(_nvidia("sm_90", 227, 132), header="arch/hopper.h", warpgroups=True),
+        _hopper("sm_90", 227, 132),
         _nvidia("sm_100", 227, 148),
         _nvidia("sm_103", 227, 148),
         _nvidia("sm_110", 227, 20),

@@ -63,12 +63,6 @@ class Gemm:
         return self.node.op.multiplied_as(self.node.inputs[0].dtype)
 
     @property
-    def has_weights(self) -> bool:
-        """Whether the right operand is a constant that can be laid out for the kernel."""
-        w = self.node.inputs[1]
-        return isinstance(w.op, p.Constant) and w.size != 0
-
-    @property
     def batch_shape(self) -> Shape:
         return (self._conv.groups,) if self._conv else self.node.inputs[1].shape[:-2]
 

@@ -22,13 +22,13 @@ def _lines(graph: Graph, numbers: dict[Value, int], indent: str) -> Iterator[str
     for node in graph.nodes:
         results = f"{declare(node.outputs)} = " if node.outputs else ""
         origin = f"  # {node.origin}" if node.origin else ""
-        yield f"{indent}  {results}{_describe(node.op)} {names(node.inputs)}".rstrip() + origin
+        yield f"{indent}  {results}{describe(node.op)} {names(node.inputs)}".rstrip() + origin
         for region in node.op.regions:
             yield from _lines(region, numbers, indent + "    ")
     yield f"{indent}  return {names(graph.results)}"
 
 
-def _describe(op: Primitive) -> str:
+def describe(op: Primitive) -> str:
     if isinstance(op, p.Elementwise):
         return op.op
     if isinstance(op, p.Constant):

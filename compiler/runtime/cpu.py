@@ -28,9 +28,9 @@ from compiler.toolchains.build import build, fingerprint
 from compiler.toolchains.toolchain import CodeObject, Toolchain
 
 THREAD_POOL = Kernel("farm_run", "runtime", '#include "cpu/pool.c"\n')
-PRODUCTS = Kernel("farm_product", "runtime", '#include "cpu/product.c"\n')
-_PRODUCTS_POINTER = "run_product"
-"""The variable through which a library of kernels calls `PRODUCTS`."""
+GEMM_DRIVER = Kernel("farm_product", "runtime", '#include "cpu/gemm.c"\n')
+_GEMM_POINTER = "run_product"
+"""The variable through which a library of kernels calls `GEMM_DRIVER`."""
 
 _BORROWED_ALIGNMENT = 16
 
@@ -40,8 +40,8 @@ _building = ProcessLock()
 
 def runtime_parts(kernels: Sequence[Kernel]) -> list[Kernel]:
     """The code that `kernels` need and that is the same for every model."""
-    multiplies = any(f"{_PRODUCTS_POINTER}(" in kernel.source for kernel in kernels)
-    return [THREAD_POOL] * bool(kernels) + [PRODUCTS] * multiplies
+    multiplies = any(f"{_GEMM_POINTER}(" in kernel.source for kernel in kernels)
+    return [THREAD_POOL] * bool(kernels) + [GEMM_DRIVER] * multiplies
 
 
 def build_runtime(toolchain: Toolchain, part: Kernel, use_cache: bool) -> tuple[CodeObject, ...]:
@@ -84,9 +84,9 @@ class Cpu(Device):
             self._functions |= {name: function_address(library, name) for name in each.kernels}
             libraries.append(library)
         for library in libraries:
-            if hasattr(library, _PRODUCTS_POINTER):
-                pointer = ctypes.c_void_p.in_dll(library, _PRODUCTS_POINTER)
-                pointer.value = self._functions[PRODUCTS.name]
+            if hasattr(library, _GEMM_POINTER):
+                pointer = ctypes.c_void_p.in_dll(library, _GEMM_POINTER)
+                pointer.value = self._functions[GEMM_DRIVER.name]
         self._workspace_bytes = aligned(max([1, *(kernel.shared_bytes for kernel in kernels)]))
         self._workspace = self.allocate(self._threads * self._workspace_bytes)
 
@@ -94,7 +94,7 @@ class Cpu(Device):
         table = array("q")
         for launch, offset in zip(launches, word_offsets(launches), strict=False):
             table.extend((self._functions[launch.kernel.name], offset))
-        return _Stretch(self, table)
+        return _CpuRoutine(self, table)
 
     def run(self, table: Words, words: Words, elapsed_ns: int | None = None) -> None:
         if not table:
@@ -135,7 +135,7 @@ class Cpu(Device):
         """A launch sequence has finished when its call returns."""
 
 
-class _Stretch(Routine):
+class _CpuRoutine(Routine):
     def __init__(self, cpu: Cpu, table: Words) -> None:
         self._cpu = cpu
         self._table = table

@@ -13,7 +13,8 @@ _DLPACK_CUDA = 2
 _ORDINAL = 0
 _NAME_BYTES = 256
 _FIRST_WITH_OVERLAP = 9
-"""From this generation on a kernel starts before the one in front ends; see `take_turn`."""
+"""From this generation on, a kernel may start before the previous one ends (programmatic dependent
+launch). It waits in `grid_dependency_sync`."""
 
 
 @cache

@@ -30,8 +30,8 @@ def _from_format_1(rows: list[Json]) -> list[Json]:
                 if is_narrow:
                     tensor_type = with_short_type(tensor_type, "narrowed", tensor_type)
                 return ["value", tensor_type]
-            case ["object", name, {"half": _, **fields}]:
-                return ["object", name, fields]
+            case ["object", name, {"half": _, **others}]:
+                return ["object", name, others]
             case ["node", op, inputs, *rest] if rows[op["@"]][2].get("half"):
                 input_type = rows[inputs[0]["@"]][1]
                 return ["node", with_short_type(op, "operand_type", input_type), inputs, *rest]

@@ -14,7 +14,7 @@ from compiler.ir import primitives as p
 from compiler.ir.graph import Node, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import Shape
-from compiler.schedule.layouts import Copy, Layouts
+from compiler.schedule.layouts import Copy, Layouts, weight_of
 
 _MOST_NODES = 160
 """In one kernel. It bounds the recursion, the arguments and the time to compile."""
@@ -79,6 +79,7 @@ class _Fuser:
         self.stored = layouts.stored
         self.nodes = [node for node in layouts.nodes if node not in steps]
         self.position = {node: i for i, node in enumerate(self.nodes)}
+        self.computed = {value for node in self.nodes for value in node.outputs}
         self.users: dict[Value, list[Node]] = {}
         self.synthetic: set[Value] = set()
         """Computed from indices, sizes and scalars, without memory."""
@@ -148,7 +149,7 @@ class _Fuser:
     def _place(self, node: Node) -> None:
         (value,) = node.outputs
         accesses = list(self.accesses.pop(value, ()))
-        if is_weight(value):
+        if weight_of(value) is not None:
             for access in accesses:
                 access.group.reads[value] = None
             return
@@ -172,7 +173,7 @@ class _Fuser:
         for operand, x in enumerate(node.inputs):
             self.repeat_depth[x] = max(self.repeat_depth.get(x, 0), depth)
             for access in accesses:
-                if x.node in self.position:
+                if x in self.computed:
                     self.accesses.setdefault(x, {})[_follow(access, node, operand)] = None
                 else:
                     access.group.reads[x] = None
@@ -223,11 +224,6 @@ class _Fuser:
             return False
         group.rows, group.row_source = rows, reduction.inputs[0]
         return True
-
-
-def is_weight(value: Value) -> bool:
-    source = value.inputs[0] if isinstance(value.op, Copy) else value
-    return isinstance(source.op, p.Constant)
 
 
 def _extend(node: Node, paths: dict[Value, tuple[Value, ...]]) -> tuple[Value, ...] | None:

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture
 from compiler.ir import dims
 from compiler.ir import primitives as p
-from compiler.ir.dims import Dim, Symbol
+from compiler.ir.dims import Symbol
+from compiler.ir.folding import array_of
 from compiler.ir.gemm import Gemm, Operand, is_tiled
 from compiler.ir.graph import Graph, Node, Primitive, Types, Value
-from compiler.ir.indexing import Index, Order, offset, reshape_groups, through_view
-from compiler.ir.types import I16, DType, Shape
+from compiler.ir.indexing import Order, reshape_groups
+from compiler.ir.types import I16, Array, DType
+from compiler.schedule.addressing import Addressing, any_index, row_major, with_innermost
 from compiler.schedule.host_placement import Placement
-from compiler.schedule.strided import Strided
 
 
 @dataclass(frozen=True)
@@ -27,43 +28,20 @@ class Copy(Primitive):
         return inputs
 
 
-@dataclass
-class Layouts:
-    """A graph's device nodes, with copies added, and what is known of their values' storage."""
+def weight_of(value: Value) -> Array | None:
+    """The contents of a constant, or of a copy of one."""
+    return array_of(value.inputs[0] if isinstance(value.op, Copy) else value)
+
+
+@dataclass(frozen=True)
+class Layouts(Addressing):
+    """At first `stored` has the values that must be stored. Fusion then adds to them."""
 
     nodes: list[Node] = field(default_factory=list)
-    orders: dict[Value, Order] = field(default_factory=dict)
-    """How each value lies if it is stored."""
-    stored: set[Value] = field(default_factory=set)
-    """The values that must be stored. Fusion adds those that had better be."""
+    """The graph's nodes, with copies added. A contraction that reads a copy is replaced by a new
+    node with the same results, so that the graph itself does not change."""
     edges: dict[Value, Value] = field(default_factory=dict)
-    """For a value that leaves the kernels, the stored one with the same bytes."""
-
-    def address(self, value: Value, index: Index) -> tuple[Value, Dim]:
-        """The value that is behind any views, and the element's offset in it."""
-        while isinstance(value.op, p.VIEWS) and value not in self.stored:
-            value, index = value.inputs[0], through_view(value, index)
-        return value, offset(index, value.shape, self.orders[value])
-
-    def strided(self, gemm: Gemm, is_left: bool) -> Strided | None:
-        """Where an operand's elements are, if each of its axes has one stride."""
-        rows = gemm.m_shape if is_left else (gemm.n,)
-        indices = [_every_index(each) for each in (gemm.batch_shape, rows, gemm.k_shape)]
-        index = (gemm.index_in_a if is_left else gemm.index_in_b)(*indices)
-        moving = [[at for at in each if isinstance(at, Symbol)] for each in indices]
-        return Strided.of(*self.address(gemm.node.inputs[0 if is_left else 1], index), moving)
-
-
-def _every_index(shape: Shape) -> Index:
-    return tuple(0 if size == 1 else Symbol.below("at", size) for size in shape)
-
-
-def row_major(rank: int) -> Order:
-    return tuple(range(rank))
-
-
-def with_innermost(rank: int, axis: int) -> Order:
-    return (*(other for other in range(rank) if other != axis), axis)
+    """For a value that leaves the kernels, the stored value that has the same bytes."""
 
 
 def assign_layouts(graph: Graph, placement: Placement, architecture: Architecture) -> Layouts:
@@ -92,8 +70,8 @@ class _Assigner:
         self.layouts = Layouts()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._exposed: set[Value] = set()
-        self._latest_product: dict[Value, int] = {}
-        """For a value that could be part of a product's epilogue, that product's place."""
+        self._latest_gemm: dict[Value, int] = {}
+        """For a value that could be part of a GEMM's epilogue, that GEMM's place in `nodes`."""
 
     def add_step(self, node: Node, inputs: tuple[Value, ...]) -> None:
         for value in inputs:
@@ -105,12 +83,12 @@ class _Assigner:
 
     def add_device_node(self, node: Node) -> None:
         if isinstance(node.op, p.Contraction):
-            self._lay_out_operands(node)
-            self._latest_product[node.outputs[0]] = len(self.layouts.nodes) + 1
+            node = Node(node.op, self._laid_out_operands(node), node.outputs, node.origin)
+            self._latest_gemm[node.outputs[0]] = len(self.layouts.nodes) + 1
         elif isinstance(node.op, p.Elementwise | p.Cast | p.Reshape | p.Transpose):
             whole = (x for x in node.inputs if x.size == node.outputs[0].size)
-            places = (self._latest_product.get(x, 0) for x in whole)
-            self._latest_product[node.outputs[0]] = max(places, default=0)
+            places = (self._latest_gemm.get(x, 0) for x in whole)
+            self._latest_gemm[node.outputs[0]] = max(places, default=0)
         self.layouts.nodes.append(node)
         self.layouts.orders[node.outputs[0]] = self._inherited(node)
 
@@ -144,49 +122,51 @@ class _Assigner:
             self.layouts.stored.add(copy)
         return self._copies[value, order, storage]
 
-    def _lay_out_operands(self, node: Node) -> None:
+    def _laid_out_operands(self, node: Node) -> tuple[Value, ...]:
         gemm, (x, w, *_) = Gemm(node), node.inputs
+        on_gpu = self.architecture.is_gpu
         if not is_tiled(node.op, x, w):
             if isinstance(node.op, p.Conv) and isinstance(w.op, p.Constant):
                 # A CPU would convert these few weights again for each pixel.
-                storage = gemm.dtype if self.architecture.is_gpu else w.dtype
-                node.inputs = (x, self._copy(w, with_innermost(w.rank, 0), storage))
-            if isinstance(node.op, p.Conv) and not self.architecture.is_gpu:
-                node.inputs = (self._with_channels_in_order(x), node.inputs[1])
-        elif self.architecture.is_gpu:
+                w = self._copy(w, with_innermost(w.rank, 0), gemm.dtype if on_gpu else w.dtype)
+            if isinstance(node.op, p.Conv) and not on_gpu:
+                x = self._with_channels_in_order(x)
+            return (x, w, *node.inputs[2:])
+        if on_gpu:
             tiled = [self._tileable(gemm, each) for each in gemm.operands()]
-            node.inputs = (*tiled, *node.inputs[len(tiled) :])
-        else:
-            left, right = gemm.operands()
-            w = w if gemm.has_weights else self._with_strides(gemm, right, is_left=False)
-            node.inputs = (self._with_strides(gemm, left, is_left=True), w)
+            return (*tiled, *node.inputs[len(tiled) :])
+        a, b = gemm.operands()
+        # Code generation packs a constant B into the layout of its microkernel.
+        if not isinstance(w.op, p.Constant) or w.size == 0:
+            w = self._with_strides(gemm, b, is_a=False)
+        return self._with_strides(gemm, a, is_a=True), w
 
     def _with_channels_in_order(self, x: Value) -> Value:
         """A window reads an element many times, so a copy costs less than gathering it."""
-        index = _every_index(x.shape)
+        index = any_index(x.shape)
         if not isinstance(channel := index[1], Symbol):
             return x
         if channel not in dims.symbols_of(self.layouts.address(x, index)[1] - channel):
             return x
         return self._copy(x, with_innermost(x.rank, 1), x.dtype)
 
-    def _with_strides(self, gemm: Gemm, operand: Operand, is_left: bool) -> Value:
-        """The operand as a CPU reads it. The left one is read in place, along its depth."""
-        value, found = operand.value, self.layouts.strided(gemm, is_left)
+    def _with_strides(self, gemm: Gemm, operand: Operand, is_a: bool) -> Value:
+        """The operand as a CPU reads it. A is read in place, along K."""
+        value, found = operand.value, self.layouts.strided(gemm, is_a)
         in_pairs = gemm.dtype == I16
         # Each tap of a window would convert an fp16 element again.
         is_read_once = dims.product(operand.k_shape[:-1]) == 1
         if found and not in_pairs and not isinstance(found.source.op, p.Constant):
-            in_order = not is_left or not found.depth or found.depth[-1][1] == 1
+            in_order = not is_a or not found.k or found.k[-1][1] == 1
             if in_order and (is_read_once or found.source.storage == value.dtype):
                 self.layouts.stored.add(found.source)
                 return value
-        order = with_innermost(value.rank, operand.k_axis) if is_left else row_major(value.rank)
+        order = with_innermost(value.rank, operand.k_axis) if is_a else row_major(value.rank)
         storage = I16 if in_pairs else value.storage if is_read_once else value.dtype
         return self._copy(value, order, storage)
 
     def _tileable(self, gemm: Gemm, operand: Operand) -> Value:
-        """The operand as a view of memory in which each chunk of its depth is contiguous."""
+        """The operand as a view of memory in which each chunk of K is contiguous."""
         value, chunk = operand.value, CHUNK_BYTES // gemm.dtype.itemsize
         batch, outer = Symbol.below("batch", gemm.batches), Symbol.below("row", operand.rows)
         step = Symbol.below("step", dims.product(operand.k_shape) // chunk)
@@ -217,7 +197,9 @@ class _Assigner:
             case p.Reshape():
                 return _after_reshape(value, orders[node.inputs[0]])
             case p.Elementwise() | p.Concat():
-                return orders[max((x for x in node.inputs if x.rank == value.rank), key=self._say)]
+                return orders[
+                    max((x for x in node.inputs if x.rank == value.rank), key=self._precedence)
+                ]
             case p.Take() if node.inputs[1].rank == 1:
                 return orders[node.inputs[0]]
             case p.Cast() | p.Bitcast() | p.Slice() | p.Pad() | p.Broadcast() | p.Reduce():
@@ -226,11 +208,14 @@ class _Assigner:
                 return orders[node.inputs[0]]
         return row_major(value.rank)
 
-    def _say(self, x: Value) -> tuple[int, int, bool]:
-        """Of several operands, the one with the most axes gives the order. Of those, the latest
-        product's does, so that its epilogue stores whole runs; else one with its own order."""
+    def _precedence(self, x: Value) -> tuple[int, int, bool]:
+        """The operand with the highest precedence gives its order to the result.
+
+        That is the one with the most axes. Among those it is the one that follows the latest GEMM,
+        whose epilogue can then store whole vectors, and after that one that is not row-major.
+        """
         is_own = self.layouts.orders[x] != row_major(x.rank)
-        return sum(n != 1 for n in x.shape), self._latest_product.get(x, 0), is_own
+        return sum(n != 1 for n in x.shape), self._latest_gemm.get(x, 0), is_own
 
 
 def _after_reshape(value: Value, order: Order) -> Order:

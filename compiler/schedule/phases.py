@@ -1,53 +1,126 @@
-"""Orders a graph's work so that the host waits for the device as seldom as it can."""
+"""Puts a graph's work in order, so that the host waits for the device as seldom as it can."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from compiler.ir.dims import Symbol
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from compiler.hardware.architectures import Architecture
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim, Symbol
+from compiler.ir.folding import dims_of
 from compiler.ir.graph import Graph, Node, Value
-from compiler.schedule.fusion import Group
-from compiler.schedule.layouts import Layouts
+from compiler.ir.indexing import Order
+from compiler.schedule.calls import KernelCall, call_of
+from compiler.schedule.fusion import Group, fuse
+from compiler.schedule.host_placement import place
+from compiler.schedule.layouts import Layouts, assign_layouts
 
 
-@dataclass
+@dataclass(frozen=True)
+class ControlFlow:
+    """An `If` or a `Loop`, with the schedule of each of its regions."""
+
+    node: Node
+    regions: tuple[Schedule, ...]
+    proceed: Dim = 1
+    """A loop's condition for another iteration. It replaces the first result of the body."""
+
+
+@dataclass(frozen=True)
 class Phase:
-    """Work that needs nothing from a later part of itself. The parts run in this order."""
+    """Work in four parts, which run in this order. None needs anything from a later one."""
 
-    arithmetic: list[Node] = field(default_factory=list)
-    """Checks and shape arithmetic: host nodes that fetch nothing."""
-    groups: list[Group] = field(default_factory=list)
-    fetching: list[Node] = field(default_factory=list)
-    """Host nodes that wait for the kernels, all at once."""
-    regions: list[Node] = field(default_factory=list)
+    arithmetic: tuple[Graph, ...]
+    """Checks and shape arithmetic, for which the host needs nothing from the device."""
+    kernels: tuple[KernelCall, ...]
+    fetching: tuple[Graph, ...]
+    """Work on the host that needs the kernels' results. It waits once for all of them."""
+    control_flow: tuple[ControlFlow, ...]
 
 
-def into_phases(
-    layouts: Layouts, hosted: dict[Node, Graph], groups: dict[Node, Group]
-) -> list[Phase]:
-    """Everything goes into the earliest phase in which its values and its sizes are known."""
-    phases: list[Phase] = []
+@dataclass(frozen=True)
+class Schedule:
+    params: tuple[Value, ...]
+    phases: tuple[Phase, ...]
+    results: tuple[Value, ...]
+    orders: Mapping[Value, Order]
+    edges: Mapping[Value, Value]
+    """For a value that leaves the kernels, the stored value that has the same bytes."""
+
+    def calls(self) -> Iterator[KernelCall]:
+        """Every kernel call, those in regions included."""
+        for phase in self.phases:
+            yield from phase.kernels
+            for step in phase.control_flow:
+                for region in step.regions:
+                    yield from region.calls()
+
+
+def schedule_graph(graph: Graph, architecture: Architecture) -> Schedule:
+    """The graph itself is left as it is."""
+    placement = place(graph)
+    hosted = placement.hosted
+    layouts = assign_layouts(graph, placement, architecture)
+    groups = fuse(layouts, {node for node in layouts.nodes if node in hosted or node.op.regions})
+    phases = []
+    for nodes in _into_phases(layouts, hosted, groups):
+        on_host = [hosted[node] for node in nodes if node in hosted]
+        kernels = [groups[node] for node in nodes if node in groups]
+        phases.append(
+            Phase(
+                tuple(each for each in on_host if not each.params),
+                tuple(call_of(group, layouts.orders, architecture) for group in kernels),
+                tuple(each for each in on_host if each.params),
+                tuple(_control_flow(node, architecture) for node in nodes if node.op.regions),
+            )
+        )
+    return Schedule(graph.params, tuple(phases), graph.results, layouts.orders, layouts.edges)
+
+
+def _into_phases(
+    layouts: Layouts, hosted: Mapping[Node, Graph], groups: Mapping[Node, Group]
+) -> list[list[Node]]:
+    """Each step goes into the earliest phase in which its values and its sizes are known."""
+    phases: defaultdict[int, list[Node]] = defaultdict(list)
     ready: dict[Value | Symbol, int] = {}
 
     def earliest(values: Iterable[Value], nodes: Iterable[Node]) -> int:
+        # Until a step has had to wait, everything is ready in the first phase.
+        if not ready:
+            return 0
         needs: list[Value | Symbol] = [*values, *(s for node in nodes for s in node.symbols())]
-        number = max((ready.get(each, 0) for each in needs), default=0)
-        phases.extend(Phase() for _ in range(number + 1 - len(phases)))
-        return number
+        return max((ready.get(each, 0) for each in needs), default=0)
 
     for node in layouts.nodes:
         if group := groups.get(node):
-            number = earliest(group.reads, group.nodes)
-            phases[number].groups.append(group)
+            number, waits = earliest(group.reads, group.nodes), False
         elif node in hosted:
             fetched = [layouts.edges[value] for value in hosted[node].params]
-            number = earliest(fetched, hosted[node].nodes)
-            (phases[number].fetching if fetched else phases[number].arithmetic).append(node)
-            number += bool(fetched)
+            number, waits = earliest(fetched, hosted[node].nodes), bool(fetched)
         elif node.op.regions:
-            number = earliest([layouts.edges[value] for value in node.inputs], [node])
-            phases[number].regions.append(node)
-            number += 1
+            number, waits = earliest([layouts.edges[value] for value in node.inputs], [node]), True
         else:
             continue
-        ready.update(dict.fromkeys((*node.outputs, *node.op.defines), number))
-    return phases
+        phases[number].append(node)
+        if number + waits:
+            ready.update(dict.fromkeys((*node.outputs, *node.op.defines), number + waits))
+    return [phases[number] for number in sorted(phases)]
+
+
+def _control_flow(node: Node, architecture: Architecture) -> ControlFlow:
+    if isinstance(node.op, p.Loop):
+        body, proceed = _with_condition_read(node.op.body)
+        return ControlFlow(node, (schedule_graph(body, architecture),), proceed)
+    return ControlFlow(node, tuple(schedule_graph(each, architecture) for each in node.op.regions))
+
+
+def _with_condition_read(body: Graph) -> tuple[Graph, Dim]:
+    """A loop's body without its first result, and that result as a dimension."""
+    condition, *results = body.results
+    if known := dims_of(condition):
+        return Graph(body.params, body.nodes, tuple(results)), known[0]
+    proceed = Symbol("the loop's condition", 0, 1)
+    read = Node.of(p.Read((proceed,)), [condition], [], None)
+    return Graph(body.params, (*body.nodes, read), tuple(results)), proceed

@@ -1,5 +1,5 @@
 // A 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for a patch of 4 outputs, not 36.
-// `cpu/product.c` includes this.
+// `cpu/gemm.c` includes this.
 //
 // Each patch's 4x4 inputs become 16 points, each point of a band of patches is one matrix product,
 // and a patch's 16 sums become its outputs. The transforms only add and subtract, so the error is
@@ -7,24 +7,12 @@
 #ifndef KERNELS_CPU_WINOGRAD_H
 #define KERNELS_CPU_WINOGRAD_H
 
-// As in `compiler/codegen/cpu_winograd.py`.
-enum { POINTS = 16, MOST_BAND = 64, MOST_STRIP = 8 };
-
-// The height and the width are the output's. The input is dense, with channels last, and 2 larger.
-// The weights are [panel][point][channel][column in the panel].
-struct Winograd {
-  ix method;
-  ix images, height, width, channels, columns;
-  // A task is one of `bands` equal runs of patches, by a block's columns.
-  ix bands, block_columns, left_is_half;
-};
-
 // Patches that follow one another along a line. `pixel` is the first of their outputs.
 struct Strip {
   ix image, y, x, pixel, patches;
 };
 
-static struct Strip strip_at(const struct Winograd *w, ix patch, ix most) {
+static struct Strip strip_at(const struct WinogradConv *w, ix patch, ix most) {
   ix down = ceil_div(w->height, 2), across = ceil_div(w->width, 2);
   struct Strip strip = {patch / across / down, patch / across % down * 2, patch % across * 2};
   strip.pixel = (strip.image * w->height + strip.y) * w->width + strip.x;
@@ -36,7 +24,7 @@ static struct Strip strip_at(const struct Winograd *w, ix patch, ix most) {
 static ix plane_of(ix width) { return MOST_BAND * width + CACHE_LINE / sizeof(float); }
 
 // Where a size is odd, the last inputs are repeated, for outputs that are then dropped.
-DEVICE void transform_inputs(const struct Winograd *w, const void *input, struct Strip strip,
+DEVICE void transform_inputs(const struct WinogradConv *w, const void *input, struct Strip strip,
                              int is_half, float *points) {
   ix channels = w->channels, plane = plane_of(channels), line[4], column[4];
   UNROLL for (int i = 0; i < 4; i++) {
@@ -90,20 +78,20 @@ static void transform_sums(const float *sums, ix patches, ix columns, ix stride,
 
 static void multiply_points(const struct Call *call, struct Block block, const float *points,
                             float *sums) {
-  const struct Winograd *w = (const struct Winograd *)call->product;
-  const struct Tile *tile = call->tile;
+  const struct WinogradConv *w = (const struct WinogradConv *)call->gemm;
+  const struct Microkernel *microkernel = call->microkernel;
   const struct Run run = {0, w->channels * sizeof(float)};
-  ix slab = w->channels * tile->width * tile->weight_bytes, stride = w->block_columns;
-  const char *panel = (const char *)call->right + block.left / tile->width * POINTS * slab;
-  for (ix j = 0; j < block.columns; j += tile->width) {
+  ix slab = w->channels * microkernel->width * microkernel->weight_bytes, stride = w->block_columns;
+  const char *panel = (const char *)call->right + block.left / microkernel->width * POINTS * slab;
+  for (ix j = 0; j < block.columns; j += microkernel->width) {
     for (ix point = 0; point < POINTS; point++, panel += slab) {
       const float *matrix = points + point * plane_of(w->channels);
       for (ix i = 0, fetched = 0, height; i < block.rows; i += height) {
-        height = height_of(tile, block.rows - i);
+        height = height_of(microkernel, block.rows - i);
         const char *rows[MOST_TILE_ROWS];
-        for (ix r = 0; r < tile->rows; r++)
+        for (ix r = 0; r < microkernel->rows; r++)
           rows[r] = (const char *)(matrix + (i + smaller(r, height - 1)) * w->channels);
-        (height == 1 ? tile->multiply_row : tile->multiply)(
+        (height == 1 ? microkernel->multiply_row : microkernel->multiply)(
             &run, &run + 1, rows, panel, sums + point * plane_of(stride) + i * stride + j,
             stride * sizeof(float), 0, panel + (fetched < slab ? slab + fetched : 0));
         fetched += w->channels * CACHE_LINE;
@@ -114,12 +102,12 @@ static void multiply_points(const struct Call *call, struct Block block, const f
 
 // The workspace holds a band's points, its sums and a strip's outputs.
 static void run_winograd(const struct Call *call, ix first, ix end, float *points) {
-  const struct Winograd *w = (const struct Winograd *)call->product;
+  const struct WinogradConv *w = (const struct WinogradConv *)call->gemm;
   ix patches = w->images * ceil_div(w->height, 2) * ceil_div(w->width, 2);
   ix stride = w->block_columns, across = ceil_div(w->columns, stride);
   float *sums = points + POINTS * plane_of(w->channels);
   float *outputs = sums + POINTS * plane_of(stride);
-  ix height = call->tile->rows, tiles = ceil_div(patches, height);
+  ix height = call->microkernel->rows, tiles = ceil_div(patches, height);
   struct Strip strip;
   for (ix task = first; task < end; task++) {
     ix band = task / across;
@@ -140,7 +128,7 @@ static void run_winograd(const struct Call *call, ix first, ix end, float *point
       transform_sums(sums + i * stride, strip.patches, block.columns, stride, outputs);
       ix pixels = smaller(2 * strip.patches, w->width - strip.x);
       for (ix y = 0; y < smaller(2, w->height - strip.y); y++)
-        call->finish(call->arguments, 0, strip.pixel + y * w->width, pixels, block.left,
+        call->epilogue(call->arguments, 0, strip.pixel + y * w->width, pixels, block.left,
                      block.columns, outputs + y * 2 * MOST_STRIP * stride, stride);
     }
   }

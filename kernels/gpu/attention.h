@@ -5,20 +5,22 @@
 // independent of how any card lays out its fragments.
 #pragma once
 
-#include "gpu/operands.h"
+#include "gpu/gemm/epilogue.h"
+#include "gpu/gemm/mma.h"
+#include "gpu/gemm/tile_loader.h"
 
 // DEPTH and WIDTH are those of Q and of V. `score(batch, query, run, products)` turns a run of
 // LANES products into logits, and LANES divides `keys`.
 template <int WAVES, int KEYS, int DEPTH, int WIDTH, int LANES, bool ZERO_IF_MASKED, class Q,
-          class K, class V, class Score, class Finish>
-DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish finish) {
+          class K, class V, class Score, class Epilogue>
+DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Epilogue epilogue) {
   typedef MatrixCore<half> Core;
   constexpr int THREADS = WAVES * WAVE, ROWS = WAVES * 16;
   constexpr int ROW_BYTES = DEPTH > 64 || WIDTH > 64 ? 256 : 128;
   constexpr int STEPS = (DEPTH + 15) / 16, ACROSS = (WIDTH + 15) / 16;
   constexpr int SHARERS = WAVE / 16, MINE = KEYS / SHARERS, STRIDE = KEYS + 4;
   constexpr float LOG2_E = 1.44269504f;
-  typedef Tile<half, ROW_BYTES> Rows;
+  typedef SharedTile<half, ROW_BYTES> Rows;
 
   u32 down = (u32)(queries + ROWS - 1) / ROWS;
   int row = (u32)block_index() % down * ROWS, batch = (u32)block_index() / down;
@@ -35,17 +37,17 @@ DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish 
   float* products = reinterpret_cast<float*>(q_tile.from_row(ROWS + 4 * KEYS).start);
   products += wave * 16 * STRIDE;
   auto fetch = [&](int step) {
-    typedef Copier<KEYS, ROW_BYTES, THREADS, K> Keys;
-    typedef Copier<KEYS, ROW_BYTES, THREADS, V> Values;
+    typedef TileLoader<KEYS, ROW_BYTES, THREADS, K> Keys;
+    typedef TileLoader<KEYS, ROW_BYTES, THREADS, V> Values;
     if (step * KEYS < keys) {
-      Keys(k, batch, step * KEYS, keys).copy(k, k_tile(step), 0, DEPTH / 8);
-      Values(v, batch, step * KEYS, keys).copy(v, v_tile(step), 0, WIDTH / 8);
+      Keys(k, batch, step * KEYS, keys).load(k, k_tile(step), 0, DEPTH / 8);
+      Values(v, batch, step * KEYS, keys).load(v, v_tile(step), 0, WIDTH / 8);
     }
     copy_commit();
   };
 
-  take_turn();
-  Copier<ROWS, ROW_BYTES, THREADS, Q>(q, batch, row, queries).copy(q, q_tile, 0, DEPTH / 8);
+  grid_dependency_sync();
+  TileLoader<ROWS, ROW_BYTES, THREADS, Q>(q, batch, row, queries).load(q, q_tile, 0, DEPTH / 8);
   fetch(0);
   fetch(1);
   copy_wait<1>();
@@ -54,17 +56,17 @@ DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish 
   UNROLL for (int i = 0; i < STEPS; i++)
     my_q[i] = Core::load_a([&](int r, int c) { return p_tile.at(r, i * 16 + c); }, lane);
 
-  MatrixSums<half, 16, ACROSS * 16> out;
+  WarpMma<half, 16, ACROSS * 16> out;
   const float minus_infinity = bits_f32(0xff800000u);
   float largest = minus_infinity, total = 0;
   ROLLED for (int step = 0; step * KEYS < keys; step++) {
-    MatrixSums<half, 16, KEYS> raw;
+    WarpMma<half, 16, KEYS> raw;
     UNROLL for (int i = 0; i < STEPS; i++)
       UNROLL for (int j = 0; j < KEYS / 16; j++) {
         auto at = [&](int r, int c) { return k_tile(step).from_row(j * 16).at(r, i * 16 + c); };
-        Core::multiply_add(raw.sums[0][j], my_q[i], Core::load_b(at, lane));
+        Core::multiply_add(raw.accumulators[0][j], my_q[i], Core::load_b(at, lane));
       }
-    raw.write(products, STRIDE, lane);
+    raw.store(products, STRIDE, lane);
     barrier();
 
     float logits[MINE], before = largest;
@@ -101,7 +103,7 @@ DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish 
       auto weights = Core::load_a([&](int r, int c) { return p_tile.at(r, i + c); }, lane);
       UNROLL for (int j = 0; j < ACROSS; j++) {
         auto at = [&](int r, int c) { return v_tile(step).from_row(i).at(r, j * 16 + c); };
-        Core::multiply_add(out.sums[0][j], weights, Core::load_b_transposed(at, lane));
+        Core::multiply_add(out.accumulators[0][j], weights, Core::load_b_transposed(at, lane));
       }
     }
     copy_wait<0>();
@@ -113,7 +115,7 @@ DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Finish 
   out.scale_rows(total == 0 && (ZERO_IF_MASKED || keys == 0) ? 0 : 1 / total, lane);
   constexpr int COLUMNS = ACROSS * 16;
   float* staged = reinterpret_cast<float*>(k_tile(0).start);
-  out.write(staged + wave * 16 * (COLUMNS + STAGING_PAD), COLUMNS + STAGING_PAD, lane);
+  out.store(staged + wave * 16 * (COLUMNS + STAGING_PAD), COLUMNS + STAGING_PAD, lane);
   barrier();
-  finish_block<ROWS, COLUMNS, 1, THREADS, 8>(staged, batch, row, 0, queries, WIDTH, finish);
+  run_epilogue<ROWS, COLUMNS, 1, THREADS, 8>(staged, {batch, row, 0}, queries, WIDTH, epilogue);
 }

@@ -13,15 +13,15 @@ DEVICE float tanh_f32(float x) { return tanhf(x); }
 DEVICE float erf_f32(float x) { return erff(x); }
 DEVICE float sigmoid_f32(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -1.44269504f)); }
 
-// For results that are stored as fp16: errors of about 1e-6, of the result or of 1.
-DEVICE float rough_div(float a, float b) { return a * fast_reciprocal(b); }
-DEVICE float rough_exp(float x) { return fast_exp2(x * 1.44269504f); }
-DEVICE float rough_tanh(float x) {
+// Fast math, for results that are stored as fp16. The error is about 1e-6 of the result, or of 1.
+DEVICE float fast_div(float a, float b) { return a * fast_reciprocal(b); }
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+DEVICE float fast_tanh(float x) {
   float far = 1.0f - 2.0f * fast_reciprocal(fast_exp2(x * 2.88539008f) + 1.0f);
   return fabsf(x) < 0.01f ? x : far;
 }
 // Abramowitz and Stegun's formula 7.1.26.
-DEVICE float rough_erf(float x) {
+DEVICE float fast_erf(float x) {
   float t = fast_reciprocal(1.0f + 0.3275911f * fabsf(x));
   float tail = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
   tail = t * (0.254829592f + t * (-0.284496736f + t * tail)) * fast_exp2(x * x * -1.44269504f);
@@ -30,9 +30,9 @@ DEVICE float rough_erf(float x) {
 
 #define ROLLED _Pragma("unroll 1")
 
-// A kernel may start before the one in front of it ends. Until it has taken its turn it touches
-// no global memory but weights.
-DEVICE void take_turn() {
+// With programmatic dependent launch, a kernel may start before the one in front of it ends. Until
+// it has called this, it must touch no global memory but weights.
+DEVICE void grid_dependency_sync() {
   await_previous_kernel();
   allow_next_kernel();
 }
@@ -78,21 +78,21 @@ DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
   *reinterpret_cast<Raw*>(to) = both.raw;
 }
 
-// Combines `x` over each TEAM threads, and gives all of them the result. ABREAST teams take
-// neighbouring threads in turn. If together they are larger than a wave they are the whole block,
-// and each needs 8 bytes of shared memory for each wave.
-template <int TEAM, int ABREAST = 1, class T, class Combine>
-DEVICE T team_reduce(T x, Combine combine) {
-  constexpr int THREADS = TEAM * ABREAST;
-  UNROLL for (int step = (THREADS < WAVE ? THREADS : WAVE) / 2; step >= ABREAST; step /= 2)
+// Combines `x` over the THREADS_PER_ROW threads that share a row, and gives all of them the result.
+// With several ROWS, neighbouring threads belong to different rows. Where the rows' threads are more
+// than a warp, they are the whole block, and each row needs 8 bytes of shared memory for each warp.
+template <int THREADS_PER_ROW, int ROWS = 1, class T, class Combine>
+DEVICE T all_reduce(T x, Combine combine) {
+  constexpr int THREADS = THREADS_PER_ROW * ROWS;
+  UNROLL for (int step = (THREADS < WAVE ? THREADS : WAVE) / 2; step >= ROWS; step /= 2)
     x = combine(x, shuffle_xor(x, step));
   if constexpr (THREADS > WAVE) {
-    T* partial = reinterpret_cast<T*>(shared_memory()) + (u32)thread_index() % ABREAST;
-    if (thread_index() % WAVE < ABREAST) partial[thread_index() / WAVE * ABREAST] = x;
+    T* partial = reinterpret_cast<T*>(shared_memory()) + (u32)thread_index() % ROWS;
+    if (thread_index() % WAVE < ROWS) partial[thread_index() / WAVE * ROWS] = x;
     barrier();
     x = partial[0];
     UNROLL for (int wave = 1; wave < THREADS / WAVE; wave++)
-      x = combine(x, partial[wave * ABREAST]);
+      x = combine(x, partial[wave * ROWS]);
     barrier();
   }
   return x;

@@ -56,7 +56,7 @@ DEVICE void total_segments(Load load, Combine combine, T nothing, ix length, ix 
   T total = nothing;
   _Pragma("unroll 4") for (ix i = thread_index(); i < part.count; i += THREADS)
     total = combine(total, load(part.row, part.first + i));
-  total = team_reduce<THREADS>(total, combine);
+  total = all_reduce<THREADS>(total, combine);
   if (thread_index() == 0) totals[block_index()] = total;
 }
 
@@ -70,7 +70,7 @@ DEVICE void scan_segments(Load load, Combine combine, T nothing, ix length, ix e
   if (part.number > 0) {
     for (ix i = thread_index(); i < part.number; i += THREADS)
       carry = combine(carry, totals[block_index() - part.number + i]);
-    carry = team_reduce<THREADS>(carry, combine);
+    carry = all_reduce<THREADS>(carry, combine);
   }
   for (ix start = 0; start < part.count; start += THREADS * RUN) {
     ix at = start + thread_index() * RUN;

@@ -22,9 +22,10 @@ template <class Key> struct Cut {
 };
 
 constexpr int DIGIT_BITS = 11;
+// After the memory of `block_scan`, a selection has an int for each value of a digit, and three more.
+constexpr int SELECT_BYTES = SCAN_BYTES + sizeof(int) * ((1 << DIGIT_BITS) + 3);
 
-// Narrows the cut by a digit in each pass over the entries. Shared memory has an int for each value
-// of a digit, and three more, after SCAN_BYTES.
+// Narrows the cut by a digit in each pass over the entries.
 template <int THREADS, class Key, class Load> DEVICE Cut<Key> find_cut(Load load, ix count, ix k) {
   constexpr int BINS = 1 << DIGIT_BITS, OWN = BINS / THREADS;
   int* bins = reinterpret_cast<int*>(shared_memory() + SCAN_BYTES);

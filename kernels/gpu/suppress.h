@@ -49,11 +49,11 @@ DEVICE u64 choose_in_word(const u64* rivals) {
 template <int THREADS, class BoxAt, class Passes>
 DEVICE void sweep(BoxAt box, Passes passes, float threshold, const i64* orders, ix length,
                   const u64* table, Box* kept_boxes, ix limit, i32* kept) {
-  constexpr int TEAM = THREADS / WORD;
+  constexpr int THREADS_PER_BOX = THREADS / WORD;
   SweepMemory& shared = *reinterpret_cast<SweepMemory*>(shared_memory());
   u64* chosen = shared.chosen;
   ix problem = block_index(), words = (length - 1) / WORD + 1, passing = 0, count = 0;
-  int own = thread_index() / TEAM, member = thread_index() % TEAM;
+  int own = thread_index() / THREADS_PER_BOX, lane = thread_index() % THREADS_PER_BOX;
   kept += problem * limit;
   if (!table) kept_boxes += problem * limit;
   for (ix i = thread_index(); i < length; i += THREADS) passing += passes(problem, i);
@@ -66,26 +66,26 @@ DEVICE void sweep(BoxAt box, Passes passes, float threshold, const i64* orders, 
     u64 rivals = 0;
     Box mine = {};
     if (!table) {
-      if (member == 0) shared.boxes[own] = box(problem, index);
+      if (lane == 0) shared.boxes[own] = box(problem, index);
       barrier();
       mine = shared.boxes[own];
-      for (ix i = member; i < count && !out; i += TEAM)
+      for (ix i = lane; i < count && !out; i += THREADS_PER_BOX)
         out = overlap_of(kept_boxes[i], mine) > threshold;
-      for (int i = member; i < own; i += TEAM)
+      for (int i = lane; i < own; i += THREADS_PER_BOX)
         rivals |= (u64)(overlap_of(shared.boxes[i], mine) > threshold) << i;
     } else if (!out) {
       const u64* row = table + (problem * length + rank) * words;
       rivals = row[word];
-      _Pragma("unroll 4") for (ix i = member; i < word; i += TEAM) out |= (row[i] & chosen[i]) != 0;
+      _Pragma("unroll 4") for (ix i = lane; i < word; i += THREADS_PER_BOX) out |= (row[i] & chosen[i]) != 0;
     }
-    rivals = team_reduce<TEAM>(rivals | (u64)out << own, [](u64 a, u64 b) { return a | b; });
-    if (member == 0) shared.rivals[own] = rivals;
+    rivals = all_reduce<THREADS_PER_BOX>(rivals | (u64)out << own, [](u64 a, u64 b) { return a | b; });
+    if (lane == 0) shared.rivals[own] = rivals;
     barrier();
     u64& bits = chosen[table ? word : 0];
     if (thread_index() == 0) bits = choose_in_word(shared.rivals);
     barrier();
     ix place = count + popcount(bits & ((1ull << own) - 1));
-    if (member == 0 && (bits >> own & 1) && place < limit) {
+    if (lane == 0 && (bits >> own & 1) && place < limit) {
       kept[place] = index;
       if (!table) kept_boxes[place] = mine;
     }

@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 
 import compiler
 import model_zoo
+from compiler.codegen.family import by_cost
 from compiler.hardware.architectures import GPUS, Vendor
-from compiler.ir.types import F16, F32
+from compiler.pipeline import compile_with
 from compiler.toolchains.hsaco import read_kernels
 from tests.compiler.gpus.kernels import AMD
 from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
@@ -33,11 +34,15 @@ class Inspection:
     problems: list[str] = field(default_factory=list)
 
 
-def inspect(model, architecture, precision, shapes=None):
+def has_matrix_cores(card, dtype):
+    return any(each.operands == dtype for each in card.matrix_instructions)
+
+
+def inspect(model, architecture, precision, shapes=None, choose=by_cost):
     card = GPUS[architecture]
     target = f"{'hip' if card.vendor is Vendor.AMD else 'cuda'}:{architecture}"
     try:
-        program = compiler.compile(model, target, precision, shapes)
+        program = compile_with(choose, model, target, precision, shapes, compiler.Options())
     except compiler.Error as error:
         return Inspection(problems=[f"{error.category}: {error}"])
     compiled = program._compiled
@@ -50,7 +55,6 @@ def inspect(model, architecture, precision, shapes=None):
             scratch_bytes |= {each.name: each.scratch_bytes for each in read_kernels(code.image)}
 
     found = Inspection(kernels=len(program.kernels))
-    has_cores = {F16: card.matrix_cores, F32: card.fp32_matrix_cores}
     for kernel in program.kernels:
         if kernel.shared_bytes > card.shared_bytes:
             found.problems.append(f"{kernel.name} needs {kernel.shared_bytes} bytes of LDS")
@@ -64,9 +68,10 @@ def inspect(model, architecture, precision, shapes=None):
                 f"({scratch_bytes.get(kernel.name, 4 * kernel.spills)} bytes of scratch): "
                 + launches[kernel.name].kernel.source.splitlines()[-2].strip()
             )
+        left_operand = launches[kernel.name].buffers[0]
         if uses_matrix_cores(instructions[kernel.name]):
             found.on_matrix_cores += 1
-        elif has_cores.get(launches[kernel.name].buffers[0].dtype):  # Its left operand.
+        elif has_matrix_cores(card, left_operand.dtype.name):
             found.problems.append(f"{kernel.name} has no matrix instruction")
     return found
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler.hardware.architectures import GPUS
+from compiler.hardware.architectures import GPUS, MmaKind
 from tests.compiler.gpus.kernels import AMD, kernels_of, simulate
 from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
+from tests.compiler.gpus.matrix import has_matrix_cores
 from tests.compiler.gpus.toolchains import real_toolchain
 
 ARCHITECTURES = (*AMD, "sm_80", "sm_90")
@@ -19,11 +20,12 @@ SOURCE = Path(__file__).with_name("header_kernels.h").read_text()
 
 def unit(architecture):
     card = GPUS[architecture]
+    has_warpgroups = any(each.kind is MmaKind.WARPGROUP for each in card.matrix_instructions)
     names, macros = ["exchange", "count", "convert", "functions"], ""
     for macro, present, kernels in (
         ("HALF_CORES", card.matrix_cores, ["half", "transposed"]),
-        ("FLOAT_CORES", card.fp32_matrix_cores, ["float"]),
-        ("GROUP_CORES", card.warpgroups, ["early", *(f"n{n}" for n in GROUP_WIDTHS)]),
+        ("FLOAT_CORES", has_matrix_cores(card, "float32"), ["float"]),
+        ("GROUP_CORES", has_warpgroups, ["early", *(f"n{n}" for n in GROUP_WIDTHS)]),
     ):
         macros += f"#define {macro} {present:d}\n"
         names += [f"{each}_product" for each in kernels if present]
@@ -46,7 +48,7 @@ def product(architecture, a, b):
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
     [(each, np.float16) for each in ARCHITECTURES if GPUS[each].matrix_cores]
-    + [(each, np.float32) for each in ARCHITECTURES if GPUS[each].fp32_matrix_cores],
+    + [(each, np.float32) for each in ARCHITECTURES if has_matrix_cores(GPUS[each], "float32")],
 )
 def test_matrix_cores_multiply(architecture, dtype):
     a, b = np.random.default_rng(0).integers(-9, 10, (2, 16, 32)).astype(dtype)

@@ -8,14 +8,14 @@ import pytest
 
 import compiler
 import model_zoo
-from compiler.codegen import gpu_gemm, tilings
 from compiler.runtime import sim
 from farm import verdicts
 from farm.doctor import selftest
 from farm.doctor.cases import CASES, attention, convolution, large_gemms, matmul
 from farm.doctor.findings import State
+from tests.compiler.checks import every_candidate
 from tests.compiler.gpus.kernels import AMD
-from tests.compiler.gpus.matrix import PRECISIONS, inspect
+from tests.compiler.gpus.matrix import PRECISIONS, has_matrix_cores, inspect
 from tests.compiler.gpus.toolchains import real_toolchain
 from tests.environment import need, zoo_data
 
@@ -77,7 +77,7 @@ def test_a_kernel_is_held_to_its_own_buffers(monkeypatch):
 @pytest.mark.parametrize("architecture", [*AMD, "sm_90"])
 def test_tiled_kernels_use_the_matrix_cores_and_spill_nothing(architecture, precision):
     card = real_toolchain(architecture).architecture
-    has_cores = card.matrix_cores if precision == "fp16" else card.fp32_matrix_cores
+    has_cores = has_matrix_cores(card, precision.replace("fp", "float"))
     for make in (matmul, convolution, attention):
         found = inspect(make().model, architecture, precision)
         assert found.problems == []
@@ -98,13 +98,9 @@ def test_attention_with_the_widest_heads_is_fused_right_and_spills_nothing(archi
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("architecture", AMD)
-def test_no_tile_that_a_card_may_be_given_spills(monkeypatch, architecture, precision):
-    def every_tiling(*choice):
-        return [(tiling, 1) for tiling in tilings.ranked(*choice)]
-
+def test_no_tile_that_a_card_may_be_given_spills(architecture, precision):
     real_toolchain(architecture)
-    monkeypatch.setattr(gpu_gemm, "choose_tilings", every_tiling)
-    found = inspect(large_gemms().model, architecture, precision)
+    found = inspect(large_gemms().model, architecture, precision, choose=every_candidate)
     assert found.problems == []
     assert found.tiled > 8
 

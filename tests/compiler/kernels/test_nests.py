@@ -4,7 +4,7 @@ import pytest
 from onnx import helper
 
 import compiler
-from compiler.codegen import strips
+from compiler.codegen.gpu import windows
 from tests.compiler.cases.graphs import Graph
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
@@ -65,8 +65,8 @@ def test_many_reductions_across_memory_share_blocks(target, side):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("width", [3, 7, 11])
-def test_strips_of_pixels_share_their_windows(target, precision, width, monkeypatch):
-    monkeypatch.setattr(strips, "_LARGE_TENSOR", 0)
+def test_neighbouring_pixels_share_their_windows(target, precision, width, monkeypatch):
+    monkeypatch.setattr(windows, "_LARGE_TENSOR", 0)
     net = Network()
     x = net.conv(net.input("x", [2, 8, 5, width], width=8), 24, 1)
     window = {"kernel_shape": [3, 3], "pads": [1] * 4}

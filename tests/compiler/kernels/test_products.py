@@ -1,11 +1,7 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import compiler
-from compiler.codegen import gpu_gemm, tilings
-from compiler.hardware.architectures import GPUS
 from tests.compiler import blocks
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
@@ -54,21 +50,3 @@ def test_attention_over_several_tiles_of_keys(target, spelling, width):
     long[0, :70, 0] = -1
     model = net.model(blocks.self_attention(net, x, keep, spelling))
     assert_right(model, target, "fp16", {"x": long}, {"x": all_masked})
-
-
-@pytest.mark.slow
-@PRECISIONS
-@pytest.mark.parametrize("card", ["sm_90", "gfx942", "gfx1100"])
-def test_every_tiling_computes_the_same_convolution(card, precision):
-    def next_tiling(architecture, product, lanes):
-        options = tilings.ranked(architecture, product, lanes)
-        used.append(options[len(used) % len(options)])
-        return [(used[-1], 1)]
-
-    net, used = Network(), []
-    x = net.input("x", [1, 72, 15, 14], width=72)
-    count = len(tilings.on_offer(GPUS[card], np.dtype(precision.replace("fp", "float"))))
-    model = net.model(*(net.Relu(net.conv(x, 104, 3)) for _ in range(count)))
-    with mock.patch.object(gpu_gemm, "choose_tilings", next_tiling):
-        assert_right(model, f"sim:{card}", precision, {"x": noise(1, 72, 15, 14)})
-    assert len(set(used)) > 5

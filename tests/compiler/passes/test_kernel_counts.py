@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler import codegen, frontend, passes
+from compiler import frontend, passes
 from compiler.hardware.architectures import GPUS
 from tests.compiler import blocks
-from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise
+from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise, plan_of
 from tests.compiler.network import Network
 from tests.environment import need
 
@@ -110,5 +110,5 @@ def test_whole_models_keep_their_launch_counts(name, most):
     need(path.exists(), "the replicas, in the folder that FARM_REPLICAS names")
     shape = (1, 128) if name in ("bert-base", "gpt2") else (1, 3, 224, 224)
     graph = frontend.import_model(path, {"input": shape}).graph
-    plan = codegen.lower(passes.optimize(graph, "fp16", GPUS["sm_90"], VERIFY), GPUS["sm_90"])
+    plan = plan_of(passes.optimize(graph, "fp16", GPUS["sm_90"], VERIFY))
     assert len(list(plan.main.launches())) <= most

@@ -7,7 +7,8 @@ import onnx.parser
 import pytest
 
 import compiler
-from compiler import codegen
+from compiler import codegen, pipeline
+from compiler.schedule import schedule_graph
 from tests.compiler.runtime import models
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -110,14 +111,14 @@ def test_a_host_read_does_not_keep_the_imported_weights_alive(monkeypatch):
           limit = Cast <to = 7> (product)
           y = Range(one, limit, one)
         }""")
-    arrays, lower = [], codegen.lower
+    arrays = []
 
     def watch(graph, architecture):
         constants = [node.op.array for node in graph.nodes if hasattr(node.op, "array")]
         arrays.extend(weakref.ref(array) for array in constants if array.dtype == np.float32)
-        return lower(graph, architecture)
+        return schedule_graph(graph, architecture)
 
-    monkeypatch.setattr(codegen, "lower", watch)
+    monkeypatch.setattr(pipeline, "schedule_graph", watch)
     program = compiler.compile(model)
     gc.collect()
     assert [array() for array in arrays] == [None]

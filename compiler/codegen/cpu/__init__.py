@@ -1,0 +1,1 @@
+"""Kernel families for CPUs. Their templates are in `kernels/cpu/`."""

@@ -1,0 +1,42 @@
+"""What the code of one kernel is generated from."""
+
+import numpy as np
+
+from compiler.codegen.rendered import FaultSite, TensorRef
+from compiler.hardware.architectures import Architecture
+from compiler.ir.graph import Value
+from compiler.ir.types import Array
+from compiler.schedule.spec import KernelSpec, Weight
+
+
+class KernelContext:
+    """A spec and an architecture, with one reference for each of the spec's tensors."""
+
+    def __init__(self, spec: KernelSpec, architecture: Architecture) -> None:
+        self.architecture = architecture
+        self.graph = spec.graph
+        self.layouts = spec.graph.layouts
+        self._references: dict[Value, TensorRef] = {}
+
+    def buffer(self, value: Value) -> TensorRef:
+        """Where an input or an output is. An output that aliases an input shares its buffer."""
+        value = self.graph.aliases.get(value, value)
+        if value not in self._references:
+            shape = tuple(value.shape[axis] for axis in self.layouts.orders[value])
+            number = self.graph.numbers[value]
+            self._references[value] = TensorRef(value.storage, shape, number, is_weight(value))
+        return self._references[value]
+
+    def fault_site(self, value: Value) -> FaultSite:
+        return FaultSite(self.graph.numbers[value])
+
+
+def is_weight(value: Value) -> bool:
+    return isinstance(value.op, Weight)
+
+
+def scalar_weight(value: Value) -> Array | None:
+    """The contents of a weight that has one element."""
+    if isinstance(value.op, Weight) and value.op.scalar is not None:
+        return np.frombuffer(value.op.scalar, value.dtype)
+    return None

@@ -1,0 +1,193 @@
+"""The lowering of primitives: the code that computes one element of a value.
+
+A stored value is loaded. Any other is computed from its operands at the indices that it needs.
+"""
+
+from collections.abc import Callable
+
+from compiler.codegen.expressions import scalars
+from compiler.codegen.expressions.body import Body, Guard, Scope, Term
+from compiler.codegen.expressions.context import KernelContext, scalar_weight
+from compiler.codegen.expressions.memory import held_as, load, store
+from compiler.codegen.expressions.windows import WindowLoop
+from compiler.codegen.rendered import STATUS_REF
+from compiler.errors import Category, Error
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
+from compiler.ir.graph import Value
+from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
+from compiler.ir.primitives import Op
+from compiler.ir.types import F32, I32, U32, DType, replaced, value_range
+from compiler.schedule.layouts import Copy
+from compiler.schedule.spec import Input, Weight
+
+_AFFINE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
+
+
+class Elements:
+    def __init__(self, context: KernelContext, body: Body) -> None:
+        self.context, self.body = context, body
+        self.scope = body.top
+        """Where a loop that computes an element goes."""
+        self.reduce: Callable[[Value], Term] | None = None
+        """In a kernel over rows: the reduction of the present row."""
+        self._known: dict[tuple[Value, Index, Guard], Term] = {}
+        self._given: dict[Value, Term] = {}
+        self._behind: dict[tuple[Value, Index], Index] = {}
+
+    def store_outputs(self, scope: Scope, index: Index) -> None:
+        """All are computed before any is stored, since one may overwrite an input."""
+        context = self.context
+        terms = {value: self.at(value, index) for value in context.graph.outputs}
+        for value, term in terms.items():
+            store(
+                self.body, scope, context.buffer(value), context.layouts.offset(value, index), term
+            )
+
+    def epilogue(self, scope: Scope, index: Index, term: Term) -> None:
+        """Given the anchor's element at `index`, computes and stores the outputs' elements."""
+        graph = self.context.graph
+        assert graph.anchor is not None
+        self._given[graph.anchor.outputs[0]] = term
+        for view in graph.path:
+            after = into_view(view, index)
+            self._behind[view, after], index = index, after
+        self.store_outputs(scope, index)
+
+    def at(self, value: Value, index: Index, guard: Guard = True) -> Term:
+        if value in self._given:
+            return self._given[value]
+        if guard is False or 0 in value.shape:
+            return self.literal(0, value)
+        key = (value, index, guard)
+        if key not in self._known:
+            if (scalar := scalar_weight(value)) is not None:
+                self._known[key] = self.literal(scalar.item(), value)
+            elif isinstance(value.op, Input):
+                buffer, at = self.context.buffer(value), self.context.layouts.offset(value, index)
+                self._known[key] = load(self.body, buffer, at, None if guard is True else guard)
+            else:
+                self._known[key] = self._compute(value, index, guard)
+        return self._known[key]
+
+    def literal(self, number: float, like: Value) -> Term:
+        return self.body.fixed(scalars.literal(number, like.dtype), scalars.computed_as(like.dtype))
+
+    def operation(self, op: Op, dtype: DType) -> str:
+        return self._by_mask(op, scalars.computed_as(dtype)) or scalars.operation(op, dtype)
+
+    def _by_mask(self, op: Op, ctype: str) -> str | None:
+        return None if self.body.gpu else scalars.BY_MASK.get((op, ctype))
+
+    def _coefficient(self, op: Op, value: Value) -> Term | None:
+        """A learned scalar as an argument, so that layers differing only in it share a kernel."""
+        function = self.body.function
+        weight = scalar_weight(value) if function.any_size and op in _AFFINE else None
+        if weight is None or weight.item() in (0, 1):
+            return None
+        if value.dtype == F32:
+            bits = function.distinct(int(weight.view(U32)[0]))
+            return self.body.let("float", f"bits_f32((u32){bits})")
+        if value.dtype == I32 and op is not Op.DIV:
+            return self.body.let("i32", f"(i32){function.distinct(weight.item())}")
+        return None
+
+    def _compute(self, value: Value, index: Index, guard: Guard) -> Term:
+        body, op, inputs = self.body, value.op, value.inputs
+        ctype = scalars.computed_as(value.dtype)
+        match op:
+            case p.Reshape() | p.Transpose() | p.Slice() | p.Broadcast():
+                behind = self._behind.get((value, index))
+                behind = through_view(value, index) if behind is None else behind
+                return self.at(inputs[0], behind, guard)
+            case p.Elementwise():
+                operands = [
+                    self._coefficient(op.op, x) or self.at(x, aligned(index, x), guard)
+                    for x in inputs
+                ]
+                is_narrowed = value.storage != value.dtype
+                fast = scalars.FAST_MATH.get(op.op) if is_narrowed and body.gpu else None
+                template = fast or self.operation(op.op, inputs[-1].dtype)
+                return body.let(ctype, template, *operands)
+            case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:
+                low, high = map(int, value_range(op.dtype))
+                template = f"(((i32){{}} + {-low}) & {high - low}) - {-low}"
+                return body.let("i32", template, self.at(inputs[0], index, guard))
+            case p.Cast() | p.Bitcast():
+                convert = scalars.cast if isinstance(op, p.Cast) else scalars.bitcast
+                template = convert(inputs[0].dtype, op.dtype)
+                return body.let(ctype, template, self.at(inputs[0], index, guard))
+            case Copy():
+                return self.at(inputs[0], index, guard)
+            case p.Iota():
+                return body.let(ctype, "{}", body.index(index[0]))
+            case p.Sizes():
+                return self._size(op, flatten(index, op.shape), ctype)
+            case p.Pad():
+                return self._padded(value, op, index, guard)
+            case p.Concat():
+                return self._joined(value, op.axis, index, guard)
+            case p.Take():
+                end = op.axis + inputs[1].rank
+                at = self.position(value, inputs[1], index[op.axis : end], op.axis, guard)
+                guard = body.both(guard, body.less(0, inputs[0].shape[op.axis]))
+                return self.at(inputs[0], (*index[: op.axis], at, *index[end:]), guard)
+            case p.Reduce() if self.reduce:
+                self._given[value] = self.reduce(value)
+                return self._given[value]
+            case p.WindowReduce() | p.Conv() | p.MatMul():
+                self._given[value] = WindowLoop(self, value).element(index)
+                return self._given[value]
+        raise Error(Category.UNSUPPORTED_OPERATOR, f"no kernel computes {type(op).__name__}")
+
+    def _size(self, op: p.Sizes, at: Dim, ctype: str) -> Term:
+        body = self.body
+        listed = [body.fixed(f"({ctype}){body.function.argument(n)}", ctype) for n in op.values]
+        if isinstance(at, int):
+            return listed[min(max(at, 0), len(listed) - 1)]
+        result = listed[0]
+        for i, term in enumerate(listed[1:], 1):
+            result = body.let(ctype, f"{{}} == {i} ? {{}} : {{}}", body.index(at), term, result)
+        return result
+
+    def choose(self, condition: Guard, chosen: Term, otherwise: Term) -> Term:
+        if isinstance(condition, bool):
+            return chosen if condition else otherwise
+        template = self._by_mask(Op.SELECT, chosen.ctype) or "{} ? {} : {}"
+        return self.body.let(chosen.ctype, template, condition, chosen, otherwise)
+
+    def _padded(self, value: Value, op: p.Pad, index: Index, guard: Guard) -> Term:
+        x, fill = value.inputs
+        inner = tuple(at - before for at, before in zip(index, op.before, strict=True))
+        padded = [i for i in range(x.rank) if (op.before[i], op.after[i]) != (0, 0)]
+        inside = self.body.both(*(self.body.within(inner[i], x.shape[i]) for i in padded))
+        element = self.at(x, inner, self.body.both(guard, inside))
+        return self.choose(inside, element, self.at(fill, ()))
+
+    def _joined(self, value: Value, axis: int, index: Index, guard: Guard) -> Term:
+        start: Dim = 0
+        result = None
+        for x in value.inputs:
+            at = index[axis] - start
+            inside = self.body.within(at, x.shape[axis])
+            element = self.at(x, replaced(index, axis, at), self.body.both(guard, inside))
+            result = self.choose(inside, element, result) if result else element
+            start += x.shape[axis]
+        assert result is not None
+        return result
+
+    def position(self, user: Value, indices: Value, index: Index, axis: int, guard: Guard) -> Dim:
+        """An element of `indices` as a valid index into an axis of the user's first input."""
+        body, size = self.body, user.inputs[0].shape[axis]
+        given, limit = self.at(indices, index, guard), body.index(size)
+        known = indices.op.index_limit if isinstance(indices.op, Weight) else None
+        if known is not None and isinstance(size, int) and known <= size:
+            return body.variable(body.let("ix", "(ix){}", given), size)
+        wrapped = body.let("i64", "{0} < 0 ? (i64){0} + {1} : (i64){0}", given, limit)
+        valid = body.let("i32", "(u64){} < (u64){}", wrapped, limit)
+        wrong = body.both(guard, body.let("i32", "!{}", valid))
+        if isinstance(wrong, Term):
+            status = body.function.buffer(STATUS_REF, written=True)
+            number = body.function.argument(self.context.fault_site(user))
+            body.write(f"if ({{}}) *{status} = (i32){number};", wrong, scope=wrong.scope)
+        return body.variable(body.let("ix", "{} ? (ix){} : 0", valid, wrapped), size)

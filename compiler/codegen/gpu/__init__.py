@@ -1,0 +1,1 @@
+"""Kernel families for GPUs. Their templates are in `kernels/gpu/`."""

@@ -1,0 +1,109 @@
+"""The lambdas through which the GEMM and attention templates reach a kernel's own tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from compiler.codegen.expressions import scalars
+from compiler.codegen.expressions.body import Body, Scope, Term
+from compiler.codegen.expressions.context import KernelContext
+from compiler.codegen.expressions.elements import Elements
+from compiler.codegen.expressions.function import Function
+from compiler.hardware.architectures import CHUNK_BYTES
+from compiler.ir import dims
+from compiler.ir.dims import Dim
+from compiler.ir.gemm import Operand
+from compiler.ir.indexing import Index
+
+_LARGEST_TILE = 4096
+"""The templates round their sizes up to whole tiles, none of which is longer than this."""
+
+
+def cpp_bool(value: bool) -> str:
+    return str(value).lower()
+
+
+@dataclass(frozen=True)
+class VectorHook:
+    """A hook that is given the accumulators of a few neighbouring columns of one row."""
+
+    elements: Elements
+    scope: Scope
+    index: Index
+    accumulator: Term
+    lanes: int
+
+    def definition(self, name: str) -> str:
+        pack = f"Pack<{self.accumulator.ctype}, {self.lanes}>"
+        parameters = f"ix batch, ix row, ix vector, {pack}& accumulators"
+        return f"  auto {name} = [=]({parameters}) {{\n{self.elements.body.text()}  }};\n"
+
+
+class GemmHooks:
+    """`operands` and `epilogue` return the definitions of local variables of the kernel."""
+
+    def __init__(self, context: KernelContext) -> None:
+        self.context = context
+        self.gemm = context.graph.gemm
+        self.function = Function(context.architecture)
+        sizes = self.gemm.m, self.gemm.n, self.gemm.k
+        self.function.limit(*(size + _LARGEST_TILE for size in sizes))
+
+    def operands(self, *names: str) -> str:
+        named = zip(names, self.gemm.operands(), strict=True)
+        return "".join(f"  auto {name} = {self._operand(each)};\n" for name, each in named)
+
+    def epilogue(self, columns: Dim, lanes: int) -> str:
+        with self.vector_hook(columns, lanes) as hook:
+            hook.elements.epilogue(hook.scope, hook.index, hook.accumulator)
+        return hook.definition("epilogue")
+
+    @contextmanager
+    def vector_hook(self, columns: Dim, lanes: int) -> Iterator[VectorHook]:
+        body, ctype = Body(self.function), scalars.computed_as(self.gemm.dtype)
+        batch = body.parameter("batch", self.gemm.batches)
+        row = body.parameter("row", self.gemm.m)
+        with body.block(body.top) as scope:
+            vector = body.parameter("vector", columns // lanes)
+            column = vector * lanes + body.add_lanes(scope, lanes)
+            element = f"accumulators.v[{'l' if lanes > 1 else 0}]"
+            accumulator = Term(element, ctype, scope, varies=lanes > 1)
+            index = self.gemm.index_in_result(batch, row, column)
+            yield VectorHook(Elements(self.context, body), scope, index, accumulator, lanes)
+
+    def _operand(self, operand: Operand) -> str:
+        """An `Operand` of `gpu/gemm/operand.h`.
+
+        An element's address is split into a part that depends on its row and a part that depends
+        on K. The tile loader computes the first once, outside the main loop.
+        """
+        function, chunk = self.function, CHUNK_BYTES // self.gemm.dtype.itemsize
+        by_row, by_k = Body(function), Body(function)
+        index = operand.index_at(
+            by_row.parameter("batch", self.gemm.batches),
+            by_row.parameter("row", operand.rows),
+            by_k.parameter("chunk", dims.product(operand.k_shape) // chunk) * chunk,
+        )
+        source, offset = self.context.layouts.address(operand.value, index)
+        row_parts, k_parts = [], []
+        for whole in (offset, *(index[axis] for axis in operand.padded_axes)):
+            terms = [c * dims.product(monomial) for monomial, c in dims.terms_of(whole)]
+            k_parts.append(sum(term for term in terms if not by_k.is_fixed(term)))
+            row_parts.append(whole - k_parts[-1])
+            assert by_row.is_fixed(k_parts[-1]), "the layout left a term in both the row and K"
+        function.indices.include(by_row.magnitude(row_parts[0]) + by_k.magnitude(k_parts[0]))
+        place = f"Place<ix, {len(operand.padded_axes)}>"
+        sizes = (function.size(operand.value.shape[axis]) for axis in operand.padded_axes)
+        limits = ", ".join(f"(i32){size}" for size in sizes)
+        return (
+            f"operand({function.buffer(self.context.buffer(source))},\n"
+            f"  [=](ix batch, ix row) {{\n{_returning(by_row, place, row_parts)}  }},\n"
+            f"  [=](ix chunk) {{\n{_returning(by_k, place, k_parts)}  }},\n"
+            f"  {place}{{0, {{{limits}}}}})"
+        )
+
+
+def _returning(body: Body, place: str, parts: list[Dim]) -> str:
+    offset, *at = (body.index(part).text for part in parts)
+    coordinates = ", ".join(f"(i32){each}" for each in at)
+    return f"{body.text()}  return {place}{{{offset}, {{{coordinates}}}}};\n"

@@ -1,0 +1,153 @@
+"""Loop nests on a GPU. A thread takes one unit, or several threads share a row."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from compiler.codegen.common.builder import THREADS, gpu_vector_width
+from compiler.codegen.common.nests import IterationSpace, Nest
+from compiler.codegen.expressions.accumulators import Accumulator
+from compiler.codegen.expressions.body import Scope, Term
+from compiler.codegen.expressions.context import KernelContext
+from compiler.codegen.family import Family, Variant
+from compiler.codegen.rendered import RenderedLaunch
+from compiler.hardware.architectures import Architecture
+from compiler.ir import dims
+from compiler.ir.dims import Dim
+from compiler.ir.indexing import unflatten
+from compiler.schedule.spec import KernelSpec
+
+_LARGEST_BLOCK = 512
+_INTERLEAVED_ROWS = 4
+_BUSY_THREADS = 1 << 16
+"""Enough threads to hide the latency of a card's loads."""
+_LONG_ROW = 512
+"""In vectors. A row of unknown length gets a warp up to this length, and a block beyond it."""
+
+
+@dataclass(frozen=True)
+class NestConfig:
+    vector_width: int
+    """The neighbouring elements that a thread loads at once."""
+    threads_per_row: int = 1
+    rows_per_block: int = 1
+    """Over 1, neighbouring threads take neighbouring rows in turn. Where the reduced axis is not
+    the innermost, that makes a warp's loads use whole cache lines."""
+
+
+def candidates(spec: KernelSpec, architecture: Architecture) -> list[NestConfig]:
+    space = IterationSpace.of(spec.graph)
+    widest = gpu_vector_width(spec.graph, space.inner_size)
+    splits = [(1, 1)]
+    if space.row:
+        splits += [(1 << n, 1) for n in range(1, _LARGEST_BLOCK.bit_length())]
+    if space.row and not space.lanes_along_row:
+        splits += [
+            (threads, _INTERLEAVED_ROWS)
+            for threads, _ in splits
+            if architecture.warp_size <= threads <= _LARGEST_BLOCK // _INTERLEAVED_ROWS
+        ]
+    return [
+        NestConfig(width, *each) for width in (8, 4, 2, 1) if width <= widest for each in splits
+    ]
+
+
+def cost(spec: KernelSpec, config: NestConfig, architecture: Architecture) -> float:
+    """The distance, in doublings, from what the rules of thumb in `variants` give."""
+    best = variants(spec, architecture)[0].config
+    return (
+        abs(math.log2(config.vector_width / best.vector_width))
+        + abs(math.log2(config.threads_per_row / best.threads_per_row))
+        + (config.rows_per_block != best.rows_per_block)
+    )
+
+
+def variants(spec: KernelSpec, architecture: Architecture) -> list[Variant[NestConfig]]:
+    graph, warp_size = spec.graph, architecture.warp_size
+    space = IterationSpace.of(graph)
+    width = gpu_vector_width(graph, space.inner_size)
+    # A window's loads wait for one another, so a small tensor needs threads more than wide loads.
+    while graph.anchor and width > 2 and dims.is_less(graph.root.size, width * _BUSY_THREADS):
+        width //= 2
+
+    def config(threads: int) -> NestConfig:
+        if not space.lanes_along_row and threads >= warp_size:
+            rows = dims.product(space.sizes(space.outer)) // width
+            if dims.is_at_most(architecture.multiprocessors * _INTERLEAVED_ROWS, rows):
+                threads = min(threads, _LARGEST_BLOCK // _INTERLEAVED_ROWS)
+                return NestConfig(width, threads, _INTERLEAVED_ROWS)
+        return NestConfig(width, threads)
+
+    vectors = space.row_length // width if space.lanes_along_row else space.row_length
+    if isinstance(vectors, int):
+        return [Variant(config(_threads_per_row(space, vectors, warp_size)))]
+    is_long = dims.if_less(_LONG_ROW, vectors)
+    return [Variant(config(warp_size), 1 - is_long), Variant(config(_LARGEST_BLOCK), is_long)]
+
+
+def _threads_per_row(space: IterationSpace, vectors: int, warp_size: int) -> int:
+    """As many threads as leave each a few loads to have in flight at once."""
+    loads = 2 if space.lanes_along_row else 8
+    if vectors <= (1 if space.lanes_along_row else 16):
+        return 1
+    if space.lanes_along_row and warp_size <= vectors <= 4 * warp_size:
+        return warp_size
+    return min(1 << (math.ceil(vectors / loads) - 1).bit_length(), _LARGEST_BLOCK)
+
+
+def render(
+    spec: KernelSpec, config: NestConfig, architecture: Architecture
+) -> list[RenderedLaunch]:
+    return [_GpuNest(KernelContext(spec, architecture), config).launch()]
+
+
+FAMILY = Family("loop nest", candidates, cost, render, variants)
+
+
+class _GpuNest(Nest):
+    def __init__(self, context: KernelContext, config: NestConfig) -> None:
+        super().__init__(context, IterationSpace.of(context.graph))
+        self._config = config
+
+    def launch(self) -> RenderedLaunch:
+        body, space, warp_size = self.body, self.space, self.function.architecture.warp_size
+        sharing, rows = self._config.threads_per_row, self._config.rows_per_block
+        width = 1 if space.lanes_along_row else self._config.vector_width
+        units = dims.product(space.sizes(space.outer)) // width
+        spans_warps = sharing * rows > warp_size
+        threads = sharing * rows if spans_warps else THREADS
+        count, thread = body.index(units).text, "(u32)thread_index()"
+        in_block = f"{thread} % {rows}" if rows > 1 else f"{thread} / {sharing}"
+        body.expect_index(units + threads)
+        body.top.items += [
+            f"ix unit = (ix)block_index() * {threads // sharing} + {in_block};",
+            f"ix thread_in_row = {thread} / {rows} % {sharing};",
+            # Every thread must reach the shuffles of a shared row, so spare ones repeat the last.
+            f"if (unit >= {count}) " + ("return;" if sharing == 1 else f"unit = {count} - 1;"),
+        ]
+        with body.block(body.top) as scope:
+            flat = body.parameter("unit", units) * width + body.add_lanes(scope, width)
+            self.unit(scope, unflatten(flat, space.sizes(space.outer)))
+        return self.function.launch(
+            self.kind,
+            body.text(),
+            dims.ceil_div(units, threads // sharing),
+            threads=threads,
+            shared_bytes=8 * rows * threads // warp_size if spans_warps else 0,
+        )
+
+    @contextmanager
+    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
+        width = self._config.vector_width if self.space.lanes_along_row else 1
+        vectors = self.space.row_length // width
+        with self.body.shared_loop(scope, vectors, self._config.threads_per_row) as (inner, vector):
+            yield inner, vector * width + self.body.add_lanes(inner, width)
+
+    def once_for_row(self, scope: Scope) -> AbstractContextManager[Scope]:
+        if self._config.threads_per_row == 1:
+            return nullcontext(scope)
+        return self.body.block(scope, "if (thread_in_row == 0)")
+
+    def row_total(self, accumulator: Accumulator) -> Term:
+        return accumulator.result(self._config.threads_per_row, self._config.rows_per_block)

@@ -1,0 +1,195 @@
+"""From a schedule to its plan: each distinct kernel is rendered once, and bound for each call."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from compiler.codegen.family import Chooser, by_cost
+from compiler.codegen.memory_planner import share_slots
+from compiler.codegen.rendered import (
+    STATUS_REF,
+    BufferRef,
+    FaultSite,
+    PackedWeight,
+    RenderedLaunch,
+    TensorRef,
+)
+from compiler.codegen.selection import family_of
+from compiler.errors import Error
+from compiler.hardware.architectures import Architecture
+from compiler.ir import primitives as p
+from compiler.ir.graph import Graph, Origin, Value
+from compiler.plan import (
+    STATUS,
+    Block,
+    Branch,
+    Buffer,
+    Host,
+    HostLoop,
+    Launch,
+    LaunchSequence,
+    Plan,
+    Step,
+)
+from compiler.schedule.calls import KernelCall
+from compiler.schedule.layouts import weight_of
+from compiler.schedule.phases import ControlFlow, Schedule
+from compiler.schedule.spec import KernelSpec
+
+
+def lower(schedule: Schedule, architecture: Architecture, choose: Chooser = by_cost) -> Plan:
+    rendered: dict[KernelSpec, list[RenderedLaunch]] = {}
+    for call in schedule.calls():
+        if call.spec not in rendered:
+            try:
+                rendered[call.spec] = render(call.spec, architecture, choose)
+            except Error as error:
+                _blame(error, call)
+                raise
+    faults: list[Origin | None] = []
+    return Plan(_Binder(schedule, rendered, faults).block(), tuple(faults))
+
+
+def render(spec: KernelSpec, architecture: Architecture, choose: Chooser) -> list[RenderedLaunch]:
+    """The launches of all the chosen variants, without those that no size needs."""
+    if 0 in spec.graph.root.shape:
+        return []
+    family = family_of(spec, architecture)
+    launches = [
+        dataclasses.replace(launch, blocks=launch.blocks * enabled)
+        for config, enabled in choose(family, spec, architecture)
+        for launch in family.render(spec, config, architecture)
+    ]
+    return [launch for launch in launches if launch.blocks != 0]
+
+
+def _blame(error: Error, call: KernelCall) -> None:
+    anchor = call.spec.anchor
+    origin = (call.outputs[0] if anchor is None else call.values[anchor]).origin
+    if origin and not error.operator:
+        error.operator, error.node = origin.operator, origin.name
+
+
+class _Binder:
+    """Gives the stored values of one graph their buffers, and writes its block of the plan."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        rendered: dict[KernelSpec, list[RenderedLaunch]],
+        faults: list[Origin | None],
+    ) -> None:
+        """`faults` is `Plan.faults`, to which all regions add."""
+        self._schedule, self._rendered, self._faults = schedule, rendered, faults
+        self._buffers = {
+            source: Buffer(value.dtype, value.shape, weight_of(source))
+            for value, source in schedule.edges.items()
+        }
+
+    def block(self) -> Block:
+        schedule = self._schedule
+        last_read = {
+            value: number
+            for number, phase in enumerate(schedule.phases)
+            for call in phase.kernels
+            for value in call.inputs
+        }
+        last_read |= dict.fromkeys(schedule.edges.values(), len(schedule.phases))
+        steps: list[Step] = []
+        for number, phase in enumerate(schedule.phases):
+            if phase.arithmetic:
+                steps.append(self._host(phase.arithmetic))
+            if phase.kernels:
+                outputs = (value for call in phase.kernels for value in call.outputs)
+                needed_later = {value for value in outputs if last_read.get(value, number) > number}
+                steps.append(self._sequence(phase.kernels, needed_later))
+            if phase.fetching:
+                steps.append(self._host(phase.fetching))
+            steps.extend(map(self._control_flow, phase.control_flow))
+        params = tuple(map(self._buffer, schedule.params))
+        return Block(params, tuple(steps), tuple(map(self._edge, schedule.results)))
+
+    def _buffer(self, value: Value) -> Buffer:
+        if value not in self._buffers:
+            order, contents = self._schedule.orders[value], weight_of(value)
+            self._buffers[value] = Buffer(
+                value.storage,
+                tuple(value.shape[axis] for axis in order),
+                None if contents is None else contents.transpose(order),
+            )
+        return self._buffers[value]
+
+    def _edge(self, value: Value) -> Buffer:
+        """The buffer of a value that leaves the kernels."""
+        return self._buffer(self._schedule.edges[value])
+
+    def _sequence(self, calls: Sequence[KernelCall], needed_later: set[Value]) -> LaunchSequence:
+        new: dict[Buffer, None] = {}
+        updated: set[Buffer] = set()
+        for call in calls:
+            for node, alias in call.spec.outputs:
+                if alias is None:
+                    new[self._buffer(call.values[node])] = None
+                else:
+                    self._buffers[call.values[node]] = self._buffer(call.values[alias])
+                    updated.add(self._buffers[call.values[node]])
+        launches = [launch for call in calls for launch in self._bind(call)]
+        written = {buffer for launch in launches for buffer in launch.written}
+        kept = {self._buffer(value) for value in needed_later}
+        # An empty tensor has no kernel, but those that read it still need its address.
+        creates = tuple(buffer for buffer in new if buffer in kept or buffer not in written)
+        slots = share_slots(launches, outside={STATUS, *creates, *updated.difference(new)})
+        rendered = (launch for call in calls for launch in self._rendered[call.spec])
+        limited = dict.fromkeys(size for launch in rendered for size in launch.limited)
+        return LaunchSequence(tuple(launches), slots, creates, tuple(limited))
+
+    def _bind(self, call: KernelCall) -> list[Launch]:
+        launches = self._rendered[call.spec]
+        references = dict.fromkeys(each for launch in launches for each in launch.buffers)
+        buffers = {reference: self._resolve(reference, call) for reference in references}
+        return [
+            Launch(
+                launch.kernel,
+                tuple(buffers[each] for each in launch.buffers),
+                tuple(buffers[each] for each in launch.written),
+                tuple(
+                    self._fault(x, call) if isinstance(x, FaultSite) else x for x in launch.sizes
+                ),
+                launch.blocks,
+                call.origins,
+                launch.wide,
+            )
+            for launch in launches
+        ]
+
+    def _resolve(self, reference: BufferRef, call: KernelCall) -> Buffer:
+        if isinstance(reference, TensorRef):
+            return self._buffer(call.values[reference.node])
+        if isinstance(reference, PackedWeight):
+            contents = weight_of(call.values[reference.node])
+            assert contents is not None
+            packed = reference.pack(contents)
+            return Buffer(reference.dtype, packed.shape, packed)
+        return STATUS if reference is STATUS_REF else Buffer(reference.dtype, reference.shape)
+
+    def _fault(self, site: FaultSite, call: KernelCall) -> int:
+        self._faults.append(call.values[site.node].origin)
+        return len(self._faults)
+
+    def _host(self, graphs: Sequence[Graph]) -> Host:
+        params = tuple(dict.fromkeys(value for graph in graphs for value in graph.params))
+        nodes = tuple(dict.fromkeys(node for graph in graphs for node in graph.nodes))
+        results = tuple(value for graph in graphs for value in graph.results)
+        inputs, outputs = tuple(map(self._edge, params)), tuple(map(self._buffer, results))
+        return Host(Graph(params, nodes, results), inputs, outputs)
+
+    def _control_flow(self, step: ControlFlow) -> Branch | HostLoop:
+        op = step.node.op
+        inputs = tuple(map(self._edge, step.node.inputs))
+        outputs = tuple(map(self._buffer, step.node.outputs))
+        blocks = [_Binder(each, self._rendered, self._faults).block() for each in step.regions]
+        if isinstance(op, p.If):
+            return Branch(op.condition, blocks[0], blocks[1], inputs, outputs, op.fresh)
+        assert isinstance(op, p.Loop)
+        return HostLoop(
+            op.trips, op.iteration, blocks[0], step.proceed, op.carried, inputs, outputs, op.fresh
+        )

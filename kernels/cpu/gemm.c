@@ -1,0 +1,231 @@
+// The driver of every matmul and convolution: it cuts a batch of GEMMs into blocks that fit the
+// caches, and calls a kernel's microkernel and epilogue on them.
+//
+// The left operand, A, is read where it lies. A convolution's input is already padded, so each row
+// of A is one address, and K is the same few contiguous runs from there. Shapes are arguments, so
+// this file is part of the runtime and is built once for all models. All offsets are in bytes.
+#include "cpu/cpu.h"
+#include "cpu/gemm.h"
+
+// Says where each index of a flattened range is. The innermost axis comes first.
+struct Axes {
+  ix count;
+  struct {
+    ix size, stride;
+  } axis[];
+};
+
+struct Job {
+  const struct DirectGemm *gemm;
+  const struct Call *call;
+  const char *left, *right;
+  const struct Axes *left_batches, *left_rows, *left_runs, *right_batches, *right_k;
+  char *sums, *widened, *packed;
+};
+
+struct Block {
+  ix batch, top, rows, left, columns;
+};
+
+// Converts `count` elements, which are `stride` apart, to the type of the sums.
+typedef void Gather(void *to, const char *from, ix count, ix stride);
+
+#define DEFINE_GATHER(name, T)                                                       \
+  static void name(void *to, const char *from, ix count, ix stride) {                \
+    if (stride == sizeof(T))                                                         \
+      __builtin_memcpy(to, from, count * sizeof(T));                                 \
+    else                                                                             \
+      for (ix i = 0; i < count; i++) ((T *)to)[i] = *(const T *)(from + i * stride); \
+  }
+DEFINE_GATHER(gather_u32, u32)
+DEFINE_GATHER(gather_u64, u64)
+#undef DEFINE_GATHER
+
+// It may write up to a vector past the end.
+static inline void gather_half(void *to, const char *from, ix count, ix stride) {
+  float *wide = to;
+  if (stride == sizeof(half) && count >= LANES) {
+    const half *run = (const half *)from;
+    ix last = count - LANES;
+    for (ix i = 0; i < last; i += LANES) *(Floats *)(wide + i) = load_half(run + i, LANES).all;
+    *(Floats *)(wide + last) = load_half(run + last, LANES).all;
+    return;
+  }
+  for (ix i = 0; i < count; i += LANES) {
+    half apart[LANES] = {0};
+    for (ix l = 0; l < smaller(LANES, count - i); l++)
+      apart[l] = *(const half *)(from + (i + l) * stride);
+    *(Floats *)(wide + i) = load_half(apart, LANES).all;
+  }
+}
+
+static ix ceil_div(ix a, ix b) { return (a + b - 1) / b; }
+
+// The size of equal parts of `total` that are no larger than `most`.
+static ix even_part(ix total, ix most) {
+  return total ? ceil_div(total, ceil_div(total, most)) : 1;
+}
+
+// The rows to take next, of those that remain. One or two are quicker alone than in a tile.
+static ix height_of(const struct Microkernel *microkernel, ix remaining) {
+  return remaining > 2 ? smaller(microkernel->rows, remaining) : 1;
+}
+
+static const struct Axes *following(const struct Axes *axes) {
+  return (const struct Axes *)&axes->axis[axes->count];
+}
+
+static ix place(const struct Axes *axes, ix index) {
+  ix offset = 0, last = axes->count - 1;
+  for (ix i = 0; i < last; index /= axes->axis[i++].size)
+    offset += index % axes->axis[i].size * axes->axis[i].stride;
+  return offset + index * axes->axis[last].stride;
+}
+
+// The last row is repeated to fill a tile. The sums of the repeats are never read.
+static void find_rows(const struct Job *job, struct Block block, const char **rows) {
+  const char *matrix = job->left + place(job->left_batches, block.batch), *row = 0;
+  ix line = job->left_rows->axis[0].size, stride = job->left_rows->axis[0].stride;
+  for (ix i = 0, in_line = 0; i < block.rows + MOST_TILE_ROWS; i++, in_line--) {
+    if (i < block.rows && in_line) {
+      row += stride;
+    } else if (i < block.rows) {
+      row = matrix + place(job->left_rows, block.top + i);
+      in_line = line - (block.top + i) % line;
+    }
+    rows[i] = row;
+  }
+}
+
+// The runs that make up `count` steps of K from `k`. Returns their end.
+static struct Run *find_runs(const struct Job *job, ix k, ix count, struct Run *runs) {
+  const struct DirectGemm *p = job->gemm;
+  for (ix end = k + count, steps; k < end; k += steps, runs++) {
+    steps = smaller(p->run - k % p->run, end - k);
+    runs->first = place(job->left_runs, k / p->run) + k % p->run * p->left_step;
+    runs->end = runs->first + steps * p->left_step;
+  }
+  return runs;
+}
+
+static void pack_panels(const struct Job *job, struct Block block, ix k, ix count) {
+  const struct DirectGemm *p = job->gemm;
+  ix width = job->call->microkernel->width, line = width * job->call->microkernel->accumulator_bytes;
+  const char *matrix = job->right + place(job->right_batches, block.batch);
+  Gather *gather = p->right_bytes == 8 ? gather_u64 : gather_u32;
+  if (p->right_bytes == sizeof(half)) gather = gather_half;
+  char *to = job->packed;
+  for (ix j = 0; j < block.columns; j += width) {
+    // Stale bytes could be subnormal, and so slow.
+    if (block.columns - j < width) __builtin_memset(to, 0, count * line);
+    const char *panel = matrix + (block.left + j) * p->right_column;
+    for (ix i = 0; i < count; i++, to += line)
+      gather(to, panel + place(job->right_k, k + i), smaller(width, block.columns - j),
+             p->right_column);
+  }
+}
+
+// Converts a tile's rows, each into one run.
+static void widen_rows(const struct Job *job, const char *const *rows, const struct Run *runs,
+                       const struct Run *end, const char **widened) {
+  for (ix i = 0; i < job->call->microkernel->rows; i++) {
+    float *to = (float *)job->widened + i * WIDENED_LINE;
+    widened[i] = (const char *)to;
+    for (const struct Run *run = runs; run < end; run++) {
+      ix count = (run->end - run->first) / (ix)sizeof(half);
+      gather_half(to, rows[i] + run->first, count, sizeof(half));
+      to += count;
+    }
+  }
+}
+
+// `count` steps of K from `k`. A tile's rows stay in the first cache while they meet each
+// panel, and the panels stay in the second.
+static void multiply_slab(const struct Job *job, struct Block block, const char *const *all_rows,
+                          ix k, ix count) {
+  const struct DirectGemm *p = job->gemm;
+  const struct Call *call = job->call;
+  const struct Microkernel microkernel = *call->microkernel;
+  struct Run found[MOST_BLOCK_K], whole = {0, count * microkernel.accumulator_bytes};
+  const struct Run *found_end = find_runs(job, k, count, found);
+  int is_last = k + count == p->k;
+
+  ix line = microkernel.width * microkernel.weight_bytes, panel_bytes = count * line, to_next = 0;
+  const char *panels = job->packed;
+  if (p->right_bytes) {
+    pack_panels(job, block, k, count);
+  } else {
+    ix across = ceil_div(p->n, microkernel.width);
+    panel_bytes = p->k * line;
+    panels = job->right + (block.batch * across + block.left / microkernel.width) * panel_bytes + k * line;
+    to_next = is_last ? (p->block_columns / microkernel.width * p->k - k) * line : count * line;
+  }
+
+  ix stride = p->block_columns * microkernel.accumulator_bytes;
+  for (ix i = 0, fetched = 0, height; i < block.rows; i += height, fetched += count * CACHE_LINE) {
+    height = height_of(&microkernel, block.rows - i);
+    Multiply *multiply = height == 1 ? microkernel.multiply_row : microkernel.multiply;
+    const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS], *panel = panels;
+    const struct Run *runs = found, *end = found_end;
+    if (p->left_is_half) {
+      widen_rows(job, rows, runs, end, widened);
+      // A run is never empty.
+      rows = widened, runs = &whole, end = runs + (count > 0);
+    }
+    // The first tiles of a slab fetch the weights of the next.
+    ix ahead = fetched < count * line ? to_next + fetched : 0;
+    char *sums = job->sums + (count == p->k ? 0 : i * stride);
+    for (ix j = 0; j < block.columns; j += microkernel.width, panel += panel_bytes)
+      multiply(runs, end, rows, panel, sums + j * microkernel.accumulator_bytes, stride, k > 0, panel + ahead);
+    if (is_last)
+      call->epilogue(call->arguments, block.batch, block.top + i, height, block.left, block.columns,
+                   sums, p->block_columns);
+  }
+}
+
+// The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
+// The workspace holds a tile's converted rows, a block's sums and a slab of panels.
+static void run_directly(const struct Call *call, ix first, ix end, char *workspace) {
+  const struct DirectGemm *p = (const struct DirectGemm *)call->gemm;
+  const struct Microkernel *microkernel = call->microkernel;
+  struct Job job = {.gemm = p, .call = call};
+  job.left = (const char *)call->left + p->left_start;
+  job.right = (const char *)call->right + p->right_start;
+  job.left_batches = (const struct Axes *)p->axes;
+  job.left_rows = following(job.left_batches);
+  job.left_runs = following(job.left_rows);
+  job.right_batches = following(job.left_runs);
+  job.right_k = following(job.right_batches);
+  job.widened = workspace;
+  job.sums = job.widened + MOST_TILE_ROWS * WIDENED_LINE * sizeof(float);
+  job.packed = job.sums + MOST_BLOCK_TILES * microkernel->rows * p->block_columns * microkernel->accumulator_bytes;
+
+  ix tiles = ceil_div(p->m, microkernel->rows), across = ceil_div(p->n, p->block_columns);
+  ix block_tiles = even_part(tiles, MOST_BLOCK_TILES);
+  ix block_k = even_part(p->k, MOST_BLOCK_K);
+  ix stop = smaller(end * p->pieces_in_task, p->batches * tiles * across);
+  for (ix piece = first * p->pieces_in_task, taken; piece < stop; piece += taken) {
+    ix in_batch = piece % (tiles * across);
+    ix above = in_batch / (block_tiles * across) * block_tiles;
+    ix down = smaller(block_tiles, tiles - above), in_band = in_batch - above * across;
+    taken = smaller(down - in_band % down, stop - piece);
+    struct Block block = {.batch = piece / (tiles * across),
+                          .top = (above + in_band % down) * microkernel->rows,
+                          .left = in_band / down * p->block_columns};
+    block.rows = smaller(taken * microkernel->rows, p->m - block.top);
+    block.columns = smaller(p->block_columns, p->n - block.left);
+    const char *rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
+    find_rows(&job, block, rows);
+    for (ix k = 0; k < p->k || k == 0; k += block_k)
+      multiply_slab(&job, block, rows, k, smaller(block_k, p->k - k));
+  }
+}
+
+#include "cpu/winograd.h"
+
+void farm_product(const struct Call *call, ix first, ix end, char *workspace) {
+  if (call->gemm[0] == WINOGRAD)
+    run_winograd(call, first, end, (float *)workspace);
+  else
+    run_directly(call, first, end, workspace);
+}

@@ -1,0 +1,66 @@
+// What a matmul or a convolution kernel hands to `cpu/gemm.c`, which does the rest.
+#ifndef KERNELS_CPU_GEMM_H
+#define KERNELS_CPU_GEMM_H
+
+// The generator writes the two descriptions below as words, and sizes the workspace by the limits.
+// Each kernel asserts that its generator and this file agree on them.
+enum { DIRECT, WINOGRAD };
+enum { MOST_TILE_ROWS = 8, MOST_BLOCK_TILES = 40, MOST_BLOCK_K = 512 };
+enum { WIDENED_LINE = MOST_BLOCK_K + 16 };
+
+struct DirectGemm {
+  ix method;
+  ix batches, m, n, k;
+  // A piece is one tile's rows by a block's columns. Neighbouring pieces are done together.
+  ix block_columns, pieces_in_task;
+  // The left operand's K is contiguous for `run` steps at a time.
+  ix left_start, left_step, run, left_is_half;
+  // A constant right operand has no `right_bytes`, and is [batch][panel][K][column in panel].
+  ix right_start, right_column, right_bytes;
+  // `Axes`: the left operand's batches, rows and runs, and the right one's batches and K.
+  ix axes[];
+};
+
+enum { POINTS = 16, MOST_BAND = 64, MOST_STRIP = 8 };
+
+// The height and the width are the output's. The input is dense, with channels last, and 2 larger.
+// The weights are [panel][point][channel][column in the panel].
+struct WinogradConv {
+  ix method;
+  ix images, height, width, channels, columns;
+  // A task is one of `bands` equal runs of patches, by a block's columns.
+  ix bands, block_columns, left_is_half;
+};
+
+// A part of a row, in bytes from its start.
+struct Run {
+  ix first, end;
+};
+
+// Adds to `sums`, or starts them. Meanwhile it prefetches a cache line from `ahead` for each step.
+typedef void Multiply(const struct Run *runs, const struct Run *end, const char *const *rows,
+                      const void *panel, void *sums, ix stride, int adds, const char *ahead);
+
+struct Microkernel {
+  ix rows, width, accumulator_bytes, weight_bytes;
+  Multiply *multiply, *multiply_row;
+};
+
+// The epilogue, on `count` by `width` sums. This `stride` is in elements.
+typedef void Epilogue(const i64 *arguments, ix batch, ix top, ix count, ix left, ix width,
+                    const void *sums, ix stride);
+
+struct Call {
+  const struct Microkernel *microkernel;
+  Epilogue *epilogue;
+  // The kernel's arguments, and the description of the product at their end.
+  const i64 *arguments, *gemm;
+  const void *left, *right;
+};
+
+typedef void RunProduct(const struct Call *call, ix first, ix end, char *workspace);
+
+// The loader sets it to `farm_product`. Saved programs hold both names, so neither may change.
+RunProduct *run_product __attribute__((weak));
+
+#endif

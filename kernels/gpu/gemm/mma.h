@@ -1,0 +1,101 @@
+// The MMA layer: holds an M x N tile of accumulators, and adds products of shared tiles to it.
+//
+// Every class of this layer has the same members:
+//   THREADS              how many threads hold the tile together
+//   ASYNCHRONOUS         whether `multiply_add` returns before its products are done
+//   fence_tiles()        makes the thread's writes to shared memory visible to the instruction
+//   multiply_add<K>()    adds the products over K elements, from `first` on
+//   wait<PENDING>()      waits until at most PENDING calls of `multiply_add` are unfinished
+//   store()              writes the accumulators to a row-major matrix
+#pragma once
+
+#include "gpu/gemm/shared_tile.h"
+
+template <class T> struct AccumulatorOf {
+  typedef T Type;
+};
+template <> struct AccumulatorOf<half> {
+  typedef float Type;
+};
+
+template <class T> DEVICE T widen(T x) { return x; }
+DEVICE float widen(half x) { return half_to_float(x); }
+
+struct SynchronousMma {
+  static constexpr int THREADS = WAVE;
+  static constexpr bool ASYNCHRONOUS = false;
+  static DEVICE void fence_tiles() {}
+  template <int PENDING> DEVICE void wait() {}
+};
+
+// A warp on the matrix cores: the architecture's 16 x 16 MMA atom, repeated along M and N.
+template <class T, int M, int N> struct WarpMma : SynchronousMma {
+  typedef MatrixCore<T> Atom;
+  static constexpr int ATOMS_M = M / 16, ATOMS_N = N / 16;
+  typename Atom::C accumulators[ATOMS_M][ATOMS_N] = {};
+
+  template <int K, class Tile> DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
+    UNROLL for (int step = 0; step < K; step += Atom::K) {
+      int k = first + step;
+      typename Atom::B b[ATOMS_N];
+      UNROLL for (int j = 0; j < ATOMS_N; j++) {
+        auto at = [&](int row, int c) { return b_tile.from_row(j * 16).at(row, k + c); };
+        b[j] = Atom::load_b(at, lane);
+      }
+      UNROLL for (int i = 0; i < ATOMS_M; i++) {
+        auto at = [&](int row, int c) { return a_tile.from_row(i * 16).at(row, k + c); };
+        typename Atom::A a = Atom::load_a(at, lane);
+        UNROLL for (int j = 0; j < ATOMS_N; j++) Atom::multiply_add(accumulators[i][j], a, b[j]);
+      }
+    }
+  }
+
+  // For a tile of 16 rows, where lane r has the factor of row r.
+  DEVICE void scale_rows(float factor, int lane) {
+    UNROLL for (int e = 0; e < Atom::COUNT; e++) {
+      float mine = shuffle(factor, Atom::row(lane, e));
+      UNROLL for (int j = 0; j < ATOMS_N; j++) accumulators[0][j].v[e] *= mine;
+    }
+  }
+
+  DEVICE void store(float* to, int stride, int lane) const {
+    UNROLL for (int i = 0; i < ATOMS_M; i++)
+      UNROLL for (int j = 0; j < ATOMS_N; j++)
+        UNROLL for (int e = 0; e < Atom::COUNT; e++) {
+          int row = i * 16 + Atom::row(lane, e), column = j * 16 + Atom::column(lane, e);
+          to[row * stride + column] = accumulators[i][j].v[e];
+        }
+  }
+};
+
+// A warp with ordinary multiply-adds, for the types and the cards that have no matrix cores. Eight
+// lanes lie side by side along N, so that each load of a chunk is free of bank conflicts.
+template <class T, int M, int N> struct SimtMma : SynchronousMma {
+  typedef typename AccumulatorOf<T>::Type Accumulator;
+  static constexpr int STEP = 16 / sizeof(T), LANES_M = WAVE / 8;
+  static constexpr int THREAD_M = M / LANES_M, THREAD_N = N / 8;
+  Accumulator accumulators[THREAD_M][THREAD_N] = {};
+
+  template <int K, class Tile> DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
+    // With many accumulators one step hides its own loads, and unrolling only slows the build.
+    constexpr int UNROLLED_STEPS = THREAD_M * THREAD_N >= 64 ? 1 : 2;
+    _Pragma("unroll UNROLLED_STEPS") for (int k = first; k < first + K; k += STEP) {
+      Pack<T, STEP> b[THREAD_N];
+      UNROLL for (int j = 0; j < THREAD_N; j++)
+        b[j] = load_pack<STEP>(b_tile.at(lane % 8, k, j * 8));
+      UNROLL for (int i = 0; i < THREAD_M; i++) {
+        Pack<T, STEP> a = load_pack<STEP>(a_tile.at(lane / 8, k, i * LANES_M));
+        UNROLL for (int e = 0; e < STEP; e++)
+          UNROLL for (int j = 0; j < THREAD_N; j++)
+            accumulators[i][j] += widen(a.v[e]) * widen(b[j].v[e]);
+      }
+    }
+  }
+
+  DEVICE void store(Accumulator* to, int stride, int lane) const {
+    to += lane / 8 * stride + lane % 8;
+    UNROLL for (int i = 0; i < THREAD_M; i++)
+      UNROLL for (int j = 0; j < THREAD_N; j++)
+        to[i * LANES_M * stride + j * 8] = accumulators[i][j];
+  }
+};
