@@ -1,7 +1,8 @@
 """The implementations that compute references."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -72,10 +73,14 @@ def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int |
         return dict(zip(names, session.run(list(names), feed), strict=True))
 
 
-def peaks(model: Model, feed: Feed, threads: int | None) -> dict[str, float]:
-    """The largest magnitude of each fp32 weight and computed value of the main graph."""
+def peaks(
+    model: Model, feed: Feed, threads: int | None
+) -> tuple[onnx.GraphProto, dict[str, float]]:
+    """The graph that runs on `feed`, and the largest magnitude of each fp32 value in it."""
     with _refusals():
-        proto, types = _load(model), _element_types(model, threads)
+        proto, types = _inlined(_load(model)), _element_types(model, threads)
+        with suppress(Refused):  # Two branches may use one name, which one graph cannot.
+            proto = _with_taken_branches(model, proto, feed, threads)
         values = [name for node in proto.graph.node for name in node.output]
         values += [tensor.name for tensor in proto.graph.initializer]
         peak_of = {n: f"farm.peak.{n}" for n in values if types.get(n) == TensorProto.FLOAT}
@@ -84,7 +89,33 @@ def peaks(model: Model, feed: Feed, threads: int | None) -> dict[str, float]:
             proto.graph.node.append(helper.make_node("ReduceMax", [f"{peak}.abs"], [peak]))
         names = list(peak_of.values())
         found = _session(model, threads, _with_outputs(proto, names)).run(names, feed)
-        return {name: float(np.max(p, initial=0)) for name, p in zip(peak_of, found, strict=False)}
+    largest = (float(np.max(peak, initial=0)) for peak in found)
+    return proto.graph, dict(zip(peak_of, largest, strict=False))
+
+
+def _with_taken_branches(
+    model: Model, proto: onnx.ModelProto, feed: Feed, threads: int | None
+) -> onnx.ModelProto:
+    """A copy in which each If is replaced by the branch that it takes on `feed`."""
+    if not (names := sorted({node.input[0] for node in proto.graph.node if node.op_type == "If"})):
+        return proto
+    with _refusals():
+        values = _session(model, threads, _with_outputs(proto, names)).run(names, feed)
+    conditions, flat = dict(zip(names, values, strict=True)), copy.deepcopy(proto)
+    del flat.graph.node[:]
+    for node in proto.graph.node:
+        if node.op_type != "If":
+            flat.graph.node.append(node)
+            continue
+        taken = "then_branch" if conditions[node.input[0]].item() else "else_branch"
+        branch = helper.get_node_attr_value(node, taken)
+        flat.graph.initializer.extend(branch.initializer)
+        flat.graph.node.extend(branch.node)
+        for port, name in zip(branch.output, node.output, strict=True):
+            flat.graph.node.append(helper.make_node("Identity", [port.name], [name]))
+    with _refusals():
+        _session(model, threads, flat)
+    return _with_taken_branches(model, flat, feed, threads)
 
 
 def _by_name(model: Model, call: Callable[[Feed], Sequence[Any]]) -> Run:

@@ -34,10 +34,10 @@ def first_overflow(
     `non_finite`, result. A mask, which a huge constant such as -1e9 makes large, does not count.
     """
     try:
-        large = {name: p for name, p in peaks(model, feed, threads).items() if p > FP16_MAX}
+        graph, magnitudes = peaks(model, feed, threads)
     except Refused:
         return None
-    graph = model.skeleton.graph
+    large = {name: peak for name, peak in magnitudes.items() if peak > FP16_MAX}
     constants = {tensor.name for tensor in graph.initializer}
     constants |= {n.output[0] for n in graph.node if n.op_type in {"Constant", "ConstantOfShape"}}
     masks = constants & large.keys()

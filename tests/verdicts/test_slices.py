@@ -164,6 +164,16 @@ def test_the_first_node_to_overflow_fp16_is_named_and_a_mask_is_not(expect):
     assert "Run this model at fp32" in verdict.message
 
 
+@pytest.mark.parametrize(("flag", "node"), [(True, "up"), (False, "down")])
+def test_an_overflow_is_found_in_the_branch_that_was_taken(expect, flag, node):
+    graph = """(float[8, 32] x) => (float[8, 5] y) { y = If(flag) <
+        then_branch = a () => (float[8, 5] p) { [up] h = Mul(x, k) p = MatMul(h, w) },
+        else_branch = b () => (float[8, 5] q) { [down] g = Div(x, r) q = MatMul(g, w) }> }"""
+    constants = {"flag": np.array(flag), "k": np.float32(6e4), "r": np.float32(1e-5), "w": W / 100}
+    expectation = expect(graph, weights(8, 32), **constants)
+    assert judged(expectation, np.full((8, 5), np.inf, np.float32), "fp16").node == node
+
+
 @pytest.mark.parametrize(
     ("node", "exact"),
     [("ReduceSum(x)", 100_000), ("ReduceL2(x)", 100), ("GlobalAveragePool(x)", 0.1)],
