@@ -2,7 +2,8 @@
 
 python benchmarks/history_cost.py FOLDER [--nights 365] [--models 2325]
 
-The database is made in FOLDER once, and the page is left there.
+The database is made in FOLDER once. The page, the site and a picture of it are left there. The
+site's views are timed in Chromium, so run this from the root of the checkout.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -21,9 +23,11 @@ import numpy as np
 
 from farm.store import Run, RunState, Store
 from reports.signatures import signature_key
+from tests.reports import browser
 
 FAMILIES = ["resnet", "efficientnet", "vit", "swin", "convnext", "bert", "densenet", "regnet"]
 OPERATORS = ["DeformConv", "GridSample", "STFT", "Einsum", "RoiAlign", "Unique"]
+_NOW = "return performance.now()"
 COLUMNS = (
     "run_id, model, target, precision, engine, hardware, cores, reference, shapes, model_sha256, "
     "source, code_hash, program_size, recompiles, spills, "
@@ -113,6 +117,26 @@ def measure(arguments, repeats=3):
     return np.min(samples, axis=0)
 
 
+def time_views(index, run):
+    """The best of three loads of each view in a fresh page, and a picture of the overview."""
+    views = {
+        "overview": {},
+        "a search": {"models.search": "resnet_1"},
+        "a run": {"view": "run", "name": run},
+        "a model": {"view": "model", "name": "resnet_0_Opset17"},
+    }
+    with tempfile.TemporaryDirectory() as profile, browser.start(profile) as driver:
+        reader = browser.Reader(driver, index.absolute().as_uri())
+        for name, state in views.items():
+            seconds = []
+            for _ in range(3):
+                driver.get("about:blank")
+                seconds.append(reader.open(**state).driver.execute_script(_NOW) / 1e3)
+            print(f"the site: {name:<22}{min(seconds):>8.2f}")
+        reader.open(**{"models.show": "worse", "models.sort": "findings"})
+        driver.save_screenshot(index.parent.with_suffix(".png"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
@@ -132,6 +156,13 @@ def main():
         wall, processor, megabytes = measure([*command.split(), *output])
         print(f"{command:<32}{wall:>8.2f}{processor:>8.2f}{megabytes:>6.0f}")
     print(f"{page}: {page.stat().st_size / 1e6:.1f} MB")
+
+    site = options.folder / "site"
+    publish = ["publish", str(site), "--since", "7d", "--repo-url", "https://example.com/compiler"]
+    wall, processor, megabytes = measure(publish, repeats=1)
+    print(f"{'publish --since 7d':<32}{wall:>8.2f}{processor:>8.2f}{megabytes:>6.0f}")
+    print(f"{site}: {sum(path.stat().st_size for path in site.rglob('*.*')) / 1e6:.0f} MB")
+    time_views(site / "index.html", f"nightly-{options.nights}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from farm.text import one_line
 COMMANDS = {
     "sweep": ("sweep:sweep", "Compile, check and time models, and store the results."),
     "report": ("report:report", "Tell what got worse, and what got better."),
+    "publish": ("publish:publish", "Write the history as a static site."),
     "triage": ("triage:triage", "Group failures by cause, the most rewarding fix first."),
     "show": ("show:show", "Print one model's history."),
     "compare": ("compare:compare", "Set two runs or engines side by side."),

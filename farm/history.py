@@ -18,7 +18,16 @@ from reports.branches import Branches
 from reports.findings import Change, Run
 from reports.formats.document import counted
 from reports.known import KnownFailures
-from reports.rows import COLUMNS, FAMILY, Filter, Series, current_rows, prepare, records
+from reports.rows import (
+    COLUMNS,
+    ENVIRONMENT,
+    FAMILY,
+    Filter,
+    Series,
+    current_rows,
+    prepare,
+    records,
+)
 from reports.triage import Group, Past, group_failures
 from reports.when import WhenError, Window, choose_window, find_runs, is_time
 
@@ -32,7 +41,12 @@ _STILL_CURRENT = timedelta(days=7)
 """How long the last run of another engine, target or set of models stays in a plain report."""
 
 _OF_BASELINE = [name for name in COLUMNS if name not in ("source", "weak_reference")]
+_OF_SITE = [n for n in _OF_BASELINE if n not in (*ENVIRONMENT, "code_hash", "latency_min_ms")]
 _EVERYTHING = Filter()
+
+_ACTIVE = timedelta(days=30)
+"""How long after its last run a branch keeps its overview in the site."""
+_MOST_BRANCHES = 20
 
 
 @contextmanager
@@ -105,6 +119,18 @@ class History:
         current = current_rows(frame[frame["inside"]])
         known = self._known()
         return window, group_failures(frame, current, known, self._past(frame, known, window))
+
+    def everything(self, only: Filter) -> pd.DataFrame:
+        """The prepared rows of all runs, with the columns that the site shows."""
+        frame = prepare(self._store.frame(_OF_SITE))
+        return frame if only == _EVERYTHING else frame[only.matches(frame)].reset_index(drop=True)
+
+    def active_branches(self, first: str | None) -> list[str | None]:
+        """`first` if it is given, then the main branch, then those that were swept lately."""
+        recent = [run for run in self.runs if self.runs[-1].started - run.started <= _ACTIVE]
+        names = [self._branch(first, Window([], [], "")), self._branches.main]
+        names += map(self._branches.of, reversed(recent))
+        return list(dict.fromkeys(names))[:_MOST_BRANCHES]
 
     def statuses(self, window: Window, only: Filter) -> Counter[str]:
         """How many of the window's results have each status."""

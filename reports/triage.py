@@ -124,11 +124,17 @@ def last_worked(working: pd.DataFrame, past: Past) -> dict[Series, datetime]:
 
 
 def reproduce_command(row: Row) -> str:
+    own = row["engine"] in (None, "compiler")
+    early = row["stage"] in ("parse", "optimize", "codegen")
+    return command_for(row, "compile" if own and early else "verify")
+
+
+def command_for(row: Row, verb: str, *flags: str) -> str:
+    """A command of the farm on the row's job."""
     model = row["source"] or row["model"]
-    verb = "compile" if row["stage"] in ("parse", "optimize", "codegen") else "verify"
-    options = ["--target", row["target"], "--precision", row["precision"]]
+    options = ["--target", row["target"], "--precision", row["precision"], *flags]
     if row["engine"] not in (None, "compiler"):
-        verb, options = "verify", [*options, "--engine", row["engine"]]
+        options += ["--engine", row["engine"]]
     words = [*options, "--", model] if model.startswith("-") else [model, *options]
     return shlex.join(["farm", verb, *words])
 

@@ -54,6 +54,7 @@ def report(
         bool,
         typer.Option("--fail-on-missing", help="Exit with 1 if a job has no verdict, or none ran."),
     ] = False,
+    repo_url: reporting.RepositoryUrl = None,
     db: Database = None,
 ) -> None:
     """Tell what got worse since WHEN and still is, and what got better.
@@ -69,7 +70,7 @@ def report(
     if kinds:
         found = _of_kinds(found, kinds)
     results = since is None or not (found.compared or found.new or found.missing)
-    reporting.emit(_render(found, form or _format_of(output), results), output)
+    reporting.emit(_render(found, form or _format_of(output), results, repo_url), output)
     if fail_on_regression and found.regressions:
         raise GateFailed(f"{counted(len(found.regressions), 'regression')} {found.window.label}")
     if fail_on_missing and found.missing:
@@ -90,7 +91,9 @@ def _format_of(output: Path | None) -> Format:
     return endings.get(output.suffix.lower() if output else "", Format.TEXT)
 
 
-def _render(found: Report, form: Format, results: bool) -> str | list[Section]:
+def _render(
+    found: Report, form: Format, results: bool, repo_url: str | None
+) -> str | list[Section]:
     match form:
         case Format.TEXT:
             return report_sections(found, results=results)
@@ -99,7 +102,8 @@ def _render(found: Report, form: Format, results: bool) -> str | list[Section]:
         case Format.HTML:
             from reports.formats import page  # Jinja is slow to import.
 
-            return page.render(found)
+            runs = [*found.window.before, *found.window.inside]
+            return page.render(found, reporting.repository(repo_url, runs))
         case Format.JSON:
             return reporting.as_json(data.report_json(found))
         case Format.CSV:

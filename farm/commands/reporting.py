@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from farm.diagnose.git import git, repository_with
 from farm.errors import UsageError
+from reports.findings import Run
 from reports.formats import terminal
 from reports.formats.document import Section
+from reports.formats.repository import Repository
 from reports.rows import Filter
 
 
@@ -45,6 +49,27 @@ Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
 ]
+RepositoryUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="FARM_REPO_URL",
+        metavar="URL",
+        help="The repository to which HTML links commits. Default: git's remote `origin`.",
+    ),
+]
+
+
+def repository(url: str | None, runs: Sequence[Run]) -> Repository:
+    """By default the remote of the farm's checkout if that has the last commit, else git's here."""
+    if url is not None:
+        if (given := Repository.at(url)).url is None:
+            raise UsageError("--repo-url needs an address such as https://github.com/OWNER/NAME")
+        return given
+    commit = next((run.commit for run in reversed(runs) if run.commit), None)
+    if commit is None or not shutil.which("git"):
+        return Repository()
+    checkout = repository_with(commit, [Path(__file__).parent, Path.cwd()])
+    return Repository.at(git(checkout, "remote", "get-url", "origin").stdout)
 
 
 def listed(values: Sequence[str] | None) -> tuple[str, ...]:

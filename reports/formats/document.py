@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 UNPRINTABLE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -30,6 +31,8 @@ class Section:
     tone: Tone = Tone.PLAIN
     reproduce: str | None = None
     """A shell command, which every format leaves ready to copy."""
+    subjects: Sequence[Any] = ()
+    """The findings that the rows describe, for a format that links to them. None is left out."""
 
 
 def printable(text: str) -> str:

@@ -106,7 +106,7 @@ def changes_section(
         ]
         for change in changes
     ]
-    return Section(f"{title} ({len(rows):,})", notes, header, rows, tone)
+    return Section(f"{title} ({len(rows):,})", notes, header, rows, tone, subjects=changes)
 
 
 def describe(change: Change) -> str:
@@ -196,7 +196,8 @@ def _notices(title: str, notices: Sequence[Notice], label: Labeller) -> Section:
     ]
     notes = [Prose(f"These are the first {len(rows)}; `--format csv` has them all.")]
     notes *= len(notices) > len(rows)
-    return Section(f"{title} ({len(notices):,})", notes, ["model", "job", "status", "detail"], rows)
+    header = ["model", "job", "status", "detail"]
+    return Section(f"{title} ({len(notices):,})", notes, header, rows, subjects=notices)
 
 
 def _causes(groups: Sequence[Group]) -> Section:
@@ -212,7 +213,7 @@ def _causes(groups: Sequence[Group]) -> Section:
     ]
     notes = [Prose("`farm triage` lists each one's models, and a command that reproduces it.")]
     header = ["signature", "models", "stage", "category", "cause"]
-    return Section(f"Causes of failure ({len(groups):,})", notes, header, rows)
+    return Section(f"Causes of failure ({len(groups):,})", notes, header, rows, subjects=groups)
 
 
 RESULT_HEADER = ["status", *(f"{metric.label} {metric.unit}".rstrip() for metric in HEADLINE)]

@@ -1,141 +1,157 @@
-"""A report as one HTML file that needs nothing else."""
+"""Reports for a browser: one HTML file, or a static site.
+
+Both are the same page. The file holds all of its data. The site keeps each model's and each run's
+results in a file of their own, which is loaded when that view is opened.
+"""
 
 import base64
 import hashlib
-import json
-from collections import Counter, defaultdict
+import re
+from collections.abc import Mapping
 from importlib.resources import files
-from itertools import groupby
-from typing import Any
+from pathlib import Path
 
 import jinja2
+import msgspec
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
 from reports.analysis import Report
 from reports.formats.data import Json
-from reports.formats.document import one_line, printable
-from reports.formats.wording import describe, report_sections, short_commit
-from reports.rows import Row, Series, records
+from reports.formats.document import counted, one_line
+from reports.formats.page.content import Content
+from reports.formats.page.findings import shown_rows
+from reports.formats.repository import Repository
+from reports.formats.wording import report_sections
+from reports.metrics import HEADLINE, METRICS
 
-_MOST_POINTS = 180_000
-"""In all plots together: about 4 MB. The series share them, and each keeps its latest."""
+__all__ = ["is_page", "publish", "render"]
 
-_MESSAGE_BUDGET = 1_500_000
-_MOST_ROWS = 200
-_MEASURES = ("latency_ms", "compile_s", "rel_error")
+_STYLES = ["uplot/uPlot.min.css", "page.css"]
+_SCRIPTS = ["elements", "data", "table", "chart", "results", "findings", "views", "router"]
+_INDEX = "data"
+_PART_FILE = re.compile(r"[0-9a-f]{16}\.js")
+_NO_LINKS = Repository()
+
+_FILE_BYTES = 4_000_000
+"""About as much history as the single file holds."""
+_ROW_BYTES = 50
 
 
-def render(report: Report) -> str:
-    assets = files(__name__)
-    style, script, template = (
-        assets.joinpath(name).read_text("utf-8") for name in ("page.css", "page.js", "page.html")
+def render(report: Report, repository: Repository = _NO_LINKS) -> str:
+    """One file that needs nothing else."""
+    parts: dict[str, Json] = {}
+
+    def keep(part: Json) -> str:
+        name = f"part-{len(parts)}"
+        parts[name] = part
+        return name
+
+    history = report.history
+    branch = next(
+        (run.branch for run in [*report.window.before, *report.window.inside][::-1]), None
     )
-    summary, *sections = report_sections(report, results=False)
+    content = Content({branch: report}, history, repository)
+    recent = history["order"].isin(_runs_that_fit(history))
+    kept = recent | history.index.isin(shown_rows(report).index)
+    results = keep(content.results.table(np.flatnonzero(kept), METRICS.values()))
+    abridged = set(history.loc[~kept, "run"])
+    of_run = {run: {"part": results, "abridged": run in abridged} for run in content.numbering.runs}
+    index = content.index(keep, dict.fromkeys(content.models, results), of_run)
+    if abridged:
+        runs = counted(history.loc[recent, "order"].nunique(), "run")
+        index["remark"] = (
+            f"This file has all results of the last {runs}; farm publish has them all."
+        )
+    return _page(report, {_INDEX: index, **parts})
+
+
+def publish(
+    folder: Path,
+    reports: Mapping[str | None, Report],
+    history: pd.DataFrame,
+    repository: Repository = _NO_LINKS,
+) -> None:
+    """Write a site that opens on the first of `reports`, which are by branch.
+
+    A part is named after its content, so browsers may cache it and an unchanged one is not written
+    again. index.html is replaced at once when all parts are there, and the old parts go after it.
+    """
+    data = folder / "data"
+    data.mkdir(parents=True, exist_ok=True)
+    unused = {path for path in data.iterdir() if _PART_FILE.fullmatch(path.name)}
+
+    def keep(part: Json) -> str:
+        encoded = msgspec.json.encode(part)
+        name = hashlib.sha256(encoded).hexdigest()[:16]
+        path = data / f"{name}.js"
+        if not path.exists():
+            _write(path, b'receive("%b",%b);\n' % (name.encode(), encoded))
+        unused.discard(path)
+        return name
+
+    content = Content(reports, history, repository)
+
+    def split(column: str) -> dict[str, np.ndarray]:
+        groups = history.groupby(column, observed=True).indices
+        return {str(name): np.asarray(places) for name, places in groups.items()}
+
+    table = content.results.table
+    of_model = {name: keep(table(rows, METRICS.values())) for name, rows in split("model").items()}
+    of_run = {name: {"part": keep(table(rows, HEADLINE))} for name, rows in split("run").items()}
+    index = content.index(keep, of_model, of_run)
+    _write(folder / "index.html", _page(next(iter(reports.values())), {_INDEX: index}).encode())
+    for path in unused:
+        path.unlink()
+
+
+def is_page(content: bytes) -> bool:
+    """Whether this is a page that `render` or `publish` wrote."""
+    return f'<script id="{_INDEX}" type="application/json">'.encode() in content
+
+
+def _runs_that_fit(history: pd.DataFrame) -> pd.Index:
+    """The `order` of the latest runs. A message that repeats is stored once."""
+    messages = history.sort_values("order")["message"].drop_duplicates(keep="last")
+    sizes = messages.map(len, na_action="ignore").reindex(history.index).fillna(0) + _ROW_BYTES
+    by_run = sizes.groupby(history["order"]).sum()[::-1]
+    return by_run.index[by_run.cumsum() - by_run < _FILE_BYTES]
+
+
+def _write(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def _page(report: Report, parts: Mapping[str, Json]) -> str:
+    def read(name: str) -> str:
+        return files(__name__).joinpath(name).read_text("utf-8")
+
+    own = "\n".join(read(f"scripts/{name}.js") for name in _SCRIPTS)
+    library = f"/*!\n{read('uplot/LICENSE')}\n*/\n{read('uplot/uPlot.iife.min.js')}"
+    script, style = f'"use strict";\n{library}\n{own}', "\n".join(map(read, _STYLES))
+    summary = report_sections(report, results=False)[0]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["line"] = one_line
-    # JSON has "<" only inside strings, where the escape keeps it from ending the script element.
-    data = json.dumps(_data(report), separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
-    return environment.from_string(template).render(
-        summary=summary,
-        sections=sections,
-        most_rows=_MOST_ROWS,
-        data=Markup(data),
+    return environment.from_string(read("page.html")).render(
+        summary={
+            "title": one_line(summary.title),
+            "tone": summary.tone,
+            "notes": [*map(one_line, summary.notes)],
+        },
+        # JSON has "<" only inside strings, where the escape keeps it from ending the element.
+        parts={
+            name: Markup(msgspec.json.encode(part).decode().replace("<", r"\u003c"))
+            for name, part in parts.items()
+        },
         style=Markup(style),
         script=Markup(script),
-        policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
+        # Only the page's own script runs, and the parts that it loads.
+        policy=f"default-src 'none'; img-src data:; style-src {_digest(style)}; "
+        f"script-src {_digest(script)} 'strict-dynamic'",
     )
 
 
 def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-
-
-def _data(report: Report) -> Json:
-    history = report.history
-    runs = records(history.drop_duplicates("order").sort_values("order"))
-    current = records(report.current)
-    categories = Counter(row["category"] or row["status"] for row in current if row["failed"])
-    return {
-        "runs": [
-            [one_line(row["run"]), f"{row['started']:%Y-%m-%d}", short_commit(row["commit"])]
-            for row in runs
-        ],
-        "precisions": sorted({row["precision"] for row in current}, reverse=True),
-        "trend": _trend(history),
-        "categories": categories.most_common(),
-        "models": _models(report, current),
-    }
-
-
-def _trend(history: pd.DataFrame) -> dict[str, list[list[int]]]:
-    """For each precision: the run, the jobs that pass and those that have a verdict.
-
-    Each job counts with its latest verdict, so that a run of a few models makes no cliff. It
-    leaves after the last run that has it.
-    """
-    rows = history[~history["lost"]].sort_values("order", kind="stable")
-    trend = {}
-    for precision, group in rows.groupby("precision", observed=True):
-        good = group["status"].isin(["pass", "compiled"]).astype(int)
-        gained = good - good.groupby(group["family"]).shift(fill_value=0)
-        events = pd.DataFrame({"pass": gained, "jobs": ~group["family"].duplicated()})
-        last = ~group["family"].duplicated(keep="last")
-        leaving = pd.DataFrame({"pass": good * last, "jobs": last}).groupby(group["order"]).sum()
-        totals = events.groupby(group["order"]).sum().cumsum() - leaving.cumsum() + leaving
-        trend[str(precision)] = totals.reset_index().to_numpy().tolist()
-    return trend
-
-
-def _models(report: Report, current: list[Row]) -> list[Json]:
-    plots = _plots(report.history, report.current)
-    changes = defaultdict(list)
-    for change in (*report.regressions, *report.suspects, *report.improvements):
-        tone = "good" if not change.worse else "bad" if change.confirmed else "doubtful"
-        text = f"{change.kind} {describe(change)}, from run {change.first_changed.name}"
-        changes[change.series].append([tone, one_line(text)])
-    longest = min(_MESSAGE_BUDGET // max(sum(bool(row["message"]) for row in current), 1), 2000)
-
-    def job(row: Row) -> Json:
-        message = printable(row["message"] or "")
-        return {
-            "status": row["status"],
-            "category": row["category"],
-            "message": message if len(message) <= longest else message[:longest] + "...",
-            "now": [_rounded(row[name]) for name in _MEASURES],
-            "changes": changes[Series.of(row)],
-            "history": plots.get(row["series"], [[], [], [], [], []]),
-        }
-
-    def place(row: Row) -> tuple[str, ...]:
-        return tuple(row[name] or "" for name in ("model", "target", "hardware", "engine"))
-
-    return [
-        {
-            "name": one_line(model),
-            "setup": [one_line(each) for each in setup],
-            "jobs": {row["precision"]: job(row) for row in rows},
-        }
-        for (model, *setup), rows in groupby(sorted(current, key=place), place)
-    ]
-
-
-def _plots(history: pd.DataFrame, current: pd.DataFrame) -> dict[int, list[list[Any]]]:
-    """For each series: its runs, the ones that failed, and then each of `_MEASURES`."""
-    rows = history[history["series"].isin(current["series"]) & ~history["lost"]]
-    rows = rows.groupby("series").tail(max(_MOST_POINTS // max(len(current), 1), 2))
-    order, failed = rows["order"].to_numpy(), rows["failed"].to_numpy()
-    measures = [np.array([*map(_rounded, rows[name].tolist())], object) for name in _MEASURES]
-    return {
-        int(series): [  # type: ignore[call-overload]
-            order[places].tolist(),
-            order[places][failed[places]].tolist(),
-            *(values[places].tolist() for values in measures),
-        ]
-        for series, places in rows.groupby("series").indices.items()
-    }
-
-
-def _rounded(value: float | None) -> float | None:
-    return float(f"{value:.3g}") if value is not None and abs(value) < np.inf else None
