@@ -1,25 +1,79 @@
 """Writing a step's keys or values into a cache of [batch, head, position, channel]."""
 
+from dataclasses import dataclass
+
 from compiler.frontend.idioms import clip
+from compiler.ir import dims
 from compiler.ir.builder import Builder, Operand
+from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
-from compiler.ir.primitives import Op
+from compiler.ir.primitives import Op, Relation
 
 
-def write_at(
-    b: Builder, cache: Value, new: Value, start: Value, count: Operand | None = None
-) -> Value:
-    """`cache` with the positions of `new`, or the first `count` of them, put in from `start` on.
+@dataclass(frozen=True)
+class Step:
+    """Where the new tokens go. A tensor here is int64, and a scalar or [batch, 1, 1]."""
 
-    `start` and `count` are int64, and either scalars or of the shape [batch, 1, 1].
-    """
-    batch, heads, added, size = new.shape
-    offset = b.sub(b.iota(cache.shape[2], 2, 3), start)
-    is_new = b.apply(
-        Op.AND, b.apply(Op.LE, 0, offset), b.less(offset, added if count is None else count)
+    start: Value
+    """The position of the first."""
+    count: Operand
+    """How many of them are not padding."""
+    total: Dim
+    """No sequence is longer than this after the step."""
+
+
+def _rows(b: Builder, x: Value, rows: Value) -> Value:
+    """For each sequence, the positions of `x` that `rows` [batch, 1, any] names."""
+    batch, heads, length, size = x.shape
+    first = b.mul(b.reshape(b.iota(batch * heads), (batch, heads, 1)), length)
+    rows = b.add(first, clip(b, rows, 0, length - 1))
+    return b.take(b.reshape(x, (batch * heads * length, size)), rows)
+
+
+def write(b: Builder, cache: Value, new: Value, step: Step) -> Value:
+    """`cache` with the new tokens put in."""
+    offset = b.sub(b.iota(cache.shape[2], 2, 3), step.start)
+    is_new = b.apply(Op.AND, b.apply(Op.LE, 0, offset), b.less(offset, step.count))
+    return b.where(
+        b.unsqueeze(is_new, 3), new if new.shape[2] == 1 else _rows(b, new, offset), cache
     )
-    if added != 1:
-        first = b.mul(b.reshape(b.iota(batch * heads), (batch, heads, 1)), added)
-        rows = b.add(first, clip(b, offset, 0, added - 1))
-        new = b.take(b.reshape(new, (batch * heads * added, size)), rows)
-    return b.where(b.unsqueeze(is_new, 3), new, cache)
+
+
+def grow(b: Builder, past: Value, new: Value, step: Step) -> Value:
+    """`write`, into a cache that is first made long enough. It is zero after a sequence's end."""
+    held = past.shape[2]
+    past = b.pad(past, (0, 0, 0, 0), (0, 0, dims.maximum(step.total, held) - held, 0))
+    is_old = b.less(b.iota(past.shape[2], 2, 3), step.start)
+    return write(b, b.where(b.unsqueeze(is_old, 3), past, 0), new, step)
+
+
+def slide(
+    b: Builder, past: Value, new: Value, step: Step, window: int
+) -> tuple[Value, Value, Value]:
+    """For a cache of fixed capacity, which holds the latest positions from its first row on.
+
+    When it is full, all but the last `window` are evicted at once. The results are the present
+    cache, the past one followed by the new tokens, and the position of each row of that. A row
+    that holds nothing has a position after the end of every sequence.
+    """
+    capacity = past.shape[2]
+    b.require(window, Relation.AT_MOST, capacity, "the cache is smaller than its window")
+    at_once = dims.maximum(capacity - window + 1, 1)
+
+    def evicted(length: Value) -> Value:
+        excess = b.maximum(b.sub(length, capacity), 0)
+        return b.mul(b.div(b.add(excess, at_once - 1), at_once), at_once)
+
+    row, end = b.iota(capacity, 2, 3), b.add(step.start, step.count)
+    before, after = b.add(row, evicted(step.start)), b.add(row, evicted(end))
+    is_held = b.less(before, step.start)
+    joined = b.concat([b.where(b.unsqueeze(is_held, 3), past, 0), new], 2)
+    added = b.add(step.start, b.iota(new.shape[2], 2, 3))
+    places = b.concat([b.where(is_held, before, step.total), added], 2)
+    source = b.where(
+        b.less(after, step.start),
+        b.sub(after, evicted(step.start)),
+        b.add(b.sub(after, step.start), capacity),
+    )
+    present = b.where(b.unsqueeze(b.less(after, end), 3), _rows(b, joined, source), past)
+    return present, joined, places

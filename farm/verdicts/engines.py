@@ -14,6 +14,7 @@ from farm.verdicts.old_opsets import is_old, upgraded
 from farm.verdicts.records import Outputs, Reference
 from farm.verdicts.rounding import add_rounding, declared_types
 from farm.verdicts.saturation import may_saturate, with_unsigned_weights
+from farm.verdicts.zero_points import has_ignored_zero_points, with_float_zero_points
 from model_zoo import Feed, Model, pinned_shapes
 from model_zoo.external import load_with_weights
 from model_zoo.model import declared_dtype
@@ -191,9 +192,10 @@ def _session(model: Model, threads: int | None, changed: onnx.ModelProto | None 
     # A few runs don't repay a second, packed copy of the weights.
     options.add_session_config_entry("session.disable_prepacking", "1")
     source: str | bytes = str(model.path)
-    saturates = may_saturate(model.skeleton)
-    if saturates or is_old(model.skeleton) or changed is not None:
+    saturates, ignores = may_saturate(model.skeleton), has_ignored_zero_points(model.skeleton)
+    if saturates or ignores or is_old(model.skeleton) or changed is not None:
         proto = _load(model) if changed is None else changed
+        proto = with_float_zero_points(proto) if ignores else proto
         source = (with_unsigned_weights(proto) if saturates else proto).SerializeToString()
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(model.path.parent))

@@ -9,8 +9,9 @@ from model_zoo import Model
 from model_zoo.model import declared_shape
 from model_zoo.skeleton import all_nodes, subgraphs
 
-# DequantizeLinear alone only unpacks weights: no activation is rounded, so nothing is amplified.
-_QUANTISING = re.compile(r"Quantize|QLinear|Integer|^QGemm$|^QAttention$")
+# DequantizeLinear alone and GatherBlockQuantized only unpack weights. No activation is rounded, so
+# nothing is amplified.
+_QUANTISING = re.compile(r"Quantize(?!d)|QLinear|Integer|^QGemm$|^QAttention$")
 _RANDOM = re.compile(r"^Random|^Bernoulli$|^Multinomial$")
 _ORDER_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 

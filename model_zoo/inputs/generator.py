@@ -11,7 +11,13 @@ from numpy.random import Generator
 from model_zoo.errors import FetchError, HintError
 from model_zoo.inputs.hints import InputHints
 from model_zoo.inputs.patterns import STYLES, Style, draw
-from model_zoo.inputs.shapes import DETECTOR_SIZES, LAST_RESORTS, PROPOSALS, ShapePlanner, Sizes
+from model_zoo.inputs.shapes import (
+    DETECTOR_SIZES,
+    LAST_RESORTS,
+    PROPOSALS,
+    ShapePlanner,
+    Sizes,
+)
 from model_zoo.inputs.uses import Uses
 from model_zoo.model import Array, Feed, Model, declared_dtype, declared_shape, fits
 from model_zoo.refs import Shape
@@ -37,6 +43,7 @@ class InputGenerator:
         self._ports = self._hints.ports(model)
         self._uses = Uses(model.skeleton)
         self._planner = ShapePlanner(self._ports.values(), self._uses)
+        self._proposals = self._planner.proposals
         self._bounds: dict[str, dict[str, int]] = {}
         self._known = {
             name: shape
@@ -56,13 +63,13 @@ class InputGenerator:
     def proposed_shapes(self) -> list[dict[str, Shape]]:
         """Different shapes to try, the likeliest first. A static model has one."""
         takes_size = any(_IMAGE_SIZE.search(name.lower()) for name in self._ports)
-        first = self._propose(DETECTOR_SIZES if takes_size else PROPOSALS[0], self._known)
-        return _distinct([first, *self._around(first, (*PROPOSALS, *LAST_RESORTS))])
+        first = self._propose(DETECTOR_SIZES if takes_size else self._proposals[0], self._known)
+        return _distinct([first, *self._around(first, (*self._proposals, *LAST_RESORTS))])
 
     def further_shapes(self, working: Shapes) -> list[dict[str, Shape]]:
         """Other shapes to try once one is known to work."""
         near = [dict(working) | varied for varied in self._planner.varied(self._open(working))]
-        return _distinct([dict(working), *self._around(working, PROPOSALS), *near])[1:]
+        return _distinct([dict(working), *self._around(working, self._proposals), *near])[1:]
 
     def feed(self, shapes: Shapes, style: Style, seed: int = 0) -> Feed:
         feed: Feed = {}
@@ -141,7 +148,10 @@ class InputGenerator:
             else:
                 values = low + (high - low) * draw(style.pattern, shape, rng)
         else:
-            values = _by_convention(name.lower(), dtype, shape, shapes)
+            call = self._planner.decoder_call(shapes)
+            values = call.value(name, shape, self._uses) if call else None
+            if values is None:
+                values = _by_convention(name.lower(), dtype, shape, shapes)
         if values is None:
             values = self._by_use(name, dtype, shapes, style, rng)
         return np.array(values, dtype, order="C")

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import onnx
 
+from model_zoo.inputs.decoders import DecoderCall
 from model_zoo.inputs.uses import Uses
 from model_zoo.model import declared_shape
 from model_zoo.refs import Shape
@@ -61,6 +62,14 @@ PROPOSALS = (
     Sizes(1, 640, 640, 576, 0),
 )
 
+# For a model with a key-value cache: a prompt, a decoding step, and a second prompt.
+_DECODER_PROPOSALS = (
+    Sizes(1, 224, 224, 24, 0),
+    Sizes(2, 224, 224, 1, 19),
+    Sizes(1, 224, 224, 5, 7),
+    Sizes(1, 224, 224, 1, 19),
+)
+
 # All axes equal. A reference may run these although they shrink inner tensors to nothing.
 LAST_RESORTS = (Sizes(4, 4, 4, 4, 4), Sizes(1, 1, 1, 1, 1))
 
@@ -79,10 +88,45 @@ class ShapePlanner:
             port.name: _axes(declared_shape(port.type), *uses.weight_sizes(port.name))
             for port in ports
         }
+        self._window = uses.cache_window()
+        self._has_cache = any(map(uses.is_cache, self._inputs))
+        for name, axes in self._inputs.items():
+            if len(axes) >= 4 and uses.is_cache(name) and isinstance(past := axes[-2], _Open):
+                axes[-2] = _Open(Axis.PAST, past.name)
         if all(map(_is_narrow_table, self._inputs.values())):
             # A batch of one would be a handful of numbers, and test nothing.
             for axes in self._inputs.values():
                 axes[:] = [a if isinstance(a, int) else _Open(Axis.LENGTH, a.name) for a in axes]
+
+    @property
+    def is_decoder(self) -> bool:
+        axes = (axis for each in self._inputs.values() for axis in each)
+        return self._has_cache or any(isinstance(a, _Open) and a.kind is Axis.PAST for a in axes)
+
+    @property
+    def proposals(self) -> tuple[Sizes, ...]:
+        """The likeliest first. A cache that is a sliding window is always full, even in a padded
+        sequence, because ONNX Runtime leaves the rest of one uninitialised."""
+        calls = (replace(each, past=each.past + 2 * self._window) for each in _DECODER_PROPOSALS)
+        return (*calls, *PROPOSALS) if self.is_decoder else PROPOSALS
+
+    def decoder_call(self, shapes: Mapping[str, Shape]) -> DecoderCall | None:
+        """What these shapes ask of a decoder, whose tokens are its first input of 2 or 3 axes."""
+        sizes: dict[Axis, int] = {}
+        for name, axes in self._inputs.items():
+            for axis, size in zip(axes, shapes[name], strict=False):
+                if isinstance(axis, _Open):
+                    sizes.setdefault(axis.kind, size)
+        tokens = next((shapes[name] for name in self._inputs if len(shapes[name]) in (2, 3)), None)
+        if (
+            tokens is None
+            or not self.is_decoder
+            or sizes.keys().isdisjoint((Axis.PAST, Axis.TOTAL))
+        ):
+            return None
+        # A cache that is a sliding window says nothing of the past's length.
+        past = sizes.get(Axis.PAST, max(sizes.get(Axis.TOTAL, 0) - tokens[1], 0))
+        return DecoderCall(tokens[0], sizes.get(Axis.TOTAL, past + tokens[1]) - past, past)
 
     def propose(self, sizes: Sizes, given: Mapping[str, Shape]) -> dict[str, Shape]:
         """All inputs' shapes. Open axes follow `given`: those of its name, else of its kind."""

@@ -26,6 +26,9 @@ _CARRIERS: dict[str, tuple[int, ...] | None] = {
 _INDEXED_ALONG_AXIS = {"Gather", "GatherElements", "Scatter", "ScatterElements"}
 _SIZE_OPERANDS = {("ConstantOfShape", 0), ("Expand", 1), ("Tile", 1), ("TopK", 1), ("Loop", 0)}
 _AXES_OPERANDS = {("CumSum", 1), ("Pad", 3), ("Slice", 3), ("Unsqueeze", 1)}
+_CACHE_OPERANDS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7), "QAttention": (8,)}
+_EMBEDDINGS = {0: 2, 1: 4, 8: 3}
+"""The table that each input of indices to EmbedLayerNormalization looks into."""
 
 
 class Uses:
@@ -35,6 +38,11 @@ class Uses:
         for node in all_nodes(model):
             for slot, name in enumerate(node.input):
                 self._consumers[name].append((node, slot))
+        self._declared = {
+            value.name: declared_shape(value.type) or ()
+            for graph in all_graphs(model)
+            for value in (*graph.input, *graph.value_info)
+        }
         self._constants = {t.name: t for graph in all_graphs(model) for t in graph.initializer}
         for node in all_nodes(model):
             if node.op_type == "Constant" and node.output and node.attribute:
@@ -50,6 +58,21 @@ class Uses:
                 if carried is None or slot in carried:
                     pending += (output for output in node.output if output not in seen)
                     seen.update(node.output)
+
+    def is_operand(self, name: str, operator: str, position: int) -> bool:
+        return any((node.op_type, slot) == (operator, position) for node, slot in self.of(name))
+
+    def is_cache(self, name: str) -> bool:
+        """Whether it holds the past keys or values of an attention operator."""
+        return any(
+            slot in _CACHE_OPERANDS.get(node.op_type, ())
+            or (node.op_type == "Attention" and slot in ((4,) if node.domain else (4, 5)))
+            for node, slot in self._consumers[name]
+        )
+
+    def cache_window(self) -> int:
+        """The longest sliding window that a key-value cache holds, or 0."""
+        return max(map(_cache_window, all_nodes(self._model)), default=0)
 
     def is_size(self, name: str) -> bool:
         """Whether the values are counts or sizes, which must be small and positive."""
@@ -76,6 +99,10 @@ class Uses:
     def weight_sizes(self, name: str) -> tuple[int | None, dict[int, int]]:
         """The rank and the sizes by axis that weights applied directly to `name` demand."""
         for node, slot in self._consumers[name]:
+            if node.op_type == "GroupQueryAttention" and slot in (3, 4):
+                return 4, self._cache_sizes(node)
+            if node.op_type in {"MatMulNBits", "MatMulBnb4"} and slot == 0:
+                return None, {-1: _integer(node, "K", 1)}
             weight = self._constants.get(node.input[1]) if len(node.input) > 1 else None
             if slot != 0 or weight is None or len(weight.dims) < 2:
                 continue
@@ -87,13 +114,24 @@ class Uses:
                 return 2, {1: weight.dims[bool(_integer(node, "transB", 0))]}
         return None, {}
 
+    def _cache_sizes(self, node: onnx.NodeProto) -> dict[int, int]:
+        """onnxruntime-genai's builder leaves the size of a cache's heads open. It follows from the
+        declared width of the queries, which may have the keys and the values beside them."""
+        heads, groups = _integer(node, "num_heads", 1), _integer(node, "kv_num_heads", 1)
+        heads += 0 if node.input[1] else 2 * groups
+        width = (0, *self._declared.get(node.input[0], ()))[-1]
+        is_known = isinstance(width, int) and width >= heads > 0
+        sizes = {1: groups, 3: int(width) // heads} if is_known else {1: groups}
+        # Such a cache keeps its length, however many tokens it has seen.
+        return sizes | ({2: window} if (window := _cache_window(node)) else {})
+
     def index_bounds(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
         """For each input that is used as an index, the least size of what it indexes."""
         sites = {name: [(n, s) for n, s in self.of(name) if _is_index(n, s)] for name in shapes}
         known = self._infer(shapes) if any(sites.values()) else {}
         bounds = {}
         for name, uses in sites.items():
-            if sizes := [size for node, _ in uses for size in self._extents(node, known)]:
+            if sizes := [size for use in uses for size in self._extents(*use, known)]:
                 bounds[name] = min(sizes)
         return bounds
 
@@ -108,14 +146,18 @@ class Uses:
         ]
 
     def _extents(
-        self, node: onnx.NodeProto, known: Mapping[str, tuple[int | str, ...]]
+        self, node: onnx.NodeProto, slot: int, known: Mapping[str, tuple[int | str, ...]]
     ) -> list[int]:
         if node.op_type == "OneHot":
             with suppress(KeyError, IndexError, TypeError, ValueError):
                 return [int(onnx.numpy_helper.to_array(self._constants[node.input[1]]).item())]
             return []
         shape = known.get(node.input[0], ())
-        if node.op_type in _INDEXED_ALONG_AXIS:
+        if node.op_type.endswith("EmbedLayerNormalization"):
+            shape = known.get(node.input[_EMBEDDINGS[slot]], ())[:1]
+        elif node.op_type == "GatherBlockQuantized":
+            shape = shape[_integer(node, "gather_axis", 0) :][:1]
+        elif node.op_type in _INDEXED_ALONG_AXIS:
             axis = _integer(node, "axis", 0)
             shape = shape[axis:][:1]
         return [size for size in shape if isinstance(size, int) and size > 0]
@@ -138,10 +180,18 @@ class Uses:
         return known | {name: tuple(tensor.dims) for name, tensor in self._constants.items()}
 
 
+def _cache_window(node: onnx.NodeProto) -> int:
+    is_window = _integer(node, "sliding_window_cache", 0)
+    return _integer(node, "local_window_size", 0) if is_window else 0
+
+
 def _is_index(node: onnx.NodeProto, slot: int) -> bool:
     if node.op_type == "OneHot":
         return slot == 0
-    return slot == 1 and node.op_type in {*_INDEXED_ALONG_AXIS, "GatherND", "ScatterND"}
+    if node.op_type in {"EmbedLayerNormalization", "QEmbedLayerNormalization"}:
+        return slot in _EMBEDDINGS
+    others = {"GatherND", "ScatterND", "GatherBlockQuantized"}
+    return slot == 1 and node.op_type in {*_INDEXED_ALONG_AXIS, *others}
 
 
 def _integer(node: onnx.NodeProto, name: str, default: int) -> int:

@@ -37,14 +37,37 @@ def test_axes_are_distinct_and_in_range(model):
     assert sample_feed(model(graph))["axes"].tolist() == [0, 1]
 
 
-def test_a_decoders_mask_covers_its_past_and_its_new_tokens(model):
+def test_a_decoder_gets_a_prompt_and_then_a_step_whose_inputs_agree(model):
     inputs = """int64[batch, seq] ids, int64[batch, total] attention_mask,
-        int64[batch, seq] position_ids, float[batch, 2, past_len, 8] key"""
+        int64[batch, seq] position_ids, float[batch, 2, past_len, 8] key, bool[1] use_cache"""
     generator = InputGenerator(model(taking(inputs)))
-    feed = generator.feed(generator.proposed_shapes()[1], STYLES[0])
-    assert list(shapes_of(feed).values()) == [(2, 17), (2, 22), (2, 17), (2, 2, 5, 8)]
-    assert feed["attention_mask"].sum(axis=1).tolist() == [20, 18]
-    assert feed["position_ids"][1].tolist() == list(range(17))
+    prompt, step = (generator.feed(each, STYLES[0]) for each in generator.proposed_shapes()[:2])
+    assert list(shapes_of(prompt).values())[:4] == [(1, 24), (1, 24), (1, 24), (1, 2, 0, 8)]
+    assert prompt["attention_mask"].all()
+    assert prompt["position_ids"].tolist() == [list(range(24))]
+    assert list(shapes_of(step).values())[:4] == [(2, 1), (2, 20), (2, 1), (2, 2, 19, 8)]
+    assert step["attention_mask"].tolist() == [[1] * 20, [0] * 6 + [1] * 14]
+    assert step["position_ids"].tolist() == [[19], [13]]
+    assert [prompt["use_cache"].item(), step["use_cache"].item()] == [False, True]
+
+
+def test_group_query_attention_says_what_its_cache_and_its_lengths_are(model):
+    graph = """(float[B, S, 64] x, float[B, H, P, D] k, float[B, H, P, D] v, int32[B] a, int32 b)
+        => (float[] y) { y =
+        com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(x, , , k, v, a, b) }"""
+    generator = InputGenerator(model(graph))
+    step = generator.feed(generator.proposed_shapes()[1], STYLES[0])
+    assert (step["x"].shape, step["k"].shape) == ((2, 1, 64), (2, 2, 19, 8))
+    assert (step["a"].tolist(), step["b"]) == ([19, 19], 20)
+
+
+def test_tokens_stay_within_the_tables_of_fused_embeddings(model):
+    graph = """(int32[B, S] a, int32[B, S] b, int64[B, S] c) => (float[] y, float[] z) {
+        y = com.microsoft.EmbedLayerNormalization(a, b, words, places, kinds, gamma, gamma)
+        z = com.microsoft.GatherBlockQuantized(words, c, gamma) }"""
+    tables = {"words": weights(9, 8), "places": weights(200, 8), "kinds": weights(2, 8)}
+    feed = sample_feed(model(graph, gamma=weights(8), **tables))
+    assert [int(feed[name].max()) for name in "abc"] == [8, 1, 8]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,16 @@
-"""Weights that ONNX Runtime's quantiser packs into a few bits, with a scale for each block.
-
-A constant weight is expanded while the model compiles, so its product is an ordinary one.
-"""
+"""Products and look-ups with weights that ONNX Runtime's quantisers pack into a few bits."""
 
 import numpy as np
 
+from compiler.frontend.block_weights import BlockWeights, for_each_element, unpacked
 from compiler.frontend.contrib import contrib
-from compiler.frontend.idioms import plus, require_size, stack
+from compiler.frontend.idioms import of_rank, of_shape, plus, require_size
 from compiler.frontend.node import Node, invalid, unsupported
 from compiler.ir import dims
 from compiler.ir.builder import Builder, normal_axis
-from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
-from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I64, U8, replaced
+from compiler.ir.primitives import Op, Relation
+from compiler.ir.types import F32, U8, is_float, replaced
 
 # fmt: off
 _CODEBOOKS = (
@@ -29,35 +26,6 @@ _CODEBOOKS = (
 # fmt: on
 
 
-def _bits(node: Node) -> int:
-    bits = node.integer("bits")
-    if bits not in (2, 4, 8):
-        raise unsupported(f"bits is {bits}, not 2, 4 or 8")
-    return bits
-
-
-def _unpacked(b: Builder, x: Value, bits: int) -> Value:
-    """The fields of the bytes on the last axis, lowest first."""
-    fields = [b.apply(Op.AND, b.apply(Op.SHR, x, at), 2**bits - 1) for at in range(0, 8, bits)]
-    return b.reshape(stack(b, fields, -1), (*x.shape[:-1], x.shape[-1] * len(fields)))
-
-
-def _expanded(
-    b: Builder, x: Value, scales: Value, zeros: Value, axis: int, block: int, length: Dim
-) -> Value:
-    """The first `length` elements along `axis` in fp32. Each block has a scale and a zero point."""
-    if block < 1:
-        raise invalid("block_size must be positive")
-    count, none = dims.ceil_div(length, block), (0,) * x.rank
-    x = b.pad(b.cast(x, F32), none, replaced(none, axis, count * block - x.shape[axis]))
-    each = replaced(x.shape, axis, count, 1)
-    if zeros.rank:
-        zeros = b.reshape(b.slice(zeros, axis, 0, dims.minimum(count, zeros.shape[axis])), each)
-    steps = b.sub(b.reshape(x, replaced(x.shape, axis, count, block)), b.cast(zeros, F32))
-    y = b.mul(steps, b.reshape(b.cast(scales, F32), each))
-    return b.slice(b.reshape(y, x.shape), axis, 0, length)
-
-
 @contrib(
     """MatMulNBits(A: F; B: uint8; scales: F; zero_points?: T; g_idx?: int32; bias?: F) -> Y""",
     K=int,
@@ -70,23 +38,18 @@ def _expanded(
 def matmul_n_bits(b: Builder, node: Node) -> Value:
     if node.flag("weight_prepacked"):
         raise unsupported("weights that are prepacked for a CUDA kernel are not supported")
-    x, packed, scales = node.inputs(3)
-    bits, k, n, block = _bits(node), *map(node.positive, ("K", "N", "block_size"))
-    blocks = -(-k // block)
-    require_size(b, packed.size, n * blocks * block * bits // 8, "B does not fit K and N")
-    require_size(b, scales.size, n * blocks, "needs a scale for each block")
-    zeros = b.scalar(2 ** (bits - 1), F32)
-    if given := node.optional(3):
-        zeros = b.reshape(given, (n, given.size // n))
-        zeros = _unpacked(b, zeros, bits) if given.dtype == U8 else zeros
-    steps = _unpacked(b, b.reshape(packed, (n, packed.size // n)), bits)
+    x, codes, scales = node.inputs(3)
+    k, n, block, bits = map(node.positive, ("K", "N", "block_size", "bits"))
+    require_size(b, dims.product(x.shape[-1:]), k, "the last axis of A must be K")
+    sizes = {"bits": bits, "block": block, "k": k, "n": n}
+    weights = BlockWeights.from_inputs(b, codes, scales, node.optional(3), **sizes)
     if groups := node.optional(4):
-        groups = b.slice(groups, 0, 0, k)
-        scales = b.take(b.reshape(scales, (n, blocks)), groups, 1)
-        zeros = b.take(zeros, groups, 1) if zeros.rank else zeros
-        steps, block = b.slice(steps, 1, 0, k), 1
-    w = _expanded(b, steps, scales, zeros, 1, block, k)
-    return plus(b, b.matmul(x, b.transpose(b.cast(w, x.dtype), (1, 0))), node.optional(5))
+        b.require(k, Relation.AT_MOST, of_rank(groups, 1, "g_idx").size, "g_idx is shorter than K")
+        w = weights.expanded(b, x.dtype, b.slice(groups, 0, 0, k))
+    else:
+        w = weights.decoded(b, x.dtype)
+    bias = node.optional(5)
+    return plus(b, b.matmul(x, w), bias and of_shape(b, bias, (n,), "the bias"))
 
 
 @contrib(
@@ -106,12 +69,15 @@ def matmul_bnb4(b: Builder, node: Node) -> Value:
         raise invalid(f"quant_type is {node.integer('quant_type')}, not 0 for FP4 or 1 for NF4")
     require_size(b, packed.size, -(-n * k // 2), "B does not fit K and N")
     require_size(b, scales.size, -(-n * k // block), "needs a scale for each block")
-    halves = stack(b, [b.apply(Op.SHR, packed, 4), b.apply(Op.AND, packed, 15)], -1)
-    codes = b.cast(b.slice(b.reshape(halves, [halves.size]), 0, 0, n * k), I64)
-    steps = b.take(b.constant(_CODEBOOKS[node.integer("quant_type")], F32), codes)
-    w = b.reshape(_expanded(b, steps, scales, b.scalar(0, F32), 0, block, n * k), (n, k))
-    w = b.cast(w, x.dtype)
-    return b.matmul(x, b.transpose(w, (1, 0)) if node.flag("transB") else w)
+    swapped = b.apply(Op.OR, b.apply(Op.SHR, packed, 4), b.apply(Op.SHL, packed, 4))
+    # If a block can hold the end of one column and the start of the next, they count as one.
+    columns = n if k % block == 0 and k % 2 == 0 else 1
+    codes, scales = (b.reshape(each, (columns, each.size // columns)) for each in (swapped, scales))
+    codebook = tuple(_CODEBOOKS[node.integer("quant_type")].astype(F32).tolist())
+    w = BlockWeights(codes, scales, None, 4, block, n * k // columns, codebook).decoded(b, x.dtype)
+    if columns != n:
+        w = b.transpose(b.reshape(w, (n, k)), (1, 0))
+    return b.matmul(x, w if node.flag("transB") else b.transpose(w, (1, 0)))
 
 
 @contrib(
@@ -123,12 +89,26 @@ def matmul_bnb4(b: Builder, node: Node) -> Value:
 )
 def gather_block_quantized(b: Builder, node: Node) -> Value:
     table, indices, scales = node.inputs(3)
+    axis = normal_axis(node.integer("quantize_axis"), table.rank)
+    rows = b.take(_table(b, node, table, scales, axis), indices, node.integer("gather_axis"))
+    return b.cast(rows, scales.dtype)
+
+
+def _table(b: Builder, node: Node, table: Value, scales: Value, axis: int) -> Value:
     zeros, middle = node.optional(3), 0
     if table.dtype == U8:
-        bits = _bits(node)
-        table, middle = _unpacked(b, table, bits), 2 ** (bits - 1)
-        zeros = _unpacked(b, zeros, bits) if zeros else None
-    axis = normal_axis(node.integer("quantize_axis"), table.rank)
-    block, length = node.integer("block_size"), table.shape[axis]
-    whole = _expanded(b, table, scales, zeros or b.scalar(middle, F32), axis, block, length)
-    return b.take(b.cast(whole, scales.dtype), indices, node.integer("gather_axis"))
+        bits = node.integer("bits")
+        table, middle = unpacked(b, table, bits), 2 ** (bits - 1)
+        zeros = zeros and unpacked(b, zeros, bits)
+    length = table.shape[axis]
+    if is_float(table.dtype) and node.integer("block_size") == 0:
+        return b.mul(b.cast(table, F32), b.broadcast(b.cast(scales, F32), table.shape))
+    block = node.positive("block_size")
+    shape = replaced(table.shape, axis, dims.ceil_div(length, block))
+
+    def spread(x: Value) -> Value:
+        return for_each_element(b, b.broadcast(b.cast(x, F32), shape), axis, block, length)
+
+    if zeros:
+        zeros = spread(b.slice(zeros, axis, 0, dims.minimum(shape[axis], zeros.shape[axis])))
+    return b.mul(b.sub(b.cast(table, F32), zeros or middle), spread(scales))

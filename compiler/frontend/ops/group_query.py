@@ -1,12 +1,12 @@
-"""The attention and the rotary embeddings that onnxruntime-genai's model builder writes."""
+"""GroupQueryAttention, which onnxruntime-genai's model builder writes."""
 
 import math
 
 from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import of_rank, of_shape, saturated, split
-from compiler.frontend.kv_cache import write_at
+from compiler.frontend.kv_cache import Step, grow, slide
 from compiler.frontend.node import Node, invalid, unsupported
-from compiler.frontend.operands import read_one, scalar, widen
+from compiler.frontend.operands import read_one, widen
 from compiler.frontend.ops.attention import (
     join_heads,
     rotate,
@@ -15,49 +15,17 @@ from compiler.frontend.ops.attention import (
     split_heads,
     weighted_values,
 )
+from compiler.frontend.ops.indexing import take_along
 from compiler.frontend.ops.multi_head import fitted
 from compiler.frontend.ops.norms import rms_normalization
 from compiler.frontend.ops.reductions import softmax
+from compiler.frontend.ops.rotary import angles
 from compiler.ir import dims
 from compiler.ir.builder import Builder, Operand
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation
 from compiler.ir.types import F32, I8, I64, replaced
-
-
-@contrib(
-    "RotaryEmbedding(input: F; position_ids: int64; cos_cache, sin_cache: F) -> output",
-    num_heads=0,
-    rotary_embedding_dim=0,
-    interleaved=0,
-    is_packed_batching=0,
-    scale=1.0,
-)
-def rotary_embedding(b: Builder, node: Node) -> Value:
-    """As in ONNX Runtime, `scale` has no effect."""
-    x, positions = node.inputs(2)
-    turned = node.integer("rotary_embedding_dim")
-    if turned < 0 or turned % 2:
-        raise invalid(f"rotary_embedding_dim is {turned}, and must be even and not negative")
-    half = turned // 2 or of_rank(node.input(2), 2, "cos_cache").shape[1]
-    if x.rank != 4:
-        width = of_rank(x, 3, "the input").shape[2]
-        x = split_heads(b, x, node.positive("num_heads") if turned else width // (2 * half))
-    batch, _, length, _ = x.shape
-    if positions.rank < 2:
-        positions = b.add(scalar(b, positions), b.iota(length, 1, 2))
-    else:
-        positions = b.match(positions, (batch, length), "position_ids does not fit the input")
-    cos, sin = _angles(b, node.input(2), node.input(3), positions, half)
-    return join_heads(b, rotate(b, x, cos, sin, node.flag("interleaved")), node.input(0))
-
-
-def _angles(b: Builder, cos: Value, sin: Value, positions: Value, half: Dim) -> list[Value]:
-    """The rows of both tables for each position, cut to `half` columns."""
-    sin = b.match(sin, of_rank(cos, 2, "cos_cache").shape, "cos_cache and sin_cache differ")
-    b.require(half, Relation.AT_MOST, cos.shape[1], "cos_cache is too narrow")
-    return [b.slice(b.take(table, positions), 2, 0, half) for table in (cos, sin)]
 
 
 @contrib(
@@ -86,9 +54,7 @@ def _angles(b: Builder, cos: Value, sin: Value, positions: Value, half: Dim) -> 
 def group_query_attention(b: Builder, node: Node) -> list[Value | None]:
     """Each sequence of the batch has a length of its own, `seqlens_k + 1`, which includes the new
     tokens. They are written into the cache just before that length. The cache may be a buffer with
-    room to spare, and else grows to `total_sequence_length`."""
-    if node.flag("sliding_window_cache"):
-        raise unsupported("sliding_window_cache is not supported")
+    room to spare, or hold a sliding window, and else grows to `total_sequence_length`."""
     q, k, v = _projections(b, node)
     batch, _, queries, _ = q.shape
     total = read_one(b, node.input(6), 0, dims.MAX_SIZE)
@@ -101,16 +67,15 @@ def group_query_attention(b: Builder, node: Node) -> list[Value | None]:
     positions = b.add(starts, b.iota(queries, 2, 3))
     if node.flag("do_rotary"):
         q, k = _rotated(b, node, q, k, b.squeeze(positions, 1))
-    (present_k, keys), (present_v, values) = (
-        _cached(b, node, which, new, starts, count, total) for which, new in enumerate((k, v))
+    step = Step(starts, count, total)
+    (present_k, keys, places), (present_v, values, _) = (
+        _cached(b, node, which, new, step) for which, new in enumerate((k, v))
     )
     scores = scaled_scores(b, q, keys, node.number("scale") or None)
     scores = soft_capped(b, scores, node.number("softcap"))
     if bias := node.optional(10):
-        bias = of_rank(bias, 4, "attention_bias")
-        b.require(total, Relation.AT_MOST, bias.shape[3], "attention_bias is too short")
-        scores = b.add(scores, fitted(b, b.slice(bias, 3, 0, total), scores.shape))
-    visible = _visible(b, node, b.unsqueeze(positions, 3), b.unsqueeze(ends, 3), total)
+        scores = b.add(scores, _bias(b, node, bias, scores, places, total))
+    visible = _visible(b, node, b.unsqueeze(positions, 3), b.unsqueeze(ends, 3), places)
     weights = _weights(b, node, b.where(visible, scores, -math.inf))
     stage = {1: b.where(visible, scores, 0), 2: weights}.get(node.integer("qk_output"))
     y = join_heads(b, weighted_values(b, weights, values), node.input(0))
@@ -151,17 +116,17 @@ def _rotated(b: Builder, node: Node, q: Value, k: Value, positions: Value) -> tu
         b.require(queries, Relation.AT_MOST, given.shape[1], "position_ids is too short")
         positions = b.match(b.slice(given, 1, 0, queries), (batch, queries))
     cos, sin = node.input(7), node.input(8)
-    cos, sin = _angles(b, cos, sin, positions, of_rank(cos, 2, "cos_cache").shape[1])
+    cos, sin = angles(b, cos, sin, positions, of_rank(cos, 2, "cos_cache").shape[1])
     interleaved = node.flag("rotary_interleaved")
     q, k = (b.cast(rotate(b, x, cos, sin, interleaved), x.dtype) for x in (q, k))
     return q, k
 
 
 def _cached(
-    b: Builder, node: Node, which: int, new: Value, starts: Value, count: Operand, total: Dim
-) -> tuple[Value, Value]:
-    """The present keys (`which` is 0) or values (1), as the cache holds them and as attention
-    reads them. Positions after a sequence's end are zero, whatever the past held there."""
+    b: Builder, node: Node, which: int, new: Value, step: Step
+) -> tuple[Value, Value, Value]:
+    """The present keys (`which` is 0) or values (1), those that attention reads, and the position
+    of each of the latter, on the last of four axes."""
     quantization = node.one_of(f"{'kv'[which]}_quant_type", "NONE", "PER_TENSOR", "PER_CHANNEL")
     scale = None
     if quantization != "NONE":
@@ -170,24 +135,39 @@ def _cached(
         scale = node.input(12 + which)
         scale = b.reshape(scale, () if scale.size == 1 else (new.shape[1], 1, new.shape[3]))
         new = saturated(b, b.apply(Op.ROUND, b.div(b.cast(new, F32), scale)), I8)
+    past = b.full(replaced(new.shape, 2, 0), 0, new.dtype)
     if node.optional(3) or node.optional(4):
         past = of_rank(node.input(3 + which), 4, "the past state")
         if past.dtype != new.dtype:
             raise invalid(f"the past state is {past.dtype.name}, and must be {new.dtype.name}")
-        held = past.shape[2]
-        past = b.match(past, replaced(new.shape, 2, held), "the past state does not fit")
-        past = b.pad(past, (0, 0, 0, 0), (0, 0, dims.maximum(total, held) - held, 0))
-        old = b.where(b.unsqueeze(b.less(b.iota(past.shape[2], 2, 3), starts), 3), past, 0)
+        past = b.match(past, replaced(new.shape, 2, past.shape[2]), "the past state does not fit")
+    if node.flag("sliding_window_cache"):
+        present, used, places = slide(b, past, new, step, node.positive("local_window_size"))
     else:
-        old = b.full(replaced(new.shape, 2, total), 0, new.dtype)
-    present = write_at(b, old, new, starts, count)
-    used = b.slice(present, 2, 0, total)
-    return present, used if scale is None else b.mul(b.cast(used, F32), scale)
+        present = grow(b, past, new, step)
+        used, places = b.slice(present, 2, 0, step.total), b.iota(step.total, 2, 3)
+    used = used if scale is None else b.mul(b.cast(used, F32), scale)
+    return present, used, b.unsqueeze(places, 2)
 
 
-def _visible(b: Builder, node: Node, positions: Value, ends: Value, total: Dim) -> Value:
-    """Whether the query at each position sees each key."""
-    key, window = b.iota(total, 3, 4), node.integer("local_window_size")
+def _bias(b: Builder, node: Node, bias: Value, scores: Value, places: Value, total: Dim) -> Value:
+    """The given bias has a column for each position, whether or not the cache still holds it."""
+    b.require(
+        total,
+        Relation.AT_MOST,
+        of_rank(bias, 4, "attention_bias").shape[3],
+        "attention_bias is too short",
+    )
+    bias = fitted(b, b.slice(bias, 3, 0, total), replaced(scores.shape, 3, total))
+    if not node.flag("sliding_window_cache"):
+        return bias
+    columns = b.broadcast(b.minimum(places, total - 1), scores.shape)
+    return take_along(b, b.broadcast(bias, replaced(scores.shape, 3, total)), columns, 3)
+
+
+def _visible(b: Builder, node: Node, positions: Value, ends: Value, key: Value) -> Value:
+    """Whether the query at each position sees the key at each position."""
+    window = node.integer("local_window_size")
     if window == 0 or window < -1 or (window > 0 and not node.flag("causal")):
         raise invalid(f"local_window_size is {window}: it must be -1, or positive and causal")
     if not node.flag("causal"):

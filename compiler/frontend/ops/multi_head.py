@@ -8,9 +8,11 @@ all masked still attends to them.
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import of_rank, of_shape, split, stack, unstack
-from compiler.frontend.kv_cache import write_at
+from compiler.frontend.kv_cache import Step, write
 from compiler.frontend.node import Node, invalid, unsupported
 from compiler.frontend.operands import read_one, scalar, widen
 from compiler.frontend.ops.attention import join_heads, scaled_scores, split_heads, weighted_values
@@ -160,7 +162,8 @@ def _attend(
         else:
             past = read_one(b, filled, 0, dims.MAX_SIZE)
             b.require(past + added, Relation.AT_MOST, capacity, "the shared buffer is full")
-            k, v = (write_at(b, old, new, b.scalar(past, I64)) for old, new in pairs)
+            step = Step(b.scalar(past, I64), added, past + added)
+            k, v = (write(b, old, new, step) for old, new in pairs)
     keys, values = (b.slice(x, 2, 0, past + added) for x in (k, v))
     logits = scaled_scores(b, q, keys, node.number("scale") or None)
     if score_bias is not None:
@@ -213,3 +216,33 @@ def _within_bounds(b: Builder, bounds: Value, batch: Dim, keys: Dim) -> Value:
         return inside
     starts = b.mul(b.slice(bounds, 0, has_starts * batch, batch), has_starts)
     return b.apply(Op.AND, inside, b.apply(Op.LE, starts, key))
+
+
+@contrib(
+    "RelativePositionBias(bias_table: F; query_length, key_length: int64) -> output",
+    max_distance=int,
+    is_bidirectional=0,
+)
+def relative_position_bias(b: Builder, node: Node) -> Value:
+    """T5's bias. Near distances have a bucket each, and far ones share buckets by their logarithm.
+
+    The table's shape is [bucket, head], but its elements lie head by head.
+    """
+    buckets, heads = of_rank(node.input(0), 2, "bias_table").shape
+    is_bidirectional, farthest = node.flag("is_bidirectional"), node.positive("max_distance")
+    side = buckets // (1 + is_bidirectional)
+    if not isinstance(side, int) or not 0 < side // 2 < farthest:
+        raise invalid(
+            "the number of buckets must be fixed, and half of a side's under max_distance"
+        )
+    exact, distances = side // 2, np.arange(farthest + 1)
+    far = np.log(np.maximum(distances, 1).astype(F32) / exact) / math.log(farthest / exact)
+    far = np.minimum(exact + (far * (side - exact)).astype(I64), side - 1)
+    bucket_of = b.constant(np.where(distances < exact, distances, far))
+    queries, keys = (read_one(b, node.input(i), 0, dims.MAX_SIZE) for i in (1, 2))
+    back = b.sub(b.iota(queries, 0, 2), b.iota(keys, 1, 2))
+    distance = b.apply(Op.ABS, back) if is_bidirectional else b.maximum(back, 0)
+    bucket = b.take(bucket_of, b.minimum(distance, farthest))
+    if is_bidirectional:
+        bucket = b.where(b.less(back, 0), b.add(bucket, side), bucket)
+    return b.take(b.reshape(node.input(0), (1, heads, buckets)), bucket, 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from compiler.frontend.block_weights import for_each_element
 from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import of_rank, saturated
 from compiler.frontend.node import Node, invalid
@@ -63,8 +64,7 @@ def _spread(b: Builder, node: Node, parameter: Value, x: Value) -> Value:
         return b.reshape(parameter, replaced((1,) * x.rank, axis, size))
     blocks = dims.ceil_div(size, block)
     parameter = b.match(parameter, replaced(x.shape, axis, blocks), "needs a scale for each block")
-    repeated = b.broadcast(b.unsqueeze(parameter, axis + 1), replaced(x.shape, axis, blocks, block))
-    return b.slice(b.reshape(repeated, replaced(x.shape, axis, blocks * block)), axis, 0, size)
+    return for_each_element(b, parameter, axis, block, size)
 
 
 def _parameters(b: Builder, node: Node) -> tuple[Value, Value | None]:

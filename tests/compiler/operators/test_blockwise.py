@@ -39,15 +39,17 @@ def test_rows_are_assigned_to_blocks_in_any_order(groups, target):
 
 
 def test_packed_zero_points_follow_their_blocks():
-    """ONNX Runtime's CPU kernel ignores them beside g_idx, so it is given them as floats."""
+    """ONNX Runtime's CPU kernel ignores them beside g_idx, unless the farm unpacks them for it."""
 
     def node(zeros):
-        operands = floats(3, 32), stored(integers(5, 2, 8)), stored(floats(5, 2)), stored(zeros)
-        groups = stored(np.arange(32) % 2, np.int32)
-        return OneNode("MatMulNBits", *operands, groups, K=32, N=5, block_size=16, **MICROSOFT)
+        operands = floats(3, 48), stored(integers(5, 3, 8)), stored(floats(5, 3)), stored(zeros)
+        groups = stored(np.arange(48) % 3, np.int32)
+        return OneNode("MatMulNBits", *operands, groups, K=48, N=5, block_size=16, **MICROSOFT)
 
-    packed = integers(5, 1)
-    node(packed).gives(*node(np.hstack([packed & 15, packed >> 4]).astype(np.float32)).expected())
+    packed = integers(5, 2)
+    unpacked = np.stack([packed[:, 0] & 15, packed[:, 0] >> 4, packed[:, 1] & 15], 1)
+    node(packed).gives(*node(unpacked.astype(np.float32)).expected())
+    node(packed).matches_runtime()
 
 
 @pytest.mark.parametrize("quant_type", [0, 1])

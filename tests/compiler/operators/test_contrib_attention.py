@@ -160,6 +160,33 @@ def test_the_options_of_group_query_attention(more, options):
     grouped([7], 3, 4, *more, **options).matches_runtime()
 
 
+@pytest.mark.parametrize(
+    ("lengths", "queries", "capacity", "resident"),
+    [([2], 2, 3, 2), ([9], 9, 3, 3), ([9], 9, 5, 3), ([11], 4, 5, 5), ([9, 2], 1, 5, 2)],
+)
+def test_a_cache_that_is_a_sliding_window(lengths, queries, capacity, resident, target):
+    """ONNX Runtime leaves the rows after the resident ones uninitialised."""
+    bias = floats(1, 1, queries, max(lengths))
+    options = {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
+    node = grouped(lengths, queries, capacity, *TABLES, None, bias, **options)
+    for ours, theirs in zip(node.run(target), node.expected(), strict=True):
+        rows = slice(resident if ours.ndim == 4 else None)
+        np.testing.assert_allclose(ours[..., rows, :], theirs[..., rows, :], atol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "scales"), [("PER_TENSOR", 1), ("PER_CHANNEL", 32)])
+def test_a_cache_in_int8(kind, scales):
+    scale = stored(floats(scales, low=0.02, high=0.03))
+    options = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": 8}
+    past = [integers(1, 2, 4, 16, dtype=np.int8) // n for n in (2, 3)]
+    new = floats(1, 3, 64), floats(1, 3, 32), floats(1, 3, 32, high=2)
+    operands = *new, *past, ints(6), np.int32(7), *[None] * 5, scale, scale
+    node = contrib(
+        "GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3, **options
+    )
+    node.matches_runtime()
+
+
 def test_group_query_attention_normalises_queries_and_keys():
     """ONNX Runtime does so on GPUs only, so it is given normalised inputs."""
     weights = floats(16), floats(16, high=2)
@@ -184,6 +211,25 @@ def test_group_query_attention_normalises_queries_and_keys():
 def test_rotary_embedding(shape, positions, options, target):
     operands = symbolic(floats(*shape), 0), np.array(positions), *TABLES
     contrib("RotaryEmbedding", *operands, **options).matches_runtime(target)
+
+
+@pytest.mark.parametrize("layout", [0, 1])
+def test_multimodal_rotary_embedding(layout):
+    positions = floats(3, 2, 3, low=0, high=15).astype(np.int64)
+    options = {"mrope_section": [3, 3, 2], "mrope_layout": layout, "scale": 0.5, "num_heads": 2}
+    contrib("MRotaryEmbedding", floats(2, 3, 32), positions, *TABLES, **options).matches_runtime()
+
+
+@pytest.mark.parametrize(
+    ("is_bidirectional", "buckets"),
+    [(1, [3, 3, 2, 2, 2, 1, 0, 5, 6, 6, 6, 7, 7]), (0, [5, 4, 4, 3, 2, 1, 0, 0, 0, 0, 0, 0, 0])],
+)
+def test_relative_position_bias_has_the_buckets_of_t5(is_bidirectional, buckets):
+    """ONNX Runtime has it on GPUs only."""
+    table = np.arange(16, dtype=np.float32).reshape(8, 2)
+    options = {"max_distance": 12, "is_bidirectional": is_bidirectional}
+    (y,) = contrib("RelativePositionBias", table, np.int64(13), np.int64(13), **options).run()
+    assert y[0, :, 6].tolist() == [buckets, [8 + each for each in buckets]]
 
 
 @pytest.mark.parametrize(

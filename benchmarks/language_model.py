@@ -1,0 +1,96 @@
+"""Greedy decoding beside ONNX Runtime, for folders from onnxruntime-genai's model builder.
+
+    python -m benchmarks.language_model FOLDER ... [--threads N] [--target cpu]
+
+The two take turns, so that a change in load meets both. The output is a Markdown table.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+import compiler
+from examples.generate import Run, chat_prompt, empty_cache, greedy_tokens
+
+_QUESTION = "Explain in detail how a compiler turns source code into a program."
+_STEPS = 64
+_TURNS = 5
+_PAUSE_SECONDS = 0.1
+"""Idle workers spin for a while, on the cores that the next contender needs."""
+
+
+def peer(model: Path, threads: int) -> Run:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+    return lambda feed: session.run(None, feed)
+
+
+def timed(tokens: Iterator[int]) -> tuple[list[int], list[float]]:
+    """The tokens, and the seconds for each. The first is the prompt's."""
+    time.sleep(_PAUSE_SECONDS)
+    chosen, seconds = [], []
+    for _ in range(_STEPS):
+        started = time.perf_counter()
+        chosen.append(next(tokens))
+        seconds.append(time.perf_counter() - started)
+    return chosen, seconds
+
+
+def saved_bytes(program: compiler.Program) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(path := Path(folder, "program"))
+        return path.stat().st_size
+
+
+def compare(folder: Path, target: str, threads: int) -> list[str]:
+    config = json.loads((folder / "genai_config.json").read_bytes())["model"]["decoder"]
+    model = folder / config["filename"]
+    prompt = chat_prompt(
+        folder, Tokenizer.from_file(folder / "tokenizer.json").compile(), _QUESTION
+    )
+    program = compiler.compile(model, target, options=compiler.Options(threads=threads))
+    cache, runs = empty_cache(program, config), (program.run, peer(model, threads))
+    turns = [[timed(greedy_tokens(run, prompt, cache)) for run in runs] for _ in range(_TURNS)]
+    (ours, _), (theirs, _) = turns[0]
+    equal = next((at for at in range(_STEPS) if ours[at] != theirs[at]), _STEPS)
+    times = [[seconds for _, seconds in each] for each in zip(*turns, strict=True)]
+    prefill = (min(seconds[0] for seconds in each) for each in times)
+    step = (min(statistics.median(seconds[1:]) for seconds in each) for each in times)
+    file_bytes = sum(each.stat().st_size for each in folder.glob(f"{model.name}*"))
+    return [
+        folder.name,
+        f"{equal} of {_STEPS}",
+        " / ".join(f"{1 / seconds:.0f}" for seconds in step),
+        " / ".join(f"{len(prompt) / seconds:.0f}" for seconds in prefill),
+        f"{saved_bytes(program) / file_bytes:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    arguments = parser.parse_args()
+    rates = [f"{name} tokens/s: ours / ONNX Runtime" for name in ("Decoding", "Prompt")]
+    print("|", " | ".join(["Model", "Equal tokens", *rates, "Saved program / model file"]), "|")
+    print("|---" * 5 + "|")
+    for folder in arguments.folders:
+        print(
+            "|", " | ".join(compare(folder, arguments.target, arguments.threads)), "|", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
