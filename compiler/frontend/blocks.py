@@ -21,7 +21,7 @@ class Step:
 
     operator: str
     origin: Origin | None
-    """None inside the function body of a standard operator, whose node answers for it."""
+    """None inside the function body of a standard operator. Errors there name the calling node."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     opsets: Mapping[str, int] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Block:
         self.depth: int = 1 + max((block.depth for block in inner), default=0)
 
     def check_closed(self) -> None:
-        """For a main graph or a function, around which there is nothing."""
+        """Checks a main graph or a function, which has no enclosing graph to take names from."""
         for name in self.free:
             block, user = self, None
             while step := next((step for step in block.steps if name in step.uses()), None):

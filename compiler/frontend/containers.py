@@ -26,7 +26,7 @@ class Packed:
     data: Value
     table: Value
     ranks: frozenset[int]
-    """Those that an element may have."""
+    """The ranks that an element may have."""
 
     @property
     def dtype(self) -> DType:
@@ -47,7 +47,7 @@ class Maps:
 
 @dataclass(frozen=True)
 class Maybe:
-    """An optional. Where `present` is 0, `content` only lends its type."""
+    """An optional. Where `present` is 0, only the type of `content` has a meaning."""
 
     present: Dim
     content: Value | Listed | Packed | Maps

@@ -11,7 +11,8 @@ from compiler.files.memory_map import map_file
 LFS_POINTER = b"version https://git-lfs"
 
 OWN_FILE = "compiler.bytes"
-"""The key of the entry that `wire` gives a tensor: the span of its data in the model's bytes."""
+"""`wire` marks a tensor as external data with this key. Its value is where the data lies in the
+model's own bytes."""
 
 
 class ExternalData:

@@ -1,4 +1,4 @@
-"""Array functions that take a few of the builder's steps."""
+"""Array functions that several importers build from primitives."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ def clip(b: Builder, x: Value, low: Operand, high: Operand) -> Value:
 
 
 def saturated(b: Builder, x: Value, dtype: DType) -> Value:
-    """Whole floats as integers, those out of range as the nearest that there is."""
+    """Converts whole floats to integers. One that is out of range becomes the nearest that fits."""
     wide = b.cast(x, F64) if dtype.itemsize > 2 else x
     return b.cast(clip(b, wide, *value_range(dtype)), dtype)
 
@@ -73,13 +73,14 @@ def silu(b: Builder, x: Value) -> Value:
 
 
 def elements(b: Builder, vector: Value) -> list[Value]:
-    """A vector's scalars. Where it joins constants and computed values, the constants stay so."""
+    """A vector's scalars. If it concatenates constants and computed values, the constants' elements
+    are returned as constants."""
     if isinstance(vector.op, p.Concat) and static(part.size for part in vector.inputs):
         return [element for part in vector.inputs for element in elements(b, part)]
     return unstack(b, vector)
 
 
 def softplus_of(b: Builder, x: Value) -> Value:
-    """`log(1 + exp(x))`, in a form that does not overflow."""
+    """`log(1 + exp(x))` in a form that cannot overflow. It holds for infinities and NaN too."""
     small = b.apply(Op.EXP, b.apply(Op.NEG, b.apply(Op.ABS, x)))
     return b.add(b.maximum(x, 0), b.apply(Op.LOG1P, small))

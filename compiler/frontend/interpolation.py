@@ -20,6 +20,8 @@ class Tap:
 
     index: Value
     weight: Value
+    inside: Value | None = None
+    """Where this is false, the tap lies outside the image and counts as zero."""
 
 
 def cubic_weight(b: Builder, distance: Value, a: float) -> Value:
@@ -50,8 +52,8 @@ def edge_outside(b: Builder, taps: Sequence[Tap], size: Dim) -> list[Tap]:
 
 def zero_outside(b: Builder, taps: Sequence[Tap], size: Dim) -> list[Tap]:
     return [
-        Tap(inside.index, b.where(b.equal(inside.index, tap.index), tap.weight, 0))
-        for tap, inside in zip(taps, edge_outside(b, taps, size), strict=True)
+        Tap(clamped.index, tap.weight, b.equal(clamped.index, tap.index))
+        for tap, clamped in zip(taps, edge_outside(b, taps, size), strict=True)
     ]
 
 
@@ -69,5 +71,10 @@ def sample(b: Builder, images: Value, image: Value, taps: Sequence[Sequence[Tap]
         for tap, size in zip(corner, spatial, strict=True):
             pixel = b.add(b.mul(pixel, size), tap.index)
         weight = functools.reduce(b.mul, [tap.weight for tap in corner])
-        terms.append(b.mul(b.take(pixels, pixel), b.unsqueeze(b.cast(weight, images.dtype), -1)))
+        term = b.mul(b.take(pixels, pixel), b.unsqueeze(b.cast(weight, images.dtype), -1))
+        # A weight of zero would let through a NaN at the edge, which is read in the tap's place.
+        if tests := [tap.inside for tap in corner if tap.inside is not None]:
+            inside = functools.reduce(functools.partial(b.apply, Op.AND), tests)
+            term = b.where(b.unsqueeze(inside, -1), term, 0)
+        terms.append(term)
     return functools.reduce(b.add, terms)

@@ -18,13 +18,14 @@ MAX_COPIES = 100
 """How often the average node may be imported. Loops and branches import theirs more than once."""
 
 MAX_AXES = 32
-"""Of a tensor. Some operators split each in two, and NumPy has 64."""
+"""The rank of a tensor. NumPy allows 64 axes, and some importers split each axis in two."""
 
 MAX_RUN_TIME_AXES = 12
-"""Of a tensor whose axes a run picks. The arithmetic on its sizes is cubic in their number."""
+"""The rank of a tensor if an axis is chosen at run time. The arithmetic on its sizes is cubic in
+the rank."""
 
 NEWEST_OPSET = 29
-"""Of ai.onnx. What a later version changes is not known, so it is not guessed."""
+"""The newest supported opset of ai.onnx. A later one might change any operator's meaning."""
 
 
 def check_shape(shape: Sequence[object], subject: str) -> None:

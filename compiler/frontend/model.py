@@ -71,7 +71,8 @@ def _import(
 def _translate(
     translator: Translator, block: Block, b: Builder, inputs: Inputs, blockers: list[Error]
 ) -> Tree:
-    """The main graph; twice, if it pays to know that axes of the same name are equal."""
+    """Imports the main graph. It gets a second variant if knowing that axes of the same name are
+    equal would settle a broadcast at compile time."""
     groups = inputs.namesakes()
     spreads = [dims.maximum(*group) - dims.minimum(*group) for group in groups]
     arguments = [inputs.items.get(name) for name in block.inputs]
@@ -98,14 +99,15 @@ def _translate(
 
 
 def _tensors(tree: Tree, block: Block) -> list[Value]:
-    """Everything that the path before any open fork has computed and may still need."""
+    """The values that were computed before the first open fork, and may still be needed."""
     scope = paths.root(tree).scope
     items = scope.values() if isinstance(tree, Fork) else map(scope.get, block.outputs)
     return [item for item in items if isinstance(item, Value)]
 
 
 def _stretches(graph: Graph, groups: Sequence[Sequence[Symbol]]) -> bool:
-    """Whether a broadcast is left to the run that equal axes in each group would settle."""
+    """Whether the graph decides a broadcast at run time that would be known if the axes in each
+    group were equal."""
     first = {symbol: group[0] for group in groups for symbol in group}
     return any(
         size != target and dims.substitute(size, first) == dims.substitute(target, first)
@@ -152,7 +154,8 @@ def _guess_outputs(path: Path, step: Step) -> Path:
 
 
 def _pack_mixed_ranks(block: Block, tree: Tree) -> set[str]:
-    """Makes a sequence of one from each output whose rank depends on the path, and names them."""
+    """Wraps each output whose rank depends on the run in a sequence of one element, and returns the
+    names of those outputs."""
     ends, mixed = list(paths.leaves(tree)), set()
     for name in block.outputs:
         values = [x for path in ends if isinstance(x := path.scope.get(name), Value)]

@@ -38,7 +38,7 @@ def unsupported(message: str) -> Error:
 
 @dataclass(frozen=True)
 class Inline:
-    """An importer's answer that the node's outputs are those of one of its subgraphs."""
+    """An importer returns this to say that the node's outputs are those of one of its subgraphs."""
 
     attribute: str
 
@@ -207,7 +207,7 @@ class Node:
         return self.decoded[name] if self.operator == "Constant" else self.decoded[name].copy()
 
     def graph(self, name: str) -> GraphProto:
-        """For what a subgraph declares. `call` builds it."""
+        """A subgraph attribute, for reading what it declares. Use `call` to build its nodes."""
         return _given(name, self._find(name, AttributeProto.GRAPH)).g
 
     def type_proto(self, name: str) -> TypeProto:

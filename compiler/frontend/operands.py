@@ -68,11 +68,11 @@ def read_shape(b: Builder, node: Node, x: Value) -> Shape:
 
 
 def _within(b: Builder, values: list[Dim], low: int | None, high: int | None) -> list[Dim]:
-    """`Builder.read` bounds only what it reads afresh, not constants or shape arithmetic."""
+    """Checks the bounds of constants and shape arithmetic, which `Builder.read` does not check."""
     for value in values:
         if low is not None:
             b.require(low, Relation.AT_MOST, value, "an operand is too small")
-        # Symbols count on MAX_SIZE already, so a check of it would say nothing new.
+        # Symbolic sizes are already assumed to be at most MAX_SIZE, so that needs no check.
         if high is not None and (high < dims.MAX_SIZE or isinstance(value, int)):
             b.require(value, Relation.AT_MOST, high, "an operand is too large")
     return values

@@ -38,7 +38,7 @@ def packed(b: Builder, item: Item) -> Item:
 
 
 def wrapped(item: Item, like: Item | None = None) -> Maybe:
-    """`item` as an optional: present, or as present as `like` is."""
+    """`item` as an optional. It is present where `like` is, or always if there is no `like`."""
     if isinstance(item, Maybe):
         return item
     return Maybe(like.present if isinstance(like, Maybe) else 1, item)
@@ -73,7 +73,8 @@ def rebuild(b: Builder, like: Item, tensors: Iterator[Value]) -> Item:
 
 
 def align(x_builder: Builder, x: Item, y_builder: Builder, y: Item) -> tuple[Item, Item]:
-    """Both in one form, so that `tensors_of` gives matching lists. Two tensors stay as they are."""
+    """Converts both items to the same representation, so that `tensors_of` gives matching lists.
+    Two tensors stay as they are."""
     if isinstance(x, Maybe) or isinstance(y, Maybe):
         x, y = wrapped(x), wrapped(y)
         first, second = _content_like(x_builder, x, y), _content_like(y_builder, y, x)

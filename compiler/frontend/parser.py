@@ -34,7 +34,7 @@ _KINDS_BY_FIELD = {
 
 @dataclass(frozen=True)
 class _Setting:
-    """What the nodes of one graph or function are read with."""
+    """The context in which the nodes of one graph or function are parsed."""
 
     opsets: Mapping[str, int]
     arguments: Mapping[str, AttributeProto]
@@ -42,7 +42,7 @@ class _Setting:
     calls: tuple[str, ...] = ()
     depth: int = 0
     standard: bool = False
-    """Whether they are ONNX's own definition of an operator."""
+    """Whether the nodes are ONNX's own function body of an operator."""
 
 
 class Parser:
@@ -129,7 +129,7 @@ class Parser:
     def _step(self, node: NodeProto, setting: _Setting) -> Step:
         operator, outputs = text_of(node.op_type), tuple(node.output)
         name = text_of(node.name or next(filter(None, outputs), ""))
-        origin = None if setting.standard else Origin(operator, name)
+        origin = None if setting.standard else Origin(operator, name, _domain(node.domain))
         step = Step(operator, origin, tuple(node.input), outputs)
         try:
             self._resolve(step, node, setting)

@@ -72,7 +72,8 @@ def leaves(tree: Tree) -> Iterator[Path]:
 
 
 def without_branch(fork: Fork, taken: bool, error: Error) -> Tree:
-    """What is left when one branch is ill-typed: a check that it is not taken, and the other."""
+    """Replaces a fork that has one ill-typed branch by the other branch, and a run-time check that
+    the ill-typed one is not taken."""
     b = fork.base.builder
     b.origin = fork.origin
     message = f"the run takes a branch that cannot work ({error})"
@@ -149,7 +150,7 @@ def _agree(x: Item | None, y: Item | None) -> bool:
         return 0 in (x.present, y.present) or _agree(x.content, y.content)
     if not isinstance(x, Value) or not isinstance(y, Value):
         return True
-    # The length of a shape is the rank of a tensor to come.
+    # The value may be a shape, whose length will decide the rank of a later tensor.
     return x.shape == y.shape if _is_shape(x) and _is_shape(y) else x.rank == y.rank
 
 
@@ -183,7 +184,8 @@ def _join(fork: Fork, then: Path, otherwise: Path, names: Sequence[str]) -> None
 def _selected(
     b: Builder, condition: Dim, x: Value, y: Value, arms: Sequence[Builder]
 ) -> Value | None:
-    """Shape arithmetic stays shape arithmetic, unless it needs sizes that only an arm knows."""
+    """Selects between two tensors of dimensions symbolically, unless they use sizes that are
+    defined inside a branch."""
     if x.type != y.type or not _is_shape(x) or not _is_shape(y):
         return None
     values = [

@@ -183,7 +183,8 @@ def _parameters(b: Builder, port: Port, params: list[Value]) -> Item:
 
 
 def output_port(info: ValueInfoProto, item: Item, any_rank: bool) -> Port:
-    """Types and sizes are the computed ones. The file only lends names to symbolic sizes."""
+    """An output's type and sizes are the computed ones. Only the names of symbolic sizes come from
+    the file."""
     content = packing.content_of(item)
     if isinstance(content, Maps):
         expect(content is item, "an optional map is not supported", Category.UNSUPPORTED_TYPE)

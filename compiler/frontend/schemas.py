@@ -23,7 +23,7 @@ _EARLY = ("LayerNormalization", "ThresholdedRelu")
 class _Formal:
     name: str
     variable: str | None
-    """Inputs with the same one have the same type."""
+    """The type variable. Inputs that share one must have the same type."""
     types: frozenset[str]
     required: bool
 

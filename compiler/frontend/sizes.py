@@ -15,7 +15,8 @@ from compiler.ir.types import F32, F64, I64, is_float, static
 
 _MOST_TERMS = 24
 _MOST_BOUND_BITS = 320
-"""A size's bounds have 31 bits or more for each factor, so they measure its degree."""
+"""Each symbolic factor adds at least 31 bits to a size's bounds, so their width measures the degree
+of its polynomial."""
 
 _DEEPEST = 10
 _FINEST = 64
@@ -59,7 +60,8 @@ class _Fraction:
 
 
 def _rounded(b: Builder, x: Value, rounding: Op | None, depth: int) -> Value | None:
-    """`rounding` is FLOOR, CEIL, or None for towards zero. Only here may a quotient be inexact."""
+    """`rounding` is FLOOR, CEIL, or None for towards zero. An inexact quotient is allowed only
+    directly under this rounding."""
     divides = x.op == p.Elementwise(Op.DIV)
     parts = _all_exact(b, x.inputs if divides else [x], depth)
     shape = static(x.shape)

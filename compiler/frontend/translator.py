@@ -163,7 +163,8 @@ class _Context:
     path: Path
     step: Step
     start: Symbol = field(default_factory=lambda: Symbol("the start of a node"))
-    """Older than any symbol that the node defines, and newer than the others."""
+    """A marker in the order of symbols: those that the node defines are newer, and all others
+    older."""
 
     def decide(self, condition: Dim) -> bool:
         if isinstance(condition, int):

@@ -49,7 +49,7 @@ class Builder(Emitter):
         super().absorb(region)
         self._reads.update(region._reads.maps[0])
 
-    # Sources, and the way from tensors back to dimensions.
+    # Sources, and reading tensors as dimensions.
 
     def constant(self, contents: Any, dtype: DType | None = None) -> Value:
         with np.errstate(over="ignore"):
@@ -176,7 +176,8 @@ class Builder(Emitter):
             self.require(actual, Relation.BROADCASTS, wanted, "shapes do not broadcast")
         if x.shape != shape and isinstance(x.op, p.Broadcast):
             x = x.inputs[0]
-        # A size that cannot be 1 is not stretched, only renamed, and that is cheaper to index.
+        # An axis that cannot have size 1 is not broadcast. It only takes the target's symbol for
+        # its size, through a reshape, which is cheaper to index.
         pairs = zip(x.shape, shape, strict=True)
         x = self._reshape(x, tuple(b if _never_stretches(a, b) else a for a, b in pairs))
         return x if x.shape == shape else self.emit(p.Broadcast(shape), x)
@@ -245,7 +246,11 @@ class Builder(Emitter):
         return x if x.dtype == dtype else self.emit(p.Cast(dtype), x)
 
     def apply(self, op: Op, *operands: Operand) -> Value:
-        """An elementwise operation, with NumPy's broadcasting."""
+        """An elementwise operation, with NumPy's broadcasting.
+
+        Adding 0 and multiplying by 1 are left out. That holds for infinities and NaN, and differs
+        only in that `-0.0 + 0` stays negative. `x * 0` and `x - x` are never simplified.
+        """
         typed = operands[1:] if op is Op.SELECT else operands
         dtype = next((x.dtype for x in typed if isinstance(x, Value)), I64)
         values = [self._operand(x, dtype) for x in operands]
@@ -320,7 +325,7 @@ _NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1}
 
 
 def _most_known(sizes: Sequence[Dim]) -> Dim:
-    """The best name for sizes that are required to be equal."""
+    """Of sizes that are required to be equal, a known integer if there is one."""
     return next((size for size in sizes if isinstance(size, int)), sizes[0])
 
 

@@ -79,7 +79,8 @@ class Emitter:
 
     def adopt(self, node: Node) -> tuple[Value, ...]:
         """Append a typed node that is not to be folded, unless an equal one is already here."""
-        # Sources are placed by `finish`, so that a weight that was folded away is freed at once.
+        # `finish` puts constants in the node list, and only the live ones. A large constant is not
+        # remembered here either, so a weight that has been folded away is freed at once.
         if not _is_large_constant(node.op):
             narrowed = (x.storage for x in node.outputs if x.type.narrowed is not None)
             twin = self._known.setdefault((node.op, node.inputs, *narrowed), node)

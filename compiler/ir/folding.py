@@ -34,7 +34,8 @@ def array_of(value: Value) -> Array | None:
 
 
 def is_held_narrow(value: Value) -> bool:
-    """Whether it is a large constant that any arithmetic would copy into a wider type."""
+    """Whether it is a large constant whose array has a narrower type than its own. Folding
+    arithmetic on it would make a wider copy."""
     return isinstance(value.op, p.Constant) and value.op.wider is not None
 
 
@@ -101,7 +102,8 @@ def _computed(
 
 
 def _without_widening(op: Primitive, arrays: Arrays, dtype: DType) -> p.Constant | None:
-    """The result in the type of `arrays`, if it only has their numbers and that is narrower."""
+    """Folds a cast or a view without widening the array, if the array's narrower type holds the
+    result exactly."""
     held = arrays[0].dtype if arrays else dtype
     is_narrower = (is_integer(held) or held in _HELD_FLOATS) and held.itemsize < dtype.itemsize
     if not is_narrower or dtype not in _WIDE_TYPES or not np.can_cast(held, dtype):
@@ -124,7 +126,8 @@ def folds_on_dims(op: Primitive, dtypes: Sequence[DType]) -> bool:
 
 
 def _limit(op: Primitive) -> int:
-    # A broadcast or an iota costs a kernel nothing, and its contents would cost it loads.
+    # A kernel computes a broadcast or an iota for free, but would have to load it if it were
+    # folded.
     return MAX_SIZES * 16 if isinstance(op, p.Broadcast | p.Iota) else MAX_FOLDED_ELEMENTS
 
 

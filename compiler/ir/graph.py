@@ -81,6 +81,12 @@ class Origin:
 
     operator: str
     name: str
+    domain: str = ""
+
+    @property
+    def is_cast(self) -> bool:
+        """Whether a Cast from here is the model's own, rather than a step of some operator."""
+        return self.operator in ("Cast", "CastLike")
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name!r}" if self.name else self.operator

@@ -54,7 +54,7 @@ def arithmetic_type(dtype: DType) -> DType:
 
 
 def value_range(dtype: DType) -> tuple[float, float]:
-    """The least and the greatest value in which `dtype` is computed; infinite for floats."""
+    """The least and the greatest value of `dtype`. For floats they are infinite."""
     if dtype == BOOL:
         return False, True
     if is_float(dtype):

@@ -13,6 +13,7 @@ from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
+from compiler.passes.explicit_casts import obey_explicit_casts
 from compiler.passes.integers import shorten_integer_products
 from compiler.passes.loops import count_on_the_host, stack_what_loops_append
 from compiler.passes.packed_weights import widen_weights_in_kernels
@@ -27,6 +28,9 @@ from compiler.passes.weights import fold_into_weights
 from compiler.passes.widening import widen_short_floats
 
 Pass = Callable[[Graph, PassContext], Graph]
+
+_ALWAYS: tuple[Pass, ...] = (obey_explicit_casts,)
+"""These record what the model asks for before any rewrite can hide it. They cannot be left out."""
 
 _OPTIONAL: tuple[Pass, ...] = (
     multiply_quantised_integers,
@@ -53,7 +57,7 @@ PASSES = tuple(each.__name__ for each in _OPTIONAL)
 """The passes that can be left out."""
 
 REQUIRED_PASSES = tuple(each.__name__ for each in _REQUIRED)
-"""Those that follow, and that code generation depends on."""
+"""The passes that follow those, and that code generation depends on."""
 
 
 def optimize(
@@ -61,7 +65,7 @@ def optimize(
 ) -> Graph:
     """`architecture` is None for the `ref` target."""
     context = PassContext(PRECISIONS[precision], architecture)
-    for number, run in enumerate((*_OPTIONAL, *_REQUIRED), 1):
+    for number, run in enumerate((*_ALWAYS, *_OPTIONAL, *_REQUIRED)):
         name = run.__name__
         if name in options.skip_passes:
             if name in REQUIRED_PASSES:

@@ -1,4 +1,4 @@
-"""Local identities. Each makes the graph cheaper, or spells a thing in one way for later passes."""
+"""Local identities. Each makes the graph cheaper, or gives later passes one canonical form."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,21 @@ from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
 from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.precision import Precision
 from compiler.ir.primitives import Op
-from compiler.ir.types import BOOL, STRING, is_float
-from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, with_constant
+from compiler.ir.types import BOOL, F64, STRING, is_float
+from compiler.passes.rewriting import (
+    PassContext,
+    Rewriter,
+    downstream_of,
+    is_op,
+    rewrite,
+    with_constant,
+)
 
 
 def simplify_algebra(graph: Graph, context: PassContext) -> Graph:
+    activations = downstream_of(graph, lambda op: isinstance(op, p.Contraction))
     return rewrite(
         graph,
         _quantised_weights,
@@ -27,13 +36,13 @@ def simplify_algebra(graph: Graph, context: PassContext) -> Graph:
         _merge_views,
         _part_of_concat,
         _shared_matrix,
-        _scale_after_matmul,
+        partial(_scale_after_matmul, precision=context.precision, activations=activations),
         regions=partial(_constant_captures, context=context),
     )
 
 
 def _quantised_weights(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """Folds what the importer left for `passes.qdq`."""
+    """Folds the casts of constants that the importer left for `passes.qdq` to find. It is exact."""
     is_unfolded = isinstance(op, p.Cast) and isinstance(inputs[0].op, p.Constant)
     return b.emit(op, *inputs) if is_unfolded else None
 
@@ -41,7 +50,9 @@ def _quantised_weights(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> V
 def _constant_captures(
     b: Rewriter, op: Primitive, inputs: Sequence[Value], context: PassContext
 ) -> Sequence[Value] | None:
-    """Weights that were folded only now move into their regions, where products can pack them."""
+    """Moves constants that a region captures into it, where its contractions can pack them as
+    weights. It is exact.
+    """
     first = op.carried if isinstance(op, p.Loop) else 0
     known = {i: x.op for i, x in enumerate(inputs) if i >= first and isinstance(x.op, p.Constant)}
     if not known:
@@ -64,6 +75,11 @@ def _given(region: Graph, known: Mapping[int, p.Constant]) -> Graph:
 
 
 def _small_power(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Replaces common constant powers by products and square roots.
+
+    No precondition: no step overflows unless the result does, and zeros, infinities, NaN and
+    negative bases give what `pow` gives.
+    """
     if not is_op(op, Op.POW) or inputs[0].shape != b.node.outputs[0].shape:
         return None
     x = inputs[0]
@@ -75,22 +91,32 @@ def _small_power(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value |
         case 3:
             return b.mul(b.mul(x, x), x)
         case 0.5:
-            return b.apply(Op.SQRT, x)
+            return _half_power(b, x)
         case -0.5:
-            return b.div(1, b.apply(Op.SQRT, x))
+            return b.div(1, _half_power(b, x))
         case 0.75:
-            root = b.apply(Op.SQRT, x)
+            root = _half_power(b, x)
             return b.mul(root, b.apply(Op.SQRT, root))
         case -0.75:
-            root = b.apply(Op.SQRT, x)
+            root = _half_power(b, x)
             return b.div(1, b.mul(root, b.apply(Op.SQRT, root)))
         case -1 if is_float(x.dtype):
             return b.div(1, x)
     return None
 
 
+def _half_power(b: Rewriter, x: Value) -> Value:
+    """`pow(x, 0.5)`. Unlike the square root, it is 0 for -0 and infinity for minus infinity."""
+    return b.apply(Op.SQRT, b.where(b.equal(x, -math.inf), math.inf, b.where(b.equal(x, 0), 0, x)))
+
+
 def _exact_reciprocal(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """Only powers of two: a quantiser's ties depend on the last bit of its division."""
+    """Multiplies by the reciprocal of a constant divisor.
+
+    Precondition: the divisor is a power of two whose reciprocal is a normal number in every float
+    type of 16 bits or more, so the result is exact. A quantiser's ties depend on the last bit of
+    its division.
+    """
     if not is_op(op, Op.DIV) or not is_float(inputs[0].dtype) or inputs[1].size != 1:
         return None
     divisor = scalar_of(inputs[1])
@@ -100,6 +126,7 @@ def _exact_reciprocal(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Va
 
 
 def _decided_select(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Drops a select whose constant condition is the same everywhere. It is exact."""
     if not is_op(op, Op.SELECT) or (condition := array_of(inputs[0])) is None:
         return None
     if condition.all() or not condition.any():
@@ -108,6 +135,7 @@ def _decided_select(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Valu
 
 
 def _lossless_cast(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Merges two casts. Precondition: the type between them holds every value of the first type."""
     if not isinstance(op, p.Cast) or not isinstance(inputs[0].op, p.Cast):
         return None
     (between,), (first,) = inputs, inputs[0].inputs
@@ -121,7 +149,7 @@ def _lossless_cast(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value
 
 
 def _broadcast_last(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """Compute on the small tensor, and stretch the result."""
+    """Computes on the small tensors, and broadcasts the result. It is exact."""
     if not isinstance(op, p.Elementwise | p.Cast):
         return None
     small = [_unstretched(x) for x in inputs]
@@ -139,6 +167,7 @@ def _unstretched(x: Value) -> Value:
 
 
 def _merge_views(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Merges neighbouring reshapes and transposes. It is exact."""
     x = inputs[0]
     if isinstance(op, p.Transpose):
         moved = [axis for axis in op.order if x.shape[axis] != 1]
@@ -151,7 +180,10 @@ def _merge_views(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value |
 
 
 def _part_of_concat(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """Detectors join the levels of their pyramids only to split them again."""
+    """Replaces a slice of a concatenation by the part that it selects. It is exact.
+
+    Detectors join the levels of their feature pyramids only to split them again.
+    """
     joined = inputs[0].op
     if not isinstance(op, p.Slice) or not isinstance(joined, p.Concat):
         return None
@@ -166,7 +198,7 @@ def _part_of_concat(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Valu
 
 
 def _shared_matrix(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """A right operand that was only stretched over the batch makes one product of all rows."""
+    """Makes one GEMM of a batch whose right operand is a broadcast matrix. It is exact."""
     if not isinstance(op, p.MatMul) or not isinstance(inputs[1].op, p.Broadcast):
         return None
     (matrix,) = inputs[1].inputs
@@ -175,23 +207,47 @@ def _shared_matrix(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value
     return b.emit(op, inputs[0], b.reshape(matrix, matrix.shape[-2:]))
 
 
-def _scale_after_matmul(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """Scaling an operand takes a kernel; scaling the product is part of its epilogue."""
+def _scale_after_matmul(
+    b: Rewriter,
+    op: Primitive,
+    inputs: Sequence[Value],
+    precision: Precision,
+    activations: set[Value],
+) -> Value | None:
+    """Moves constant scales from a matmul's operands, where each takes a kernel, to its epilogue.
+
+    Precondition: the scale is not what keeps an operand in range. At reduced precision, the
+    unscaled operand must therefore have the reduced type already, or be a layer's result, as
+    attention's queries and keys are. A scale before a layer with weights always stays. The unscaled
+    product is never rounded to 16 bits (see `passes.widening`). Only factors from 1/64 to 64 move,
+    so fp32 loses at most 12 of its 254 exponents.
+    """
     if not isinstance(op, p.MatMul) or not is_float(inputs[0].dtype):
         return None
-    (x, x_scale), (y, y_scale) = (_unscaled(b, operand) for operand in inputs)
+    has_weights = any(isinstance(x.op, p.Constant) for x in inputs)
+
+    def may_unscale(old: Value) -> bool:
+        if not precision.is_reduced or old.dtype == F64:
+            return True
+        return not has_weights and (old.dtype == precision.dtype or old in activations)
+
+    (x, x_scale), (y, y_scale) = (
+        _unscaled(b, new) if may_unscale(old) else (new, 1)
+        for old, new in zip(b.node.inputs, inputs, strict=True)
+    )
     if x_scale == y_scale == 1:
         return None
     return b.mul(b.emit(op, x, y), x_scale * y_scale)
 
 
-def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:
-    if isinstance(x.op, p.Transpose | p.Reshape) and b.used_once(x):
-        inner, scale = _unscaled(b, x.inputs[0])
+def _unscaled(b: Rewriter, x: Value, depth: int = 8) -> tuple[Value, float]:
+    """`x` without a scale that lies behind at most `depth` views, and that scale."""
+    if depth and isinstance(x.op, p.Transpose | p.Reshape) and b.used_once(x):
+        inner, scale = _unscaled(b, x.inputs[0], depth - 1)
         return (x, 1) if scale == 1 else (b.emit(x.op, inner), scale)
     if is_op(x.op, Op.MUL) and b.used_once(x) and (pair := with_constant(x.inputs)):
         factor = scalar_of(pair[1])
-        # Only a view is free to read, and a far smaller scale may be what keeps fp16 in range.
+        # Only a view is free to read: any other operand needs a kernel with or without its scale.
         is_view = isinstance(pair[0].op, p.VIEWS) and pair[0].shape == x.shape
         if is_view and factor is not None and 1 / 64 <= factor <= 64:
             return pair[0], factor

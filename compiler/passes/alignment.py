@@ -18,17 +18,22 @@ from compiler.ir.folding import array_of
 from compiler.ir.gemm import is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.types import F32, I32, replaced
-from compiler.passes.rewriting import PassContext, Rewriter, rewrite
+from compiler.passes.rewriting import PassContext, Rewriter, downstream_of, rewrite
 
 _NARROWEST_GROUP = 16
 
 
 def align_contractions(graph: Graph, context: PassContext) -> Graph:
+    """No precondition: both operands are padded with zeros, so the added terms are `0 * 0` even
+    where an operand has infinities or NaN.
+    """
+    mixed = downstream_of(graph, _mixes_all_channels)
+
     def align(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Conv | p.MatMul):
             return None
         x, w = inputs
-        if isinstance(op, p.Conv):
+        if isinstance(op, p.Conv) and b.node.inputs[0] in mixed:
             op, w = _widen_groups(b, op, w)
         if is_tiled(op, x, w):
             # Until precision is chosen, any fp32 operand may still get the narrower type.
@@ -46,10 +51,17 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
     return graph if context.architecture is None else rewrite(graph, align)
 
 
-def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:
-    """Join narrow groups, with zeros off the diagonal: a tile would waste more than they do.
+def _mixes_all_channels(op: Primitive) -> bool:
+    return isinstance(op, p.MatMul) or (isinstance(op, p.Conv) and op.groups == 1)
 
-    An infinity or a NaN in one group then reaches the groups that were joined to it.
+
+def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:
+    """Joins narrow groups, with weights of zero between them. A tile would waste more than the
+    zeros do.
+
+    An infinity or a NaN in one group then reaches the groups that were joined to it. Precondition:
+    the input follows a layer that mixes all channels, which has already spread any that the model
+    was given.
     """
     weights = array_of(w)
     if weights is None or op.groups == 1 or not 1 < weights.shape[1] < _NARROWEST_GROUP:

@@ -1,4 +1,7 @@
-"""Spells what no one kernel does well in primitives that kernels do."""
+"""Expands primitives that have no kernel of their own into ones that do.
+
+These rewrites only move elements and count them, so they are exact and have no precondition.
+"""
 
 from collections.abc import Sequence
 
@@ -54,7 +57,9 @@ def _suppression(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value |
 
 
 def _wide_concat(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-    """A kernel tests every part for every element, and takes every part as an argument."""
+    """Joins many parts in groups, because a kernel takes each part as an argument and tests each
+    part for each element.
+    """
     if not isinstance(op, p.Concat) or len(inputs) <= _WIDEST_CONCAT:
         return None
     while len(inputs) > 1:

@@ -28,6 +28,7 @@ _MOST_PARTS = 6
 
 
 def shorten_integer_products(graph: Graph, context: PassContext) -> Graph:
+    """Precondition: proved bounds show that each operand, and each partial sum, is held exactly."""
     if context.architecture is None or (context.gpu and not context.architecture.matrix_cores):
         return graph
 
@@ -76,7 +77,7 @@ def _splits(
 
 
 def _adds_exactly(op: p.Contraction, x: Value, w: Value) -> bool:
-    """Whether fp32 holds the sum of any of a result's terms, and so each step of any order."""
+    """Whether fp32 holds every partial sum exactly, in whatever order the terms are added."""
     worst = largest_integer(x) * largest_integer(w) * k_of(op, w)
     if dims.is_at_most(worst, _WHOLE_IN_F32):
         return True

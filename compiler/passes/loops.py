@@ -17,12 +17,20 @@ _Item = TypeVar("_Item")
 
 
 def count_on_the_host(graph: Graph, context: PassContext) -> Graph:
-    """A counter follows from the iteration, so a condition on it need not wait for the device."""
+    """Computes a loop's counters from the iteration number, so that a condition on one need not
+    wait for the device.
+
+    Precondition: the counter is an integer that changes by a constant, and does not wrap.
+    """
     return rewrite(graph, regions=_counted) if _has_loop(graph) else graph
 
 
 def stack_what_loops_append(graph: Graph, context: PassContext) -> Graph:
-    """`torch.cat` in a scripted loop copies all that it has so far, which is quadratic."""
+    """Turns a tensor that a loop appends to into a scan output. It is exact.
+
+    `torch.cat` in a scripted loop copies all that it has so far, which takes quadratic time.
+    Precondition: the body appends a fixed length, and never reads the tensor.
+    """
     return rewrite(graph, regions=_stacked) if _has_loop(graph) else graph
 
 
@@ -64,8 +72,11 @@ def _step(param: Value, following: Value) -> int | None:
     return None if step is None else int(step if is_op(following.op, Op.ADD) else -step)
 
 
-def _stacked(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Value] | None:
-    if not isinstance(op, p.Loop):
+def _stacked(
+    b: Rewriter, op: Primitive, inputs: Sequence[Value], limit: int = 64
+) -> Sequence[Value] | None:
+    """Each level of the recursion stacks one carried value, up to `limit` of them."""
+    if not isinstance(op, p.Loop) or not limit:
         return None
     slot = next((slot for slot in range(op.carried) if _only_grows(op, slot)), None)
     if slot is None:
@@ -73,7 +84,7 @@ def _stacked(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Va
     initial, param, grown = inputs[slot], op.body.params[slot], op.body.results[1 + slot]
     assert isinstance(grown.op, p.Concat)
     axis, part = grown.op.axis, grown.inputs[1]
-    # Off the joined axis its sizes never change, so they are known before the loop.
+    # Its sizes on the other axes never change, so they are known before the loop.
     for size, actual in zip(
         replaced(param.shape, axis), replaced(initial.shape, axis), strict=True
     ):
@@ -93,7 +104,7 @@ def _stacked(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Sequence[Va
     types = (*_without(op.types, slot), part.type.with_shape((count, *part.shape)))
     loop = p.Loop(op.trips, op.iteration, body, op.carried - 1, types, tuple(fresh))
     others = _without(inputs, slot)
-    *results, stack = _stacked(b, loop, others) or b.emit_all(loop, *others)
+    *results, stack = _stacked(b, loop, others, limit - 1) or b.emit_all(loop, *others)
     shape = replaced(part.shape, axis, count * part.shape[axis])
     whole = b.concat([initial, b.reshape(b.move_axis(stack, 0, axis), shape)], axis)
     _define(b, param.shape[axis], whole.shape[axis])

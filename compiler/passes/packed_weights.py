@@ -12,6 +12,7 @@ from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 
 def widen_weights_in_kernels(graph: Graph, context: PassContext) -> Graph:
+    """It only moves a widening cast from compile time into the kernel, so it is exact."""
     has_any = any(_is_held_in_bytes(node.op) for node in graph.walk())
     return rewrite(graph, _operands) if has_any else graph
 

@@ -27,6 +27,11 @@ class _Quantised:
 
 
 def multiply_quantised_integers(graph: Graph, context: PassContext) -> Graph:
+    """Precondition: each scale is the same for all the terms of a sum, and no int32 sum can wrap.
+
+    The scales are then applied to the sums in fp32, before anything is rounded to 16 bits.
+    """
+
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Conv | p.MatMul) or not (w := _quantised(b, inputs[1])):
             return None
@@ -35,12 +40,13 @@ def multiply_quantised_integers(graph: Graph, context: PassContext) -> Graph:
         x = _quantised(b, inputs[0])
         fits = dims.is_at_most(k_of(op, w.steps) * _MOST_STEPS**2, _LARGEST_SUM)
         if x and x.scale.size == 1 and fits:
-            sums = b.cast(b.emit(op, x.steps, w.steps), F32)
+            sums = b.cast(b.emit(dataclasses.replace(op, operand_type=None), x.steps, w.steps), F32)
             return b.mul(sums, b.mul(b.reshape(x.scale, ()), scales))
         if not is_held_narrow(w.steps):
             return None
-        # Scaling large weights would copy them. fp16 holds their steps, and a CPU rounds no input.
-        if context.architecture is not None and not context.gpu:
+        # Scaling large weights would copy them, so the result is scaled instead. fp16 holds their
+        # integers exactly, and a CPU converts its weights without rounding the other operand.
+        if context.architecture is not None and not context.gpu and op.operand_type is None:
             op = dataclasses.replace(op, operand_type=F16)
         return b.mul(b.emit(op, inputs[0], b.cast(w.steps, F32)), scales)
 

@@ -1,6 +1,11 @@
-"""What is known of the values of quantised integers, which arrive as int32."""
+"""What is known of integers: proved bounds on quantised values, and guesses at open sizes.
 
+`range_analysis` has the estimates for floats.
+"""
+
+from compiler.ir import dims
 from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
@@ -38,3 +43,11 @@ def largest_integer(value: Value) -> int:
 
 def are_whole_in_fp16(*values: Value) -> bool:
     return all(largest_integer(value) <= _WHOLE_IN_F16 for value in values)
+
+
+def guess_size(dim: Dim, size: int = 256) -> int:
+    """The value of `dim` if each of its symbols were `size`."""
+    sizes = dims.Bindings()
+    for symbol in dims.symbols_of(dim):
+        sizes.bind(symbol, size)
+    return sizes(dim)

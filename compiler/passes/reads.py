@@ -16,6 +16,9 @@ _MOST_ELEMENTS = 8
 
 
 def read_at_the_source(graph: Graph, context: PassContext) -> Graph:
+    """Precondition: the arithmetic is on a few integers and does not wrap, for dimensions have no
+    fixed width.
+    """
     derived = _derived(graph)
 
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

@@ -119,6 +119,15 @@ def _by_rule(
     return None
 
 
+def downstream_of(graph: Graph, is_start: Callable[[Primitive], bool]) -> set[Value]:
+    """The results of the primitives that `is_start` accepts, and all that is computed from them."""
+    found: set[Value] = set()
+    for node in graph.walk():
+        if is_start(node.op) or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
 def is_op(op: Primitive | None, *wanted: Op) -> bool:
     return isinstance(op, p.Elementwise) and op.op in wanted
 

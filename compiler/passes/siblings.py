@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.ir import primitives as p
+from compiler.ir.folding import array_of
 from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.primitives import Op
+from compiler.passes.range_analysis.constants import sampled_magnitude
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, with_constant
 
 
@@ -19,6 +21,11 @@ class _Projection:
 
 
 def merge_sibling_matmuls(graph: Graph, context: PassContext) -> Graph:
+    """Each column is computed as before, so no infinity or NaN passes between siblings.
+
+    Precondition: they have the same operand type, and none has weights too small for the precision.
+    The merged weights get one type, which the largest of them decide.
+    """
     merged: dict[Value, Value] = {}
     seen: set[Node] = set()
 
@@ -26,13 +33,21 @@ def merge_sibling_matmuls(graph: Graph, context: PassContext) -> Graph:
         (old,) = b.node.outputs
         if isinstance(op, p.MatMul) and b.node not in seen:
             users = b.old_users[b.node.inputs[0]]
-            family = {n: each for n in users if n and (each := _projection(b, n, b.node.inputs[0]))}
+            alike = (n for n in users if n and n.op == op and _has_ordinary_weights(n, context))
+            family = {n: each for n in alike if (each := _projection(b, n, b.node.inputs[0]))}
             if len(family) > 1 and b.node in family:
                 merged.update(_merge(b, inputs[0], list(family.values())))
                 seen.update(family)
         return merged.get(old)
 
     return rewrite(graph, rule)
+
+
+def _has_ordinary_weights(node: Node, context: PassContext) -> bool:
+    weights, precision = array_of(node.inputs[1]), context.precision
+    if weights is None or not precision.is_reduced or weights.dtype == precision.dtype:
+        return True
+    return not 0 < sampled_magnitude(weights) < precision.smallest
 
 
 def _projection(b: Rewriter, node: Node, source: Value) -> _Projection | None:
@@ -46,7 +61,8 @@ def _projection(b: Rewriter, node: Node, source: Value) -> _Projection | None:
         if not pair[1].shape[-1:] == (pair[1].size,) == result.shape[-1:]:
             return None
         result, bias = user.outputs[0], pair[1]
-    # Anything else would have been the product's epilogue, and would now need a kernel.
+    # Any user but a view would have been the GEMM's epilogue, and would now need a kernel of its
+    # own.
     if all(user and isinstance(user.op, p.VIEWS) for user in b.old_users[result]):
         return _Projection(weights, bias, result)
     return None

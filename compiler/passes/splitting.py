@@ -13,6 +13,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.types import arithmetic_type, replaced, static
+from compiler.passes.ranges import guess_size
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 _Number = TypeVar("_Number", bound=Dim)
@@ -21,8 +22,6 @@ _FEW_ROWS = 128
 _LONG_ROW = 1 << 15
 _PIECES = 128
 _LONG_AXIS = 1024
-_TYPICAL_SIZE = 256
-"""Stands for a symbol in a row's length. A wrong guess costs only time."""
 _LANES = 8
 _WIDE_WINDOW = 3
 """How many times fewer elements a window must read to be taken apart."""
@@ -35,6 +34,7 @@ def split_long_reductions(graph: Graph, context: PassContext) -> Graph:
 
 
 def _axis_by_axis(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Takes the maximum of a wide window along one axis after another. It is exact."""
     if not isinstance(op, p.WindowReduce) or op.op is not p.Op.MAX:
         return None
     window, (x,) = op.window, inputs
@@ -55,20 +55,24 @@ def _along(window: p.Window, axis: int) -> p.Window:
 
 
 def _split(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Reduces a few long rows in two steps, so that many blocks share each row.
+
+    Precondition: the partial results have the arithmetic type, and so are not rounded. Only the
+    order of the terms changes, and the padding is the operation's identity.
+    """
     if not isinstance(op, p.Reduce):
         return None
     (x,), rows = inputs, b.node.outputs[0].size
     length = dims.product(x.shape[axis] for axis in op.axes)
     # One symbol among the rows is taken for a batch of 1.
-    few = len(dims.symbols_of(rows)) <= 1 and _guess(rows, 1) <= _FEW_ROWS
-    long = (dims.bounds(length)[1] if rows == 1 else _guess(length, _TYPICAL_SIZE)) >= _LONG_ROW
-    # Partial results of a narrower type would be rounded.
+    few = len(dims.symbols_of(rows)) <= 1 and guess_size(rows, 1) <= _FEW_ROWS
+    long = (dims.bounds(length)[1] if rows == 1 else guess_size(length)) >= _LONG_ROW
     if not (few and long) or x.dtype != arithmetic_type(x.dtype):
         return None
-    axis = max(op.axes, key=lambda each: _guess(x.shape[each], _TYPICAL_SIZE))
+    axis = max(op.axes, key=lambda each: guess_size(x.shape[each]))
     others = [each for each in op.axes if each != axis]
     size = x.shape[axis]
-    if _guess(size, _TYPICAL_SIZE) <= _LONG_AXIS and _guess(length, _TYPICAL_SIZE) >= _LONG_ROW:
+    if guess_size(size) <= _LONG_AXIS and guess_size(length) >= _LONG_ROW:
         return b.reduce(op.op, b.reduce(op.op, x, others), [axis])
     piece, none = dims.ceil_div(size, _PIECES * _LANES) * _LANES, (0,) * x.rank
     if _PIECES * piece != size:
@@ -77,10 +81,3 @@ def _split(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
     x = b.emit(p.Reshape(replaced(x.shape, axis, _PIECES, piece)), x)
     partial = b.reduce(op.op, x, [each + (each >= axis) for each in op.axes])
     return b.reduce(op.op, b.squeeze(partial, axis + 1), [axis])
-
-
-def _guess(dim: Dim, size: int) -> int:
-    sizes = dims.Bindings()
-    for symbol in dims.symbols_of(dim):
-        sizes.bind(symbol, size)
-    return sizes(dim)

@@ -22,6 +22,12 @@ def fold_strides_into_channels(graph: Graph, context: PassContext) -> Graph:
 
 
 def _fold(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Precondition: the weights are constant, and the kernel is at least as large as the stride.
+
+    A kernel that the stride does not divide is padded with weights of zero. An infinity or a NaN in
+    the image then also reaches the results whose padded window covers it: one more row and column
+    at most.
+    """
     if not isinstance(op, p.Conv) or op.groups != 1 or not isinstance(inputs[1].op, p.Constant):
         return None
     (x, w), window = inputs, op.window

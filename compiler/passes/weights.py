@@ -16,6 +16,8 @@ from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite, wit
 
 _LEAST_SCALE_AT_FP16 = 2**-7
 """A smaller one, such as a layer scale, would push ordinary weights into fp16's subnormals."""
+_LARGEST_SCALE = 2**40
+"""A larger one might overflow the weights, although the results are in range."""
 
 
 def fold_into_weights(graph: Graph, context: PassContext) -> Graph:
@@ -25,16 +27,21 @@ def fold_into_weights(graph: Graph, context: PassContext) -> Graph:
 
 
 def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value], least: float) -> Value | None:
-    """`(conv(x, w) + bias) * scale`, as a batch norm leaves it."""
+    """Folds the scale of `(conv(x, w) + bias) * scale`, which a batch norm leaves, into `w` and
+    `bias`.
+
+    Precondition: the weights are fp32 or wider, and the scale is finite and of moderate size.
+    Precision is chosen later, from the scaled weights.
+    """
     if not is_op(op, Op.MUL) or not (pair := with_constant(inputs)):
         return None
     (x, scale), bias = pair, None
     if biased := _split_bias(b, x):
         x, bias = biased
     factors = array_of(scale)
-    if not _is_weighted(b, x) or factors is None or not np.isfinite(factors).all():
+    if not _is_weighted(b, x) or factors is None:
         return None
-    if np.abs(factors).max(initial=0) < least or is_held_narrow(x.inputs[1]):
+    if not least <= np.abs(factors).max(initial=0) <= _LARGEST_SCALE or is_held_narrow(x.inputs[1]):
         return None
     assert x.op is not None
     source, weights = x.inputs
@@ -57,6 +64,10 @@ def _fold_scale(b: Rewriter, op: Primitive, inputs: Sequence[Value], least: floa
 
 
 def _fold_shift(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Adds two constants after a contraction to each other first.
+
+    Precondition: the type is fp32 or wider. It changes only the order of two additions.
+    """
     if not is_op(op, Op.ADD) or not (pair := with_constant(inputs)):
         return None
     biased = _split_bias(b, pair[0])
@@ -77,6 +88,10 @@ def _is_weighted(b: Rewriter, x: Value) -> bool:
 
 
 def _fold_padding(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Makes a Pad part of the convolution that follows it. It is exact.
+
+    Precondition: the Pad adds zeros, on spatial axes only, and crops nothing.
+    """
     pad = inputs[0].op
     if not isinstance(op, p.Conv) or not isinstance(pad, p.Pad):
         return None

@@ -1,59 +1,112 @@
-"""Carries a model's own 16-bit floats in fp32, where the program is not to be fp16 anyway.
+"""Computes a model's own 16-bit floats in fp32, wherever the precision or their range calls for it.
 
-Each result is still given in the model's type, as a cast. Whatever reads it looks behind that cast,
-which so remains only where a value leaves the graph or the model asks for the rounding by name.
+Such a value is *carried*: beside the result in the model's type, which is now a cast, the pass
+remembers the fp32 value under that cast. Arithmetic reads the fp32 one. The cast stays alive only
+where the value leaves the graph, enters a 16-bit contraction, or is rounded by the model's Cast.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
 from compiler.ir import primitives as p
+from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import F16, F32
-from compiler.passes.rewriting import PassContext, Rewriter, rewrite
+from compiler.ir.precision import FP16
+from compiler.ir.primitives import Op
+from compiler.ir.types import BF16, F16, F32
+from compiler.passes.range_analysis import RangeAnalysis
+from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
-_ARITHMETIC = (p.Elementwise, p.Reduce, p.WindowReduce, p.Cumulative, p.MatMul, p.Conv)
+_SHORT = (F16, BF16)
+_ARITHMETIC = (p.Elementwise, p.Reduce, p.WindowReduce, p.Cumulative)
 _MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take)
-_ROUNDING_OPERATORS = ("Cast", "CastLike")
 
 
 def widen_short_floats(graph: Graph, context: PassContext) -> Graph:
-    short = context.precision.widened
-    behind: dict[Value, Value] = {}
-    """For a value of the old graph, the fp32 one that is rounded to give it."""
+    """Carries every value of a type that the precision widens, and of the precision's own type
+    those that the range analysis says need fp32.
 
-    def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
-        dtype, carried = b.node.outputs[0].dtype, list(map(behind.get, b.node.inputs, inputs))
-        is_carried = carried != list(inputs)
+    No precondition: it only removes roundings, and never one that the model asks for with a Cast. A
+    result that would have overflowed in the model's type may therefore be finite.
+    """
+    if not any(value.dtype in _SHORT for node in graph.walk() for value in node.inputs):
+        return graph
+    return rewrite(graph, _Widener(graph, context).rule)
+
+
+class _Widener:
+    def __init__(self, graph: Graph, context: PassContext) -> None:
+        self._context = context
+        # At fp32 the question is whether a GPU may round what it multiplies by fp16 weights.
+        precision = context.precision if context.precision.is_reduced else FP16
+        self._analysis = RangeAnalysis(graph, precision)
+        self._carried: dict[Value, Value] = {}
+        """For a value of the old graph, the fp32 value of the new graph that rounds to it."""
+
+    def rule(self, b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+        (old,) = b.node.outputs
+        operands = list(map(self._carried.get, b.node.inputs, inputs))
+        has_carried = operands != list(inputs)
         if isinstance(op, p.Cast):
-            (result,) = carried
-            is_asked_for = b.origin is not None and b.origin.operator in _ROUNDING_OPERATORS
-            if is_asked_for or dtype not in short or result.dtype != F32:
-                return b.cast(result, dtype) if is_carried else None
-        elif not any(x.dtype in short for x in inputs) or not _gains(op, inputs, is_carried):
+            (result,) = operands
+            is_requested = b.origin is not None and b.origin.is_cast
+            if is_requested or old.dtype not in _SHORT or result.dtype != F32:
+                return b.cast(result, old.dtype) if has_carried else None
+        elif not any(x.dtype in _SHORT for x in inputs):
             return None
+        elif isinstance(op, _MOVES):
+            # A move rounds nothing, so it is made in both types. The unused one is dead code.
+            if has_carried:
+                self._carried[old] = b.emit(op, *_in_fp32(b, operands))
+            return None
+        elif isinstance(op, p.Conv | p.MatMul):
+            if (product := self._contraction(b, op, inputs, operands)) is None:
+                return None
+            result = product
+        elif isinstance(op, _ARITHMETIC) and (has_carried or self._is_to_carry(b, old)):
+            result = b.emit(op, *_in_fp32(b, operands))
         else:
-            wide = [b.cast(x, F32) if x.dtype in short else x for x in carried]
-            if (
-                context.architecture
-                and isinstance(op, p.Contraction)
-                and _is_fp16_weight(carried[1])
-            ):
+            return None
+        if self._is_to_carry(b, old):
+            self._carried[old] = result
+        return b.cast(result, old.dtype)
+
+    def _is_to_carry(self, b: Rewriter, value: Value) -> bool:
+        if value.dtype not in _SHORT or value.dtype in self._context.precision.widened:
+            return value.dtype in _SHORT
+        return self._analysis.needs_fp32(value) or _is_unscaled_product(b, value)
+
+    def _contraction(
+        self, b: Rewriter, op: p.Contraction, inputs: Sequence[Value], operands: list[Value]
+    ) -> Value | None:
+        """The fp32 result, or None where the contraction stays as it is."""
+        analysis, dtype = self._analysis, inputs[0].dtype
+        ranges = [analysis.ranges[x] for x in b.node.inputs]
+        is_spectral, has_carried = analysis.is_spectral(b.node), operands != list(inputs)
+        if dtype not in self._context.precision.widened:
+            # The model itself multiplies in 16 bits, so a square alone is not reason enough.
+            overflows = any(x.estimate > 2 * analysis.precision.largest for x in ranges)
+            if has_carried and (overflows or is_spectral):
+                return b.emit(dataclasses.replace(op, operand_type=F32), *_in_fp32(b, operands))
+        elif has_carried or dtype != F16:
+            # In fp32, fp16 weights would take twice the memory and gain no digit.
+            has_fp16_weights = isinstance(operands[1].op, p.Constant) and dtype == F16
+            may_round = ranges[0].fits(analysis.precision) and not is_spectral
+            if self._context.architecture and has_fp16_weights and may_round:
                 op = dataclasses.replace(op, operand_type=F16)
-            result = b.emit(op, *wide)
-        if dtype in short:
-            behind[b.node.outputs[0]] = result
-        return b.cast(result, dtype)
-
-    return rewrite(graph, rule)
+            return b.emit(op, *_in_fp32(b, operands))
+        if self._is_to_carry(b, b.node.outputs[0]):
+            return b.emit(dataclasses.replace(op, accumulator_type=F32), *inputs)
+        return None
 
 
-def _gains(op: Primitive, inputs: Sequence[Value], is_carried: bool) -> bool:
-    """Moves round nothing, and a product of fp16 operands adds in fp32 as it is."""
-    is_exact = isinstance(op, _MOVES) or (isinstance(op, p.Contraction) and inputs[0].dtype == F16)
-    return is_carried if is_exact else isinstance(op, _ARITHMETIC)
+def _in_fp32(b: Rewriter, values: Sequence[Value]) -> list[Value]:
+    return [b.cast(x, F32) if x.dtype in _SHORT else x for x in values]
 
 
-def _is_fp16_weight(w: Value) -> bool:
-    """In fp32 it would take twice the memory, and gain no digit."""
-    return isinstance(w.op, p.Constant) and w.dtype == F16
+def _is_unscaled_product(b: Rewriter, value: Value) -> bool:
+    """Whether it is a contraction's result that is only scaled. It may not fit until it is."""
+    user, *others = b.old_users.get(value, [None])
+    if not isinstance(value.op, p.Contraction) or user is None or others:
+        return False
+    return is_op(user.op, Op.MUL) and any(scalar_of(x) is not None for x in user.inputs)

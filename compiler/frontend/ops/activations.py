@@ -55,26 +55,28 @@ def clip_by_inputs(b: Builder, node: Node) -> Value:
     return x
 
 
-def _exponential_unit(b: Builder, x: Value, alpha: float, exponent: Value) -> Value:
+def _exponential_unit(b: Builder, x: Value, alpha: float, divisor: float = 1) -> Value:
+    """The minimum changes no result. It shows the range analysis that nothing can overflow."""
+    exponent = b.div(b.minimum(x, 0), divisor)
     return b.where(b.less(x, 0), b.mul(b.apply(Op.EXPM1, exponent), alpha), x)
 
 
 @operator("Elu")
 @widened
 def elu(b: Builder, node: Node, x: Value) -> Value:
-    return _exponential_unit(b, x, node.number("alpha"), x)
+    return _exponential_unit(b, x, node.number("alpha"))
 
 
 @operator("Selu")
 @widened
 def selu(b: Builder, node: Node, x: Value) -> Value:
-    return b.mul(_exponential_unit(b, x, node.number("alpha"), x), node.number("gamma"))
+    return b.mul(_exponential_unit(b, x, node.number("alpha")), node.number("gamma"))
 
 
 @operator("Celu")
 @widened
 def celu(b: Builder, node: Node, x: Value) -> Value:
-    return _exponential_unit(b, x, node.number("alpha"), b.div(x, node.number("alpha")))
+    return _exponential_unit(b, x, node.number("alpha"), node.number("alpha"))
 
 
 def _ramp(b: Builder, x: Value, slope: float, offset: float) -> Value:

@@ -14,7 +14,8 @@ from compiler.ir.primitives import Op
 from compiler.ir.types import BF16, BOOL, F16, F64, is_float, value_range
 
 _LEAST_INFINITE = {F16: 2.0**16 - 2.0**4, BF16: 2.0**128 - 2.0**119}
-"""What rounds to infinity. A 16-bit result that is carried in fp32 has not been rounded yet."""
+"""The least magnitude that rounds to infinity. IsInf needs it, because a 16-bit result that is
+computed in fp32 has not been rounded yet."""
 
 _REAL = {
     name: Op(name.lower())
@@ -128,6 +129,9 @@ def mean(b: Builder, node: Node, first: Value) -> Value:
 
 @operator("Pow")
 def power(b: Builder, node: Node) -> Value:
+    """The exponents 1, 2 and 3 become multiplications, which agree with `pow` on zeros, infinities
+    and NaN, and overflow where it does.
+    """
     base, exponent = _operands(b, node)
     x = b.cast(base, F64) if is_float(exponent.dtype) and not is_float(base.dtype) else base
     x = widen(b, x)

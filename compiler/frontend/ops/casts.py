@@ -20,6 +20,7 @@ from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import (
+    F16,
     F32,
     F64,
     I32,
@@ -121,7 +122,12 @@ def _power_of_two(b: Builder, x: Value, saturate: bool, mode: str) -> Value:
 
 def _cast_to(b: Builder, node: Node, dtype: DType) -> Value:
     mode = node.one_of("round_mode", *_ROUNDING, default="up")
-    return convert(b, node.input(0), dtype, node.flag("saturate", True), mode)
+    x = node.input(0)
+    y = convert(b, x, dtype, node.flag("saturate", True), mode)
+    if x.dtype == F16 and y.node and y.inputs == (x,) and not (y.origin and y.origin.is_cast):
+        # An importer may have made the same cast before. Passes must see that the model wants it.
+        y.node.origin = b.origin
+    return y
 
 
 @operator("Cast")

@@ -162,7 +162,7 @@ def _with_first_trip_apart(
     if not runs:
         return [*initial, *(packing.blank(b, x.dtype, (0,) * (x.rank + 1)) for x in first)]
     again = read_one(b, _tensor(proceed))
-    # A fork imports this node anew, and would then ask about another reading of the condition.
+    # After a fork this node is imported again, and would read the condition into a new symbol.
     apart = apart - 1 if isinstance(again, int) else 0
     results = _with_any_ranks(
         b, node, (trips - 1) * again, state, lambda inner, i, x: body(inner, i + 1, x), apart

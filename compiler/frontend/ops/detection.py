@@ -21,7 +21,8 @@ def non_max_suppression(b: Builder, node: Node) -> Value:
     batch, _, count = scores.shape
     boxes = b.match(node.input(0), (batch, count, 4), "the boxes do not go with the scores")
     if node.flag("center_point_box"):
-        # A box of negative size overlaps nothing, though its corners alone would make it whole.
+        # A box of negative size overlaps nothing, although its swapped corners would describe a
+        # valid box.
         centres, sizes = b.slice(boxes, 2, 0, 2), b.maximum(b.slice(boxes, 2, 2, 2), 0)
         halves = b.mul(sizes, 0.5)
         boxes = b.concat([b.sub(centres, halves), b.add(centres, halves)], 2)
@@ -48,7 +49,7 @@ def roi_align(b: Builder, node: Node) -> Value:
 
 
 def _spans(b: Builder, node: Node, boxes: Value) -> Value:
-    """The boxes' starts and extents on the feature map, each down and then across."""
+    """The boxes' starts and extents on the feature map, each as (vertical, horizontal)."""
     modes = {"half_pixel": True, "output_half_pixel": False}
     centred = node.choice("coordinate_transformation_mode", modes, "output_half_pixel")
     boxes = b.sub(b.mul(boxes, node.number("spatial_scale")), 0.5 if centred else 0)

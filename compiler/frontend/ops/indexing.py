@@ -104,7 +104,7 @@ def scatter_elements(b: Builder, node: Node) -> Value:
 
 
 def _slab_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value | None:
-    """The vector that `indices` only repeats over the other axes, if it covers them whole."""
+    """If `indices` is a vector that is broadcast over all the other axes, that vector."""
     same = indices.rank == x.rank and replaced(indices.shape, axis) == replaced(x.shape, axis)
     if not same or not isinstance(indices.op, p.Broadcast):
         return None

@@ -39,6 +39,7 @@ def gemm(b: Builder, node: Node) -> Value:
 
 
 def _gemm(b: Builder, node: Node, a: Value, w: Value) -> Value:
+    """As in BLAS, a `beta` of zero leaves C unread, so a NaN in it does not reach the result."""
     alpha, beta, bias = node.number("alpha"), node.number("beta"), node.optional(2)
     whole = is_float(a.dtype) or (alpha, beta) in ((1, 1), (1, 0))
 

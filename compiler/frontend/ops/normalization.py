@@ -10,14 +10,19 @@ from compiler.frontend.registry import operator
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
-from compiler.ir.folding import scalar_of
+from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation, Window
 from compiler.ir.types import BOOL, F32
 
+_LARGEST_FOLDED_MEAN = 1024
+"""In standard deviations. It costs fp32 10 of its 24 bits."""
+
 
 def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the variance, in two passes: one would cancel where the mean is large."""
+    """The mean and the variance, which is computed from the deviations. The mean of the squares
+    less the squared mean would cancel where the mean is large.
+    """
     center = mean(b, x, axes)
     deviation = b.sub(x, center)
     return center, mean(b, b.mul(deviation, deviation), axes)
@@ -50,8 +55,21 @@ def batch_normalization(b: Builder, node: Node) -> list[Value]:
             b.cast(b.reshape(v, like.shape), like.dtype) for v in (*running, center, variance)
         ]
     factor = b.div(scale, b.apply(Op.SQRT, b.add(variance, node.number("epsilon"))))
-    y = b.add(b.mul(x, factor), b.sub(bias, b.mul(center, factor)))
+    y = _scaled_around(b, x, center, factor, bias)
     return [b.cast(y, node.input(0).dtype), *statistics]
+
+
+def _scaled_around(b: Builder, x: Value, center: Value, factor: Value, bias: Value) -> Value:
+    """`(x - center) * factor + bias`, where possible as one scale and one shift that can be folded.
+
+    Precondition of that form: the mean is known not to be large beside the standard deviation.
+    Otherwise `x * factor` would be rounded before the two large terms cancel.
+    """
+    shift = b.mul(center, factor)
+    known = array_of(shift)
+    if known is not None and (abs(known) <= _LARGEST_FOLDED_MEAN).all():
+        return b.add(b.mul(x, factor), b.sub(bias, shift))
+    return b.add(b.mul(b.sub(x, center), factor), bias)
 
 
 @operator("LayerNormalization")

@@ -45,7 +45,8 @@ def _scaled_and_shifted(b: Builder, node: Node, x: Value) -> Value:
 def instance_normalization(b: Builder, node: Node) -> Value:
     x, groups = node.input(0), None
     if isinstance(x.op, p.Reshape) and _is_grouping(x.inputs[0], x):
-        # This is how group norm is exported. Channels that lie last could not be walked flattened.
+        # This is an exported group norm. Without the reshape, a kernel can read it channels last.
+        # Each group has the same elements either way, so no value changes.
         x, groups = x.inputs[0], x.shape[1]
     return _scaled_and_shifted(b, node, _standardised_groups(b, node, x, groups))
 

@@ -137,7 +137,7 @@ def integer_matmul(
 
 
 def requantized(b: Builder, sums: Value, unit: Value, scale: Value, zero: Value) -> Value:
-    """Int32 sums, each step of which is worth `unit`, with another scale and zero point."""
+    """Converts int32 sums whose scale is `unit` to another scale and zero point."""
     multiplier = b.div(unit, b.cast(per_tensor(b, scale), F32))
     return quantized(b, b.mul(b.cast(sums, F32), multiplier), per_tensor(b, zero), zero.dtype)
 

@@ -40,6 +40,9 @@ def _sum_of_squares(b: Builder, x: Value, axes: Axes) -> Value:
 
 
 def _log_sum_exp(b: Builder, x: Value, axes: Axes) -> Value:
+    """The maximum is subtracted so that nothing overflows, unless it is infinite: `inf - inf` would
+    turn an infinite result into NaN.
+    """
     x = _real(b, x)
     peak = b.reduce(Op.MAX, x, axes)
     peak = b.where(b.less(b.apply(Op.ABS, peak), np.inf), peak, 0)
@@ -102,6 +105,9 @@ def arg_max(b: Builder, node: Node) -> Value:
 
 
 def softmax(b: Builder, x: Value, axes: Axes) -> Value:
+    """The maximum is subtracted so that nothing overflows. A row that is all minus infinity gives
+    NaN, as the standard has it.
+    """
     powers = b.apply(Op.EXP, b.sub(x, b.reduce(Op.MAX, x, axes)))
     return b.div(powers, b.reduce(Op.ADD, powers, axes))
 
@@ -112,8 +118,11 @@ def log_softmax(b: Builder, x: Value, axes: Axes) -> Value:
 
 
 def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
-    """`log(sum(exp(shifted)))` where the largest element is 0. Its 1 is kept out of the sum, in
-    which it would swallow the small terms that a confident prediction's loss consists of."""
+    """`log(sum(exp(shifted)))`, for rows whose largest element is 0.
+
+    That element's term, 1, is kept out of the sum. It would swallow the small terms, and they are
+    all that the loss of a confident prediction consists of.
+    """
     is_peak = b.equal(shifted, 0)
     others = b.reduce(Op.ADD, b.where(is_peak, 0, b.apply(Op.EXP, shifted)), axes)
     peaks = b.reduce(Op.ADD, b.cast(is_peak, shifted.dtype), axes)
@@ -132,7 +141,12 @@ def _made_by(x: Value, kind: type[p.Reduce | p.Elementwise], op: Op) -> Value | 
 
 @operator("Log")
 def log(b: Builder, node: Node) -> Value:
-    """A LogSoftmax that is spelled out keeps the precision of the operator."""
+    """Recognises the `log(sum(exp(x - max(x))))` of a spelled-out LogSoftmax, and computes it as
+    accurately as the operator does.
+
+    Precondition: the maximum is of the same tensor over the same axes, so that one term is exactly
+    1. A row with a NaN or an infinite maximum gives NaN either way.
+    """
     x = node.input(0)
     total = _made_by(x, p.Reduce, Op.ADD)
     powers = total and _made_by(total.inputs[0], p.Elementwise, Op.EXP)

@@ -34,7 +34,7 @@ _TRANSFORMS = (
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
 _TIE = 1e-6
-"""A coordinate that is this near to halfway between two elements is halfway, but for rounding."""
+"""A coordinate this close to halfway between two elements counts as a tie."""
 
 
 @dataclass(frozen=True)
@@ -293,7 +293,7 @@ def _weights(b: Builder, distance: Value, method: _Method) -> Value:
 
 
 def _take(b: Builder, x: Value, axis: _Axis, places: Value) -> Value:
-    """The edge stands in for what lies beyond it."""
+    """Gathers along the axis. A position outside the input reads the nearest edge element."""
     return b.take(x, clip(b, b.cast(places, I64), 0, axis.size - 1), axis.index)
 
 

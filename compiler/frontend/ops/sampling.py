@@ -17,7 +17,7 @@ from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I64, arithmetic_type, is_float
 
 _FAR = 2.0**40
-"""Beyond every image, yet an index that int64 holds."""
+"""Coordinates are clamped to this. It lies outside every image, and still fits int64."""
 
 
 @operator("GridSample", since=16)

@@ -55,7 +55,7 @@ def _reshape(b: Builder, x: Value, entries: Sequence[Dim], zero_copies: bool) ->
 
 
 def _best_known(b: Builder, y: Value, size: Dim, entries: Sequence[Dim]) -> Value:
-    """Where one entry alone comes from data, the size tells what it must come to."""
+    """If only one entry of the shape comes from data, the input's size determines it."""
     unknown = [i for i, n in enumerate(entries) if not isinstance(n, int) and _may_be_special(n)]
     if len(unknown) != 1:
         return y

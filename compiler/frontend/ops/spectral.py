@@ -79,7 +79,7 @@ def _transform(b: Builder, x: _Complex, bins: Dim, sign: int) -> _Complex:
     def flipped(part: Value) -> Value:
         return b.move_axis(part, -1, -2)
 
-    # Cooley and Tukey: transform down the columns, turn each element, transform along the rows.
+    # Cooley-Tukey: transform the columns, multiply by the twiddle factors, and transform the rows.
     columns = length // rows
     x = x.map(lambda part: flipped(b.reshape(part, (*batch, rows, columns))))
     x = _transform(b, x, rows, sign).map(flipped)
@@ -111,7 +111,8 @@ def dft(b: Builder, node: Node) -> Value:
     b.require(1, Relation.AT_MOST, length, "a transform's length must be positive")
     signal = signal.map(lambda part: _with_length(b, part, length))
     if to_real:
-        # Each bin also stands for its mirror image, bar those that are their own.
+        # Each bin also stands for its mirror image, except the bins that are their own mirror
+        # images.
         twice = b.mul(b.iota(length), 2)
         alone = b.apply(Op.OR, b.equal(twice, 0), b.equal(twice, length))
         counts = b.cast(b.where(alone, 1, b.where(b.less(twice, length), 2, 0)), F64)

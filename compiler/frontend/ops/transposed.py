@@ -64,10 +64,15 @@ def _axes(b: Builder, node: Node, x: Value, w: Value) -> list[_Axis]:
 
 
 def _convolve_by_phase(b: Builder, x: Value, w: Value, groups: int, axes: list[_Axis]) -> Value:
-    """The elements of the result that are a stride apart use the same taps.
+    """A transposed convolution as an ordinary one of stride 1.
 
-    So each such phase is an ordinary convolution with stride 1, and no product with an inserted
-    zero is computed. All phases are one convolution, stacked in its filters and then interleaved.
+    Elements of the result that are a stride apart use the same taps, and form a phase. Each phase
+    has its own filters, and the phases' results are interleaved. So no zeros are inserted in the
+    input.
+
+    Precondition for infinities and NaN: the stride divides the kernel's size, and there is no
+    dilation. Otherwise some phases get taps of weight zero, and such an element reaches the results
+    under them.
     """
     rank, strides = len(axes), [axis.stride for axis in axes]
     filters = w.shape[1] * groups

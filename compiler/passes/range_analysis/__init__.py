@@ -1,0 +1,43 @@
+"""The range analysis, on which every decision to round a value to 16 bits rests.
+
+`magnitudes` runs forwards and estimates how large each value may become. `sensitivity` runs
+backwards and finds what each value is used for.
+"""
+
+from compiler.ir.graph import Graph, Node, Value
+from compiler.ir.precision import Precision
+from compiler.passes.range_analysis.magnitudes import (
+    Source,
+    estimate_ranges,
+    expects_raw_features,
+    is_embedding,
+)
+from compiler.passes.range_analysis.sensitivity import Use, find_uses, spectral_use
+
+__all__ = ["RangeAnalysis", "Source", "Use", "expects_raw_features", "is_embedding"]
+
+
+class RangeAnalysis:
+    """What is known of a graph's values, judged against the 16-bit type of `precision`."""
+
+    def __init__(self, graph: Graph, precision: Precision) -> None:
+        self.precision = precision
+        self.ranges = estimate_ranges(graph, precision)
+        self.uses = find_uses(graph, self.ranges)
+
+    def needs_fp32(self, value: Value) -> bool:
+        """Whether the 16-bit type may lose its range, or the variation that its users look at."""
+        found, uses = self.ranges[value], self.uses[value]
+        if not found.fits(self.precision) or found.has_large_mean:
+            return True
+        if found.source is Source.ACTIVATION and Use.SCORES in uses:
+            return True
+        return found.source is Source.STATISTIC or bool(uses & (Use.LOGARITHM | Use.SPECTRUM))
+
+    def tolerates_rounding(self, value: Value) -> bool:
+        """Whether an fp32 value may be stored in the 16-bit type."""
+        return not self.needs_fp32(value) and Use.DIGITS not in self.uses[value]
+
+    def is_spectral(self, contraction: Node) -> bool:
+        """Whether it is a Fourier transform or a filter bank on the way to a logarithm."""
+        return bool(spectral_use(contraction, self.uses[contraction.outputs[0]], self.ranges))

@@ -1,0 +1,118 @@
+"""The backward half of the range analysis: which values need more than 16 bits for their users."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from enum import Flag, auto
+
+from compiler.ir import primitives as p
+from compiler.ir.graph import Graph, Node, Value
+from compiler.ir.primitives import Op
+from compiler.ir.types import F16, F32, is_float
+from compiler.passes.range_analysis.magnitudes import Range, Source, is_square
+from compiler.passes.rewriting import is_op
+
+
+class Use(Flag):
+    """What a value leads to. Only `LOGARITHM` and `SPECTRUM` reach back through a contraction."""
+
+    NONE = 0
+    OPERAND = auto()
+    """An operand of a contraction."""
+    DIGITS = auto()
+    """Something that magnifies rounding errors: an integer, a rounding, a sine, a cosine, a
+    logarithm or the box of a detector. Or something that the model explicitly computes in fp32."""
+    SCORES = auto()
+    """A softmax, whose result depends on differences between scores that may be large."""
+    LOGARITHM = auto()
+    """A logarithm, through sums and scales alone, so that its smallest elements matter too."""
+    SPECTRUM = auto()
+    """A logarithm of its power or amplitude, through linear steps alone. A rounding error in a
+    large element would then drown the quiet bins."""
+
+
+_MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take, p.Cast)
+_MAGNIFYING = (Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIN, Op.COS, Op.LOG)
+
+
+def find_uses(graph: Graph, ranges: Mapping[Value, Range]) -> defaultdict[Value, Use]:
+    """The uses of every float value. Each region is followed by itself."""
+    uses: defaultdict[Value, Use] = defaultdict(lambda: Use.NONE)
+    for node in reversed(list(graph.walk())):
+        later = Use.NONE
+        for value in node.outputs:
+            later |= uses[value]
+        for value, use in _uses_of_inputs(node, later, ranges):
+            if is_float(value.dtype):
+                uses[value] |= use
+    return uses
+
+
+def _uses_of_inputs(
+    node: Node, later: Use, ranges: Mapping[Value, Range]
+) -> Iterator[tuple[Value, Use]]:
+    op, use = node.op, Use.NONE
+    if later & (Use.LOGARITHM | Use.SPECTRUM):
+        use = spectral_use(node, later, ranges)
+    if isinstance(op, p.Attention):
+        yield from ((value, Use.OPERAND) for value in node.inputs[:3])
+        yield from ((value, Use.SCORES) for value in node.inputs[3:])
+    elif isinstance(op, p.Contraction):
+        use |= Use.DIGITS if op.operand_type == F32 else Use.OPERAND
+    elif isinstance(op, p.Cast) and op.dtype == F16 and node.origin and node.origin.is_cast:
+        # The model rounds the value here, so it is not to be rounded any earlier.
+        use |= later & Use.DIGITS
+    elif isinstance(op, p.NonMaxSuppression | p.Suppress):
+        use |= later & Use.OPERAND
+        yield node.inputs[0], Use.DIGITS
+    else:
+        use |= later & (Use.OPERAND | Use.DIGITS)
+        if isinstance(op, p.RoiAlign):
+            yield node.inputs[1], Use.DIGITS
+        if _magnifies(node):
+            use |= Use.DIGITS
+        if is_op(op, Op.LOG, Op.LOG1P):
+            use |= Use.LOGARITHM
+        if _subtracts_peak(node, ranges) or (later & Use.SCORES and _keeps_scores(node, ranges)):
+            use |= Use.SCORES
+    yield from ((value, use) for value in node.inputs)
+
+
+def _magnifies(node: Node) -> bool:
+    to_integer = isinstance(node.op, p.Cast) and not is_float(node.op.dtype)
+    return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_MAGNIFYING)
+
+
+def _subtracts_peak(node: Node, ranges: Mapping[Value, Range]) -> bool:
+    """Whether it is the `exp(x - statistic)` of a softmax or a log-sum-exp."""
+    if not is_op(node.op, Op.EXP):
+        return False
+    (shifted,) = node.inputs
+    while isinstance(shifted.op, p.Cast):
+        (shifted,) = shifted.inputs
+    return is_op(shifted.op, Op.SUB) and ranges[shifted.inputs[1]].source is Source.STATISTIC
+
+
+def _keeps_scores(node: Node, ranges: Mapping[Value, Range]) -> bool:
+    """Scales, masks and caps do. A normalisation makes its input's magnitude irrelevant."""
+    if is_op(node.op, Op.MUL, Op.DIV):
+        return all(ranges[x].source is not Source.STATISTIC for x in node.inputs)
+    return isinstance(node.op, (p.Elementwise, *_MOVES))
+
+
+def spectral_use(node: Node, later: Use, ranges: Mapping[Value, Range]) -> Use:
+    """Carries a logarithm's needs back to the squares under it, and those on to the signal."""
+    op, operands = node.op, [ranges[value] for value in node.inputs]
+    use = later & (Use.LOGARITHM | Use.SPECTRUM)
+    has_constant = any(x.source <= Source.SIZE for x in operands)
+    if is_square(node) or is_op(op, Op.ABS):
+        return Use.SPECTRUM if Use.LOGARITHM in use else Use.NONE
+    if isinstance(op, _MOVES) or is_op(op, Op.ADD, Op.SUB, Op.NEG):
+        return use
+    if is_op(op, Op.MUL, Op.DIV):
+        return use if has_constant else Use.NONE
+    if isinstance(op, p.Conv | p.MatMul):
+        is_filter_bank = all(x.bounds.low >= 0 for x in operands)
+        return (use & Use.LOGARITHM if is_filter_bank else Use.NONE) | (use & Use.SPECTRUM)
+    if is_op(op, Op.MIN, Op.MAX, Op.SQRT, Op.POW, Op.SELECT):
+        return use & Use.LOGARITHM
+    return use & Use.LOGARITHM if isinstance(op, p.Reduce | p.WindowReduce) else Use.NONE
