@@ -43,9 +43,9 @@ def _may_round_operands(node: Node, analysis: RangeAnalysis) -> bool:
     operands, precision = [analysis.ranges[x] for x in node.inputs[:3]], analysis.precision
     if isinstance(op, p.Attention):
         return all(x.fits(precision) for x in operands)
-    # Such a contraction is no layer of a network. It computes indices, coordinates or angles.
+    # A first contraction that leads to these computes indices or angles, or has a large input.
     is_first = all(x.source <= Source.INPUT for x in operands)
-    if is_first and Use.DIGITS in analysis.uses[node.outputs[0]]:
+    if is_first and analysis.uses[node.outputs[0]] & (Use.DIGITS | Use.SCALED_DOWN):
         return False
     fits = all(x.fits(precision) for x in operands)
     return fits and not expects_raw_features(node, operands[0], precision)

@@ -30,7 +30,7 @@ class RangeAnalysis:
         found, uses = self.ranges[value], self.uses[value]
         if not found.fits(self.precision) or found.has_large_mean:
             return True
-        if found.source is Source.ACTIVATION and Use.SCORES in uses:
+        if found.source is Source.ACTIVATION and uses & (Use.SCORES | Use.SCALED_DOWN):
             return True
         return found.source is Source.STATISTIC or bool(uses & (Use.LOGARITHM | Use.SPECTRUM))
 

@@ -112,9 +112,9 @@ class _Analysis:
     def run(self, graph: Graph, params: Sequence[Range]) -> list[Range]:
         self.ranges.update(zip(graph.params, params, strict=True))
         for node in graph.nodes:
-            operands = [self.ranges[value] for value in node.inputs]
             if node.origin and node.origin.domain == _TABULAR_DOMAIN:
-                operands = [_as_raw(x) if x.source is Source.INPUT else x for x in operands]
+                self.ranges.update({x: _as_feature(self.ranges[x]) for x in node.inputs})
+            operands = [self.ranges[value] for value in node.inputs]
             if node.op.regions:
                 self.ranges.update(zip(node.outputs, self._regions(node, operands), strict=True))
             elif node.outputs and node.outputs[0] not in self.ranges:
@@ -233,7 +233,10 @@ def expects_raw_features(node: Node, x: Range, precision: Precision) -> bool:
     return bool(((largest < precision.smallest) & (largest > precision.smallest**3)).any())
 
 
-def _as_raw(x: Range) -> Range:
+def _as_feature(x: Range) -> Range:
+    """An input that an operator of classical machine learning reads is in its own units."""
+    if x.source is not Source.INPUT:
+        return x
     return replace(x, estimate=max(x.estimate, min(_RAW, x.bounds.magnitude)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from enum import Flag, auto
 
 from compiler.ir import primitives as p
-from compiler.ir.graph import Graph, Node, Value
+from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F16, F32, is_float
 from compiler.passes.range_analysis.magnitudes import Range, Source, is_square
@@ -23,6 +23,8 @@ class Use(Flag):
     logarithm or the box of a detector. Or something that the model explicitly computes in fp32."""
     SCORES = auto()
     """A softmax, whose result depends on differences between scores that may be large."""
+    SCALED_DOWN = auto()
+    """A constant factor so small that the value must be large for the result to be ordinary."""
     LOGARITHM = auto()
     """A logarithm, through sums and scales alone, so that its smallest elements matter too."""
     SPECTRUM = auto()
@@ -32,6 +34,7 @@ class Use(Flag):
 
 _MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take, p.Cast)
 _MAGNIFYING = (Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIN, Op.COS, Op.LOG)
+_TINY_FACTOR = 2**-12
 
 
 def find_uses(graph: Graph, ranges: Mapping[Value, Range]) -> defaultdict[Value, Use]:
@@ -74,12 +77,26 @@ def _uses_of_inputs(
             use |= Use.LOGARITHM
         if _subtracts_peak(node, ranges) or (later & Use.SCORES and _keeps_scores(node, ranges)):
             use |= Use.SCORES
+        if _scales_down(node, ranges) or (Use.SCALED_DOWN in later and _keeps_magnitude(op)):
+            use |= Use.SCALED_DOWN
     yield from ((value, use) for value in node.inputs)
 
 
 def _magnifies(node: Node) -> bool:
     to_integer = isinstance(node.op, p.Cast) and not is_float(node.op.dtype)
     return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_MAGNIFYING)
+
+
+def _scales_down(node: Node, ranges: Mapping[Value, Range]) -> bool:
+    if not is_op(node.op, Op.MUL, Op.DIV):
+        return False
+    factor, data = sorted((ranges[x] for x in node.inputs), key=lambda x: x.source)
+    result = ranges[node.outputs[0]].estimate
+    return factor.source is Source.CONSTANT and 0 < result < data.estimate * _TINY_FACTOR
+
+
+def _keeps_magnitude(op: Primitive) -> bool:
+    return isinstance(op, (*_MOVES, p.WindowReduce)) or is_op(op, Op.ADD, Op.SUB, Op.MAX)
 
 
 def _subtracts_peak(node: Node, ranges: Mapping[Value, Range]) -> bool:

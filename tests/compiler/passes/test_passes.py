@@ -78,9 +78,9 @@ def test_weights_outside_fp16_s_range_keep_their_product_in_fp32():
 
 def test_a_layer_scale_does_not_keep_its_convolution_in_fp32():
     net = Network()
-    y = net.conv(net.input("x", [1, 8, 6, 6], width=8), 8) * net.weights(8, 1, 1, scale=1e-5)
-    model = net.model(y)
-    assert operand_types(model) == ["float16"]
+    stem = net.conv(net.input("x", [1, 8, 6, 6], width=8), 8)
+    model = net.model(net.conv(stem, 8) * net.weights(8, 1, 1, scale=1e-5))
+    assert operand_types(model) == ["float16"] * 2
     assert_right(model, "cpu", "fp16", {"x": noise(1, 8, 6, 6)})
 
 

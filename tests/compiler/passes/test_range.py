@@ -13,7 +13,8 @@ from tests.compiler.network import Network
 from tests.compiler.passes.test_widening import retyped
 from tests.compiler.references import open_session
 
-TARGETS = ["cpu", pytest.param("sim:gfx942", marks=pytest.mark.slow)]
+# `ref` rounds only operands, a CPU mostly what it stores, and a GPU both.
+TARGETS = ["ref", "cpu", pytest.param("sim:gfx942", marks=pytest.mark.slow)]
 
 
 def features(net, scale=1.0, dtype=np.float32):
@@ -71,7 +72,7 @@ def assert_near_fp32(model, feed, target, precision="fp16"):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("target", ["ref", *TARGETS])
+@pytest.mark.parametrize("target", TARGETS)
 def test_what_grows_faster_than_activations_does_not_overflow(target, dtype):
     net = Network()
     x = features(net, 2000)
@@ -82,7 +83,7 @@ def test_what_grows_faster_than_activations_does_not_overflow(target, dtype):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("target", ["ref", *TARGETS])
+@pytest.mark.parametrize("target", TARGETS)
 def test_scores_of_fp16_inputs_are_not_rounded(target, precision):
     net = Network()
     q, k = (net.input(name, [3, 20, 136], np.float16) for name in "qk")
@@ -142,7 +143,7 @@ def test_raw_integers_stay_fp32_until_they_are_normalised(target, dtype, top):
     assert rounded_contractions(model) == [False, False, True]
 
 
-@pytest.mark.parametrize("spelling", ["regressor", "imputer", "weights to match"])
+@pytest.mark.parametrize("spelling", ["regressor", "imputer", "batch norm", "weights to match"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_features_in_their_own_units_are_not_rounded(target, spelling):
     net = Network()
@@ -152,11 +153,23 @@ def test_features_in_their_own_units_are_not_rounded(target, spelling):
         y = net.LinearRegressor(x, coefficients=w.ravel().tolist(), domain="ai.onnx.ml")
     elif spelling == "imputer":
         y = net.MatMul(net.Imputer(x, imputed_value_floats=[0.0], domain="ai.onnx.ml"), w)
+    elif spelling == "batch norm":
+        y = net.BatchNormalization(net.MatMul(x, w), *np.float32([[1], [0.5], [1e3], [1e10]]))
     else:
         y = net.MatMul(x, w / units[:, None])
     model = net.model(y)
     model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
     assert_near_fp32(model, {"x": noise(9, 8) * units}, target)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_layer_that_the_model_scales_back_is_not_stored_before_that(dtype):
+    net = Network()
+    large = net.Relu(
+        net.conv(net.conv(net.input("x", [1, 8, 8, 8], width=8), 8) * 300.0, 8) * 300.0
+    )
+    model = retyped(net.model(net.conv(net.max_pool(large) / 3e4, 8)), dtype)
+    assert_near_fp32(model, {"x": noise(1, 8, 8, 8).astype(dtype)}, "cpu")
 
 
 @pytest.mark.parametrize("target", TARGETS)
