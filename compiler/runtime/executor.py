@@ -20,7 +20,7 @@ _INPUT_ALIGNMENT = 16
 
 
 class Executor(Engine):
-    """One run at a time, since runs share the arena. The plan's code is already on the device."""
+    """Runs take turns, since they share the arena. The plan's code is already on the device."""
 
     def __init__(self, plan: Plan, device: Device, weights: Mapping[Buffer, Tensor]) -> None:
         self.gpu = device if isinstance(device, Gpu) else None
@@ -94,7 +94,7 @@ class Executor(Engine):
             self.host_reads = frame.host_reads
 
     def _finish(self) -> None:
-        """A fault is the cause of whatever else went wrong after it, so it is what is raised."""
+        """Waits for the device. A kernel's fault replaces any later error, which it may cause."""
         self._device.synchronize()
         if fault := self._device.status[0]:
             origin = self._faults[fault - 1]
@@ -110,7 +110,7 @@ class Executor(Engine):
         return tensor
 
     def _hand_over(self, results: Sequence[Tensor]) -> list[Any]:
-        """The caller gets what this run made, once. Anything else is copied."""
+        """A tensor that this run created is given away once. Any other is copied."""
         fetch(self._device, results)
         outputs = []
         for tensor, array in zip(results, arrays_of(results), strict=True):

@@ -33,7 +33,8 @@ def try_seed(name, seed, arguments):
     suite, failed = SUITES[name], False
     pairs = settings(suite, arguments)
     for target, precision in [pairs[seed % len(pairs)]] if arguments.rotate else pairs:
-        case = suite.generate(seed, precision)
+        size = {"most_steps": arguments.steps} if name == "operators" else {}
+        case = suite.generate(seed, precision, **size)
         if arguments.show:
             print(onnx.printer.to_text(case.model), flush=True)
         try:
@@ -69,6 +70,7 @@ def parse_arguments():
     add("--target", action="append", help="default: the suite's own")
     add("--precision", action="append", choices=["fp32", "fp16"], help="default: the suite's own")
     add("--rotate", action="store_true", help="give each seed one target and precision, in turn")
+    add("--steps", type=int, default=12, help="the most rules applied to a model of operators")
     add("--minutes", type=float, help="start no new model after this long")
     add("--exit-first", action="store_true", help="stop at the first failure")
     add("--show", action="store_true", help="print models and tracebacks")

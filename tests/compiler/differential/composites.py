@@ -79,7 +79,7 @@ def recurrent(g):
     direction, count = g.choice(("forward", 1), ("reverse", 1), ("bidirectional", 2))
     hidden = g.choice(1, 3, 8, 17)
     front = [fixed(count), fixed(gates * hidden)]
-    # The shadows see no error that grows from step to step, so the state must fade.
+    # The noise does not model error that grows from step to step, so the state must decay.
     fading = g.add("Mul", g.weight([*front, fixed(hidden)]), g.constant(1 / 16, F32))
     weights = g.weight([*front, x.shape[2]]), fading
     state = g.like([fixed(count), x.shape[1], fixed(hidden)]) if g.chance(0.5) else None

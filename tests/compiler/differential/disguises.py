@@ -1,6 +1,6 @@
-"""Rewrites of a finished draft that keep its results, and hide from the compiler what it knew.
+"""Rewrites of a finished random model that keep its results but hide facts from the compiler.
 
-Sizes then come from data, constants from inputs, and runs of nodes lie in branches and loops.
+Afterwards sizes come from data, constants come from inputs, and nodes lie in branches and loops.
 """
 
 import numpy as np
@@ -11,13 +11,13 @@ from tests.compiler.differential.draft import BOOL, F32, FEEDS, I64, Tensor, dec
 
 def disguise(g, outputs):
     """`outputs` are the tensors that must keep their names."""
-    scene = _Scene(g, outputs)
+    cursor = _Cursor(g, outputs)
     for _ in range(g.choice(1, 2, 3, 5)):
-        g.choice(*_DISGUISES)(scene)
+        g.choice(*_DISGUISES)(cursor)
 
 
-class _Scene:
-    """A place between two of the draft's nodes, at which new ones are written."""
+class _Cursor:
+    """A position between two nodes of the model, at which new nodes are inserted."""
 
     def __init__(self, g, outputs):
         self.g = g
@@ -26,7 +26,7 @@ class _Scene:
         self.at = 0
 
     def move(self):
-        """Goes to before a random node, and returns it."""
+        """Moves to just before a random node, and returns that node."""
         self.at = self.g.random.randrange(len(self.g.nodes))
         return self.g.nodes[self.at]
 
@@ -49,7 +49,7 @@ class _Scene:
         return [self.tensors[name] for name in names if name in self.tensors]
 
     def hidden(self, integers):
-        """The same numbers, plus a zero that only a run can know."""
+        """Adds a zero that is computed at run time, so that the integers are no longer constant."""
         earlier = self.earlier()
         if not earlier or self.g.chance(0.3):
             return self.add("Add", integers, self.fed(np.int64(0)))
@@ -58,7 +58,7 @@ class _Scene:
         return self.add("Add", integers, self.add("Cast", negative, to=TensorProto.INT64))
 
     def change_operand(self, change):
-        """`change` takes a tensor, and gives another name for it or None."""
+        """Replaces one operand of a random node. `change` returns its replacement, or None."""
         node = self.move()
         known = [i for i, name in enumerate(node.input) if name in self.tensors]
         for index in self.g.random.sample(known, len(known)):
@@ -67,7 +67,7 @@ class _Scene:
                 return
 
     def cut(self):
-        """Takes out a run of nodes, if it can. Returns them, and the tensors that are needed."""
+        """Removes consecutive nodes if it can. Returns them, and their results that are used."""
         self.move()
         nodes, end = self.g.nodes, self.at + self.g.choice(1, 2, 4, 8, 16)
         needed = {*self.outputs, *(name for node in nodes[end:] for name in names_used(node))}
@@ -79,7 +79,7 @@ class _Scene:
         return run, [self.tensors[name] for name in names]
 
     def copy(self, nodes, names):
-        """The nodes with new names for all that they define, which are added to `names`."""
+        """Copies of the nodes, with their results renamed. `names` receives the new names."""
         copies = [type(node).FromString(node.SerializeToString()) for node in nodes]
         self._rename(copies, names)
         return copies
@@ -95,7 +95,7 @@ class _Scene:
             names.update((name, self.g.name()) for name in node.output)
             node.output[:] = [names[name] for name in node.output]
 
-    def stand_in(self, x):
+    def placeholder(self, x):
         """A constant of the same type, and mostly of the same rank."""
         shape = self.g.choice((0,) * x.rank, (1,) * x.rank, x.arrays[0].shape, ())
         return self.constant(np.zeros(shape), x.dtype)
@@ -151,7 +151,7 @@ def _put_in_a_branch(s):
         return
     arms = []
     for is_copy in (True, s.g.chance(0.5)):
-        names = {} if is_copy else {x.name: s.stand_in(x) for x in results}
+        names = {} if is_copy else {x.name: s.placeholder(x) for x in results}
         inner = s.copy(nodes, names) if is_copy else []
         ends = [_identity(s, inner, names[x.name]) for x in results]
         arms.append(_graph(s, inner, [], ends))
@@ -163,7 +163,7 @@ def _put_in_a_branch(s):
 
 
 def _put_in_a_loop(s):
-    """Every iteration computes the same. Some operands and results are carried, not captured."""
+    """Every iteration computes the same values. Some pass through loop-carried variables."""
     nodes, results = s.cut()
     if not nodes:
         return
@@ -188,7 +188,7 @@ def _put_in_a_loop(s):
         trips = ""
     ends = [going, *(names[x.name] for x in (*passed, *kept, *stacked))]
     ends = [_identity(s, inner, name) for name in ends]
-    initial = [*(x.name for x in passed), *map(s.stand_in, kept)]
+    initial = [*(x.name for x in passed), *map(s.placeholder, kept)]
     stacks = [s.g.name() for _ in stacked]
     outputs = [*(s.g.name() for _ in passed), *(x.name for x in kept), *stacks]
     body = _graph(s, inner, ports, ends)

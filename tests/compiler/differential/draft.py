@@ -18,7 +18,7 @@ from tests.compiler.references import REFUSALS, open_session
 FEEDS = 3
 OPSET = 21
 NOISE = 1e-5
-"""The error, relative to a tensor's largest element, that each inexact node adds to the shadows."""
+"""The error, relative to a tensor's largest element, added at each inexact node."""
 
 F32, I32, I64, BOOL = map(np.dtype, (np.float32, np.int32, np.int64, np.bool_))
 
@@ -50,8 +50,8 @@ def is_fixed(size):
 class Tensor:
     name: str
     arrays: list
-    shadows: list
-    """The arrays again, but computed with noise. How far they stray bounds honest rounding."""
+    perturbed: list
+    """The arrays computed with noise. Their distance from `arrays` bounds the rounding error."""
     exact: bool
     """Whether every order of evaluation gives the same bits, even in fp16. Only such tensors may
     be compared, rounded or sorted."""
@@ -72,7 +72,7 @@ class Tensor:
         return float(np.abs(self.arrays[feed]).max(initial=1))
 
     def drift(self, feed):
-        return float(np.abs(self.shadows[feed] - self.arrays[feed]).max(initial=0))
+        return float(np.abs(self.perturbed[feed] - self.arrays[feed]).max(initial=0))
 
 
 class Draft:
@@ -83,7 +83,7 @@ class Draft:
         self._symbols = [self._symbol() for _ in range(self.random.choice((0, 1, 2, 3)))]
         self._names = 0
 
-    # Drawing things.
+    # Random choices.
 
     def choice(self, *options):
         return self.random.choice(options)
@@ -182,25 +182,27 @@ class Draft:
             operator, [x.name if x else "" for x in inputs], names, **attributes
         )
         operands = list({x.name: x for x in (*inputs, *captures) if x}.values())
-        arrays, shadows = _evaluate(node, operands)
+        arrays, perturbed = _evaluate(node, operands)
         exact = exact and all(x.exact for x in operands)
-        results = [self._result(*each, exact) for each in zip(names, arrays, shadows, strict=True)]
+        results = [
+            self._result(*each, exact) for each in zip(names, arrays, perturbed, strict=True)
+        ]
         self.nodes.append(node)
         self.pool += results
         return results[0] if outputs == 1 else results
 
-    def _result(self, name, arrays, shadows, exact):
-        for array, shadow in zip(arrays, shadows, strict=True):
-            require(array.size <= _MOST_ELEMENTS and array.shape == shadow.shape)
+    def _result(self, name, arrays, perturbed, exact):
+        for array, noisy in zip(arrays, perturbed, strict=True):
+            require(array.size <= _MOST_ELEMENTS and array.shape == noisy.shape)
             require(array.ndim == arrays[0].ndim <= 6)
             require((np.abs(array.astype(np.float64)) < 1000).all())
         exact = arrays[0].dtype.kind != "f" or (exact and all(map(_has_few_bits, arrays)))
-        x = Tensor(name, arrays, shadows, exact)
+        x = Tensor(name, arrays, perturbed, exact)
         require(x.exact or x.dtype == F32)
         if not x.exact:
-            for feed, shadow in enumerate(shadows):
-                noise = self.numbers.choice([-NOISE, NOISE], shadow.shape) * x.scale(feed)
-                x.shadows[feed] = np.asarray(shadow + noise, F32)
+            for feed, noisy in enumerate(perturbed):
+                noise = self.numbers.choice([-NOISE, NOISE], noisy.shape) * x.scale(feed)
+                x.perturbed[feed] = np.asarray(noisy + noise, F32)
                 require(x.drift(feed) <= 50 * NOISE * x.scale(feed))
         return x
 
@@ -250,13 +252,13 @@ def _model(graph):
 
 
 def _evaluate(node, operands):
-    """For each output its arrays, and then the same from the operands' shadows."""
+    """For each output its arrays, and then the same from the perturbed operands."""
     inputs = [declared(x, [None] * x.rank) for x in operands]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
     try:
         session = open_session(_model(helper.make_graph([node], "one", inputs, outputs)))
         runs = [
-            session.run(None, {x.name: (x.arrays + x.shadows)[run] for x in operands})
+            session.run(None, {x.name: (x.arrays + x.perturbed)[run] for x in operands})
             for run in range(2 * FEEDS)
         ]
     except REFUSALS:

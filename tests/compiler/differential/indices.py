@@ -67,10 +67,20 @@ def large_model(g, precision):
         with contextlib.suppress(Rejected):
             x = g.choice(*_STEPS)(drawing, x)
             steps -= 1
-    # A step that was rejected may have left nodes and inputs that nothing uses.
-    model = drawing.net.model(drawing.net.Neg(x.tensor), opset=21)
+    model = _without_unused_nodes(drawing.net.model(drawing.net.Neg(x.tensor), opset=21))
     negated = _Lazy(None, x.shape, lambda index: -x.at(index))
     return SparseCase(model, drawing.shapes, drawing.dtype, negated)
+
+
+def _without_unused_nodes(model):
+    """A step that was rejected leaves its nodes behind."""
+    needed = {model.graph.output[0].name}
+    for at, node in reversed(list(enumerate(model.graph.node))):
+        if needed.isdisjoint(node.output):
+            del model.graph.node[at]
+        else:
+            needed.update(node.input)
+    return model
 
 
 class _Drawing:
@@ -80,6 +90,7 @@ class _Drawing:
         self._has_open_sizes = g.chance(0.35)
 
     def input(self, shape):
+        require(max(shape) < 2**31)
         name = f"x{len(self.shapes)}"
         self.shapes[name] = shape = tuple(shape)
         is_open = [self._has_open_sizes and self.g.chance(0.6) for _ in shape]
@@ -260,7 +271,8 @@ def _group_mean(d, x):
 
 def _running_sum(d, x):
     axis = d.axis(x)
-    require(x.shape[axis] <= 128)
+    # The scan kernels refuse tensors of 2**31 elements or more.
+    require(x.shape[axis] <= 128 and math.prod(x.shape) < 2**31)
     positions = np.arange(x.shape[axis])
 
     def at(index):

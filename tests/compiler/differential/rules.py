@@ -33,7 +33,7 @@ def rule(weight):
     return register
 
 
-def generate(seed, most_steps=12):
+def generate(seed, most_steps):
     """The model for a seed, with its input and output tensors. Odd seeds are disguised."""
     g = Draft(seed)
     steps = g.random.randint(2, most_steps)
@@ -47,8 +47,8 @@ def generate(seed, most_steps=12):
     return g.finish(outputs)
 
 
-def random_case(seed, precision):
-    model, inputs, outputs = generate(seed)
+def random_case(seed, precision, most_steps=12):
+    model, inputs, outputs = generate(seed, most_steps)
 
     def expected(x, feed):
         magnitude = x.scale(feed) + 2 * x.drift(feed) / NOISE if x.dtype == F32 else 0
