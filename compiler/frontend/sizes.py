@@ -13,11 +13,6 @@ from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, F64, I64, is_float, static
 
-_MOST_TERMS = 24
-_MOST_BOUND_BITS = 320
-"""Each symbolic factor adds at least 31 bits to a size's bounds, so their width measures the degree
-of its polynomial."""
-
 _DEEPEST = 10
 _FINEST = 64
 """The largest denominator of a constant that counts as exact."""
@@ -29,19 +24,12 @@ def with_short_sizes(b: Builder, x: Value) -> Value:
 
     Sizes that come from data do not cancel, so each layer of a model would multiply their length.
     """
-    long = list(dict.fromkeys(filter(_is_unwieldy, x.shape)))
+    long = list(dict.fromkeys(filter(dims.is_too_complex, x.shape)))
     if not long:
         return x
     names = {size: Symbol(f"a size of the result of {b.origin}") for size in long}
     b.emit_all(p.Read(tuple(names.values())), b.sizes(long))
     return b.emit(p.Reshape(tuple(names.get(size, size) for size in x.shape)), x)
-
-
-def _is_unwieldy(size: Dim) -> bool:
-    if isinstance(size, int | Symbol):
-        return False
-    bits = max(bound.bit_length() for bound in dims.bounds(size))
-    return bits > _MOST_BOUND_BITS or len(size.terms) > _MOST_TERMS
 
 
 def truncated_sizes(b: Builder, x: Value) -> Value | None:

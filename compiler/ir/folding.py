@@ -89,7 +89,8 @@ def fold(op: Primitive, inputs: Sequence[Value], types: Types) -> list[Primitive
     if elements > MAX_SIZES or types[0].dtype not in _SIZE_TYPES:
         return None
     folded = _fold_sizes(op, inputs)
-    if folded is None:
+    # Arithmetic that is not folded stays in the graph, and the host evaluates it node by node.
+    if folded is None or any(map(dims.is_too_complex, folded.flat)):
         return None
     return [source_of(folded.ravel().tolist(), folded.shape, types[0].dtype)]
 

@@ -248,6 +248,13 @@ def _follow(access: _Access, node: Node, operand: int) -> _Access:
         repeats = not all(dims.is_at_most(size, stride) for size, stride in spans)
     elif isinstance(op, p.Take):
         repeats = x.size != value.size if operand else not dims.is_at_most(value.size, x.size)
+    elif _joins_twice(node):
+        # The copies share one access. A chain of such joins would double the work at each link.
+        repeats = any(map(_joins_twice, access.route))
     else:
         repeats = not isinstance(op, _READ_ONCE)
     return _Access(access.group, (*access.route, node), access.repeats or repeats)
+
+
+def _joins_twice(node: Node) -> bool:
+    return isinstance(node.op, p.Concat) and len(set(node.inputs)) < len(node.inputs)

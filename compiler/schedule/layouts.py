@@ -62,6 +62,10 @@ def assign_layouts(graph: Graph, placement: Placement, architecture: Architectur
     return layouts
 
 
+_DEEPEST_VIEW = 16
+"""Each view may nest a division in the index, so a longer chain is cut by storing one of them."""
+
+
 class _Assigner:
     def __init__(self, architecture: Architecture, late: set[Symbol]) -> None:
         """`late` are the symbols that have no value yet when the graph starts."""
@@ -70,6 +74,8 @@ class _Assigner:
         self.layouts = Layouts()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._exposed: set[Value] = set()
+        self._view_depth: dict[Value, int] = {}
+        """For a view, how many views lie between it and a value that is stored or computed."""
         self._latest_gemm: dict[Value, int] = {}
         """For a value that could be part of a GEMM's epilogue, that GEMM's place in `nodes`."""
 
@@ -91,6 +97,12 @@ class _Assigner:
             self._latest_gemm[node.outputs[0]] = max(places, default=0)
         self.layouts.nodes.append(node)
         self.layouts.orders[node.outputs[0]] = self._inherited(node)
+        if isinstance(node.op, p.VIEWS):
+            depth = self._view_depth.get(node.inputs[0], 0) + 1
+            if depth < _DEEPEST_VIEW:
+                self._view_depth[node.outputs[0]] = depth
+            else:
+                self.layouts.stored.add(node.outputs[0])
 
     def expose(self, value: Value) -> None:
         """Store `value` row-major and in its own type."""

@@ -13,7 +13,7 @@ from compiler.codegen.expressions.windows import WindowLoop
 from compiler.codegen.rendered import STATUS_REF
 from compiler.errors import Category, Error
 from compiler.ir import primitives as p
-from compiler.ir.dims import Dim
+from compiler.ir.dims import Dim, running_totals
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
@@ -165,14 +165,13 @@ class Elements:
         return self.choose(inside, element, self.at(fill, ()))
 
     def _joined(self, value: Value, axis: int, index: Index, guard: Guard) -> Term:
-        start: Dim = 0
+        starts = running_totals(x.shape[axis] for x in value.inputs)
         result = None
-        for x in value.inputs:
+        for x, start in zip(value.inputs, starts, strict=False):
             at = index[axis] - start
             inside = self.body.within(at, x.shape[axis])
             element = self.at(x, replaced(index, axis, at), self.body.both(guard, inside))
             result = self.choose(inside, element, result) if result else element
-            start += x.shape[axis]
         assert result is not None
         return result
 

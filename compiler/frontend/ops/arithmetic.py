@@ -1,12 +1,14 @@
 """Elementwise arithmetic, comparisons and logic."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import widen, widened
 from compiler.frontend.registry import operator
+from compiler.frontend.sizes import with_short_sizes
 from compiler.ir.builder import Builder
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Value
@@ -117,14 +119,19 @@ def greater(b: Builder, node: Node) -> Value:
 
 @operator(*_VARIADIC)
 def variadic(b: Builder, node: Node) -> Value:
-    return functools.reduce(functools.partial(b.apply, _VARIADIC[node.operator]), node.inputs())
+    return _combine(b, _VARIADIC[node.operator], node.inputs())
+
+
+def _combine(b: Builder, op: Op, operands: Sequence[Value]) -> Value:
+    """Each operand may broadcast the result further, so its sizes are kept short at every step."""
+    return functools.reduce(lambda x, y: with_short_sizes(b, b.apply(op, x, y)), operands)
 
 
 @operator("Mean")
 @widened
 def mean(b: Builder, node: Node, first: Value) -> Value:
     others = [widen(b, x) for x in node.inputs()[1:]]
-    return b.div(functools.reduce(b.add, others, first), 1 + len(others))
+    return b.div(_combine(b, Op.ADD, [first, *others]), 1 + len(others))
 
 
 @operator("Pow")

@@ -1,6 +1,5 @@
 """Slice and Split."""
 
-import itertools
 from collections.abc import Sequence
 
 from compiler.frontend.node import Node, invalid
@@ -79,8 +78,10 @@ def _position(index: Dim, size: Dim) -> Dim:
 def split_into(b: Builder, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
     for length in lengths:
         b.require(0, Relation.AT_MOST, length, "a part has a negative length")
-    b.require(sum(lengths), Relation.EQUAL, x.shape[axis], "the parts do not add up to the axis")
-    starts = itertools.accumulate(lengths, initial=0)
+    b.require(
+        dims.total(lengths), Relation.EQUAL, x.shape[axis], "the parts do not add up to the axis"
+    )
+    starts = dims.running_totals(lengths)
     return [b.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 

@@ -396,6 +396,8 @@ def _prove(dim: Dim, effort: Iterator[int]) -> bool:
         return True
     if high < 0 or not isinstance(dim, Expr) or next(effort, None) is None:
         return False
+    if len(dim.terms) > _PROOF_STEPS:
+        return False  # Each step would be slow, and there are too few to reach every term.
     atoms = [atom for monomial in dim.terms for atom in monomial if _is_related(atom)]
     if not atoms:
         return False
