@@ -23,7 +23,9 @@ _COMMON_FLAGS = (
 _KERNEL_FLAGS = (
     "-O1",
     "-DFARM_SIMULATOR",
-    "-fwrapv",
+    # Signed overflow is undefined on a real GPU, so here it is a fault.
+    "-fsanitize=signed-integer-overflow",
+    "-fsanitize-undefined-trap-on-error",
     "-fno-exceptions",
     "-fno-asynchronous-unwind-tables",
     "-fno-stack-protector",

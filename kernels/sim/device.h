@@ -9,7 +9,7 @@
 #define DEVICE_LAMBDA
 #define UNROLL
 
-#define FARM_UNCHECKED __attribute__((no_sanitize("thread")))
+#define FARM_UNCHECKED __attribute__((no_sanitize("thread", "signed-integer-overflow")))
 
 using sim::ballot;
 using sim::block_count;

@@ -138,7 +138,7 @@ def operation(op: Op, dtype: DType) -> str:
     """`dtype` is that of the operands."""
     if op is Op.SELECT:
         return "{0} ? {1} : {2}"
-    if op is Op.NEG:
+    if op is Op.NEG and is_float(dtype):
         return "-{0}"
     if op in (Op.MIN, Op.MAX):
         wins = f"({{0}} {'<' if op is Op.MIN else '>'} {{1}})"
@@ -160,21 +160,31 @@ def operation(op: Op, dtype: DType) -> str:
 
 
 def _on_integers(op: Op, dtype: DType) -> str | None:
-    """C leaves these undefined at their edges, and a processor may trap there."""
+    """The operations that C leaves undefined for some operands, such as a divisor of zero.
+
+    ONNX's integers wrap around, and C's signed ones may not overflow. So sums and products are
+    computed as unsigned integers, of at least 32 bits so that C does not promote them to `int`.
+    """
     signed, width = value_range(dtype)[0] < 0, dtype.itemsize * 8
+    ctype, unsigned = computed_as(dtype), f"u{max(width, 32)}"
+    negated = f"({ctype})-({unsigned}){{0}}"
     match op:
+        case Op.ADD | Op.SUB | Op.MUL:
+            return f"({ctype})(({unsigned}){{0}} {_INFIX[op]} ({unsigned}){{1}})"
+        case Op.NEG:
+            return negated
         case Op.NOT:
             return "{0} ^ 1" if dtype == BOOL else "~{0}"
         case Op.ABS:
-            return "{0} < 0 ? -{0} : {0}"
+            return f"{{0}} < 0 ? {negated} : {{0}}"
         case Op.DIV:
-            return "{1} == 0 ? 0 : " + "{1} == -1 ? -{0} : " * signed + "{0} / {1}"
+            return "{1} == 0 ? 0 : " + f"{{1}} == -1 ? {negated} : " * signed + "{0} / {1}"
         case Op.REM:
             return "{1} == 0 ? 0 : " + "{1} == -1 ? 0 : " * signed + "{0} % {1}"
         case Op.POW:
             return "whole_power({0}, {1})"
         case Op.SHL:
-            return f"(u64){{1}} < {width} ? (u{max(width, 32)}){{0}} << {{1}} : 0"
+            return f"(u64){{1}} < {width} ? ({unsigned}){{0}} << {{1}} : 0"
         case Op.SHR:
             return f"(u64){{1}} < {width} ? {{0}} >> {{1}} : {'-({0} < 0)' if signed else '0'}"
     return None

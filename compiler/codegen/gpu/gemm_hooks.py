@@ -34,7 +34,9 @@ class VectorHook:
     lanes: int
 
     def definition(self, name: str) -> str:
-        pack = f"Pack<{self.accumulator.ctype}, {self.lanes}>"
+        # The template adds integers as unsigned ones, which wrap around.
+        ctype = self.accumulator.ctype
+        pack = f"Pack<{'u32' if ctype == 'i32' else ctype}, {self.lanes}>"
         parameters = f"ix batch, ix row, ix vector, {pack}& accumulators"
         return f"  auto {name} = [=]({parameters}) {{\n{self.elements.body.text()}  }};\n"
 
@@ -67,6 +69,7 @@ class GemmHooks:
             vector = body.parameter("vector", columns // lanes)
             column = vector * lanes + body.add_lanes(scope, lanes)
             element = f"accumulators.v[{'l' if lanes > 1 else 0}]"
+            element = f"(i32){element}" if ctype == "i32" else element
             accumulator = Term(element, ctype, scope, varies=lanes > 1)
             index = self.gemm.index_in_result(batch, row, column)
             yield VectorHook(Elements(self.context, body), scope, index, accumulator, lanes)

@@ -17,9 +17,14 @@ template <class T> struct AccumulatorOf {
 template <> struct AccumulatorOf<half> {
   typedef float Type;
 };
+// Integer sums wrap around, and only unsigned ones may do so in C++.
+template <> struct AccumulatorOf<i32> {
+  typedef u32 Type;
+};
 
 template <class T> DEVICE T widen(T x) { return x; }
 DEVICE float widen(half x) { return half_to_float(x); }
+DEVICE u32 widen(i32 x) { return x; }
 
 struct SynchronousMma {
   static constexpr int THREADS = WAVE;

@@ -43,6 +43,7 @@ FAULTS = {
     ),
     "copy_past_end": ("if (T == 0) copy16(S, x + 128, true);", "out of bounds: it reads 16"),
     "division_by_zero": ("x[T] = T / (n - 100);", "divides an integer by zero"),
+    "signed_overflow": ("x[0] = (int)n * (T << 20);", "thread 21 .* overflows a signed integer"),
     "endless_recursion": ("x[0] = deep(n);", "overflows its stack"),
 }
 SOUND = {
