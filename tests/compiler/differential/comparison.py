@@ -38,6 +38,8 @@ class Case:
     feeds: list
     outputs: list
     """For each feed, an `Expected` for each output."""
+    needed_passes: tuple[str, ...] = ()
+    """Optional passes without which the model is not expected to be right."""
 
     def check(self, target, precision, options=OPTIONS):
         """One program runs all the feeds."""
@@ -55,6 +57,7 @@ def check_with_each_pass_off(case, target, precision):
     with tempfile.TemporaryDirectory() as folder:
         case.check(target, precision, replace(OPTIONS, dump=Path(folder)))
         active = _passes_that_changed_the_graph(Path(folder))
+    active = [name for name in active if name not in case.needed_passes]
     for name in active:
         try:
             case.check(target, precision, replace(OPTIONS, skip_passes=frozenset([name])))

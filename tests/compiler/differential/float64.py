@@ -127,7 +127,9 @@ class Builder:
         opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
         model = helper.make_model(graph, ir_version=11, opset_imports=opsets)
         allowed = ROUNDING[precision] * (y.peak + drift / _PERTURBATION)
-        return Case(model, [self._feed], [[Expected(y.name, y.dtype, y.value, allowed)]])
+        outputs = [Expected(y.name, y.dtype, y.value, allowed)]
+        # Without this pass an fp16 model is rounded after every node, and its squares overflow.
+        return Case(model, [self._feed], [outputs], needed_passes=("widen_short_floats",))
 
 
 def _code(dtype):

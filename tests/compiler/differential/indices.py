@@ -39,6 +39,7 @@ class SparseCase:
     shapes: dict
     dtype: type
     output: _Lazy
+    needed_passes = ()
 
     def check(self, target, precision, options=OPTIONS):
         """Returns the number of elements that were computed, and so could be compared."""

@@ -1,5 +1,6 @@
 """A few seeds of each suite. `python -m tests.compiler.differential` runs any number."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -32,6 +33,35 @@ def test_gpu_kernels_agree_with_onnx_runtime(seed):
 @pytest.mark.parametrize("seed", range(131, 139))
 def test_fp16_stays_within_its_rounding(seed, target):
     check("operators", seed, target, "fp16")
+
+
+def seeded_slice(suite, quick, slow):
+    """The first seeds of a suite. They take its targets and precisions in turn, like --rotate."""
+    pairs = list(itertools.product(SUITES[suite].targets, SUITES[suite].precisions))
+    for seed in range(quick + slow):
+        marks = [pytest.mark.slow] if seed >= quick else []
+        yield pytest.param(suite, seed, *pairs[seed % len(pairs)], marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("suite", "seed", "target", "precision"),
+    [
+        *seeded_slice("indices", 8, 24),
+        *seeded_slice("sums", 3, 9),
+        *seeded_slice("ranges", 3, 6),
+        *seeded_slice("fp16-models", 2, 4),
+    ],
+)
+def test_extreme_models_are_right_with_each_pass_on_and_off(suite, seed, target, precision):
+    check_with_each_pass_off(SUITES[suite].generate(seed, precision), target, precision)
+
+
+def test_a_wrong_element_of_a_huge_tensor_is_noticed():
+    case = SUITES["indices"].generate(0, "fp32")
+    assert case.check(SIM, "fp32") > 0
+    shifted = replace(case.output, at=lambda index: case.output.at([*index[:-1], index[-1] ^ 1]))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        replace(case, output=shifted).check(SIM, "fp32")
 
 
 @pytest.mark.parametrize("suite", ["operators", "ranges", "masks"])
