@@ -40,6 +40,16 @@ DEVICE i64 whole_power(i64 base, i64 exponent) {
   return (i64)result;
 }
 
+// Moves a partial sum into a total, and leaves in it what the total's rounding lost (Kahan
+// summation). An infinite total has no such error, and computing one would give NaN.
+#define CARRY_SUM(T, total, partial)               \
+  do {                                             \
+    T sum_ = (total) + (partial);                  \
+    T lost_ = (partial) - (sum_ - (total));        \
+    (partial) = lost_ - lost_ == 0 ? lost_ : (T)0; \
+    (total) = sum_;                                \
+  } while (0)
+
 DEVICE float bf16_to_float(u16 x) { return bits_f32((u32)x << 16); }
 
 DEVICE u16 float_to_bf16(float x) {

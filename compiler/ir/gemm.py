@@ -10,6 +10,9 @@ from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Index, unflatten
 from compiler.ir.types import F16, F32, F64, I32, DType, Shape
 
+SERIAL_PRODUCTS = 512
+"""How many terms of a long contraction are added one after another, into one partial sum."""
+
 
 def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
     """Whether a tiled GEMM kernel computes it. Otherwise it is a loop in an ordinary kernel."""

@@ -71,8 +71,11 @@ def _verify_precision_is_kept(before: Graph, after: Graph) -> None:
 def _choices(graph: Graph) -> Iterator[tuple[Node, tuple[object, ...], DType | None]]:
     """Each place that can hold a choice of precision, with the choice if one has been made."""
     for node in graph.walk():
+        # A contraction that is given an accumulator type has another result: its unrounded sums.
+        sums = node.op.accumulator_type if isinstance(node.op, p.Contraction) else None
         for value in node.outputs:
-            yield node, ("storage", node.origin, type(node.op), value.dtype), value.type.narrowed
+            place = ("storage", node.origin, type(node.op), value.dtype, sums is None)
+            yield node, place, value.type.narrowed
         if isinstance(node.op, p.Contraction):
             dtype = node.inputs[0].dtype
             yield node, ("operand", node.origin, dtype), node.op.operand_type

@@ -22,6 +22,7 @@ from compiler.passes.qdq import multiply_quantised_integers
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.rewriting import PassContext
 from compiler.passes.siblings import merge_sibling_matmuls
+from compiler.passes.split_k import split_long_matmuls
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
 from compiler.passes.weights import fold_into_weights
@@ -51,6 +52,7 @@ _REQUIRED: tuple[Pass, ...] = (
     expand_primitives,
     align_contractions,
     choose_precision,
+    split_long_matmuls,
 )
 
 PASSES = tuple(each.__name__ for each in _OPTIONAL)

@@ -86,8 +86,12 @@ def _pad_image(b: Rewriter, op: p.Conv, x: Value) -> tuple[p.Conv, Value]:
 
 def pad_axis(b: Rewriter, x: Value, axis: int, chunk: int) -> Value:
     """With zeros, to a multiple of `chunk`."""
-    size, none = x.shape[axis], (0,) * x.rank
-    extra = dims.ceil_div(size, chunk) * chunk - size
+    return pad_to(b, x, axis, dims.ceil_div(x.shape[axis], chunk) * chunk)
+
+
+def pad_to(b: Rewriter, x: Value, axis: int, size: Dim) -> Value:
+    """With zeros, to `size`."""
+    extra, none = size - x.shape[axis], (0,) * x.rank
     after = replaced(none, axis % x.rank, extra)
     return x if extra == 0 else b.emit(p.Pad(none, after), x, _zero(b, x))
 

@@ -20,7 +20,7 @@ struct Job {
   const struct Call *call;
   const char *left, *right;
   const struct Axes *left_batches, *left_rows, *left_runs, *right_batches, *right_k;
-  char *sums, *widened, *packed;
+  char *sums, *carried, *widened, *packed;
 };
 
 struct Block {
@@ -183,8 +183,41 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
   }
 }
 
+// Carries `count` sums. After the last carry they get their totals back.
+#define DEFINE_CARRY(name, T)                                            \
+  static void name(T *carried, T *sums, ix count, int is_last) {         \
+    SIMD for (ix i = 0; i < count; i++) CARRY_SUM(T, carried[i], sums[i]); \
+    if (is_last) __builtin_memcpy(sums, carried, count * sizeof(T));     \
+  }
+DEFINE_CARRY(carry_floats, float)
+DEFINE_CARRY(carry_doubles, double)
+#undef DEFINE_CARRY
+
+// All of K, a slab at a time. The sums of a long K are carried after every SERIAL_SLABS, so that
+// their rounding error does not grow with K.
+static void multiply_block(const struct Job *job, struct Block block) {
+  enum { SERIAL_SLABS = 32 };
+  const struct DirectGemm *p = job->gemm;
+  const struct Microkernel *microkernel = job->call->microkernel;
+  const char *rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
+  find_rows(job, block, rows);
+  ix block_k = even_part(p->k, MOST_BLOCK_K), count = block.rows * p->block_columns;
+  int carries = microkernel->rounds && p->k > SERIAL_SLABS * block_k;
+  if (carries) __builtin_memset(job->carried, 0, count * microkernel->accumulator_bytes);
+  for (ix k = 0, slab = 0; k < p->k || k == 0; k += block_k, slab++) {
+    int is_last = k + block_k >= p->k;
+    if (carries && slab && (is_last || slab % SERIAL_SLABS == 0)) {
+      if (microkernel->accumulator_bytes == sizeof(float))
+        carry_floats((float *)job->carried, (float *)job->sums, count, is_last);
+      else
+        carry_doubles((double *)job->carried, (double *)job->sums, count, is_last);
+    }
+    multiply_slab(job, block, rows, k, smaller(block_k, p->k - k));
+  }
+}
+
 // The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
-// The workspace holds a tile's converted rows, a block's sums and a slab of panels.
+// The workspace holds a tile's converted rows, a block's sums, a slab of panels and the carried sums.
 static void run_directly(const struct Call *call, ix first, ix end, char *workspace) {
   const struct DirectGemm *p = (const struct DirectGemm *)call->gemm;
   const struct Microkernel *microkernel = call->microkernel;
@@ -198,11 +231,12 @@ static void run_directly(const struct Call *call, ix first, ix end, char *worksp
   job.right_k = following(job.right_batches);
   job.widened = workspace;
   job.sums = job.widened + MOST_TILE_ROWS * WIDENED_LINE * sizeof(float);
-  job.packed = job.sums + MOST_BLOCK_TILES * microkernel->rows * p->block_columns * microkernel->accumulator_bytes;
+  ix line = p->block_columns * microkernel->accumulator_bytes;
+  job.carried = job.sums + (MOST_BLOCK_TILES * microkernel->rows + MOST_BLOCK_K + 1) * line;
+  job.packed = job.sums + MOST_BLOCK_TILES * microkernel->rows * line;
 
   ix tiles = ceil_div(p->m, microkernel->rows), across = ceil_div(p->n, p->block_columns);
   ix block_tiles = even_part(tiles, MOST_BLOCK_TILES);
-  ix block_k = even_part(p->k, MOST_BLOCK_K);
   ix stop = smaller(end * p->pieces_in_task, p->batches * tiles * across);
   for (ix piece = first * p->pieces_in_task, taken; piece < stop; piece += taken) {
     ix in_batch = piece % (tiles * across);
@@ -214,10 +248,7 @@ static void run_directly(const struct Call *call, ix first, ix end, char *worksp
                           .left = in_band / down * p->block_columns};
     block.rows = smaller(taken * microkernel->rows, p->m - block.top);
     block.columns = smaller(p->block_columns, p->n - block.left);
-    const char *rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
-    find_rows(&job, block, rows);
-    for (ix k = 0; k < p->k || k == 0; k += block_k)
-      multiply_slab(&job, block, rows, k, smaller(block_k, p->k - k));
+    multiply_block(&job, block);
   }
 }
 

@@ -44,6 +44,8 @@ typedef void Multiply(const struct Run *runs, const struct Run *end, const char 
 struct Microkernel {
   ix rows, width, accumulator_bytes, weight_bytes;
   Multiply *multiply, *multiply_row;
+  // Whether the sums are floats.
+  ix rounds;
 };
 
 // The epilogue, on `count` by `width` sums. This `stride` is in elements.

@@ -96,6 +96,7 @@ static const struct Microkernel TILE_NAME = {
     .width = TILE_VECTORS * STEP,
     .accumulator_bytes = sizeof(TILE_ACCUMULATOR),
     .weight_bytes = sizeof(TILE_WEIGHT),
+    .rounds = (TILE_ACCUMULATOR)0.5 != 0,
     .multiply_row = JOIN(TILE_NAME, _row),
 #if TILE_ROWS > 1
     .multiply = JOIN(TILE_NAME, _rows),

@@ -87,8 +87,10 @@ class Nest(ABC):
                 self.elements.store_outputs(inner, self._index(0))
 
     @abstractmethod
-    def along_row(self, scope: Scope) -> AbstractContextManager[tuple[Scope, Dim]]:
-        """A loop over the unit's row, and the position in the row."""
+    def along_row(
+        self, scope: Scope, accumulator: Accumulator | None = None
+    ) -> AbstractContextManager[tuple[Scope, Dim]]:
+        """A loop over the unit's row, which may add to `accumulator`, and the position in it."""
 
     @abstractmethod
     def once_for_row(self, scope: Scope) -> AbstractContextManager[Scope]:
@@ -107,6 +109,6 @@ class Nest(ABC):
     def _reduce(self, value: Value) -> Term:
         assert isinstance(value.op, p.Reduce)
         accumulator = Accumulator(self.body, self.elements.scope, value.op.op, value.dtype)
-        with self.along_row(self.elements.scope) as (inner, at):
+        with self.along_row(self.elements.scope, accumulator) as (inner, at):
             accumulator.add(inner, self.elements.at(value.inputs[0], self._index(at)))
         return self.row_total(accumulator)

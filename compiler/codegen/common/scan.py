@@ -18,7 +18,7 @@ def serial_scan(context: KernelContext, enabled: Dim = 1) -> RenderedLaunch:
     rows = KernelBuilder(context, dims.product(root.shape[:-1]), root.shape[-1])
     with rows.unit() as (scope, unit):
         total = Accumulator(rows.body, scope, root.op.op, root.dtype)
-        with rows.body.loop(scope, root.shape[-1]) as (inner, at):
+        with rows.body.loop(scope, root.shape[-1], total.strips(root.shape[-1])) as (inner, at):
             index = (*unflatten(unit, root.shape[:-1]), at)
             total.add(inner, rows.elements.at(root.inputs[0], index))
             place = context.layouts.offset(root, index)

@@ -124,7 +124,7 @@ def _direct_work(context: KernelContext, microkernel: Microkernel) -> Work:
     blocks = {"block_columns": columns, "pieces_in_task": pieces_in_task}
     (a_fields, a_axes), (b_fields, b_axes) = _describe_a(a, microkernel), _describe_b(b)
     widened_bytes = _MOST_TILE_ROWS * _WIDENED_LINE * F32.itemsize
-    lines = _MOST_BLOCK_TILES * rows + _MOST_BLOCK_K + 1
+    lines = 2 * _MOST_BLOCK_TILES * rows + _MOST_BLOCK_K + 1
     return Work(
         a=context.buffer(a.source),
         b=context.buffer(b.source) if b else _packed_weights(context.graph, microkernel),

@@ -13,7 +13,7 @@ from compiler.codegen.common.builder import (
     TASK_ELEMENTS,
 )
 from compiler.codegen.common.nests import IterationSpace, Nest
-from compiler.codegen.expressions.accumulators import Accumulator
+from compiler.codegen.expressions.accumulators import SERIAL_TERMS, Accumulator
 from compiler.codegen.expressions.body import MOST_LANES, Body, Scope, Term
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.family import fixed_family
@@ -205,14 +205,14 @@ class _CpuNest(Nest):
         op = self.graph.anchor.op if self.graph.anchor else None
         return dims.product(op.window.size) if isinstance(op, p.Conv | p.WindowReduce) else 1
 
-    @contextmanager
-    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
-        if self.space.lanes_along_row:
-            with self.body.block(scope) as inner:
-                yield inner, self.body.add_lanes(inner, self.space.row_length)
-        else:
-            with self.body.loop(scope, self.space.row_length) as (inner, at):
-                yield inner, at
+    def along_row(
+        self, scope: Scope, accumulator: Accumulator | None = None
+    ) -> AbstractContextManager[tuple[Scope, Dim]]:
+        length, in_lanes = self.space.row_length, self.space.lanes_along_row
+        # Each lane of the processor's vector has a sum of its own.
+        strip = SERIAL_TERMS * (self.function.architecture.lanes if in_lanes else 1)
+        strips = accumulator.strips(length, strip) if accumulator else None
+        return (self.body.lane_loop if in_lanes else self.body.loop)(scope, length, strips)
 
     def once_for_row(self, scope: Scope) -> AbstractContextManager[Scope]:
         return nullcontext(scope)

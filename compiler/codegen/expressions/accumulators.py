@@ -1,9 +1,19 @@
-"""A variable that a loop reduces into."""
+"""A variable that a loop reduces into.
+
+The rounding error of a serial float sum grows with its length. So a long sum is taken in strips,
+and after each strip the accumulator is carried into a second variable by compensated (Kahan)
+summation. The error is then that of one strip, whatever the length.
+"""
 
 from compiler.codegen.expressions import scalars
-from compiler.codegen.expressions.body import Body, Scope, Term
+from compiler.codegen.expressions.body import Body, Scope, Strips, Term
+from compiler.ir import dims
+from compiler.ir.dims import Dim
 from compiler.ir.primitives import Op, identity
 from compiler.ir.types import F32, I32, DType, arithmetic_type, is_float
+
+SERIAL_TERMS = 64
+"""The most terms that are added one after another before the sum is carried."""
 
 _OPENMP = {Op.ADD: "+", Op.MUL: "*", Op.MIN: "min", Op.MAX: "max"}
 
@@ -21,16 +31,35 @@ class Accumulator:
         )
         start = scalars.literal(identity(op, dtype), dtype)
         self._dtype = I32 if self._ranked else dtype
-        name, ctype = body.name("accumulator"), scalars.computed_as(self._dtype)
+        start = f"rank_of({start}, 0)" if self._ranked else start
+        self._term = self._declare(scope, "accumulator", start)
+        self._carried: Term | None = None
+        """The sum of the earlier strips. Its rounding error stays behind in the accumulator."""
+
+    def _declare(self, scope: Scope, stem: str, start: str) -> Term:
+        name, ctype = self._body.name(stem), scalars.computed_as(self._dtype)
         if scope.lanes is None:
-            self._term = Term(name, ctype, scope)
-            scope.items.append(
-                f"{ctype} {name} = {f'rank_of({start}, 0)' if self._ranked else start};"
-            )
-        else:
-            self._term = Term(f"{name}[l]", ctype, scope, varies=True)
-            scope.items.append(f"{ctype} {name}[{scope.lanes.capacity}];")
-            body.write(f"{{}} = {start};", self._term, scope=scope)
+            scope.items.append(f"{ctype} {name} = {start};")
+            return Term(name, ctype, scope)
+        term = Term(f"{name}[l]", ctype, scope, varies=True)
+        scope.items.append(f"{ctype} {name}[{scope.lanes.capacity}];")
+        self._body.write(f"{{}} = {start};", term, scope=scope)
+        return term
+
+    def strips(self, extent: Dim, length: int = SERIAL_TERMS) -> Strips | None:
+        """How to run a loop of `extent` iterations, so that a sum is carried after every `length`.
+
+        It is None where the loop is short, and for reductions whose error does not depend on order.
+        """
+        if self._op is not Op.ADD or not is_float(self._dtype) or dims.is_at_most(extent, length):
+            return None
+        carried = self._carried = self._carried or self._declare(self._term.scope, "carried", "0")
+
+        def carry(scope: Scope) -> None:
+            statement = f"CARRY_SUM({carried.ctype}, {{}}, {{}});"
+            self._body.write(statement, carried, self._term, scope=scope)
+
+        return Strips(length, carry)
 
     def add(self, scope: Scope, element: Term) -> None:
         body, term = self._body, self._term
@@ -46,6 +75,8 @@ class Accumulator:
     def so_far(self, scope: Scope) -> Term:
         """Inside the loop, after `add`."""
         text = f"of_rank({self._term.text})" if self._ranked else self._term.text
+        if self._carried:
+            text = f"({self._carried.text} + {text})"
         return Term(text, "float" if self._ranked else self._term.ctype, scope)
 
     def result(self, threads: int = 1, rows_per_block: int = 1) -> Term:
@@ -53,6 +84,8 @@ class Accumulator:
         term = self._term
         if self._ranked:
             return self._body.let("float", "of_rank({})", term)
+        if self._carried:
+            term = self._body.let(term.ctype, "{} + {}", self._carried, term)
         if threads == 1:
             return term
         combine = scalars.operation(self._op, self._dtype).format("a", "b")

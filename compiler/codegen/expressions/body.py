@@ -10,7 +10,7 @@ the lane goes into a `for l` loop, which a CPU's compiler vectorises and a GPU's
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -76,6 +76,15 @@ class Term:
     spilled: bool = False
     assumed: bool = False
     """For a condition: the rest of its scope is skipped where it is false."""
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Asks for a loop to be strip-mined: run `length` iterations at a time."""
+
+    length: int
+    after: Callable[[Scope], None]
+    """Writes the code that follows each strip."""
 
 
 Guard: TypeAlias = Term | bool
@@ -147,21 +156,54 @@ class Body:
         parent.items.append(scope)
 
     @contextmanager
-    def loop(self, parent: Scope, extent: Dim) -> Iterator[tuple[Scope, Symbol]]:
+    def loop(
+        self, parent: Scope, extent: Dim, strips: Strips | None = None
+    ) -> Iterator[tuple[Scope, Symbol]]:
         name, pragma = self.name("n"), ""
         if self.gpu:
             pragma = "UNROLL " if dims.is_at_most(extent, _UNROLLED) else '_Pragma("unroll 4") '
-        header = f"{pragma}for (ix {name} = 0; {name} < {self.index(extent).text}; {name}++)"
-        with self.block(parent, header) as scope:
-            yield scope, self.variable(Term(name, "ix", scope), extent)
+        with self._strip(parent, extent, strips) as (strip, first, end):
+            header = f"{pragma}for (ix {name} = {first}; {name} < {end}; {name}++)"
+            with self.block(strip, header) as scope:
+                yield scope, self.variable(Term(name, "ix", scope), extent)
+
+    @contextmanager
+    def lane_loop(
+        self, parent: Scope, extent: Dim, strips: Strips | None = None
+    ) -> Iterator[tuple[Scope, Dim]]:
+        """A loop whose iterations are lanes."""
+        with self._strip(parent, extent, strips) as (strip, first, end), self.block(strip) as scope:
+            if strips is None:
+                yield scope, self.add_lanes(scope, extent)
+                return
+            count = None if dims.is_multiple(extent, strips.length) else f"{end} - {first}"
+            start = self.variable(Term(first, "ix", strip), extent)
+            yield scope, start + self.add_lanes(scope, strips.length, count)
+
+    @contextmanager
+    def _strip(
+        self, parent: Scope, extent: Dim, strips: Strips | None
+    ) -> Iterator[tuple[Scope, str, str]]:
+        """The scope of one strip of `range(extent)`, and the strip's start and end."""
+        if strips is None:
+            yield parent, "0", self.index(extent).text
+            return
+        self.expect_index(extent + strips.length)
+        first, end, size = self.name("strip"), self.name("strip"), self.index(extent).text
+        header = f"for (ix {first} = 0; {first} < {size}; {first} += {strips.length})"
+        with self.block(parent, "ROLLED " * self.gpu + header) as scope:
+            full = f"{first} + {strips.length}"
+            scope.items.append(f"ix {end} = {full} < {size} ? {full} : {size};")
+            yield scope, first, end
+            strips.after(scope)
 
     @contextmanager
     def shared_loop(
-        self, parent: Scope, extent: Dim, threads: int
+        self, parent: Scope, extent: Dim, threads: int, strips: Strips | None = None
     ) -> Iterator[tuple[Scope, Symbol]]:
         """A loop whose iterations are dealt out to `threads` threads, by their `thread_in_row`."""
         self.expect_index(extent + threads)
-        with self.loop(parent, dims.ceil_div(extent, threads)) as (scope, step):
+        with self.loop(parent, dims.ceil_div(extent, threads), strips) as (scope, step):
             name = self.name("n")
             scope.items.append(f"ix {name} = {step} * {threads} + thread_in_row;")
             if not dims.is_multiple(extent, threads):

@@ -7,13 +7,14 @@ from functools import partial, reduce
 from typing import Protocol
 
 from compiler.codegen.expressions import scalars
-from compiler.codegen.expressions.accumulators import Accumulator
+from compiler.codegen.expressions.accumulators import SERIAL_TERMS, Accumulator
 from compiler.codegen.expressions.body import Body, Guard, Scope, Term
 from compiler.codegen.expressions.context import KernelContext, is_weight
 from compiler.codegen.expressions.memory import held_as
+from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
-from compiler.ir.gemm import under_window
+from compiler.ir.gemm import SERIAL_PRODUCTS, under_window
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Index
 from compiler.ir.primitives import Op
@@ -50,14 +51,15 @@ class WindowLoop:
         with ExitStack() as loops:
             if isinstance(op, p.MatMul):
                 x, w = self._value.inputs
-                scope, (k,) = self._nest(loops, self._elements.scope, w.shape[-2:-1])
+                scope, (k,) = self._nest(loops, self._elements.scope, w.shape[-2:-1], total)
                 left = self._elements.at(x, (*index[:-1], k))
                 term = self._times(left, (*index[: w.rank - 2], k, index[-1]))
             else:
-                scope, taps = self._nest(loops, self._elements.scope, self._window.size)
-                inside = self._skip_unless(scope, self._inside(index, taps))
                 channels = self._value.inputs[1].shape[1] if isinstance(op, p.Conv) else 1
-                scope, (k,) = self._nest(loops, scope, [channels])
+                size = self._window.size
+                scope, taps = self._nest(loops, self._elements.scope, size, total, channels)
+                inside = self._skip_unless(scope, self._inside(index, taps))
+                scope, (k,) = self._nest(loops, scope, [channels], total)
                 term = self._term(index, taps, inside, k)
             total.add(scope, term)
         return total.result()
@@ -134,10 +136,23 @@ class WindowLoop:
 
         return total()
 
-    def _nest(self, loops: ExitStack, scope: Scope, shape: Sequence[Dim]) -> tuple[Scope, Shape]:
+    def _nest(
+        self,
+        loops: ExitStack,
+        scope: Scope,
+        shape: Sequence[Dim],
+        total: Accumulator | None = None,
+        terms: Dim = 1,
+    ) -> tuple[Scope, Shape]:
+        """Loops over `shape`, where each index adds `terms` terms to `total`. The innermost loop
+        that makes the sum too long is the one that carries it."""
+        most = SERIAL_TERMS if isinstance(self._value.op, p.WindowReduce) else SERIAL_PRODUCTS
         index: list[Dim] = []
-        for extent in shape:
-            scope, at = loops.enter_context(self._body.loop(scope, extent))
+        for axis, extent in enumerate(shape):
+            inner, strips = dims.bounds(dims.product(shape[axis + 1 :]) * terms)[1], None
+            if total and 0 < inner <= most:
+                strips = total.strips(extent, most // inner)
+            scope, at = loops.enter_context(self._body.loop(scope, extent, strips))
             index.append(0 if extent == 1 else at)
         return scope, tuple(index)
 

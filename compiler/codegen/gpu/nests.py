@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from compiler.codegen.common.builder import THREADS, gpu_vector_width
 from compiler.codegen.common.nests import IterationSpace, Nest
-from compiler.codegen.expressions.accumulators import Accumulator
+from compiler.codegen.expressions.accumulators import SERIAL_TERMS, Accumulator
 from compiler.codegen.expressions.body import Scope, Term
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.family import Family, Variant
@@ -138,10 +138,14 @@ class _GpuNest(Nest):
         )
 
     @contextmanager
-    def along_row(self, scope: Scope) -> Iterator[tuple[Scope, Dim]]:
+    def along_row(
+        self, scope: Scope, accumulator: Accumulator | None = None
+    ) -> Iterator[tuple[Scope, Dim]]:
         width = self._config.vector_width if self.space.lanes_along_row else 1
-        vectors = self.space.row_length // width
-        with self.body.shared_loop(scope, vectors, self._config.threads_per_row) as (inner, vector):
+        vectors, threads = self.space.row_length // width, self._config.threads_per_row
+        steps = dims.ceil_div(vectors, threads)
+        strips = accumulator.strips(steps, SERIAL_TERMS // width) if accumulator else None
+        with self.body.shared_loop(scope, vectors, threads, strips) as (inner, vector):
             yield inner, vector * width + self.body.add_lanes(inner, width)
 
     def once_for_row(self, scope: Scope) -> AbstractContextManager[Scope]:

@@ -15,6 +15,7 @@ from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir import primitives as p
+from compiler.ir.gemm import SERIAL_PRODUCTS
 from compiler.ir.graph import Value
 from compiler.ir.types import replaced
 from compiler.schedule.addressing import with_innermost
@@ -45,6 +46,8 @@ def gains_from_coarsening(spec: KernelSpec) -> bool:
     if not isinstance(taps, int) or not isinstance(row, int) or not has_channels_last:
         return False
     if window.dilations[-1] != 1 or not 2 * window.strides[-1] < taps <= _WIDEST_WINDOW:
+        return False
+    if not dims.is_at_most(dims.product(window.size), SERIAL_PRODUCTS):
         return False
     return _takes_many_pixels(value) or (taps >= _WIDE_WINDOW and row > 1)
 

@@ -9,7 +9,10 @@ from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.primitives.elementwise import widened
 from compiler.ir.primitives.reductions import Window
-from compiler.ir.types import F64, I64, Array, DType, Shape, TensorType, is_float, is_integer
+from compiler.ir.types import F32, F64, I64, Array, DType, Shape, TensorType, is_float, is_integer
+
+_LONG_SUM = 4096
+"""A longer fp32 sum is taken in float64, because BLAS adds its blocks one after another."""
 
 
 def _check_types(inputs: Types) -> None:
@@ -24,6 +27,8 @@ def _matmul(a: Array, b: Array) -> Array:
         wide_a, wide_b = a.astype(F64), b.astype(F64)
         if np.abs(wide_a).max() * np.abs(wide_b).max() * a.shape[-1] < 2**53:
             return np.asarray(wide_a @ wide_b).astype(I64).astype(a.dtype)
+    if a.dtype == F32 and a.shape[-1] > _LONG_SUM:
+        return np.asarray(np.matmul(a, b, dtype=F64), F32)
     return np.asarray(a @ b)
 
 
@@ -93,7 +98,8 @@ class Conv(Contraction):
         spatial = sizes.each(self.window.positions(x.shape[2:]))
         batch, pixels = len(x), int(np.prod(spatial))
         filters, channels = len(w) // self.groups, w.shape[1]
-        result = np.zeros((batch, self.groups, filters, pixels), x.dtype)
+        is_long = x.dtype == F32 and np.prod(w.shape[2:]) > 64
+        result = np.zeros((batch, self.groups, filters, pixels), F64 if is_long else x.dtype)
         by_tap = np.moveaxis(w, (0, 1), (-2, -1))
         for tap, elements in self.window.taps(x, 0, sizes):
             weights = np.ascontiguousarray(by_tap[tap]).reshape(self.groups, filters, channels)

@@ -20,6 +20,11 @@ def identity(op: Op, dtype: DType) -> float:
     return value_range(dtype)[op is Op.MIN]
 
 
+def _accumulator_type(op: Op, x: Array) -> DType:
+    """NumPy adds pairwise only along a contiguous axis, so a long fp32 sum would drift."""
+    return F64 if x.dtype == F32 and op is Op.ADD else x.dtype
+
+
 @dataclass(frozen=True)
 class Reduce(Primitive):
     """The reduced axes, which are sorted, stay with size 1."""
@@ -33,9 +38,7 @@ class Reduce(Primitive):
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         x = widened(inputs[0])
-        # NumPy adds pairwise only along a contiguous axis; elsewhere long fp32 sums would drift.
-        dtype = F64 if x.dtype == F32 and self.op is Op.ADD else x.dtype
-        start = identity(self.op, x.dtype)
+        dtype, start = _accumulator_type(self.op, x), identity(self.op, x.dtype)
         return [numpy_function(self.op).reduce(x, self.axes, dtype, keepdims=True, initial=start)]
 
 
@@ -51,7 +54,7 @@ class Cumulative(Primitive):
 
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         x = widened(inputs[0])
-        return [numpy_function(self.op).accumulate(x, -1, x.dtype)]
+        return [numpy_function(self.op).accumulate(x, -1, _accumulator_type(self.op, x))]
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class WindowReduce(Primitive):
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         x = widened(inputs[0])
         start = identity(self.op, x.dtype)
-        result = np.array(start, x.dtype)
+        result = np.array(start, _accumulator_type(self.op, x))
         for _, elements in self.window.taps(x, start, sizes):
             result = numpy_function(self.op)(result, elements)
         return [result]
