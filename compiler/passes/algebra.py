@@ -10,9 +10,8 @@ from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
 from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.precision import Precision
 from compiler.ir.primitives import Op
-from compiler.ir.types import BOOL, F64, STRING, is_float
+from compiler.ir.types import BOOL, F16, STRING, is_float
 from compiler.passes.rewriting import (
     PassContext,
     Rewriter,
@@ -36,7 +35,7 @@ def simplify_algebra(graph: Graph, context: PassContext) -> Graph:
         _merge_views,
         _part_of_concat,
         _shared_matrix,
-        partial(_scale_after_matmul, precision=context.precision, activations=activations),
+        partial(_scale_after_matmul, activations=activations),
         regions=partial(_constant_captures, context=context),
     )
 
@@ -211,25 +210,21 @@ def _scale_after_matmul(
     b: Rewriter,
     op: Primitive,
     inputs: Sequence[Value],
-    precision: Precision,
     activations: set[Value],
 ) -> Value | None:
     """Moves constant scales from a matmul's operands, where each takes a kernel, to its epilogue.
 
-    Precondition: the scale is not what keeps an operand in range. At reduced precision, the
-    unscaled operand must therefore have the reduced type already, or be a layer's result, as
-    attention's queries and keys are. A scale before a layer with weights always stays. The unscaled
-    product is never rounded to 16 bits (see `passes.widening`). Only factors from 1/64 to 64 move,
-    so fp32 loses at most 12 of its 254 exponents.
+    Precondition: the scale is not what keeps an operand or the product in range. The unscaled
+    operand must therefore be fp16 already, or be a layer's result, as attention's queries and keys
+    are. A scale before a layer with weights always stays. The unscaled product is never rounded to
+    16 bits (see `passes.widening`), and only factors from 1/64 to 64 move.
     """
     if not isinstance(op, p.MatMul) or not is_float(inputs[0].dtype):
         return None
     has_weights = any(isinstance(x.op, p.Constant) for x in inputs)
 
     def may_unscale(old: Value) -> bool:
-        if not precision.is_reduced or old.dtype == F64:
-            return True
-        return not has_weights and (old.dtype == precision.dtype or old in activations)
+        return not has_weights and (old.dtype == F16 or old in activations)
 
     (x, x_scale), (y, y_scale) = (
         _unscaled(b, new) if may_unscale(old) else (new, 1)

@@ -1,4 +1,4 @@
-"""Keeps in fp32 what the author of an fp16 model put in fp32."""
+"""Keeps in fp32 what the author of a 16-bit model put in fp32."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F16, F32
+from compiler.ir.types import BF16, F16, F32, F64
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
 
@@ -28,7 +28,7 @@ def obey_explicit_casts(graph: Graph, context: PassContext) -> Graph:
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Contraction) or b.node.outputs[0] not in upcast:
             return None
-        if _is_attention_on_fp16(b.node):
+        if inputs[0].dtype != F32 or _is_attention_on_fp16(b.node):
             return None
         return b.emit(dataclasses.replace(op, operand_type=F32), *inputs)
 
@@ -45,12 +45,12 @@ def _follow_upcasts(graph: Graph, upcast: set[Value]) -> None:
             _follow_upcasts(region, upcast)
             sources += region.results
         if _is_explicit_upcast(node) or not upcast.isdisjoint(sources):
-            upcast.update(value for value in node.outputs if value.dtype == F32)
+            upcast.update(value for value in node.outputs if value.dtype in (F32, F64))
 
 
 def _is_explicit_upcast(node: Node) -> bool:
     is_requested = node.origin is not None and node.origin.is_cast
-    return is_requested and isinstance(node.op, p.Cast) and node.inputs[0].dtype == F16
+    return is_requested and isinstance(node.op, p.Cast) and node.inputs[0].dtype in (F16, BF16)
 
 
 def _is_attention_on_fp16(node: Node) -> bool:

@@ -84,9 +84,12 @@ class _Widener:
         ranges = [analysis.ranges[x] for x in b.node.inputs]
         is_spectral, has_carried = analysis.is_spectral(b.node), operands != list(inputs)
         if dtype not in self._context.precision.widened:
-            # The model itself multiplies in 16 bits, so a square alone is not reason enough.
+            # The model itself multiplies in 16 bits, so a square is reason enough only where the
+            # result grows as fast, as a variance and the terms of linear attention do.
+            fits = all(x.fits(analysis.precision) for x in ranges)
+            stays_wide = not fits and analysis.ranges[b.node.outputs[0]].is_wide
             overflows = any(x.estimate > 2 * analysis.precision.largest for x in ranges)
-            if has_carried and (overflows or is_spectral):
+            if has_carried and (overflows or stays_wide or is_spectral):
                 return b.emit(dataclasses.replace(op, operand_type=F32), *_in_fp32(b, operands))
         elif has_carried or dtype != F16:
             # In fp32, fp16 weights would take twice the memory and gain no digit.

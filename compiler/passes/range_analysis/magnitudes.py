@@ -21,7 +21,7 @@ from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.precision import Precision
 from compiler.ir.primitives import Op
-from compiler.ir.types import F16, F32, STRING, is_float, is_integer, value_range
+from compiler.ir.types import F16, F32, F64, STRING, is_float, is_integer, value_range
 from compiler.passes.range_analysis import constants, intervals
 from compiler.passes.range_analysis.intervals import Interval
 from compiler.passes.ranges import guess_size
@@ -31,6 +31,8 @@ ORDINARY = 8.0
 """The estimate for an ordinary activation: a few standard deviations of normalised data."""
 _RAW = 2.0**20
 """The estimate for data in its own units, such as prices and counts."""
+_LONG_SUM = 64 * ORDINARY
+"""A statistic that is larger is a sum of many terms, which may overflow although they fit."""
 _SMALLEST_EMBEDDING = 4096
 _TABULAR_DOMAIN = "ai.onnx.ml"
 _EXPONENTIAL = (Op.EXP, Op.EXPM1, Op.SINH, Op.COSH, Op.TAN)
@@ -68,7 +70,8 @@ class Range:
     def fits(self, precision: Precision) -> bool:
         """Whether the precision's type neither overflows nor underflows on it."""
         in_range = precision.smallest <= self.estimate <= precision.largest or not self.estimate
-        return in_range and not self.is_wide
+        is_long_sum = self.source is Source.STATISTIC and self.estimate > _LONG_SUM
+        return in_range and not self.is_wide and not is_long_sum
 
     @property
     def has_large_mean(self) -> bool:
@@ -79,7 +82,8 @@ class Range:
 def estimate_ranges(graph: Graph, precision: Precision) -> dict[Value, Range]:
     """The range of every value, in regions too. `precision` says which operands fit."""
     analysis = _Analysis(graph, precision)
-    analysis.run(graph, [_of_input(value) for value in graph.params])
+    is_tabular = any(_is_tabular(node) for node in graph.walk())
+    analysis.run(graph, [_of_input(value, is_tabular) for value in graph.params])
     return analysis.ranges
 
 
@@ -92,9 +96,16 @@ def is_square(node: Node) -> bool:
     return is_op(node.op, Op.MUL) and node.inputs[0] is node.inputs[1]
 
 
-def _of_input(value: Value) -> Range:
-    if value.dtype == STRING or is_float(value.dtype):
+def _is_tabular(node: Node) -> bool:
+    return node.origin is not None and node.origin.domain == _TABULAR_DOMAIN
+
+
+def _of_input(value: Value, in_tabular_model: bool) -> Range:
+    if value.dtype == STRING:
         return Range(Source.INPUT)
+    if is_float(value.dtype):
+        has_features = value.dtype == F64 or (value.dtype == F32 and in_tabular_model)
+        return Range(Source.INPUT, _RAW if has_features and value.rank <= 2 else ORDINARY)
     bounds = Interval(*value_range(value.dtype))
     source = Source.INDEX if value.dtype.itemsize > 2 else Source.INPUT
     return Range(source, min(bounds.magnitude, _RAW), bounds)
@@ -112,7 +123,7 @@ class _Analysis:
     def run(self, graph: Graph, params: Sequence[Range]) -> list[Range]:
         self.ranges.update(zip(graph.params, params, strict=True))
         for node in graph.nodes:
-            if node.origin and node.origin.domain == _TABULAR_DOMAIN:
+            if _is_tabular(node):
                 self.ranges.update({x: _as_feature(self.ranges[x]) for x in node.inputs})
             operands = [self.ranges[value] for value in node.inputs]
             if node.op.regions:
@@ -188,7 +199,7 @@ class _Analysis:
         bounds = intervals.sum_of_many(intervals.apply(Op.MUL, [x.bounds, w.bounds]))
         # A sum of terms of one sign keeps their range: a filter bank's result is still a power.
         is_wide = (x.is_wide or w.is_wide) and bounds.low >= 0
-        if isinstance(node.op, p.MatMul) and x.source is w.source is Source.ACTIVATION:
+        if isinstance(node.op, p.MatMul) and min(x.source, w.source) >= Source.STATISTIC:
             # Scores and Gram matrices grow as squares do. An average by probabilities does not.
             is_wide = is_wide or (min(x.estimate, w.estimate) > 1 and not _counts_steps(node))
         weights, is_first = array_of(node.inputs[1]), x.source <= Source.INPUT

@@ -128,8 +128,14 @@ def spectral_use(node: Node, later: Use, ranges: Mapping[Value, Range]) -> Use:
     if is_op(op, Op.MUL, Op.DIV):
         return use if has_constant else Use.NONE
     if isinstance(op, p.Conv | p.MatMul):
-        is_filter_bank = all(x.bounds.low >= 0 for x in operands)
-        return (use & Use.LOGARITHM if is_filter_bank else Use.NONE) | (use & Use.SPECTRUM)
+        is_filter_bank = _is_filter_bank(*operands) or _is_filter_bank(*reversed(operands))
+        return use if is_filter_bank else use & Use.SPECTRUM
     if is_op(op, Op.MIN, Op.MAX, Op.SQRT, Op.POW, Op.SELECT):
         return use & Use.LOGARITHM
     return use & Use.LOGARITHM if isinstance(op, p.Reduce | p.WindowReduce) else Use.NONE
+
+
+def _is_filter_bank(energies: Range, weights: Range) -> bool:
+    """Its weights are an input, or are not negative except for rounding errors."""
+    is_positive = weights.bounds.low >= -1e-3 * weights.estimate
+    return energies.bounds.low >= 0 and (is_positive or weights.source is Source.INPUT)

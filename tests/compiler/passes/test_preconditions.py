@@ -37,6 +37,13 @@ def test_an_fp16_product_is_not_rounded_before_its_scale(target, precision):
     assert_near_fp32(model, {"x": np.float16(noise(8, 64) * 100)}, target, precision)
 
 
+def test_a_scale_that_keeps_a_product_of_inputs_in_fp32s_range_stays_before_it():
+    net = Network()
+    x = net.Transpose(net.input("x", [16, 16])) / 64.0
+    model = net.model(net.MatMul(x, net.Transpose(x)) * 1e-30)
+    assert_near_fp32(model, {"x": noise(16, 16) * np.float32(2e19)}, "ref", "fp32")
+
+
 def test_tiny_weights_are_not_merged_with_their_siblings():
     net = Network()
     x = features(net)

@@ -49,6 +49,16 @@ def gram_matrix(net, x):
     return net.MatMul(net.Transpose(x), x) / 3e4 / 3e4
 
 
+def linear_attention(net, x):
+    positive = net.Relu(x)
+    weighted = net.MatMul(positive, net.MatMul(net.Transpose(positive), net.Tanh(x)))
+    return weighted / net.MatMul(positive, net.Transpose(net.ReduceSum(positive * 4.0, [0])))
+
+
+def norm_by_a_matmul(net, x):
+    return x / net.Sqrt(net.MatMul(x * x, np.full((32, 1), 1 / 32, np.float32)))
+
+
 def attention(net, x):
     scores = net.MatMul(x, net.Transpose(x + 1.0))
     return net.MatMul(net.Softmax(scores * 0.125), net.Tanh(x))
@@ -78,6 +88,7 @@ def test_what_grows_faster_than_activations_does_not_overflow(target, dtype):
     x = features(net, 2000)
     spellings = [blocks.spelled_layer_norm, rms_norm, l2_norm, norm_by_moments, norm_over_both_axes]
     spellings += [mean_by_hand, gram_matrix, attention, attention_by_einsum]
+    spellings += [linear_attention, norm_by_a_matmul]
     model = retyped(net.model(*(net.linear(each(net, x).wide(32), 8) for each in spellings)), dtype)
     assert_near_fp32(model, {"x": noise(24, 32).astype(dtype)}, target)
 
@@ -117,6 +128,18 @@ def amplitude(net, real, imaginary):
     return net.Sqrt(net.Pow(real, 2.0) + net.Pow(imaginary, 2.0))
 
 
+FILTER_BANK = np.float32(np.maximum(0, 1 - abs(np.arange(33)[:, None] / 2 - np.arange(16))))
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_a_filter_bank_may_be_an_input_or_slightly_negative(is_input):
+    net = Network()
+    bank = net.input("bank", FILTER_BANK.shape) if is_input else FILTER_BANK - 1e-20
+    bands = net.MatMul(power(net, *spectrum(net, net.input("x", [1, 1, 1024]))), bank)
+    model = net.model(net.linear(net.Log(bands).wide(16), 8))
+    assert rounded_contractions(model) == [False, False, True]
+
+
 @pytest.mark.parametrize("energy", [power, amplitude])
 @pytest.mark.parametrize(("dtype", "loudness"), [(np.float32, 0.9), (np.int16, 3e4)])
 @pytest.mark.parametrize("target", TARGETS)
@@ -124,8 +147,7 @@ def test_the_quiet_bins_of_a_spectrum_reach_the_logarithm(target, dtype, loudnes
     net = Network()
     signal = net.to_float(net.input("x", [1, 1, 1024], dtype))
     emphasised = net.Conv(signal, np.float32([[[-0.97, 1]]]))
-    bank = np.float32(np.maximum(0, 1 - abs(np.arange(33)[:, None] / 2 - np.arange(16))))
-    bands = net.MatMul(energy(net, *spectrum(net, emphasised)), bank)
+    bands = net.MatMul(energy(net, *spectrum(net, emphasised)), FILTER_BANK)
     model = net.model(net.linear(net.Log(net.Max(bands, 1e-12)).wide(16), 8))
     tone = loudness * (np.sin(np.arange(1024) * 0.4) + 1e-4 * noise(1, 1, 1024))
     assert_near_fp32(model, {"x": tone.astype(dtype)}, target)
@@ -143,7 +165,9 @@ def test_raw_integers_stay_fp32_until_they_are_normalised(target, dtype, top):
     assert rounded_contractions(model) == [False, False, True]
 
 
-@pytest.mark.parametrize("spelling", ["regressor", "imputer", "batch norm", "weights to match"])
+@pytest.mark.parametrize(
+    "spelling", ["regressor", "imputer", "binarizer", "batch norm", "weights to match"]
+)
 @pytest.mark.parametrize("target", TARGETS)
 def test_features_in_their_own_units_are_not_rounded(target, spelling):
     net = Network()
@@ -153,6 +177,9 @@ def test_features_in_their_own_units_are_not_rounded(target, spelling):
         y = net.LinearRegressor(x, coefficients=w.ravel().tolist(), domain="ai.onnx.ml")
     elif spelling == "imputer":
         y = net.MatMul(net.Imputer(x, imputed_value_floats=[0.0], domain="ai.onnx.ml"), w)
+    elif spelling == "binarizer":
+        y = net.MatMul(x, w)
+        y = y * net.Binarizer(y, domain="ai.onnx.ml")
     elif spelling == "batch norm":
         y = net.BatchNormalization(net.MatMul(x, w), *np.float32([[1], [0.5], [1e3], [1e10]]))
     else:
@@ -195,6 +222,13 @@ def test_a_cast_is_obeyed_where_an_importer_has_made_the_same_one():
     activated = net.Softplus(h)
     model = net.model(activated, net.MatMul(net.to_float(h) * 3.0, net.weights(32, 8)))
     assert rounded_contractions(model) == [True, False]
+
+
+@pytest.mark.parametrize("through", [TensorProto.BFLOAT16, TensorProto.DOUBLE])
+def test_a_cast_is_obeyed_by_way_of_another_type(through):
+    net = Network()
+    wide = net.to_float(net.Cast(features(net, dtype=np.float16), to=through))
+    assert rounded_contractions(net.model(net.MatMul(wide, net.weights(32, 8)))) == [True, False]
 
 
 def test_a_cast_is_obeyed_inside_a_branch():
