@@ -50,13 +50,14 @@ def call_of(group: Group, orders: Mapping[Value, Order], architecture: Architect
         numbers[value] = len(nodes)
         inputs = tuple(numbers[x] for x in node.inputs)
         nodes.append(SpecNode(node.op, inputs, value.type, orders[value]))
+    reduction = group.reduction
     spec = KernelSpec(
         tuple(nodes),
         (Output(numbers[group.root]),),
         numbers[group.anchor.outputs[0]] if group.anchor else None,
         tuple(numbers[view] for view in group.path),
-        numbers[group.row_source] if group.row_source else None,
-        group.rows.axes if group.rows else (),
+        numbers[reduction.inputs[0]] if reduction else None,
+        group.rows.axes if reduction and group.rows else (),
     )
     origins = dict.fromkeys(node.origin for node in computed if node.origin)
     return KernelCall(spec, tuple(numbers), tuple(origins))

@@ -51,8 +51,12 @@ class Group:
     path: tuple[Value, ...] = ()
     """The reshapes and transposes from the anchor to the root."""
     rows: Rows | None = None
-    row_source: Value | None = None
-    """One of the values that are reduced; the kernel walks in its order."""
+    """The rows whose reductions it may compute."""
+
+    @property
+    def reduction(self) -> Node | None:
+        """One of the reductions that it does compute. The kernel walks in its input's order."""
+        return next((node for node in self.nodes[::-1] if isinstance(node.op, p.Reduce)), None)
 
 
 @dataclass(frozen=True)
@@ -222,7 +226,7 @@ class _Fuser:
         fits = group.root.shape in (rows.shape, reduction.outputs[0].shape)
         if group.anchor or not fits or group.rows not in (None, rows):
             return False
-        group.rows, group.row_source = rows, reduction.inputs[0]
+        group.rows = rows
         return True
 
 

@@ -121,3 +121,12 @@ def test_short_rows_are_padded_and_joined_inside_a_vector(dtype, width):
     x, first = g.input("x", dtype, ["n", width]), g.input("first", dtype, [6, width])
     g.result(g.Pad(x, [5, 0, 3, 0]), g.Concat(first, x, axis=0))
     assert_right(g.model(), "cpu", "fp32", {"x": rows, "first": -rows[:6]})
+
+
+def test_a_statistic_that_is_both_reduced_again_and_applied_to_its_rows(target):
+    """This is the global response normalisation of ConvNeXt V2."""
+    net = Network()
+    x = net.input("x", [1, 8, 6, 6])
+    norms = net.ReduceL2(x, axes=[2, 3])
+    model = net.model(x * (norms / (net.ReduceMean(norms, axes=[1]) + 1e-6)))
+    assert_right(model, target, "fp32", {"x": noise(1, 8, 6, 6)})
