@@ -21,7 +21,7 @@ COMMANDS = {
     "show": ("show:show", "Print one model's history."),
     "compare": ("compare:compare", "Set two runs or engines side by side."),
     "known": ("known:app", "Quiet failures that are tracked elsewhere."),
-    "accept": ("accept:accept", "Accept a slowdown as the new level."),
+    "accept": ("accept:accept", "Accept a slowdown as the new level, or a refusal as expected."),
     "reduce": ("diagnose:reduce", "Cut a failing model down to a few nodes."),
     "bisect": ("diagnose:bisect", "Name the guilty pass or commit."),
     "rerun": ("rerun:rerun", "Run the regressed jobs again, to confirm them."),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import pandas as pd
 
@@ -15,7 +15,7 @@ from farm.store import Store
 from farm.store.records import CLOCK_SKEW
 from reports.analysis import Report, analyse
 from reports.branches import Branches
-from reports.findings import Change, Run
+from reports.findings import Change, Notice, Run
 from reports.formats.document import counted
 from reports.known import KnownFailures
 from reports.rows import (
@@ -235,7 +235,26 @@ class History:
             window = self._latest_runs([*window.before, *window.inside], only)
         if branch is not None and len(self._branches.names) > 1:
             window = replace(window, label=f"{window.label} on branch {branch}")
-        return self._analyse(window, only)
+        report = self._analyse(window, only)
+        missing = [*report.missing, *self._not_yet_run(report, only)]
+        return replace(report, missing=sorted(missing, key=lambda notice: notice.series))
+
+    def _not_yet_run(self, report: Report, only: Filter) -> list[Notice]:
+        """The jobs that the window's last run has still to do, unless they are listed already."""
+        run = next(reversed(report.window.inside), None)
+        if run is None or not (pending := self._store.pending_jobs(run.name)):
+            return []
+        from farm.jobs import Job  # It is slow to import, and most runs have finished.
+
+        listed = {(n.series.model, n.series.precision, n.series.engine) for n in report.missing}
+        series = [
+            Series(job.model.name, job.target, job.precision, "unknown", job.engine)
+            for job in map(Job.from_json, pending.values())
+            if (job.model.name, job.precision, job.engine) not in listed
+        ]
+        wanted = replace(only, hardware=()).matches(pd.DataFrame(map(vars, series), columns=FAMILY))
+        detail = f"run {run.name} has not run it"
+        return [Notice(each, "pending", detail) for each in compress(series, wanted)]
 
     def _analyse(self, window: Window, only: Filter) -> Report:
         frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS)

@@ -89,7 +89,8 @@ def analyse(
         if change.kind in METRICS:
             return known.accepts(change)
         when = worked.get(change.series)
-        return bool(change.signatures) and all(known.excuses(s, when) for s in change.signatures)
+        covered = [known.excuses(each, change.series, when) for each in change.signatures]
+        return bool(covered) and all(covered)
 
     worse = [change for change in changes if change.worse and not change.rules]
     return Report(

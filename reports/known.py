@@ -1,4 +1,4 @@
-"""Failures that someone already tracks, and slowdowns that someone has accepted.
+"""Failures that someone already tracks, and changes that someone has accepted.
 
 The store imports this module, so it stays free of pandas.
 """
@@ -8,10 +8,11 @@ from dataclasses import astuple, dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from reports.metrics import METRICS
+from reports.metrics import METRICS, Kind
 
 if TYPE_CHECKING:
     from reports.findings import Change
+    from reports.rows import Series
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ class Known:
 
 @dataclass(frozen=True, kw_only=True)
 class Acceptance:
-    """A worse level of one job's metric that is no longer a regression."""
+    """One job's worse level of a metric, or its expected refusal. Neither is a regression."""
 
     model: str
     target: str
@@ -37,9 +38,12 @@ class Acceptance:
     hardware: str
     engine: str
     kind: str
-    level: float
+    level: float | None = None
+    """For a metric."""
+    signature: str | None = None
+    """For the kind `status`: the signatures of the refusal, joined by spaces."""
     since: datetime
-    """The start of the latest run when the level was accepted."""
+    """The start of the latest run when it was accepted."""
     reason: str
 
 
@@ -61,17 +65,21 @@ class KnownFailures:
     def accepts(self, change: "Change") -> bool:
         """Whether the change had begun when its level was accepted, and has not grown since."""
         entry = self._accepted.get((*astuple(change.series), change.kind))
-        if entry is None or change.first_changed.started > entry.since:
+        if entry is None or entry.level is None or change.first_changed.started > entry.since:
             return False
         metric = METRICS[change.kind]
         margin = metric.threshold * (1 + metric.noise.relative if metric.noise else 1)
         return float(change.after) <= entry.level * margin
 
-    def excuses(self, signature: str, last_worked: datetime | None) -> bool:
+    def expectation(self, signature: str, job: "Series") -> Acceptance | None:
+        entry = self._accepted.get((*astuple(job), Kind.STATUS))
+        return entry if entry and signature in (entry.signature or "").split() else None
+
+    def excuses(self, signature: str, job: "Series", last_worked: datetime | None) -> bool:
         """Whether an entry covers this cause in a job that last worked at `last_worked`.
 
         A job that has worked since the entry was made has broken anew: either the fault is back
         after a fix, or a second one shares its signature.
         """
-        entry = self.get(signature)
-        return entry is not None and (last_worked is None or last_worked < entry.since)
+        entries = (self.get(signature), self.expectation(signature, job))
+        return any(each and (last_worked is None or last_worked < each.since) for each in entries)

@@ -1,7 +1,9 @@
 """The table of result rows that every report starts from, and the series that they form."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -32,6 +34,9 @@ COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "dirty", "signature", "wea
 
 WORKING = ("pass", "compiled", "bad_reference")
 """The statuses that are no failure of the engine."""
+
+_ARCHITECTURE = re.compile(r" \(gfx\w+, \d+ CUs\)$")
+"""Ends the name of an AMD card. The first release recorded the name without it."""
 
 Row = Mapping[str, Any]
 
@@ -68,9 +73,14 @@ class Filter:
                 kept &= frame[name].isin(patterns)
             elif patterns:
                 values = frame[name].dropna().unique()
-                wanted = [v for v in values if any(v == p or fnmatchcase(v, p) for p in patterns)]
+                wanted = [value for value in values if _matches(value, patterns)]
                 kept &= frame[name].isin(wanted)
         return kept
+
+
+def _matches(value: str, patterns: Sequence[str]) -> bool:
+    names = {value, _ARCHITECTURE.sub("", value)}
+    return any(name == each or fnmatchcase(name, each) for name in names for each in patterns)
 
 
 def prepare(rows: pd.DataFrame) -> pd.DataFrame:
@@ -85,6 +95,8 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     for name in ("shapes", "versions"):
         if frame[name].dtype == object:
             frame[name] = _as_texts(frame[name].tolist())
+    if renamed := _full_card_names(frame["hardware"].dropna().unique()):
+        frame["hardware"] = frame["hardware"].replace(renamed)
     for name in _LABELS:
         # As objects, since pandas checks each element of a string column on the way.
         codes, labels = pd.factorize(frame[name].to_numpy(object))
@@ -144,6 +156,13 @@ def causes_of(row: Row) -> list[Cause]:
 
 def signatures_of(row: Row) -> frozenset[str]:
     return frozenset((row["signature"] or "").split())
+
+
+def _full_card_names(names: Iterable[str]) -> dict[str, str]:
+    """From a card's short name to its full one, where it has only one."""
+    short = {name: _ARCHITECTURE.sub("", name) for name in names if _ARCHITECTURE.search(name)}
+    counts = Counter(short.values())
+    return {old: name for name, old in short.items() if counts[old] == 1}
 
 
 def _signature(row: Row) -> str | None:

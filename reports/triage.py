@@ -28,8 +28,10 @@ class Group:
     last_seen: Run
     reproduce: str
     known: Known | None
+    expected: Mapping[str, str]
+    """The models whose refusal is expected, each with the reason."""
     quiet: bool
-    """Known, and none of its jobs has worked since."""
+    """Every job's failure is known or expected, and none has worked since."""
 
     @property
     def models(self) -> list[str]:
@@ -93,7 +95,12 @@ def group_failures(
                 last_seen=last_seen,
                 reproduce=reproduce_command(example),
                 known=known.get(signature),
-                quiet=all(known.excuses(signature, worked.get(job)) for job in jobs),
+                expected={
+                    job.model: entry.reason
+                    for job in jobs
+                    if (entry := known.expectation(signature, job))
+                },
+                quiet=all(known.excuses(signature, job, worked.get(job)) for job in jobs),
             )
         )
     return groups

@@ -143,14 +143,15 @@ known_failures = sa.Table(
     sa.Column("expires", Instant),
 )
 
-accepted_levels = sa.Table(
-    "accepted_levels",
+acceptances = sa.Table(
+    "acceptances",
     metadata,
     *(
         sa.Column(name, sa.Text, primary_key=True)
         for name in ("model", "target", "precision", "hardware", "engine", "kind")
     ),
-    sa.Column("level", sa.Double, nullable=False),
+    sa.Column("level", sa.Double),
+    sa.Column("signature", sa.Text),
     sa.Column("since", Instant, nullable=False),
     sa.Column("reason", sa.Text, nullable=False),
 )

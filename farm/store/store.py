@@ -15,7 +15,7 @@ from farm.store import schema
 from farm.store.database import Database
 from farm.store.queries import BRIEF_COLUMNS, Selection, read_frame, read_rows
 from farm.store.records import CLOCK_SKEW, LONGEST_RUN, Run, RunState
-from farm.store.schema import accepted_levels, details, known_failures, pending_jobs, results, runs
+from farm.store.schema import details, known_failures, pending_jobs, results, runs
 from farm.text import storable
 from reports.known import Acceptance, Known
 from reports.signatures import signature_key
@@ -211,7 +211,9 @@ class Store:
 
     def acceptances(self) -> list[Acceptance]:
         with self._database.reading() as connection:
-            rows = connection.execute(accepted_levels.select().order_by(accepted_levels.c.since))
+            rows = connection.execute(
+                schema.acceptances.select().order_by(schema.acceptances.c.since)
+            )
             return [Acceptance(**row) for row in rows.mappings()]
 
     def replace_acceptances(
@@ -220,10 +222,10 @@ class Store:
         """Remove `old` and add `new`, each of which replaces any entry of its job and kind."""
         with self._database.writing() as connection:
             for each in (*old, *new):
-                same = (key == getattr(each, key.name) for key in accepted_levels.primary_key)
-                connection.execute(accepted_levels.delete().where(*same))
+                same = (key == getattr(each, key.name) for key in schema.acceptances.primary_key)
+                connection.execute(schema.acceptances.delete().where(*same))
             if new:
-                connection.execute(accepted_levels.insert(), [_plain(each) for each in new])
+                connection.execute(schema.acceptances.insert(), [_plain(each) for each in new])
 
     def known_failures(self) -> list[Known]:
         with self._database.reading() as connection:

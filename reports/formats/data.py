@@ -118,6 +118,7 @@ def group_json(group: Group) -> Json:
         "example": group.cause.example,
         "reproduce": group.reproduce,
         "known": group.known and known_json(group.known),
+        "expected": dict(group.expected),
         "quiet": group.quiet,
     }
 

@@ -124,7 +124,7 @@ def commit_range(change: Change) -> str:
     if change.rules:
         return "none: rules {} -> {}".format(*change.rules)
     if change.environment and change.code_changed is False:
-        return f"none: the {change.environment[0].name} changed"
+        return f"none: {change.environment[0].name} changed"
     old, new = change.last_unchanged.commit, change.first_changed.commit
     if not old or not new:
         return "unknown"
@@ -248,14 +248,18 @@ def triage_sections(scope: str, groups: Sequence[Group], quiet: Sequence[Group])
     sections += [group_section(rank, group) for rank, group in enumerate(groups, 1)]
     if quiet:
         rows = [
-            [g.cause.signature, f"{len(g.models):,}", g.cause.category, g.known.url or "-"]
-            for g in quiet
-            if g.known
+            [g.cause.signature, f"{len(g.models):,}", g.cause.category, _tracking(g)] for g in quiet
         ]
         header = ["signature", "models", "category", "tracked at"]
         notes = [Prose("`--all` shows them in full.")]
         sections.append(Section(f"Known ({len(rows)})", notes, header, rows))
     return sections
+
+
+def _tracking(group: Group) -> str:
+    if group.known:
+        return group.known.url or "-"
+    return f"expected: {_some_of(list(group.expected.values()))}"
 
 
 def no_failures_section(scope: str, statuses: Counter[str]) -> Section:
@@ -280,6 +284,8 @@ def group_section(rank: int, group: Group) -> Section:
         "last seen": name_run(group.last_seen),
         "example": one_line(headline(cause.example), 500) or "-",
     }
+    if group.expected:
+        facts["expected"] = _some_of([f"{model} ({why})" for model, why in group.expected.items()])
     if group.known:
         back = "" if group.quiet else "; but some of these jobs have worked since"
         facts["known"] = f"{group.known.url or group.known.note or 'yes'}{back}"

@@ -68,6 +68,13 @@ def test_a_database_of_an_earlier_release_opens(tmp_path):
     assert Job.from_json(pending).hints.shapes == ({"x": (1, 8)},)
 
 
+def test_the_jobs_that_an_interrupted_run_left_undone_are_missing(cli, tmp_path):
+    restore("0.1.0.sql", tmp_path / "farm.db")
+    printed = cli("report", "--fail-on-missing", "--format", "json")
+    missing = [(each["model"], each["status"]) for each in json.loads(printed.out)["missing"]]
+    assert (printed.code, missing) == (1, [("left", "pending")])
+
+
 @pytest.mark.parametrize("writable", [True, False])
 def test_known_failures_of_an_earlier_release_still_hold(cli, tmp_path, monkeypatch, writable):
     path = Path(restore("0.1.0-nights.sql", tmp_path / "farm.db"))

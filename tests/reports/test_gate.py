@@ -244,6 +244,19 @@ def test_an_accepted_level_is_quiet_until_the_job_gets_slower_still(farm):
     farm("report", "--since", "n0", GATE, code=1)
 
 
+def test_an_expected_refusal_covers_one_model_and_one_cause(farm):
+    farm.load(verdicts("PF", "odd"), verdicts("PF", "other"), verdicts("PG", "crashes"))
+    expect = ("--since", "n0", "--kind", "status", "--reason", "needs a custom operator")
+    assert "nothing that matches" in farm("accept", "crashes", *expect, code=2)
+    farm("accept", "odd", *expect)
+    assert sorted(models(farm.json("report")["regressions"])) == ["crashes", "other"]
+    assert farm.json("triage", "--model", "odd") == []
+    assert "expected: needs a custom operator" in farm("triage", "--model", "odd")
+
+    farm.load([row(2, "odd", **failure("another cause"))])
+    farm("report", "--model", "odd", GATE, code=1)
+
+
 def test_runs_are_deleted_with_their_reruns_unless_it_is_a_dry_run(farm):
     farm.load(verdicts("PFP"), [row(3, rerun_of="n1")])
     assert "Would delete 2 runs" in farm("runs", "delete", "n1", "--dry-run")

@@ -108,6 +108,13 @@ def test_a_failure_too_early_to_know_its_device_and_shapes_stays_in_its_series()
     assert told(report_on(rows).regressions) == [("status", "n1")]
 
 
+@pytest.mark.parametrize("variants", [["304"], ["304", "38"]])
+def test_a_card_keeps_its_history_when_its_name_gains_the_architecture(variants):
+    later = [row(1, **failure(hardware=f"MI300X (gfx942, {units} CUs)")) for units in variants]
+    report = report_on([row(0, hardware="MI300X"), *later])
+    assert len(report.regressions) == (len(variants) == 1)
+
+
 def test_new_and_missing_jobs():
     histories = {"calm": "PPPP", "new": "---P", "gone": "PPP-", "lost": "PPPI", "long-gone": "P---"}
     rows = [each for model, letters in histories.items() for each in verdicts(letters, model)]

@@ -1,4 +1,4 @@
-"""Branches, the version of the verdict rules, the fastest sample, and accepted levels."""
+"""Branches, the version of the verdict rules, the fastest sample, and acceptances."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -28,12 +28,13 @@ def upgrade() -> None:
         f"FROM details, {samples}(latency_samples_ms) WHERE result_id = results.id)"
     )
     op.create_table(
-        "accepted_levels",
+        "acceptances",
         *(
             sa.Column(name, sa.Text, primary_key=True)
             for name in ("model", "target", "precision", "hardware", "engine", "kind")
         ),
-        sa.Column("level", sa.Double, nullable=False),
+        sa.Column("level", sa.Double),
+        sa.Column("signature", sa.Text),
         sa.Column("since", sa.DateTime, nullable=False),
         sa.Column("reason", sa.Text, nullable=False),
     )
