@@ -77,6 +77,17 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class KernelTime:
+    """The time that one call spends in one kernel, on behalf of some ONNX nodes."""
+
+    name: str
+    kind: str
+    ms: float
+    launches: int
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class OutputError:
     """One output of the model, at its worst over all data sets."""
 
@@ -92,6 +103,8 @@ class Result:
     precision: str
     engine: str = OWN_ENGINE
     hardware: str
+    series_batch: int = 1
+    """The `--batch` size whose series the row is in. It is 1 for a job that was given none."""
 
     status: Status
     stage: str | None = None
@@ -112,6 +125,12 @@ class Result:
     stage_seconds: Mapping[str, float] = field(default_factory=dict)
     latency_ms: float | None = None
     latency_samples_ms: tuple[float, ...] = ()
+    kernel_times: tuple[KernelTime, ...] = ()
+    batch: int | None = None
+    """The items in a timed call."""
+    fixed_batch: bool | None = None
+    throughput: float | None = None
+    """Items a second."""
     cores: int | None = None
     peak_memory_bytes: int | None = None
     peak_device_bytes: int | None = None
@@ -124,6 +143,13 @@ class Result:
     tolerance: float | None = None
     rules_version: int | None = None
     """The version of the rules that gave the verdict. Reports read None as version 1."""
+
+    top1: float | None = None
+    """The share of the user's labelled items whose label has the highest score."""
+    top5: float | None = None
+    agreement: float | None = None
+    """The share of those items on which the reference picks the same class."""
+    dataset_sha256: str | None = None
 
     shapes: Shapes | None = None
     """Of the inputs that were timed."""

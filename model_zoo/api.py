@@ -5,6 +5,7 @@ from model_zoo.catalog import ZOO_REPO
 from model_zoo.errors import FetchError, HintError, SourceError
 from model_zoo.fetching import download_size, fetch, is_cached, pull
 from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
+from model_zoo.inputs.batches import batch_of, open_batch_axes, with_batch
 from model_zoo.model import Array, Feed, Model, Value
 from model_zoo.naming import has_test_data
 from model_zoo.refs import Filter, ModelRef, Origin, Shape
@@ -33,16 +34,19 @@ __all__ = [
     "SourceError",
     "Style",
     "Value",
+    "batch_of",
     "data_sets",
     "download_size",
     "fetch",
     "format_size",
     "has_test_data",
     "is_cached",
+    "open_batch_axes",
     "parse_size",
     "pinned_shapes",
     "pull",
     "resolve",
     "resolve_one",
     "sample_feed",
+    "with_batch",
 ]

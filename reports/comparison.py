@@ -16,16 +16,17 @@ _FIELDS = ["status", *(metric.column for metric in HEADLINE), "category", "messa
 _SETUP = ["target", "engine", "hardware"]
 CSV_FIELDS = [
     "model", "precision", *(f"{side}_{name}" for side in "ab" for name in (*_SETUP, *_FIELDS)),
-    "latency_ratio", "compile_ratio", "note",
+    "latency_ratio", "compile_ratio", "note", "batch",
 ]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Pair:
-    """One model at one precision. A side that did not run it is None."""
+    """One model at one precision and batch size. A side that did not run it is None."""
 
     model: str
     precision: str
+    batch: int
     a: Row | None
     b: Row | None
 
@@ -49,13 +50,16 @@ def _works(row: Row | None) -> bool:
 
 
 def pair_up(a: pd.DataFrame, b: pd.DataFrame) -> list[Pair]:
-    """Match prepared rows by model and precision, and by whatever else varies within a side."""
+    """Match prepared rows by model, precision and batch, and by whatever varies within a side."""
     varying = [name for name in _SETUP if max(a[name].nunique(), b[name].nunique()) > 1]
-    keys = ["model", "precision", *varying]
+    keys = ["model", "precision", "series_batch", *varying]
     left, right = (
         {tuple(row[name] or "" for name in keys): row for row in records(side)} for side in (a, b)
     )
-    return [Pair(key[0], key[1], left.get(key), right.get(key)) for key in sorted({*left, *right})]
+    return [
+        Pair(key[0], key[1], int(key[2]), left.get(key), right.get(key))
+        for key in sorted({*left, *right})
+    ]
 
 
 def _mean_ratio(pairs: Sequence[Pair], column: str) -> tuple[float | None, int]:
@@ -92,6 +96,7 @@ def flat_rows(pairs: Sequence[Pair]) -> list[Json]:
             "latency_ratio": pair.ratio("latency_ms"),
             "compile_ratio": pair.ratio("compile_s"),
             "note": pair.unlike,
+            "batch": pair.batch,
         }
         for pair in pairs
     ]
@@ -138,7 +143,7 @@ def _cells(pair: Pair) -> list[str]:
 
     return [
         pair.model,
-        pair.precision,
+        pair.precision + f" batch {pair.batch}" * (pair.batch != 1),
         *(row["status"] if row else "-" for row in (pair.a, pair.b)),
         *map(figure, both("latency_ms")),
         figure(pair.ratio("latency_ms"), "x"),

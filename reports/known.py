@@ -37,6 +37,7 @@ class Acceptance:
     precision: str
     hardware: str
     engine: str
+    batch: int = 1
     kind: str
     level: float | None = None
     """For a metric."""
@@ -69,7 +70,7 @@ class KnownFailures:
             return False
         metric = METRICS[change.kind]
         margin = metric.threshold * (1 + metric.noise.relative if metric.noise else 1)
-        return float(change.after) <= entry.level * margin
+        return metric.cost(float(change.after)) <= metric.cost(entry.level) * margin
 
     def expectation(self, signature: str, job: "Series") -> Acceptance | None:
         entry = self._accepted.get((*astuple(job), Kind.STATUS))

@@ -174,6 +174,7 @@ def _exact_changes(
 ) -> Iterator[tuple[int, Change]]:
     """A value grew if it exceeds its least in the window, and shrank if below its opening value."""
     rows = rows[rows["inside"] | rows.groupby("line")["inside"].shift(-1, fill_value=False)]
+    rows = rows.assign(value=rows["value"].map(metric.cost)) if metric.share else rows
     values, ratio = rows.groupby("line")["value"], metric.threshold
     now, opening = values.transform("last"), values.transform("first")
     grew = now > values.transform("min") * ratio
@@ -184,14 +185,18 @@ def _exact_changes(
     lasts = rows[unchanged & moved].drop_duplicates("line", keep="last").index
     firsts = rows.index[rows.index.get_indexer(lasts) + 1]
     records = indexed(frame.loc[lasts.union(firsts)])
+
+    def value_of(cost: float) -> float:
+        return round(abs(math.log(cost)), 6) if metric.share else int(cost)
+
     for last, first in zip(lasts, firsts, strict=True):
         minor = abs(now[last] - origin[last]) < metric.minor
         change = Change(
             series=Series.of(records[first]),
             kind=metric.kind,
             worse=bool(grew[last]),
-            before=int(origin[last]),
-            after=int(now[last]),
+            before=value_of(origin[last]),
+            after=value_of(now[last]),
             last_unchanged=Run.of(records[last]),
             first_changed=Run.of(records[first]),
             confidence=Confidence.LOW if minor else Confidence.HIGH,

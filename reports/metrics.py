@@ -1,9 +1,10 @@
 """The kinds of change that a report lists, and the definition of every metric that it watches.
 
-To watch another column of the results, add a `Kind` and a row of the table. For every metric, a
-higher value is worse.
+To watch another column of the results, add a `Kind` and a row of the table. A higher value is
+worse, except for a `share`.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -22,6 +23,9 @@ class Kind(StrEnum):
     SPILLS = "spills"
     HOST_MEMORY = "host_memory"
     DEVICE_MEMORY = "device_memory"
+    TOP1 = "top1"
+    TOP5 = "top5"
+    AGREEMENT = "agreement"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +50,10 @@ class Metric:
     unit: str = ""
     scientific: bool = False
     """Whether values are printed with an exponent, and a change without a percentage."""
+    share: bool = False
+    """Whether the value is a share of right answers, from 0 to 1, so that lower is worse."""
     threshold: float
-    """The smallest ratio between two values that is reported."""
+    """The smallest ratio between the `cost` of two values that is reported."""
     negligible: Mapping[str, float] = field(default_factory=dict)
     """By precision: an amount added to both values, so that those far below it count as equal."""
     minor: float = 0
@@ -61,8 +67,14 @@ class Metric:
     weight: float = 1
     """How much a change matters in the ranking, beside the same ratio of latency."""
 
+    def cost(self, value: float) -> float:
+        """Higher is worse. For a share, a ratio of 1.01 is a loss of about one point."""
+        return math.exp(-value) if self.share else value
+
     def format(self, value: float | None) -> str:
         """The value without its unit."""
+        if self.share and value is not None:
+            return f"{value:.2%}"
         return error_figure(value) if self.scientific else figure(value)
 
 
@@ -131,6 +143,22 @@ _TABLE = [
     ),
     Metric(kind=Kind.RECOMPILES, column="recompiles", label="recompiles", threshold=1, weight=0.3),
     Metric(kind=Kind.SPILLS, column="spills", label="register spills", threshold=1, weight=0.05),
+    *(
+        Metric(
+            kind=kind,
+            column=kind.value,
+            label=label,
+            share=True,
+            threshold=1.005,
+            conditions=("dataset_sha256",),
+            weight=10,
+        )
+        for kind, label in [
+            (Kind.TOP1, "top-1 accuracy"),
+            (Kind.TOP5, "top-5 accuracy"),
+            (Kind.AGREEMENT, "agreement with the reference"),
+        ]
+    ),
 ]
 
 METRICS = {metric.kind: metric for metric in _TABLE}

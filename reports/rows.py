@@ -14,7 +14,10 @@ import pandas as pd
 from reports.metrics import METRICS
 from reports.signatures import Cause, causes, signature_key
 
-FAMILY = ["model", "target", "precision", "hardware", "engine"]
+NAMES = ["model", "target", "precision", "hardware", "engine"]
+"""The columns that a `Filter` selects by."""
+
+FAMILY = [*NAMES, "series_batch"]
 """The columns that identify a job from run to run."""
 
 VARIANT = ["model_sha256", "shapes"]
@@ -24,10 +27,10 @@ ENVIRONMENT = ["driver", "toolchain", "host", "versions"]
 """What surrounds the engine. `versions` holds those of the run's libraries, as JSON."""
 
 _LABELS = ["run", "commit", "branch", "rerun_of", *FAMILY, *VARIANT, *ENVIRONMENT]
-_LABELS += ["status", "reference", "code_hash", "source"]
+_LABELS += ["status", "reference", "code_hash", "source", "dataset_sha256"]
 _FAILURE = ["stage", "category", "message", "blockers"]
 _NUMBERS = [metric.column for metric in METRICS.values()]
-_NUMBERS += ["latency_min_ms", "cores", "tolerance", "rules_version"]
+_NUMBERS += ["latency_min_ms", "cores", "tolerance", "rules_version", "batch", "throughput"]
 
 COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "dirty", "signature", "weak_reference"]
 """All that reports read."""
@@ -48,10 +51,12 @@ class Series:
     precision: str
     hardware: str
     engine: str
+    batch: int = 1
 
     @classmethod
     def of(cls, row: Row) -> "Series":
-        return cls(*(row[name] or "" for name in FAMILY))
+        model, target, precision, hardware, engine, batch = (row[name] or "" for name in FAMILY)
+        return cls(model, target, precision, hardware, engine, int(batch or 1))
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Filter:
 
     def matches(self, frame: pd.DataFrame) -> "pd.Series[bool]":
         kept = pd.Series(True, frame.index)
-        for name, patterns in zip(FAMILY, astuple(self), strict=False):
+        for name, patterns in zip(NAMES, astuple(self), strict=False):
             if name == "model" and self.exact_models:
                 kept &= frame[name].isin(patterns)
             elif patterns:
@@ -92,6 +97,7 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     """
     frame = rows.reindex(columns=COLUMNS).reset_index(drop=True)
     frame["started"] = pd.to_datetime(frame["started"], utc=True, format="ISO8601")
+    frame["series_batch"] = frame["series_batch"].fillna(1).astype(int)
     for name in ("shapes", "versions"):
         if frame[name].dtype == object:
             frame[name] = _as_texts(frame[name].tolist())

@@ -19,7 +19,7 @@ from reports.analysis import Report
 from reports.formats.document import Section
 from reports.known import Acceptance
 from reports.metrics import METRICS, Kind
-from reports.rows import FAMILY, Filter, Series, records
+from reports.rows import NAMES, Filter, Series, records
 
 
 def accept(
@@ -78,7 +78,7 @@ def accept(
 
 def _stored(store: Store, only: Filter, kinds: Sequence[str]) -> list[Acceptance]:
     entries = [each for each in store.acceptances() if not kinds or each.kind in kinds]
-    return list(compress(entries, only.matches(pd.DataFrame(map(vars, entries), columns=FAMILY))))
+    return list(compress(entries, only.matches(pd.DataFrame(map(vars, entries), columns=NAMES))))
 
 
 def _candidates(report: Report, since: datetime, reason: str) -> Iterator[Acceptance]:
@@ -96,7 +96,8 @@ def _table(title: str, entries: Sequence[Acceptance]) -> Section:
     def cells(entry: Acceptance) -> list[str]:
         metric = METRICS.get(Kind(entry.kind))
         what = f"{metric.format(entry.level)} {metric.unit}" if metric else entry.signature or ""
-        return [*(getattr(entry, name) for name in FAMILY), entry.kind, what, entry.reason]
+        job = [*(getattr(entry, name) for name in NAMES), str(entry.batch)]
+        return [*job, entry.kind, what, entry.reason]
 
-    header = [*FAMILY, "kind", "level or signature", "reason"]
+    header = [*NAMES, "batch", "kind", "level or signature", "reason"]
     return Section(f"{title} ({len(entries):,})", (), header, [*map(cells, entries)])

@@ -2,8 +2,7 @@
 
 import importlib
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,14 +43,14 @@ class OnnxRuntime(Engine):
         target = "cpu" if target == "auto" else target
         if _PROVIDERS[target] not in self._runtime.get_available_providers():
             raise Refusal(Category.DEVICE, f"this onnxruntime has no {_PROVIDERS[target]}")
-        return _device(target, f"onnxruntime {self._runtime.__version__}")
+        return device_of(target, f"onnxruntime {self._runtime.__version__}")
 
     def compile(self, request: Request) -> Compiled:
         options = self._runtime.SessionOptions()
         options.intra_op_num_threads = request.threads
         options.log_severity_level = 3
         provider = _PROVIDERS[request.target]
-        with _classified():
+        with classified():
             model = request.path if request.precision == "fp32" else _load(request)
             session = self._runtime.InferenceSession(
                 model.SerializeToString() if isinstance(model, onnx.ModelProto) else model,
@@ -66,37 +65,37 @@ class OnnxRuntime(Engine):
 class Backend(Engine):
     """`MODULE` or `MODULE:NAME`, with the `prepare` of `onnx.backend.base.Backend`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, backend: Any, version: str) -> None:
         self._name = name
-        module, _, attribute = name.partition(":")
-        imported = importlib.import_module(module)
-        self._backend: Any = getattr(imported, attribute, None) if attribute else imported
-        self._version = getattr(sys.modules[module.partition(".")[0]], "__version__", "")
-        if not hasattr(self._backend, "prepare"):
-            raise Refusal(Category.TOOLCHAIN, f"the engine {name} has no prepare(model, device)")
+        self._backend = backend
+        self._version = version
 
     def describe(self, target: str) -> Device:
         target = "cpu" if target == "auto" else target
         supports = getattr(self._backend, "supports_device", lambda _: True)
         if not supports(_onnx_device(target)):
             raise Refusal(Category.DEVICE, f"{self._name} does not support the target {target}")
-        return _device(target, f"{self._name} {self._version}".strip())
+        return device_of(target, f"{self._name} {self._version}".strip())
 
     def compile(self, request: Request) -> Compiled:
-        with _classified():
+        with classified():
             model = _load(request)
             inputs = [value.name for value in model.graph.input]
             outputs = [value.name for value in model.graph.output]
             request.on_stage(Stage.CODEGEN)
-            prepared = self._backend.prepare(model, _onnx_device(request.target))
+            prepared = self._backend.prepare(model, _onnx_device(request.target), **request.options)
 
         def run(feed: Feed) -> list[Any]:
-            given = prepared.run([feed[name] for name in inputs if name in feed])
-            if isinstance(given, Mapping):
-                return [given[name] for name in outputs]
-            return [given] if hasattr(given, "shape") else list(given)
+            return in_order(prepared.run([feed[name] for name in inputs if name in feed]), outputs)
 
         return _Function(run)
+
+
+def in_order(given: Any, names: Sequence[str]) -> list[Any]:
+    """A call's outputs as a list, whether they came as one, by name, or as a single array."""
+    if isinstance(given, Mapping):
+        return [given[name] for name in names]
+    return [given] if hasattr(given, "shape") else list(given)
 
 
 class _Function(Compiled):
@@ -104,7 +103,7 @@ class _Function(Compiled):
         self._function = function
 
     def run(self, feed: Feed) -> list[Any]:
-        with _classified():
+        with classified():
             return self._function(feed)
 
 
@@ -113,7 +112,7 @@ def _onnx_device(target: str) -> str:
     return "CPU" if target == "cpu" else "CUDA"
 
 
-def _device(target: str, toolchain: str) -> Device:
+def device_of(target: str, toolchain: str) -> Device:
     hardware = processor_name() if target == "cpu" else _gpu_name(target)
     return Device(target=target, hardware=hardware, toolchain=toolchain)
 
@@ -149,7 +148,7 @@ def _load(request: Request) -> onnx.ModelProto:
 
 
 @contextmanager
-def _classified() -> Iterator[None]:
+def classified() -> Iterator[None]:
     try:
         yield
     except Refusal:

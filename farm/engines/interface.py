@@ -5,13 +5,14 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from farm.results import Blocker, Stage
+from farm.results import Blocker, KernelTime, Stage
 
 Feed = Mapping[str, Any]
 
@@ -33,6 +34,8 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What to compile. A user's engine gets it too, so docs/engines.md lists its fields."""
+
     path: Path
     target: str
     precision: str
@@ -42,6 +45,9 @@ class Request:
     skip_passes: frozenset[str]
     verify_passes: bool
     on_stage: Callable[[Stage], None]
+    outputs: Sequence[str] = ()
+    """The names of the model's outputs, in order."""
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -66,6 +72,16 @@ class Compiled(ABC):
 
     @abstractmethod
     def run(self, feed: Feed) -> list[Any]: ...
+
+    def run_timed(self, feed: Feed) -> tuple[list[Any], float]:
+        """The outputs of a call, and the milliseconds that it took."""
+        start = perf_counter()
+        outputs = self.run(feed)
+        return outputs, (perf_counter() - start) * 1e3
+
+    def kernel_times(self, feed: Feed) -> list[KernelTime]:
+        """Each launch of one call, if the engine can tell."""
+        return []
 
     def place(self, feed: Feed) -> dict[str, Any]:
         """A copy of the inputs, in the memory from which timed calls read them."""

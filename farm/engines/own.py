@@ -6,7 +6,7 @@ from typing import Any
 
 import compiler
 from farm.engines.interface import Compiled, Device, Engine, Feed, Refusal, Request
-from farm.results import Blocker, Kernel, Stage
+from farm.results import Blocker, Kernel, KernelTime, Stage
 
 # The first call grows the arena, the second binds launches to it, and the third records graphs.
 _GPU_WARM_UP_CALLS = 3
@@ -51,6 +51,13 @@ class CompiledProgram(Compiled):
         self._has_run = True
         with _classified():
             return self._program.run(feed)
+
+    def kernel_times(self, feed: Feed) -> list[KernelTime]:
+        with _classified():
+            return [
+                KernelTime(each.name, each.kind, each.ms, 1, tuple(each.origins))
+                for each in self._program.profile(feed)
+            ]
 
     def place(self, feed: Feed) -> dict[str, Any]:
         with _classified():

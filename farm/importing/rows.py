@@ -17,7 +17,8 @@ from farm.results import Result
 from farm.store import Run, RunState
 from farm.store.queries import COLUMNS
 from farm.store.records import LONGEST_RUN
-from reports.metrics import HEADLINE
+from farm.store.schema import SERIES
+from reports.metrics import HEADLINE, METRICS
 
 REQUIRED = ("run", "started", "model", "target", "precision", "status")
 
@@ -35,7 +36,8 @@ _TEXTS = {name for name, kind in _KINDS.items() if kind in (str, str | None)}
 _NAMES = ("run", "model")
 _LOWER_CASE = ("target", "precision", "stage", "category")
 _LONGEST_NAME = 500  # PostgreSQL indexes no more than 2,700 bytes of a row.
-_SMALL = ("cores", "recompiles", "spills", "attempts", "rules_version")
+_SMALL = ("cores", "recompiles", "spills", "attempts", "rules_version", "batch", "series_batch")
+_SHARES = [metric.column for metric in METRICS.values() if metric.share]
 
 _instant = lru_cache(maxsize=1024)(instant)
 
@@ -93,6 +95,11 @@ def _row(record: Record, mark: str | None, *, is_json: bool) -> tuple[Run, Resul
         raise UsageError(f"{record.place} has no {', '.join(missing)}")
     if fields.get("latency_samples_ms"):
         fields.setdefault("latency_ms", statistics.median(fields["latency_samples_ms"]))
+    if fields.get("batch"):
+        # Another tool's rows have no `series_batch`, and each of their batch sizes is a series.
+        fields.setdefault("series_batch", fields["batch"])
+        if fields.get("latency_ms"):
+            fields.setdefault("throughput", fields["batch"] * 1e3 / fields["latency_ms"])
     run = Run(
         name=fields.pop("run"),
         started=fields.pop("started"),
@@ -110,6 +117,8 @@ def _value(name: str, kind: Any, mark: str | None, raw: object) -> Any:
     value = convert(raw, kind, mark)
     if name in _SMALL and value >= 2**31:
         raise ValueError("it is too large")
+    if name in _SHARES and value > 1:
+        raise ValueError("it should be a share from 0 to 1, not a percentage")
     if kind is str and len(value.encode(errors="replace")) > _LONGEST_NAME:
         raise ValueError(f"it is longer than {_LONGEST_NAME} bytes")
     if name in _LOWER_CASE:
@@ -140,7 +149,7 @@ def _gather(runs: dict[str, _Gathered], place: str, run: Run, result: Result) ->
         )
     if run.started < gathered.run.started:
         gathered.run = replace(gathered.run, started=run.started)
-    series = (result.model, result.target, result.precision, result.engine, result.hardware)
+    series = tuple(getattr(result, name) for name in SERIES)
     earlier, same = gathered.results.setdefault(series, (place, result))
     if same != result:
         raise UsageError(f"{place} and {earlier} are different results of one job in one run")

@@ -63,9 +63,7 @@ def make_calls(
     placed = compiled.place(cases[0].feed)
 
     def repeat(case: int, feed: Feed, kind: str) -> float:
-        start = perf_counter()
-        outputs = compiled.run(feed)
-        milliseconds = (perf_counter() - start) * 1e3
+        outputs, milliseconds = compiled.run_timed(feed)
         calls.note(case, kind, compiled.to_host(outputs))
         return float(f"{milliseconds:.5g}")
 

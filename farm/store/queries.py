@@ -73,6 +73,7 @@ def read_rows(
         .select_from(results.join(runs).outerjoin(details))
         .where(runs.c.name.in_(names), results.c.status.not_in(fine))
         .order_by(runs.c.started, runs.c.id, results.c.model, results.c.precision.desc())
+        .order_by(results.c.engine, results.c.series_batch)
     )
     rows = connection.execute(query).mappings()
     return [

@@ -25,6 +25,9 @@ Json = sa.JSON(none_as_null=True)
 # SQLite numbers rows by itself only where the key's type is spelled INTEGER.
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
+SERIES = ("model", "target", "precision", "engine", "hardware", "series_batch")
+"""The columns that tell the results of one run apart."""
+
 metadata = sa.MetaData()
 
 runs = sa.Table(
@@ -103,9 +106,15 @@ results = sa.Table(
     sa.Column("pass_name", sa.Text),
     sa.Column("message", sa.Text),
     sa.Column("blockers", Json),
-    sa.UniqueConstraint(
-        "run_id", "model", "target", "precision", "engine", "hardware", name="results_series"
-    ),
+    sa.Column("series_batch", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("batch", sa.Integer),
+    sa.Column("fixed_batch", sa.Boolean),
+    sa.Column("throughput", sa.Double),
+    sa.Column("top1", sa.Double),
+    sa.Column("top5", sa.Double),
+    sa.Column("agreement", sa.Double),
+    sa.Column("dataset_sha256", sa.Text),
+    sa.UniqueConstraint("run_id", *SERIES, name="results_series"),
     sa.Index("results_model", "model", "run_id"),
 )
 
@@ -129,6 +138,7 @@ details = sa.Table(
     sa.Column("outputs", Json),
     sa.Column("kernels", Json),
     sa.Column("log", sa.Text),
+    sa.Column("kernel_times", Json),
 )
 
 DETAIL_FIELDS = tuple(column.name for column in details.c if not column.primary_key)
@@ -150,6 +160,7 @@ acceptances = sa.Table(
         sa.Column(name, sa.Text, primary_key=True)
         for name in ("model", "target", "precision", "hardware", "engine", "kind")
     ),
+    sa.Column("batch", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("level", sa.Double),
     sa.Column("signature", sa.Text),
     sa.Column("since", Instant, nullable=False),

@@ -15,7 +15,7 @@ from farm.store import schema
 from farm.store.database import Database
 from farm.store.queries import BRIEF_COLUMNS, Selection, read_frame, read_rows
 from farm.store.records import CLOCK_SKEW, LONGEST_RUN, Run, RunState
-from farm.store.schema import details, known_failures, pending_jobs, results, runs
+from farm.store.schema import SERIES, details, known_failures, pending_jobs, results, runs
 from farm.text import storable
 from reports.known import Acceptance, Known
 from reports.signatures import signature_key
@@ -23,7 +23,6 @@ from reports.signatures import signature_key
 if TYPE_CHECKING:
     import pandas as pd
 
-_SERIES = ("model", "target", "precision", "engine", "hardware")
 _OUTCOME = ("status", "latency_ms", "compile_s")
 _RUN_FIELDS = [runs.c[field.name] for field in dataclasses.fields(Run)]
 
@@ -113,23 +112,22 @@ class Store:
             return dict(connection.execute(query).all())
 
     def latest(
-        self, engine: str, target: str | None
-    ) -> dict[tuple[str, str], tuple[Status, float]]:
-        """By model and precision: the last status and duration, in the newest 100 runs."""
+        self, engines: Collection[str], target: str | None
+    ) -> dict[tuple[str, str, str, int], tuple[Status, float]]:
+        """By model, precision, engine and batch: the last status and duration in 100 runs."""
         newest = sa.select(runs.c.id, runs.c.started).order_by(runs.c.started.desc()).limit(100)
         recent = newest.subquery()
-        age = sa.func.row_number().over(
-            partition_by=(results.c.model, results.c.precision), order_by=recent.c.started.desc()
-        )
+        job = [*results.c["model", "precision", "engine", "series_batch"]]
+        age = sa.func.row_number().over(partition_by=job, order_by=recent.c.started.desc())
         ranked = (
-            sa.select(*results.c["model", "precision", "status", "duration_s"], age.label("age"))
+            sa.select(*job, *results.c["status", "duration_s"], age.label("age"))
             .join_from(results, recent, results.c.run_id == recent.c.id)
-            .where(results.c.engine == engine, results.c.target == (target or results.c.target))
+            .where(results.c.engine.in_(engines), results.c.target == (target or results.c.target))
             .subquery()
         )
         with self._database.reading() as connection:
             return {
-                (row.model, row.precision): (Status(row.status), row.duration_s or 0.0)
+                tuple(row[: len(job)]): (Status(row.status), row.duration_s or 0.0)
                 for row in connection.execute(sa.select(ranked).where(ranked.c.age == 1))
             }
 
@@ -176,6 +174,14 @@ class Store:
         with self._database.writing() as connection:
             if (run_id := connection.scalar(claim)) is not None:
                 _insert_results(connection, run_id, [result])
+
+    def drop_job(self, run: str, number: int) -> None:
+        """Take a pending job out of its run's plan. Safe to repeat."""
+        job = (pending_jobs.c.run_id == _id_of(run), pending_jobs.c.number == number)
+        with self._database.writing() as connection:
+            if connection.execute(pending_jobs.delete().where(*job)).rowcount:
+                fewer = runs.update().where(runs.c.name == run).values(jobs=runs.c.jobs - 1)
+                connection.execute(fewer)
 
     def take_over(self, run: Run, host: str, pid: int) -> bool:
         """Become the driver of a run, unless another has been since `run` was read."""
@@ -264,11 +270,11 @@ def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> 
     if stored is not None:
         _check_same_run(_run({field.name: stored._mapping[field] for field in _RUN_FIELDS}), run)
     run_id = _insert_run(connection, run) if stored is None else stored.id
-    query = sa.select(*results.c[*_SERIES, *_OUTCOME]).where(results.c.run_id == run_id)
-    present = {row[: len(_SERIES)]: row for row in connection.execute(query)}
+    query = sa.select(*results.c[*SERIES, *_OUTCOME]).where(results.c.run_id == run_id)
+    present = {row[: len(SERIES)]: row for row in connection.execute(query)}
     new = []
     for row in rows:
-        earlier = present.get(tuple(storable(getattr(row, key)) for key in _SERIES))
+        earlier = present.get(tuple(_plain(getattr(row, key)) for key in SERIES))
         if earlier is None:
             new.append(row)
         elif differing := [n for n in _OUTCOME if _differ(getattr(earlier, n), getattr(row, n))]:

@@ -182,12 +182,12 @@ def _axes(
     return [
         dim
         if isinstance(dim, int)
-        else _Open(_kind(dims, position), dim if re.match(r"(?!None$)[^\W\d]", dim) else None)
+        else _Open(kind_of(dims, position), dim if re.match(r"(?!None$)[^\W\d]", dim) else None)
         for position, dim in enumerate(dims)
     ]
 
 
-def _kind(dims: list[int | str], position: int) -> Axis:
+def kind_of(dims: list[int | str], position: int) -> Axis:
     name, rank = str(dims[position]).lower(), len(dims)
     if "batch" in name:
         return Axis.BATCH

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 _CSV_FIELDS = [
     "section", "model", "target", "precision", "hardware", "engine", "kind", "before", "after",
     "ratio", "first_run", "first_commit", "previous_run", "previous_commit", "confidence",
-    "drift", "status", "detail", "branch",
+    "drift", "status", "detail", "branch", "batch",
 ]  # fmt: skip
 
 

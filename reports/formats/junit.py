@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from reports.analysis import Report
 from reports.findings import Change
 from reports.formats.document import one_line, printable
-from reports.formats.wording import commit_range, describe
+from reports.formats.wording import batch_words, commit_range, describe
 from reports.rows import Series, records
 from reports.signatures import headline
 
@@ -29,7 +29,8 @@ def render(report: Report) -> str:
     suites: dict[str, ElementTree.Element] = {}
 
     def add_case(job: Series, seconds: float) -> ElementTree.Element:
-        name = one_line(" ".join([job.engine, job.target, job.precision, job.hardware]))
+        batch = batch_words(job)
+        name = one_line(" ".join([job.engine, job.target, job.precision, job.hardware, batch]))
         if name not in suites:
             suites[name] = ElementTree.SubElement(root, "testsuite", name=name)
         model, time = one_line(job.model), f"{seconds:.3f}"

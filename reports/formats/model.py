@@ -9,6 +9,7 @@ from reports.formats.data import Json, changes_json, group_json, run_json
 from reports.formats.document import Section, counted, figure, one_line
 from reports.formats.wording import (
     RESULT_HEADER,
+    batch_words,
     change_sections,
     group_section,
     labeller,
@@ -19,7 +20,7 @@ from reports.metrics import HEADLINE, METRICS
 from reports.rows import FAMILY, Row, Series, records
 from reports.signatures import headline
 
-_FIELDS = [*FAMILY, "status", "stage", "category", "message"]
+_FIELDS = [*FAMILY, "status", "stage", "category", "message", "batch", "throughput"]
 _FIELDS += [metric.column for metric in METRICS.values()]
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 60
@@ -70,6 +71,7 @@ def _job(job: Series, rows: Sequence[Row], last: int) -> Section:
         for row in rows[-last:]
     ]
     title = f"{job.target} {job.precision} on {job.hardware}, engine {job.engine}"
+    title = ", ".join(filter(None, [title, batch_words(job)]))
     return Section(
         title, notes, ["run", "started (UTC)", "commit", *RESULT_HEADER, "message"], table
     )

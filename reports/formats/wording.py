@@ -84,9 +84,13 @@ def labeller(jobs: Sequence[Series]) -> Labeller:
 
     def label(job: Series) -> str:
         words = [job.target, job.precision, job.engine * engines, job.hardware * devices]
-        return " ".join(filter(None, words))
+        return " ".join(filter(None, [*words, batch_words(job)]))
 
     return label
+
+
+def batch_words(job: Series) -> str:
+    return f"batch {job.batch}" if job.batch != 1 else ""
 
 
 def changes_section(
@@ -116,7 +120,7 @@ def describe(change: Change) -> str:
     metric = METRICS[change.kind]
     text = f"{metric.format(before)} -> {metric.format(after)} {metric.unit}".rstrip()
     return (
-        text if metric.scientific or change.ratio is None else f"{text} ({change.ratio - 1:+.0%})"
+        text if metric.scientific or metric.share or change.ratio is None else f"{text} ({change.ratio - 1:+.0%})"
     )
 
 
