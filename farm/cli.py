@@ -15,6 +15,7 @@ from farm.text import one_line
 # Name: where it is under farm.commands (a function, or a Typer for a group), and its summary.
 COMMANDS = {
     "sweep": ("sweep:sweep", "Compile, check and time models, and store the results."),
+    "check": ("check:check", "Tell whether the working tree made a model slower or wrong."),
     "report": ("report:report", "Tell what got worse, and what got better."),
     "publish": ("publish:publish", "Write the history as a static site."),
     "triage": ("triage:triage", "Group failures by cause, the most rewarding fix first."),

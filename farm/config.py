@@ -4,12 +4,14 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import os
 import re
 import reprlib
 import tomllib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -71,6 +73,35 @@ def _count(value: object) -> int:
     return int(str(value))
 
 
+def _counts(value: object) -> tuple[int, ...]:
+    given = [str(each) for each in (value if isinstance(value, list) else [value])]
+    if not (counts := tuple(dict.fromkeys(map(_count, _words(given))))):
+        raise ValueError("give whole numbers from 1 up, such as 1,16,64")
+    return counts
+
+
+def _engines(value: object) -> tuple[str, ...]:
+    """The path of an engine's file may itself contain a comma."""
+    lists = ([text] if os.path.isfile(text) else _words(text) for text in _texts(value))  # noqa: PTH113
+    if not (engines := tuple(dict.fromkeys(name for names in lists for name in names))):
+        raise ValueError("name an engine")
+    return engines
+
+
+def _options(value: object) -> dict[str, Any]:
+    """A table, or flags of the form KEY=VALUE, in which a value that is JSON is read as such."""
+    if isinstance(value, dict):
+        return dict(json.loads(json.dumps(value, default=str)))
+    options: dict[str, Any] = {}
+    for key, equals, text in (each.partition("=") for each in _texts(value)):
+        if not (key.strip() and equals):
+            raise ValueError("write an option as KEY=VALUE")
+        options[key.strip()] = text
+        with suppress(ValueError):
+            options[key.strip()] = json.loads(text, parse_constant=str)
+    return options
+
+
 def _positive(value: object) -> float:
     try:
         if 0 < (number := float(str(value))) < math.inf:
@@ -78,6 +109,15 @@ def _positive(value: object) -> float:
     except ValueError:
         pass
     raise ValueError("give a number above 0")
+
+
+def _percent(value: object) -> float:
+    try:
+        if (percent := _positive(str(value).removesuffix("%"))) >= 0.5:
+            return percent
+    except ValueError:
+        pass
+    raise ValueError("give a percentage from 0.5 up, such as 5 or 2.5%")
 
 
 def _seconds(value: object) -> float:
@@ -89,6 +129,10 @@ def _seconds(value: object) -> float:
         return _positive(text)
     except ValueError:
         raise ValueError("give a time above 0, such as 90, 90s, 15m or 1h30m") from None
+
+
+def _seconds_or_zero(value: object) -> float:
+    return 0.0 if re.fullmatch(r"0(\.0)?[smh]?", str(value).strip()) else _seconds(value)
 
 
 def _size(value: object) -> int:
@@ -164,6 +208,7 @@ class ModelSettings:
     """By precision."""
     timeout: float | None = _key(_seconds, None)
     memory: int | None = _key(_memory, None)
+    dataset: Path | None = _key(_path, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,10 +217,18 @@ class Config:
     sources: tuple[str, ...] = _key(_texts, ("starter",))
     target: str = _key(_text, "auto")
     precision: tuple[str, ...] = _key(_some_of(PRECISIONS), PRECISIONS)
-    engine: str = _key(_text, OWN_ENGINE)
+    batch: tuple[int, ...] = _key(_counts, ())
+    engine: tuple[str, ...] = _key(_engines, (OWN_ENGINE,))
+    engine_option: Mapping[str, Any] = _key(_options, {})
+    dataset: Path | None = _key(_path, None)
+    locate_timeout: float = _key(_seconds_or_zero, 60.0)
     tolerance: Mapping[str, float] = _key(_tolerances, {})
     timeout: float = _key(_seconds, DEFAULT_TIMEOUT_S)
     memory: int | None = _key(_memory, None)
+
+    budget: float = _key(_seconds, 20.0)
+    threshold: float = _key(_percent, 5.0)
+    """These two are for `farm check`."""
 
     address: str | None = _key(_text, None)
     hardware: str | None = _key(_text, None)
@@ -208,7 +261,9 @@ class Config:
 
     def model(self, name: str) -> ModelSettings:
         """Later globs override earlier ones, and the model's own name overrides them all."""
-        settings = ModelSettings(timeout=self.timeout, memory=self.memory, tolerance=self.tolerance)
+        settings = ModelSettings(
+            timeout=self.timeout, memory=self.memory, tolerance=self.tolerance, dataset=self.dataset
+        )
         patterns = [pattern for pattern in self.models if covers(pattern, name)]
         for pattern in sorted(patterns, key=lambda pattern: pattern.lower() == name.lower()):
             given = self.models[pattern]
@@ -286,7 +341,21 @@ def _anchored(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return text
         return mark + str(folder / Path(text.removeprefix(mark)).expanduser())
 
-    keys = {"db", "sources", "cache", "mirror"}
-    if re.search(r"\.py(:\w+)?$", str(document.get("engine"))):
-        keys.add("engine")
-    return {key: anchor(value) if key in keys else value for key, value in document.items()}
+    def anchor_engines(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(anchor_engines, value))
+        is_file = isinstance(value, str) and re.search(r"\.py(:\w+)?$", value)
+        return anchor(value) if is_file else value
+
+    anchored = dict(document)
+    for key in anchored.keys() & {"db", "sources", "cache", "mirror", "dataset"}:
+        anchored[key] = anchor(anchored[key])
+    if isinstance(engines := anchored.get("engine"), str) and not (folder / engines).is_file():
+        engines = [name.strip() for name in engines.split(",")]
+    if engines is not None:
+        anchored["engine"] = anchor_engines(engines)
+    if isinstance(tables := anchored.get("models"), dict):
+        for table in tables.values():
+            if isinstance(table, dict) and "dataset" in table:
+                table["dataset"] = anchor(table["dataset"])
+    return anchored

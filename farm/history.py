@@ -9,6 +9,7 @@ from itertools import accumulate, compress
 
 import pandas as pd
 
+from farm.details import with_details, with_logs
 from farm.diagnose.git import lineage
 from farm.errors import UsageError
 from farm.store import Store
@@ -17,6 +18,7 @@ from reports.analysis import Report, analyse
 from reports.branches import Branches
 from reports.findings import Change, Notice, Run
 from reports.formats.document import counted
+from reports.formats.tracking import Tracking
 from reports.known import KnownFailures
 from reports.rows import (
     COLUMNS,
@@ -27,8 +29,9 @@ from reports.rows import (
     current_rows,
     prepare,
     records,
+    signature_aliases,
 )
-from reports.triage import Group, Past, group_failures
+from reports.triage import Group, Past, first_sightings, group_failures
 from reports.when import WhenError, Window, choose_window, find_runs, is_time
 
 _BASELINE_ROWS = 60_000
@@ -117,8 +120,29 @@ class History:
         frame = self._load(window, 0, timedelta(days=2), models=failing)
         frame = frame.assign(inside=frame["run"].isin(names))[only.matches(frame)]
         current = current_rows(frame[frame["inside"]])
-        known = self._known()
-        return window, group_failures(frame, current, known, self._past(frame, known, window))
+        known = self._known(frame)
+        groups = group_failures(frame, current, known, self._past(frame, known, window))
+        return window, with_logs(self._store, groups)
+
+    def tracking(self, window: Window, groups: Sequence[Group], only: Filter) -> Tracking:
+        """A triage, with every job's outcome and the causes in the last run of the same kind."""
+        columns = [*FAMILY, "status", "tags", "exporter"]
+        rows = self._store.frame(columns, runs=[run.name for run in window.inside])
+        rows = rows[only.matches(rows)].drop_duplicates(FAMILY, keep="last")
+        engines, targets = ([*rows[name].unique()] for name in ("engine", "target"))
+        alike = replace(only, engines=engines, targets=targets)
+        previous = self._last_with(window.before, alike)
+        earlier = self.triage(None, previous.name, alike)[1] if previous else []
+        # A cause of jobs that did not run this time has not gone.
+        ran = set(rows["model"])
+        earlier = [
+            replace(group, jobs=jobs)
+            for group in earlier
+            if (jobs := [job for job in group.jobs if job.model in ran])
+        ]
+        return Tracking(
+            groups=groups, rows=records(rows), previous=previous, previous_groups=earlier
+        )
 
     def everything(self, only: Filter) -> pd.DataFrame:
         """The prepared rows of all runs, with the columns that the site shows."""
@@ -246,20 +270,21 @@ class History:
             return []
         from farm.jobs import Job  # It is slow to import, and most runs have finished.
 
-        listed = {(n.series.model, n.series.precision, n.series.engine) for n in report.missing}
+        listed = {replace(notice.series, target="", hardware="") for notice in report.missing}
         series = [
-            Series(job.model.name, job.target, job.precision, "unknown", job.engine)
+            Series(job.model.name, job.target, job.precision, "unknown", job.engine, job.batch or 1)
             for job in map(Job.from_json, pending.values())
-            if (job.model.name, job.precision, job.engine) not in listed
         ]
+        series = [each for each in series if replace(each, target="", hardware="") not in listed]
         wanted = replace(only, hardware=()).matches(pd.DataFrame(map(vars, series), columns=FAMILY))
         detail = f"run {run.name} has not run it"
         return [Notice(each, "pending", detail) for each in compress(series, wanted)]
 
     def _analyse(self, window: Window, only: Filter) -> Report:
         frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS)
-        known = self._known()
-        return analyse(frame, window, known, self._past(frame, known, window), only)
+        known = self._known(frame)
+        report = analyse(frame, window, known, self._past(frame, known, window), only)
+        return with_details(self._store, report)
 
     def _find(self, name: str, branch: str | None = None) -> Run | None:
         runs = [run for run in self._every if branch in (None, self._branches.of(run))]
@@ -267,8 +292,9 @@ class History:
             places = find_runs(runs, name)
         return runs[places[-1]] if places else None
 
-    def _known(self) -> KnownFailures:
-        return KnownFailures(self._store.known_failures(), self.now, self._store.acceptances())
+    def _known(self, frame: pd.DataFrame) -> KnownFailures:
+        entries, accepted = self._store.known_failures(), self._store.acceptances()
+        return KnownFailures(entries, self.now, accepted, signature_aliases(frame))
 
     def _branch(self, asked: str | None, window: Window) -> str | None:
         """The branch that was asked for, or else that of the window's last run."""
@@ -395,7 +421,17 @@ class History:
             rows = rows[rows["status"].isin(["pass", "compiled"])]
             last = records(rows.drop_duplicates(FAMILY, keep="last"))
             worked = {Series.of(row): row["started"] for row in last}
-        return Past(self.first_seen(runs), worked)
+        return Past(self._first_seen_unlocated(frame, runs), worked)
+
+    def _first_seen_unlocated(self, frame: pd.DataFrame, runs: Sequence[Run]) -> dict[str, Run]:
+        """`first_seen`, which for a failure with a first wrong node may be before it had one."""
+        first = self.first_seen(runs)
+        doubtful = [new for new, old in signature_aliases(frame).items() if old & first.keys()]
+        if models := set(frame.loc[frame["signature"].isin(doubtful), "model"]):
+            rows = self._store.frame(_OF_BASELINE, runs=[run.name for run in runs], models=models)
+            for signature, run in first_sightings(prepare(rows)).items():
+                first[signature] = min(run, first.get(signature, run), key=lambda r: r.started)
+        return first
 
 
 def _has_later(rows: pd.DataFrame, without: str | None = None) -> "pd.Series[bool]":

@@ -165,6 +165,9 @@ class Result:
     source: str | None = None
     """A SOURCE that names this model alone."""
     model_sha256: str | None = None
+    tags: tuple[str, ...] = ()
+    exporter: str | None = None
+    """The model's `producer_name`."""
     host: str | None = None
     toolchain: str | None = None
     driver: str | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
+from reports.kernels import KernelChange
 from reports.metrics import Kind as Kind
 from reports.rows import Row, Series
 
@@ -65,6 +66,8 @@ class Change:
     """Whether most jobs on the same device shifted in the same run."""
     rules: tuple[int, int] | None = None
     """The old and new version of the verdict rules, if they may explain the change."""
+    kernels: tuple[KernelChange, ...] = ()
+    """For a change in latency, the kernels behind it."""
 
     @property
     def ratio(self) -> float | None:

@@ -3,7 +3,7 @@
 The store imports this module, so it stays free of pandas.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -52,13 +52,21 @@ class KnownFailures:
     """The entries that are in force at one time."""
 
     def __init__(
-        self, entries: Iterable[Known], now: datetime, accepted: Iterable[Acceptance] = ()
+        self,
+        entries: Iterable[Known],
+        now: datetime,
+        accepted: Iterable[Acceptance] = (),
+        aliases: Mapping[str, Iterable[str]] | None = None,
     ) -> None:
-        self._accepted: dict[tuple[str, ...], Acceptance] = {
-            (each.model, each.target, each.precision, each.hardware, each.engine, each.kind): each
-            for each in accepted
+        """An entry also holds for each signature in `aliases` that lists the entry's."""
+        self._accepted: dict[tuple[object, ...], Acceptance] = {
+            (e.model, e.target, e.precision, e.hardware, e.engine, e.batch, e.kind): e
+            for e in accepted
         }
         self._entries = {entry.signature: entry for entry in entries if not entry.expired(now)}
+        for signature, others in (aliases or {}).items():
+            for other in sorted(self._entries.keys() & others):
+                self._entries.setdefault(signature, self._entries[other])
 
     def get(self, signature: str) -> Known | None:
         return self._entries.get(signature)

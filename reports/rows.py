@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from reports.metrics import METRICS
-from reports.signatures import Cause, causes, signature_key
+from reports.signatures import LOCATED, Cause, causes, signature_key
 
 NAMES = ["model", "target", "precision", "hardware", "engine"]
 """The columns that a `Filter` selects by."""
@@ -28,7 +28,7 @@ ENVIRONMENT = ["driver", "toolchain", "host", "versions"]
 
 _LABELS = ["run", "commit", "branch", "rerun_of", *FAMILY, *VARIANT, *ENVIRONMENT]
 _LABELS += ["status", "reference", "code_hash", "source", "dataset_sha256"]
-_FAILURE = ["stage", "category", "message", "blockers"]
+_FAILURE = ["stage", "category", "message", "blockers", "operator"]
 _NUMBERS = [metric.column for metric in METRICS.values()]
 _NUMBERS += ["latency_min_ms", "cores", "tolerance", "rules_version", "batch", "throughput"]
 
@@ -129,7 +129,9 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     _inherit(frame, VARIANT, within=FAMILY)
     frame["family"] = _keys(frame, FAMILY)
     frame["series"] = _keys(frame, ["family", *VARIANT])
-    return frame.sort_values("series", kind="stable", ignore_index=True)
+    frame = frame.sort_values("series", kind="stable", ignore_index=True)
+    _share_operators(frame)
+    return frame
 
 
 def records(frame: pd.DataFrame) -> list[Row]:
@@ -162,6 +164,34 @@ def causes_of(row: Row) -> list[Cause]:
 
 def signatures_of(row: Row) -> frozenset[str]:
     return frozenset((row["signature"] or "").split())
+
+
+def signature_aliases(frame: pd.DataFrame) -> dict[str, set[str]]:
+    """For each signature with a first wrong node, those that its failures have without one."""
+    located = frame[frame["status"].isin(LOCATED) & frame["operator"].notna()]
+    aliases: dict[str, set[str]] = {}
+    for row in records(latest(located)[["signature", "model", "status", *_FAILURE]]):
+        general = _signature({**row, "operator": None}) or ""
+        aliases.setdefault(row["signature"], set()).update(general.split())
+    return aliases
+
+
+def _share_operators(frame: pd.DataFrame) -> None:
+    """While a job keeps failing in one way, a first wrong node holds for the nights around it.
+
+    On some nights the search runs out of time, and the first release made none. The cause has not
+    changed for that.
+    """
+    wrong = frame["status"].isin(LOCATED)
+    if not (wrong & frame["operator"].notna()).any():
+        return
+    rows = frame.loc[~frame["lost"] & frame["series"].isin(frame.loc[wrong, "series"])]
+    way = _keys(rows, ["series", "status", "stage", "category"])
+    spells = (way != way.shift()).cumsum()[wrong]
+    rows = rows.loc[spells.index, ["operator", "signature"]]
+    shared = rows.where(rows["operator"].notna()).groupby(spells).ffill().groupby(spells).bfill()
+    shared = shared.dropna()
+    frame.loc[shared.index, ["operator", "signature"]] = shared
 
 
 def _full_card_names(names: Iterable[str]) -> dict[str, str]:

@@ -17,6 +17,9 @@ Blockers = Sequence[Mapping[str, str]]
 _WITHOUT_CAUSE = frozenset({"pass", "compiled", "infra"})
 _LONGEST_LINE = 4000
 
+LOCATED = ("inaccurate", "crash")
+"""The statuses for which a sweep looks for the first wrong node."""
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -40,8 +43,13 @@ def causes(
     category: str | None,
     message: str | None,
     blockers: Blockers | None = None,
+    operator: str | None = None,
 ) -> list[Cause]:
-    """The distinct causes of one result; none if it did not fail."""
+    """The distinct causes of one result; none if it did not fail.
+
+    The message of a wrong answer or a crash says little about its cause. So `operator`, that of
+    the first wrong node, is part of the cause where it is known.
+    """
     if status in _WITHOUT_CAUSE:
         return []
     category = category or status
@@ -55,6 +63,10 @@ def causes(
         if kind == "invalid_model":  # The broken rule is the cause, at whichever operator.
             line = re.sub(r"^\w+ node (['\"]).*?\1: ", "", line)
         pattern = pattern_of(_without_model(line, model))
+        if operator and status == "inaccurate":
+            pattern = f"{operator}: the first node whose output is wrong"
+        elif operator and status == "crash":
+            pattern = f"{operator}: {pattern or status}"
         cause = Cause(stage or "unknown", kind, pattern or status, text)
         found.setdefault(cause.signature, cause)
     return list(found.values())
@@ -67,9 +79,10 @@ def signature_key(
     category: str | None,
     message: str | None,
     blockers: Blockers | None = None,
+    operator: str | None = None,
 ) -> str | None:
     """The signatures of a result's causes, sorted and joined by spaces, as they are stored."""
-    found = causes(model, status, stage, category, message, blockers)
+    found = causes(model, status, stage, category, message, blockers, operator)
     return " ".join(sorted(cause.signature for cause in found)) or None
 
 

@@ -16,7 +16,7 @@ _FLAKY_MEMORY = 30
 _COLUMNS = [
     *FAMILY, *RUN_COLUMNS, *ENVIRONMENT, "host_moved", "code_hash", "source",
     "family", "series", "order", "inside", "failed",
-    "status", "stage", "category", "message", "blockers", "signature",
+    "status", "stage", "category", "message", "blockers", "operator", "signature",
     "rules_version", "rel_error", "tolerance",
 ]  # fmt: skip
 

@@ -11,7 +11,7 @@ import pandas as pd
 from reports.findings import RUN_COLUMNS, Run
 from reports.known import Known, KnownFailures
 from reports.rows import FAMILY, Row, Series, causes_of, latest, records, signatures_of
-from reports.signatures import Cause
+from reports.signatures import LOCATED, Cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,11 @@ class Group:
     """Models that it frees once the groups ranked above it are fixed too."""
     first_seen: Run
     last_seen: Run
+    example: tuple[str, Series]
+    """The run and the job that the cause's example, `reproduce` and `log` are of."""
+    operator: str | None
+    """That of the first wrong node, for a wrong answer or a crash."""
+    log: str | None = None
     reproduce: str
     known: Known | None
     expected: Mapping[str, str]
@@ -59,7 +64,7 @@ def group_failures(
     history = frame[frame["series"].isin(failing["series"]) & ~frame["lost"]]
     standing = _standing(history.drop(failing.index), frame["order"].min())
     worked = last_worked(history[history["signature"].isna()], past)
-    first_seen = {**_first_seen(frame), **past.first_seen}
+    first_seen = {**first_sightings(frame), **past.first_seen}
 
     members: dict[str, list[tuple[Cause, Row]]] = defaultdict(list)
     blockers: dict[str, set[str]] = defaultdict(set)
@@ -93,6 +98,8 @@ def group_failures(
                 unblocks_in_turn=freed,
                 first_seen=first_seen.get(signature, last_seen),
                 last_seen=last_seen,
+                example=(example["run"], Series.of(example)),
+                operator=example["operator"] if example["status"] in LOCATED else None,
                 reproduce=reproduce_command(example),
                 known=known.get(signature),
                 expected={
@@ -142,11 +149,13 @@ def command_for(row: Row, verb: str, *flags: str) -> str:
     options = ["--target", row["target"], "--precision", row["precision"], *flags]
     if row["engine"] not in (None, "compiler"):
         options += ["--engine", row["engine"]]
+    if verb != "compile" and (batch := Series.of(row).batch) != 1:
+        options += ["--batch", str(batch)]
     words = [*options, "--", model] if model.startswith("-") else [model, *options]
     return shlex.join(["farm", verb, *words])
 
 
-def _first_seen(frame: pd.DataFrame) -> dict[str, Run]:
+def first_sightings(frame: pd.DataFrame) -> dict[str, Run]:
     rows = frame.loc[frame["signature"].notna(), ["signature", "order", *RUN_COLUMNS]]
     first: dict[str, Run] = {}
     for row in records(rows.sort_values("order").drop_duplicates("signature")):

@@ -90,6 +90,7 @@ def find_runs(runs: Sequence[Run], text: str) -> list[int]:
     text = text.strip()
     if named := [place for place, run in enumerate(runs) if run.name == text]:
         return named
+    text = text.removesuffix("+")  # `farm runs` marks uncommitted changes so.
     if exact := [place for place, run in enumerate(runs) if run.commit == text]:
         return exact
     # `180d` is half a year, even if some commit begins so.

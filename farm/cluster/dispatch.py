@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from farm.jobs import Job
+from farm.jobs.job import Duplicate
 from farm.results import Category, Result, Stage, Status
 from model_zoo import ModelRef
 
@@ -115,6 +116,9 @@ class Dispatcher:
         return None
 
     def finish(self, site: Site, ticket: Ticket, result: Result) -> None:
+        if isinstance(result, Duplicate):  # Nothing ran, so it says nothing about the site.
+            self._record(ticket, result, site)
+            return
         if not self._can_read(site, ticket) and result.stage == Stage.FETCH:
             why = f"{site.name} does not have {ticket.job.model.path}, which the driver has"
             result = dataclasses.replace(

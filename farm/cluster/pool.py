@@ -21,6 +21,7 @@ from farm.engines import Device
 from farm.errors import FarmError, UsageError
 from farm.jobs import machine
 from farm.jobs.messages import Describe, Progress, Share, Unusable
+from farm.jobs.trees import Tree
 from farm.results import OWN_ENGINE, Category, Result, Stage, Status
 from reports.formats.document import counted
 
@@ -45,7 +46,9 @@ class Request:
     workers: int | None
     node_timeout_s: float
     scale_timeout_s: float | None
-    engine_folder: str | None
+    engine_folders: Sequence[str]
+    trees: tuple[Tree, ...] = ()
+    """For `farm check`: where the engine is imported from."""
     embedded: bool
 
 
@@ -194,7 +197,7 @@ class Pool:
             num_cpus=slot.share.cores,
             num_gpus=int(self._gpu),
             scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
-        ).remote(slot.share, self._request.engine_folder)
+        ).remote(slot.share, self._request.engine_folders)
         self._call(slot, slot.actor.cached_models.remote(self._request.models))
 
     def _stop_worker(self, slot: _Slot) -> None:
@@ -229,7 +232,7 @@ class Pool:
             case set():
                 slot.placed = True
                 slot.site.models |= answer
-                describe = Describe(self._request.engine, self._request.target)
+                describe = Describe(self._request.engine, self._request.target, self._request.trees)
                 self._call(slot, slot.actor.submit.remote(describe))
             case Progress():
                 slot.progress = answer

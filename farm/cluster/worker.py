@@ -24,9 +24,8 @@ Answer = Progress | Result | Device | Unusable
 class Worker:
     """Every call returns within about `POLL_S`, so silence tells the driver of a frozen node."""
 
-    def __init__(self, share: Share, engine_folder: str | None) -> None:
-        if engine_folder is not None:
-            sys.path.append(engine_folder)
+    def __init__(self, share: Share, engine_folders: Sequence[str]) -> None:
+        sys.path += engine_folders
         cores = min(share.cores or 1, len(machine.usable_cores()))
         self._zoo = share.zoo
         self._supervisor = Supervisor(dataclasses.replace(share, cores=cores, gpu=_assigned_gpu()))

@@ -14,7 +14,8 @@ import typer
 
 import model_zoo
 from farm.commands import model_views
-from farm.commands.options import Format, TextOrJson, print_json
+from farm.commands.names import engine_named, model_named, revision_named
+from farm.commands.options import Database, Format, TextOrJson, print_json
 from farm.commands.reporting import chosen, emit
 from farm.commands.tensor_flags import parse_dims, parse_values
 from farm.config import Config, load_config
@@ -29,18 +30,17 @@ from farm.jobs import Job
 from farm.jobs.job import DetailedResult
 from farm.results import OWN_ENGINE, Result, Status
 from farm.sweep import plan
-from farm.sweep.code import find_engine
 from farm.text import one_line
 from model_zoo.skeleton import read_skeleton
 from reports.formats.document import Section, counted, error_figure
 from reports.metrics import Kind
-from reports.signatures import Cause, headline
+from reports.signatures import LOCATED, Cause, headline
 
 if TYPE_CHECKING:
     import compiler
 
 Source = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A SOURCE of one model, or a starter's name.")
+    str, typer.Argument(metavar="MODEL", help="A SOURCE of one model, or its name in a report.")
 ]
 Target = Annotated[str | None, typer.Option(metavar="T", help="As for `farm sweep`.")]
 Precision = Annotated[
@@ -51,6 +51,7 @@ Timeout = Annotated[
     str | None, typer.Option(metavar="TIME", help="For each trial. Keep it short for a hang.")
 ]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="For each trial.")]
+Batch = Annotated[str | None, typer.Option(metavar="N", help="As for `farm sweep`.")]
 Tolerance = Annotated[str | None, typer.Option(metavar="X", help="As for `farm sweep`.")]
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Default: farm.toml here.")
@@ -71,8 +72,11 @@ class Examined:
 
 def examined(source: str, config: Config, **flags: str | None) -> Examined:
     config = config.with_flags(flags)
-    engine = find_engine(config.engine)
+    # Of the several engines that farm.toml may name, the first is the one under test.
+    engine = engine_named(config.engine[0], config)
     engine.check_target(config.target)
+    if flags.get("engine") and len(config.engine) > 1:
+        raise UsageError("--engine takes one engine here")
     if engine.is_users:
         sys.path.append(str(engine.location.parent))
     # A flag outranks the model's own table in farm.toml, too.
@@ -81,16 +85,21 @@ def examined(source: str, config: Config, **flags: str | None) -> Examined:
         pattern: {key: value for key, value in table.items() if key not in given}
         for pattern, table in config.models.items()
     }
-    config = replace(config, engine=engine.name, models=tables)
+    config = replace(config, engine=(engine.name,), models=tables)
     settings = plan.zoo_settings(config)
     with plan.zoo_errors():
-        model = model_zoo.resolve_one(source, settings)
+        model = model_named(source, config)
     try:
         model_zoo.pull(model, settings)
     except model_zoo.FetchError as error:
         if not error.transient:
             raise UsageError(str(error)) from None
-    jobs = [plan.make_job(config, model, precision) for precision in config.precision]
+    batches = config.batch if flags.get("batch") else [None]
+    jobs = [
+        plan.make_job(config, model, precision, engine.name, batch)
+        for precision in config.precision
+        for batch in batches
+    ]
     return Examined(jobs, settings, engine.location)
 
 
@@ -108,12 +117,15 @@ def reduce(
     timeout: Timeout = None,
     memory: Memory = None,
     tolerance: Tolerance = None,
+    batch: Batch = None,
     config: ConfigFile = None,
+    db: Database = None,
     output: Format = TextOrJson.TEXT,
 ) -> None:
     """Cut a failing model down to the fewest nodes that fail with the same signature."""
     flags = {"timeout": timeout, "memory": memory, "tolerance": tolerance, "engine": engine}
-    subject = examined(model, load_config(config), target=target, precision=precision, **flags)
+    settings = load_config(config).with_flags({"db": db})
+    subject = examined(model, settings, target=target, precision=precision, batch=batch, **flags)
     name = subject.jobs[0].model.name
     folder = folder or Path(f"{name.replace('/', '-')}-reduced")
     _check_replaceable(folder, Path(model))
@@ -125,6 +137,9 @@ def reduce(
             if folder.exists():
                 _tell(f"interrupted; the smallest case so far is in {folder}")
             raise
+    # As triage has it. A wrong answer's signature has the operator of its first wrong node.
+    if failure.status in LOCATED:
+        (cause,) = causes_of(failure, located=True)
     kept = best.submodel.model.graph.node
     command = _verify_command(folder, trials.job, best.result, engine)
     if output is TextOrJson.JSON:
@@ -149,7 +164,10 @@ def reduce(
 def bisect(
     model: Source,
     passes: Annotated[bool, typer.Option("--passes", help="Find the guilty pass.")] = False,
-    good: Annotated[str | None, typer.Option(metavar="COMMIT", help="Where all is well.")] = None,
+    good: Annotated[
+        str | None,
+        typer.Option(metavar="COMMIT", help="Where all is well: a commit, run, branch or A..B."),
+    ] = None,
     bad: Annotated[str | None, typer.Option(metavar="COMMIT", help="Default: HEAD.")] = None,
     kind: Annotated[
         str | None,
@@ -169,7 +187,9 @@ def bisect(
     timeout: Timeout = None,
     memory: Memory = None,
     tolerance: Tolerance = None,
+    batch: Batch = None,
     config: ConfigFile = None,
+    db: Database = None,
     output: Format = TextOrJson.TEXT,
 ) -> None:
     """Name the pass (--passes) or the commit (--good, --bad) that makes a model fail or slow."""
@@ -179,16 +199,20 @@ def bisect(
     if len(kinds) > 1:
         raise UsageError("--kind takes one kind")
     flags = {"timeout": timeout, "memory": memory, "tolerance": tolerance, "engine": engine}
-    subject = examined(model, load_config(config), target=target, precision=precision, **flags)
+    settings = load_config(config).with_flags({"db": db})
+    subject = examined(model, settings, target=target, precision=precision, batch=batch, **flags)
     if good is None:
         return _bisect_passes(subject, output)
     places = [repo] if repo else [Path.cwd(), subject.engine_location.parent]
+    if ".." in good and bad is None:  # As a report prints the commits of a regression.
+        good, _, bad = good.partition("..")
+    good, bad = (revision_named(end, settings, places) for end in (good, bad or "HEAD"))
     code = commits.Code(
         repository=repository_with(good, places),
         engine_location=subject.engine_location,
         build=build,
     )
-    ends, wanted = (good, bad or "HEAD"), Kind(kinds[0]) if kinds else None
+    ends, wanted = (good, bad), Kind(kinds[0]) if kinds else None
     found = commits.bisect_commits(subject.jobs, subject.settings, ends, wanted, code, _tell)
     return _print_commit(found, output)
 
@@ -284,12 +308,12 @@ def _first_failure(
     """Leaves `trials` at the job that fails."""
     outcomes = []
     for trials.job in jobs:
-        result = trials.run()
+        result = trials.run(locate_s=trials.job.locate_s)
         _tell(f"{result.model}, {result.precision}: {result.status} {_headline(result)}")
-        found = [] if works(result) else causes_of(result)
-        for cause in found:
-            if cause.signature.startswith(signature or ""):
-                return result, cause
+        found = [] if works(result) else causes_of(result, located=True)
+        for cause, general in zip(found, causes_of(result), strict=False):
+            if any(each.signature.startswith(signature or "") for each in (cause, general)):
+                return result, general
         told = " and ".join(cause.signature for cause in found) or result.status
         outcomes.append(f"{told} at {result.precision}")
     what = f"does not fail with signature {signature}" if signature else "does not fail"

@@ -35,7 +35,7 @@ def add(
         history = History(store)
         with usage_errors():
             end = parse_expiry(expires, history.now) if expires else None
-        signature = _complete(signature, history.first_seen(), "no stored failure", "triage")
+        signature = complete(signature, history.first_seen(), "no stored failure", "triage")
         since = history.runs[-1].started
         entry = Known(signature=signature, since=since, url=url, note=note, expires=end)
         store.add_known_failure(entry)
@@ -68,12 +68,12 @@ def remove(signature: Signature, db: Database = None) -> None:
     """Let a failure be reported again."""
     with open_store(db) as store:
         entries = [entry.signature for entry in store.known_failures()]
-        signature = _complete(signature, entries, "no entry", "known list")
+        signature = complete(signature, entries, "no entry", "known list")
         store.remove_known_failure(signature)
     print(f"{signature} is no longer known.")
 
 
-def _complete(typed: str, signatures: Collection[str], nothing: str, command: str) -> str:
+def complete(typed: str, signatures: Collection[str], nothing: str, command: str) -> str:
     start = typed.strip().lower()
     found = sorted(each for each in signatures if start and each.startswith(start))
     if not found:

@@ -14,7 +14,7 @@ import typer
 import compiler
 from farm import verdicts
 from farm.commands import model_views as views
-from farm.commands.options import Format, TextOrJson, print_json
+from farm.commands.options import Database, Format, TextOrJson, print_json
 from farm.commands.reporting import emit
 from farm.commands.subject import Build, Subject, open_subject
 from farm.commands.tensor_flags import write_npz
@@ -173,6 +173,8 @@ def verify(
     engine: Annotated[str | None, typer.Option(metavar="NAME", help="As for `farm sweep`.")] = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="As for a job.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As for a job.")] = None,
+    batch: Annotated[str | None, typer.Option(metavar="N", help="As for `farm sweep`.")] = None,
+    db: Database = None,
     skip_pass: SkipPasses = None,
     verify_passes: VerifyPasses = False,
     dump: Dump = None,
@@ -180,19 +182,19 @@ def verify(
     output: Format = TextOrJson.TEXT,
 ) -> None:
     """Check a model as a sweep would. Exits 1 unless it passes."""
-    settings = load_config(config)
+    settings = load_config(config).with_flags({"db": db})
     forced = (
         settings.with_flags({"tolerance": tolerance}).tolerance if tolerance is not None else {}
     )
     options = _options(skip_pass, verify_passes, dump)
-    if per_node or engine or timeout or memory:
+    if per_node or engine or timeout or memory or batch:
         if origin or dump:
-            supervised = "--per-node, --engine, --timeout and --memory"
+            supervised = "--per-node, --engine, --batch, --timeout and --memory"
             raise UsageError(f"{supervised} take a model, and neither --model nor --dump")
         from farm.commands import diagnose
 
         flags = {"target": target, "precision": precision or "fp32", "tolerance": tolerance}
-        flags |= {"engine": engine, "timeout": timeout, "memory": memory}
+        flags |= {"engine": engine, "timeout": timeout, "memory": memory, "batch": batch}
         examined = diagnose.examined(model, settings, **flags)
         return diagnose.verify_supervised(examined, input_dim, inputs, options, per_node, output)
     build = Build(target=target, precision=precision, dynamic=dynamic, options=options)

@@ -8,7 +8,8 @@ from typing import Annotated
 import model_zoo
 from farm.commands.options import Database
 from farm.commands.reporting import Branch, Since, emit
-from farm.commands.sweep import Address, ConfigFile, flag, stored_config
+from farm.commands.sweep import stored_config
+from farm.commands.sweep_flags import Address, ConfigFile, flag
 from farm.config import Config, load_config
 from farm.errors import GateFailed, UsageError
 from farm.history import History, suspect_jobs
@@ -19,7 +20,7 @@ from farm.sweep.code import find_engine
 from farm.sweep.launch import start_run
 from reports.findings import Change
 from reports.formats.document import Section, counted
-from reports.formats.wording import describe
+from reports.formats.wording import batch_words, describe
 from reports.metrics import METRICS
 from reports.rows import FAMILY, WORKING, Row, Series
 
@@ -64,7 +65,8 @@ def rerun(
         result = results.get(_job(job)) if job in repeated else None
         verdict = rerun_verdict(change, now, result) if job in repeated else _NO_SOURCE
         confirmed += verdict == "fails now" or (now is not None and now.confirmed)
-        cells = [job.model, job.target, job.precision, change.kind, verdict, describe(change)]
+        precision = f"{job.precision} {batch_words(job)}".strip()
+        cells = [job.model, job.target, precision, change.kind, verdict, describe(change)]
         rows.append([*cells, _measured(change, result)])
     header = ["model", "target", "precision", "kind", "after the rerun", "change", "rerun"]
     emit([Section("Run again", header=header, rows=rows)])
@@ -86,7 +88,8 @@ def rerun_verdict(change: Change, now: Change | None, result: Row | None) -> str
     if (value := result[metric.column]) is None:
         return "no verdict"
     # A report drops a change that the noise explains, though the value itself may be as bad.
-    return "gone" if 2 * value < float(change.before) + float(change.after) else "still a suspect"
+    before, after = (abs(value - float(level)) for level in (change.before, change.after))
+    return "gone" if before < after else "still a suspect"
 
 
 def _job(series: Series) -> Series:
@@ -127,19 +130,25 @@ def _repeat(
     config = stored_config(run)
     config = dataclasses.replace(
         config,
-        engine=first.engine,
+        engine=(first.engine,),
         target=first.target,
         hardware=first.hardware,
         address=current.address or config.address,
         models=current.models or config.models,
     )
-    engine = find_engine(config.engine, run.options.get("engine_folder"))
+    engine = find_engine(first.engine, run.engine_folders)
     engine.check_target(config.target)
     with plan.zoo_errors():
         zoo = plan.zoo_settings(config)
         models = {source: model_zoo.resolve_one(source, zoo) for source in set(sources.values())}
     jobs = [
-        plan.make_job(config, dataclasses.replace(models[source], name=each.model), each.precision)
+        plan.make_job(
+            config,
+            dataclasses.replace(models[source], name=each.model),
+            each.precision,
+            each.engine,
+            each.batch if each.batch != 1 or 1 in config.batch else None,
+        )
         for each, source in sources.items()
     ]
-    return start_run(store, config, engine, jobs, commit=commit, rerun_of=run)
+    return start_run(store, config, [engine], jobs, commit=commit, rerun_of=run)

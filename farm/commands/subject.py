@@ -15,6 +15,7 @@ import compiler
 import model_zoo
 from farm import verdicts
 from farm.commands.model_views import result_facts
+from farm.commands.names import model_named
 from farm.commands.options import TextOrJson, print_json
 from farm.commands.tensor_flags import parse_dims, parse_values
 from farm.config import PRECISIONS, Config
@@ -164,7 +165,7 @@ def open_subject(
 
 def _fetched(source: str, config: Config, stack: ExitStack) -> tuple[str | None, Model | None]:
     settings = plan.zoo_settings(config)
-    ref = model_zoo.resolve_one(source, settings)
+    ref = model_named(source, config)
     return ref.source, stack.enter_context(model_zoo.fetch(ref, settings))
 
 

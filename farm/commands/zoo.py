@@ -12,7 +12,8 @@ import typer
 import model_zoo
 from farm.commands.options import Database, Format, TextOrJson, print_json
 from farm.commands.reporting import emit
-from farm.commands.sweep import ConfigFile, flag, history_of
+from farm.commands.sweep import history_of
+from farm.commands.sweep_flags import ConfigFile, flag
 from farm.config import Config, load_config
 from farm.errors import FarmError, UsageError
 from farm.sweep import plan

@@ -142,7 +142,7 @@ class _Tree:
                 if built.returncode:
                     raise _Untestable(f"--build ended with code {built.returncode}")
             with self._supervisor(job.engine) as supervisor:
-                yield lambda timed: checked(supervisor.run(replace(job, timed=timed)))
+                yield lambda timed: checked(supervisor.run(replace(job, timed=timed, locate_s=0)))
         finally:
             self.git("checkout", "--force", "HEAD")  # A build may have changed tracked files.
 
@@ -218,10 +218,11 @@ def _metric_test(metric: Metric, before: Sequence[Result], after: Sequence[Resul
     noise, timed = metric.noise, _is_timing(metric)
     # Added to each value, so that ratios of tiny values and of zeros mean something.
     offset = metric.negligible.get(after[0].precision) or (2 * noise.absolute if noise else 1)
+    offset *= not metric.share
 
     def least(results: Sequence[Result]) -> float:
         values = [value for each in results if (value := getattr(each, metric.column)) is not None]
-        return float(min(values, default=math.nan)) + offset
+        return metric.cost(float(min(values, default=math.nan))) + offset
 
     old, new = least(before), least(after)
     margin = 1 + 2 * noise.relative if noise and timed else 1
@@ -236,7 +237,8 @@ def _metric_test(metric: Metric, before: Sequence[Result], after: Sequence[Resul
                 return "good"
         return "bad"
 
-    return _Test(metric.kind, f"{metric.column} {old - offset:.3g} -> {new - offset:.3g}", judge)
+    ends = (-math.log(end) if metric.share else end - offset for end in (old, new))
+    return _Test(metric.kind, "{} {:.3g} -> {:.3g}".format(metric.column, *ends), judge)
 
 
 def _is_timing(metric: Metric) -> bool:

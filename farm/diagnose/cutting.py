@@ -86,6 +86,11 @@ class ModelGraph:
     def is_constant(self, node: int) -> bool:
         return self.constants.issuperset(self.writes[node])
 
+    def computed(self, values: Values) -> list[str]:
+        """The recorded values that nodes compute from the inputs."""
+        live = (node for node in range(len(self.nodes)) if not self.is_constant(node))
+        return [name for node in live for name in self.writes[node] if name in values]
+
     def weight(self, name: str) -> Value:
         return numpy_helper.to_array(self._weights[name]) if name in self._weights else None
 

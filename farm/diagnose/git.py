@@ -19,7 +19,9 @@ def git(folder: Path, *arguments: str) -> Answer:
     environment = {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
     command = ["git", "-C", str(folder), *arguments]
     try:
-        return subprocess.run(command, capture_output=True, errors="replace", env=environment)
+        return subprocess.run(
+            command, capture_output=True, errors="surrogateescape", env=environment
+        )
     except FileNotFoundError:
         raise UsageError("this needs git, which is not on the PATH") from None
 

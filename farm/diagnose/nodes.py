@@ -62,21 +62,36 @@ class Examination:
 def examine(trials: Trials, whole: Result) -> Examination:
     """`whole` is the result of the job as it is."""
     graph = load_graph(trials)
-    live = [node for node in range(len(graph.nodes)) if not graph.is_constant(node)]
     for values in recordings(trials, graph):
         recorded = _RecordedRun(trials, graph, values)
         trials.tell("checking every node's output")
-        shown = [name for node in live for name in graph.writes[node] if name in values]
+        shown = graph.computed(values)
         exposed = trials.run_submodel(graph.cut(recorded.everything, values, shown=shown))
         errors = recorded.errors(exposed)
         if works(whole):
             return Examination(len(graph.nodes), None, errors)
-        if suspects := recorded.roots(exposed) or recorded.end_of_failing_prefix():
+        if suspects := first_wrong_outputs(graph, exposed) or recorded.end_of_failing_prefix():
             culprits = [culprit for node in suspects if (culprit := recorded.blame(node))]
             if culprits:
                 culprit = min(culprits, key=lambda each: list(Blame).index(each.blame))
                 return Examination(len(graph.nodes), culprit, errors)
     raise GateFailed(f"the failure does not repeat on a recorded input: {whole.message}")
+
+
+def first_wrong_outputs(graph: ModelGraph, exposed: Result) -> list[int]:
+    """Nodes with right inputs and a wrong output, from which a wrong result descends.
+
+    None if the model's own outputs came out right: making every value an output keeps nodes
+    from being merged, and so hides the faults that merging brings.
+    """
+    wrong = {output.name for output in exposed.outputs if not output.passed}
+    ends = [graph.producer[name] for name in graph.outputs if name in wrong]
+    upstream = sorted({node for end in ends for node in graph.ancestors(end)})
+    return [
+        node
+        for node in upstream
+        if wrong.intersection(graph.writes[node]) and wrong.isdisjoint(graph.reads[node])
+    ][:_MOST_ROOTS]
 
 
 class _RecordedRun:
@@ -95,22 +110,6 @@ class _RecordedRun:
                 worst = max((o.rel_error for o in found if o.rel_error is not None), default=None)
                 errors.append(NodeError(node, worst, all(output.passed for output in found)))
         return errors
-
-    def roots(self, exposed: Result) -> list[int]:
-        """Nodes with right inputs and a wrong output, from which a wrong result descends.
-
-        None if the model's own outputs came out right: making every value an output keeps nodes
-        from being merged, and so hides the faults that merging brings.
-        """
-        graph = self._graph
-        wrong = {output.name for output in exposed.outputs if not output.passed}
-        ends = [graph.producer[name] for name in graph.outputs if name in wrong]
-        upstream = sorted({node for end in ends for node in graph.ancestors(end)})
-        return [
-            node
-            for node in upstream
-            if wrong.intersection(graph.writes[node]) and wrong.isdisjoint(graph.reads[node])
-        ][:_MOST_ROOTS]
 
     def end_of_failing_prefix(self) -> list[int]:
         """The last node of the shortest prefix of the model that fails."""

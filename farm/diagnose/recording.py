@@ -14,6 +14,7 @@ from farm.diagnose.cutting import ModelGraph, Submodel, Values
 from farm.diagnose.trials import Trials
 from farm.errors import UsageError
 from farm.jobs import machine
+from farm.jobs.steps import expectation_of
 from farm.jobs.watch import Ending, Limits, Report, watch
 from farm.verdicts.engines import Refused, open_engine
 
@@ -76,9 +77,8 @@ def _feeds(trials: Trials) -> Sequence[Values]:
             with suppress(Exception):
                 stored = [] if hints else [data.feed for data in model_zoo.data_sets(model)]
                 report(feeds=stored or [model_zoo.sample_feed(model, hints)])
-            report(
-                feeds=[case.feed for case in verdicts.expect(model, trials.settings, hints).cases]
-            )
+            cases = expectation_of(trials.job, model, trials.settings).cases
+            report(feeds=[case.feed for case in cases])
 
     feeds = _in_subprocess(trials, work).get("feeds", [{}])
     assert isinstance(feeds, list)

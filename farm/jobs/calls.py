@@ -35,6 +35,9 @@ class Calls:
         """For each case and kind of call, the one that differed most from the first, if any did."""
         return [call for _, call in self._farthest.values()]
 
+    def keep_first(self, outputs: list[Any]) -> None:
+        self.first.append(copy.deepcopy(outputs))
+
     def note(self, case: int, kind: str, outputs: list[Any]) -> None:
         if _identical(outputs, self.first[case]):
             return
@@ -58,7 +61,7 @@ def make_calls(
         start = perf_counter()
         outputs = compiled.run(feed)
         seconds.append(perf_counter() - start)
-        calls.first.append(copy.deepcopy(outputs))
+        calls.keep_first(outputs)
 
     placed = compiled.place(cases[0].feed)
 

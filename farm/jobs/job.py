@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from farm.config import DEFAULT_TIMEOUT_S
+from farm.jobs.trees import Tree
 from farm.results import OWN_ENGINE, Category, Result, Stage, Status
 from farm.verdicts import RULES_VERSION
 from model_zoo import InputHints, ModelRef
+from reports.paired import Timing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +20,34 @@ class DetailedResult(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Duplicate(Result):
+    """No result: the model's batch is fixed, and the job at the first batch size stands for it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedResult(Result):
+    """The candidate's result, with the base's."""
+
+    base: Result
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     model: ModelRef
     target: str = "cpu"
     precision: str = "fp32"
     engine: str = OWN_ENGINE
+    engine_options: Mapping[str, Any] = field(default_factory=dict)
+    tree: Tree | None = None
+    """Where the engine is imported from, if not from where it is installed."""
+    batch: int | None = None
+    first_batch: bool = True
+    """Whether this is the one of a model's jobs that runs if the model's batch is fixed."""
+    dataset: str | None = None
+    """A file of labelled items, for task accuracy."""
+    locate_s: float = 0
+    """The time to spend on finding the first wrong node."""
     hints: InputHints = field(default_factory=InputHints)
     tolerance: float | None = None
     timeout_s: float = DEFAULT_TIMEOUT_S
@@ -43,6 +68,9 @@ class Job:
             "target": self.target,
             "precision": self.precision,
             "engine": self.engine,
+            "series_batch": self.batch or 1,
+            "batch": self.batch,
+            "tags": self.model.tags,
             "rules_version": RULES_VERSION,
         }
         return (DetailedResult if self.detailed else Result)(**(known | fields))
@@ -79,6 +107,22 @@ class Job:
             "skip_passes": frozenset(stored["skip_passes"]),
         }
         return cls(**{**stored, **decoded})
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedJob(Job):
+    """A job of `farm check`. Its own `tree` is the candidate."""
+
+    base: Tree
+    budget_s: float
+    """For timed calls, on both sides together."""
+    threshold: float
+    force_timing: bool
+
+    def side(self, tree: Tree | None) -> Job:
+        """The job for a verdict on one side. Timing and locating come later, where needed."""
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(Job)}
+        return dataclasses.replace(Job(**fields), tree=tree, timed=False, locate_s=0)
 
 
 def _tuples(lists: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import model_zoo
+from farm.jobs.trees import Tree
 from farm.results import Stage, Status
 
 
@@ -25,6 +26,8 @@ class Share:
 class Describe:
     engine: str
     target: str
+    trees: tuple[Tree, ...] = ()
+    """Where the engine is imported from. The first in which it works gives the answer."""
 
 
 @dataclass(frozen=True)

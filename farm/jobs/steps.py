@@ -6,19 +6,38 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import model_zoo
 from farm import verdicts
 from farm.engines import Compiled, Device, Refusal, Request, load_engine
+from farm.jobs import tasks
 from farm.jobs.calls import make_calls
 from farm.jobs.job import Job
+from farm.jobs.profiles import profile
 from farm.jobs.watch import Report, peak_bytes
 from farm.results import Category, Stage, Status
 
 # A call is slow, and is repeated only once, if the time limit allows fewer than this many.
 _AFFORDABLE_CALLS = 20
+
+
+def expectation_of(
+    job: Job,
+    model: model_zoo.Model,
+    zoo: model_zoo.Settings,
+    threads: int | None = None,
+    minimal: bool = False,
+) -> verdicts.Expectation:
+    """A job with a batch size runs at the shapes that the model is usually timed at, but for it."""
+    usual = verdicts.expect(model, zoo, job.hints, threads=threads, minimal=minimal)
+    shapes = usual.shapes[0]
+    if job.batch is None or (wanted := model_zoo.with_batch(model, shapes, job.batch)) == shapes:
+        return usual
+    hints = replace(job.hints, shapes=[wanted])
+    return verdicts.expect(model, zoo, hints, threads=threads, minimal=minimal)
 
 
 @dataclass(frozen=True)
@@ -34,17 +53,24 @@ class Steps:
         with failures_reported(report):
             model_zoo.pull(self.job.model, self.zoo)
 
+    def inspect(self, report: Report) -> None:
+        with failures_reported(report), self.model() as model:
+            report(fixed_batch=not model_zoo.open_batch_axes(model))
+
     def reference(self, report: Report) -> None:
         """Fills the cache, so that the reference's time, memory and crashes are not the job's."""
-        with failures_reported(report), self._model() as model:
-            minimal = replace(self, minimal_reference=True)._expect(model)
+        with failures_reported(report), self.model() as model:
+            minimal = replace(self, minimal_reference=True).expect(model)
             report(reference=minimal.reference)  # The job can go on even if the rest fails.
-            verdicts.noise_floor(self._expect(model), self.job.precision)
+            verdicts.noise_floor(expectation := self.expect(model), self.job.precision)
+            if dataset := self._dataset(expectation):
+                tasks.reference_classes(dataset, expectation)
 
     def measure(self, report: Report, no_reference: str | None) -> None:
-        with failures_reported(report), self._model() as model:
-            report(model_sha256=model.sha256, stage=Stage.PARSE)
-            compiled = self._compile(model, report)
+        with failures_reported(report), self.model() as model:
+            exporter = model.skeleton.producer_name or None
+            report(model_sha256=model.sha256, exporter=exporter, stage=Stage.PARSE)
+            compiled = self.compile(model, report)
             if not self.device.runnable:
                 report(status=Status.COMPILED, stage=None, **_peak_memory())
             elif no_reference is None:
@@ -58,23 +84,23 @@ class Steps:
                 raise verdicts.NoReference(no_reference)
 
     @contextmanager
-    def _model(self) -> Iterator[model_zoo.Model]:
+    def model(self) -> Iterator[model_zoo.Model]:
         with (
             model_zoo.fetch(self.job.model, self.zoo) as model,
             verdicts.unchanged(model, self.zoo),
         ):
             yield model
 
-    def _expect(self, model: model_zoo.Model) -> verdicts.Expectation:
-        return verdicts.expect(
-            model, self.zoo, self.job.hints, threads=self.cores, minimal=self.minimal_reference
-        )
+    def expect(self, model: model_zoo.Model) -> verdicts.Expectation:
+        return expectation_of(self.job, model, self.zoo, self.cores, self.minimal_reference)
 
-    def _compile(self, model: model_zoo.Model, report: Report) -> Compiled:
-        job = self.job
+    def compile(self, model: model_zoo.Model, report: Report) -> Compiled:
+        job, path = self.job, model.path.absolute()
+        if job.tree is not None:
+            job.tree.enter(job.engine)
         engine = load_engine(job.engine)
         request = Request(
-            path=model.path,
+            path=path,
             target=self.device.target,
             precision=job.precision,
             shapes=model_zoo.pinned_shapes(model, job.hints),
@@ -83,6 +109,8 @@ class Steps:
             skip_passes=job.skip_passes,
             verify_passes=job.verify_passes,
             on_stage=lambda stage: report(stage=stage),
+            outputs=model.output_names,
+            options=job.engine_options,
         )
         start = perf_counter()
         compiled = engine.compile(request)
@@ -92,23 +120,40 @@ class Steps:
 
     def _check(self, model: model_zoo.Model, compiled: Compiled, report: Report) -> None:
         report(stage=Stage.VERIFY)
-        job, expectation = self.job, self._expect(model)
+        job, expectation = self.job, self.expect(model)
         shapes = expectation.shapes
         report(stage=Stage.RUN, shapes=shapes[0], checked_shapes=shapes)
+        batch = model_zoo.batch_of(model, shapes[0])
+        report(batch=batch, fixed_batch=not model_zoo.open_batch_axes(model))
 
         timed = job.timed and not self.device.simulated
         slow_s = job.timeout_s / _AFFORDABLE_CALLS
         calls = make_calls(compiled, expectation.cases, timed=timed, slow_s=slow_s)
         if samples := tuple(calls.samples_ms):
-            report(latency_ms=round(statistics.median(samples), 9), latency_samples_ms=samples)
+            latency_ms = round(statistics.median(samples), 9)
+            throughput = float(f"{batch * 1e3 / latency_ms:.6g}") if latency_ms else None
+            report(latency_ms=latency_ms, latency_samples_ms=samples, throughput=throughput)
 
-        report(stage=Stage.VERIFY, **compiled.facts(), **_peak_memory())
+        report(**compiled.facts(), **_peak_memory())
+        if len(samples) > 1:
+            report(kernel_times=profile(compiled, compiled.place(expectation.cases[0].feed)))
+        if dataset := self._dataset(expectation):
+            reference = tasks.reference_classes(dataset, expectation)
+            report(**tasks.score(dataset, lambda feed: compiled.run(feed)[0], reference))
+
+        report(stage=Stage.VERIFY)
         verdict = verdicts.judge(
             expectation, calls.first, job.precision, job.tolerance, calls.later
         )
         report(**verdict.as_fields())
         if job.detailed:
             report(checks=verdict.checks(expectation.cases))
+
+    def _dataset(self, expectation: verdicts.Expectation) -> tasks.Dataset | None:
+        if self.job.dataset is None:
+            return None
+        batch = model_zoo.batch_of(expectation.model, expectation.shapes[0])
+        return tasks.Dataset.load(Path(self.job.dataset), expectation.model, batch)
 
 
 def _peak_memory() -> dict[str, int]:

@@ -45,7 +45,7 @@ class Dataset:
         if labels.ndim == 2 and labels.shape[1] == 1:
             labels = labels[:, 0]
         if labels.ndim != 1 or not labels.size or labels.dtype.kind not in "iu":
-            raise HintError(f"{path.name} needs an array {_LABELS!r}, with an integer for each item")
+            raise HintError(f"{path.name} needs an array {_LABELS!r}, of one integer an item")
         ports = model.required_inputs
         if len(ports) == len(arrays) == 1:
             arrays = {ports[0].name: arrays.popitem()[1]}
@@ -66,7 +66,7 @@ class Dataset:
         return cls(sha256, labels, inputs, batch)
 
     def rank(self, classify: Classifier) -> tuple[Array, int | None]:
-        """Each item's five best classes, and how many classes there are if the output has scores."""
+        """Each item's five best classes, and the number of classes if the output has scores."""
         ranks, classes = [], None
         for feed in self._feeds():
             output = np.asarray(classify(feed))

@@ -1,5 +1,6 @@
 """What the store holds beside results."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -38,3 +39,8 @@ class Run:
     heartbeat: datetime | None = None
     host: str | None = None
     pid: int | None = None
+
+    @property
+    def engine_folders(self) -> list[str]:
+        """Where it found the user's engines."""
+        return [*filter(None, self.options.get("engine_folder", "").split(os.pathsep))]

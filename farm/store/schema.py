@@ -114,6 +114,8 @@ results = sa.Table(
     sa.Column("top5", sa.Double),
     sa.Column("agreement", sa.Double),
     sa.Column("dataset_sha256", sa.Text),
+    sa.Column("exporter", sa.Text),
+    sa.Column("tags", Json),
     sa.UniqueConstraint("run_id", *SERIES, name="results_series"),
     sa.Index("results_model", "model", "run_id"),
 )

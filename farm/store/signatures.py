@@ -10,7 +10,9 @@ from reports.signatures import signature_key
 # Not the tables of `schema`, which may have columns that an old database does not have yet.
 _FAILURE = ("model", "status", "stage", "category", "message")
 _results = sa.table(
-    "results", *map(sa.column, ("id", "signature", *_FAILURE)), sa.column("blockers", sa.JSON)
+    "results",
+    *map(sa.column, ("id", "signature", "operator", *_FAILURE)),
+    sa.column("blockers", sa.JSON),
 )
 _known = sa.table(
     "known_failures", *map(sa.column, ("signature", "since", "url", "note", "expires"))
@@ -25,7 +27,8 @@ def update_signatures(connection: sa.Connection) -> None:
     changed: list[dict[str, object]] = []
     renamings: set[tuple[str, str]] = set()
     for row in connection.execute(sa.select(_results).where(_results.c.signature.is_not(None))):
-        key = signature_key(*(getattr(row, name) for name in (*_FAILURE, "blockers"))) or ""
+        failure = (getattr(row, name) for name in (*_FAILURE, "blockers", "operator"))
+        key = signature_key(*failure) or ""
         renamings.add((row.signature, key))
         if key != row.signature:
             changed.append({"changed_id": row.id, "key": key})

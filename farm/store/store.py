@@ -144,6 +144,25 @@ class Store:
                 counts[name][Status(status)] = count
         return counts
 
+    def source_of(self, model: str) -> str | None:
+        """Where the model of this name came from when it last ran."""
+        query = (
+            sa.select(results.c.source)
+            .select_from(results.join(runs))
+            .where(results.c.model == storable(model), results.c.source.is_not(None))
+            .order_by(runs.c.started.desc())
+        )
+        with self._database.reading() as connection:
+            source: str | None = connection.scalar(query.limit(1))
+        return source
+
+    def fixed_batches(self, run: str) -> dict[str, int]:
+        """The models of a run that allow only one batch size, with that size."""
+        query = sa.select(results.c.model, results.c.batch).order_by(results.c.model)
+        query = query.where(results.c.run_id == _id_of(run), results.c.fixed_batch)
+        with self._database.reading() as connection:
+            return dict(connection.execute(query).all())
+
     def start_run(self, run: Run, jobs: Iterable[Mapping[str, Any]]) -> None:
         """Record a run with its jobs, which are numbered from 0."""
         try:
@@ -337,7 +356,7 @@ def _insert_results(connection: sa.Connection, run_id: int, new: Sequence[Result
 
 
 def _signature(row: Mapping[str, Any]) -> str | None:
-    told = (row.get(name) for name in ("stage", "category", "message", "blockers"))
+    told = (row.get(name) for name in ("stage", "category", "message", "blockers", "operator"))
     return signature_key(row["model"], row["status"], *told)
 
 

@@ -5,10 +5,12 @@ import importlib.util
 import re
 import shutil
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.engines import FOREIGN_TARGETS, ONNXRUNTIME
+from farm.config import Config
+from farm.engines import FOREIGN_TARGETS, ONNXRUNTIME, OPENVINO
 from farm.errors import UsageError
 from farm.provenance import DISTRIBUTION, Revision, branch_of, revision_of
 from farm.results import OWN_ENGINE
@@ -49,16 +51,17 @@ class EngineCode:
                 compiler.check_target(target)
             except ValueError as error:
                 raise UsageError(str(error)) from None
-        elif target not in FOREIGN_TARGETS:
-            choices = ", ".join(FOREIGN_TARGETS)
-            raise UsageError(f"unknown target {target!r}: {self.name} takes {choices}")
+            return
+        choices = ("auto", "cpu") if self.name == OPENVINO else FOREIGN_TARGETS
+        if target not in choices:
+            raise UsageError(f"unknown target {target!r}: {self.name} takes {', '.join(choices)}")
 
 
-def find_engine(given: str, also_in: str | None = None) -> EngineCode:
+def find_engine(given: str, also_in: Sequence[str] = ()) -> EngineCode:
     """From a name, `MODULE[:NAME]` or `FILE.py`. Nothing is imported: that could crash."""
     if given == OWN_ENGINE:
         return EngineCode(given, _ROOT / "compiler")
-    folders = [*filter(None, [also_in]), *sys.path, str(Path.cwd())]
+    folders = [*also_in, *sys.path, str(Path.cwd())]
     name = given
     if match := re.fullmatch(r"(.*)\.py(:\w+)?", given):
         file = Path(match[1]).expanduser().absolute()
@@ -70,18 +73,34 @@ def find_engine(given: str, also_in: str | None = None) -> EngineCode:
             spec = importlib.util.find_spec(top)  # An editable install has a finder of its own.
         if spec and (places := [*(spec.submodule_search_locations or ()), spec.origin])[0]:
             return EngineCode(name, Path(str(places[0])).absolute())
+    if given == OPENVINO:
+        raise UsageError("OpenVINO is not installed: pip install --no-deps openvino")
     raise UsageError(
-        f"cannot find the engine {given!r}: give {OWN_ENGINE}, {ONNXRUNTIME}, or a module or "
-        "Python file with the onnx.backend interface"
+        f"cannot find the engine {given!r}: give {OWN_ENGINE}, {ONNXRUNTIME}, {OPENVINO}, or a "
+        "module or Python file with prepare(model, device) or compile(request)"
     )
 
 
-def shipment(engine: EngineCode, folder: Path) -> list[Path]:
+def find_engines(config: Config, also_in: Sequence[str] = ()) -> tuple[Config, list[EngineCode]]:
+    """The engines, and the configuration with their names and a target that all of them take."""
+    engines = [*dict.fromkeys(find_engine(given, also_in) for given in config.engine)]
+    names = tuple(engine.name for engine in engines)
+    if len(set(names)) < len(names):
+        raise UsageError("two engines have the same name, so their rows could not be told apart")
+    if config.engine_option and set(names) <= {OWN_ENGINE, ONNXRUNTIME}:
+        raise UsageError(f"the engine {names[0]} takes no --engine-option")
+    # For any engine but our own, `auto` is the CPU.
+    target = "cpu" if len(engines) > 1 and config.target == "auto" else config.target
+    for engine in engines:
+        engine.check_target(target)
+    return replace(config, engine=names, target=target), engines
+
+
+def shipment(engines: Sequence[EngineCode], folder: Path) -> list[Path]:
     """A copy in `folder`, laid out as the wheel is, of what every node must run."""
     litter = shutil.ignore_patterns("__pycache__", ".*")
     copies = [shutil.copytree(_ROOT / name, folder / name, ignore=litter) for name in _PACKAGES]
     if not (folder / "compiler" / "kernels").exists() and (_ROOT / "kernels").is_dir():
         shutil.copytree(_ROOT / "kernels", folder / "compiler" / "kernels", ignore=litter)
-    if engine.is_users and engine.location.name not in _PACKAGES:
-        copies.append(engine.location)
-    return copies
+    users = (e.location for e in engines if e.is_users and e.location.name not in _PACKAGES)
+    return [*copies, *dict.fromkeys(users)]

@@ -11,11 +11,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import model_zoo
 from farm import provenance
@@ -28,13 +29,13 @@ from farm.sweep.plan import zoo_settings
 from farm.text import one_line
 
 # Ctrl-C reaches parent and child, and `kill` only the parent. So the child heeds only this one.
-_STOP = signal.SIGUSR1
+STOP = signal.SIGUSR1
 
 
 def start_run(
     store: Store,
     config: Config,
-    engine: EngineCode,
+    engines: Sequence[EngineCode],
     jobs: Sequence[Job],
     *,
     name: str | None = None,
@@ -42,19 +43,21 @@ def start_run(
     branch: str | None = None,
     rerun_of: Run | None = None,
 ) -> Run:
-    """Run the jobs as a new run. A rerun is of the same branch as the run that it repeats."""
+    """Run the jobs as a new run, of the first engine's commit.
+
+    A rerun is of the same branch as the run that it repeats.
+    """
+    engine = engines[0]
     if name is not None and (not name or name != one_line(name, 200)):
         raise UsageError("a run's name is one line of at most 200 characters")
     if name in {run.name for run in store.runs()}:
         raise UsageError(f"there is a run {name!r} already: add --resume, or give another name")
     revision = provenance.Revision(commit) if commit else engine.revision()
-    options = {
-        key: str(value.absolute()) if isinstance(value, Path) else value
-        for key, value in vars(config).items()
-        if key != "db"  # It may hold a password.
-    }
-    if engine.is_users:
-        options["engine_folder"] = str(engine.location.parent)
+    options = _as_json(vars(config))
+    del options["db"]  # It may hold a password.
+    options["engine"] = config.engine[0] if len(config.engine) == 1 else config.engine
+    if folders := [str(each.location.parent) for each in engines if each.is_users]:
+        options["engine_folder"] = os.pathsep.join(folders)
     run = Run(
         name=name or "",
         started=datetime.now(UTC),
@@ -69,45 +72,28 @@ def start_run(
         host=socket.gethostname(),
         pid=os.getpid(),
     )
-    return drive(store, config, engine, run, dict(enumerate(jobs)), resumed=False)
+    return drive(store, config, engines, run, dict(enumerate(jobs)), resumed=False)
 
 
 def drive(
     store: Store,
     config: Config,
-    engine: EngineCode,
+    engines: Sequence[EngineCode],
     run: Run,
     jobs: Mapping[int, Job],
     *,
     resumed: bool,
 ) -> Run:
     """Returns the run, under the name that it was stored with, once every job has a result."""
-    if config.address is None:
-        _check_cache(config)
-    context = multiprocessing.get_context("fork")
-    news, telling = context.Pipe(duplex=False)
 
-    def child() -> None:
-        with _told(telling):
-            from farm.sweep.driver import Driver  # With it, Ray.
+    def sweep(tell: Callable[[object], None]) -> None:
+        from farm.sweep.driver import Driver  # With it, Ray.
 
-            Driver(store, config, engine, run, jobs).sweep(
-                resumed=resumed, stop=_STOP, on_start=telling.send
-            )
+        Driver(store, config, engines, run, jobs).sweep(resumed=resumed, on_start=tell)
 
     store.close()  # A connection must not cross a fork.
-    process = context.Process(target=child)
-    process.start()
-    telling.close()
-    started: Run | None = None
-    ending: BaseException | None = FarmError("Ray stopped the sweep: its node or its head is gone")
-    with _forwarded(process) as asked_to_stop, suppress(EOFError):
-        while isinstance(message := news.recv(), Run):
-            started = message
-        ending = message
-    process.join()
-    if ending is not None and asked_to_stop.is_set():
-        ending = KeyboardInterrupt()
+    told, ending = in_child(config, sweep)
+    started: Run | None = next(iter(told), None)
     if started is None:
         raise ending or AssertionError("a sweep ends well only after it has started")
     if ending is None:
@@ -117,6 +103,41 @@ def drive(
         print(f"Interrupted; {resume}", file=sys.stderr)
         raise ending
     raise FarmError(f"{ending}; {resume}")
+
+
+def in_child(
+    config: Config, work: Callable[[Callable[[object], None]], None]
+) -> tuple[list[Any], BaseException | None]:
+    """What `work`, which may use Ray, passed to its argument, and why it stopped if it did."""
+    if config.address is None:
+        _check_cache(config)
+    context = multiprocessing.get_context("fork")
+    news, telling = context.Pipe(duplex=False)
+
+    def child() -> None:
+        with _told(telling):
+            work(telling.send)
+
+    process = context.Process(target=child)
+    process.start()
+    telling.close()
+    told = []
+    ending: BaseException | None = FarmError("Ray stopped the sweep: its node or its head is gone")
+    with _forwarded(process) as asked_to_stop, suppress(EOFError):
+        while not isinstance(message := news.recv(), BaseException | None):
+            told.append(message)
+        ending = message
+    process.join()
+    return told, KeyboardInterrupt() if ending is not None and asked_to_stop.is_set() else ending
+
+
+def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _as_json(value)
+        return str(value.absolute()) if isinstance(value, Path) else value
+
+    return {key: plain(value) for key, value in settings.items()}
 
 
 def _check_cache(config: Config) -> None:
@@ -138,7 +159,7 @@ def _told(parent: Connection) -> Iterator[None]:
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    signal.signal(_STOP, signal.default_int_handler)
+    signal.signal(STOP, signal.default_int_handler)
     for number in _stopping_signals():
         signal.signal(number, lambda *_: None)
     try:
@@ -161,7 +182,7 @@ def _forwarded(child: "multiprocessing.process.BaseProcess") -> Iterator[threadi
 
     def forward(*_: object) -> None:
         assert child.pid is not None
-        os.kill(child.pid, signal.SIGKILL if asked.is_set() else _STOP)
+        os.kill(child.pid, signal.SIGKILL if asked.is_set() else STOP)
         asked.set()
 
     before = {number: signal.signal(number, forward) for number in _stopping_signals()}

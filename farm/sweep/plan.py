@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
 import model_zoo
 from farm.config import Config
@@ -11,8 +14,8 @@ from farm.files import strip_weights
 from farm.jobs import Job
 from farm.results import Status
 
-History = Mapping[tuple[str, str], tuple[Status, float]]
-"""By model and precision, the last status and duration."""
+History = Mapping[tuple[str, str, str, int], tuple[Status, float]]
+"""By model, precision, engine and batch, the last status and duration."""
 
 # Only to rank a model that has never run among those that have.
 _BYTES_PER_SECOND = 20e6
@@ -56,13 +59,19 @@ def select_models(config: Config) -> list[model_zoo.ModelRef]:
     return chosen
 
 
-def make_job(config: Config, model: model_zoo.ModelRef, precision: str) -> Job:
+def make_job(
+    config: Config, model: model_zoo.ModelRef, precision: str, engine: str, batch: int | None = None
+) -> Job:
     settings = config.model(model.name)
     return Job(
         model=model,
         target=config.target,
         precision=precision,
-        engine=config.engine,
+        engine=engine,
+        engine_options=config.engine_option,
+        batch=batch,
+        dataset=str(settings.dataset.absolute()) if settings.dataset else None,
+        locate_s=config.locate_timeout,
         hints=model_zoo.InputHints(
             shapes=settings.shapes, values=settings.values, ranges=settings.ranges
         ),
@@ -74,15 +83,23 @@ def make_job(config: Config, model: model_zoo.ModelRef, precision: str) -> Job:
 
 def plan_jobs(config: Config, models: Sequence[model_zoo.ModelRef], history: History) -> list[Job]:
     """Long models first, so that none is left to run alone at the end; a model's jobs together."""
-    jobs = [
-        make_job(config, model, precision)
-        for model in models
-        for precision in config.precision
-        if _wanted(history.get((model.name, precision)), config.last_status)
-    ]
+
+    def last(job: Job) -> tuple[Status, float] | None:
+        return history.get((job.model.name, job.precision, job.engine, job.batch or 1))
+
+    batches: Sequence[int | None] = sorted(config.batch) or [None]
+    every = (
+        replace(make_job(config, *setup, batch), first_batch=batch == batches[0])
+        for setup in product(models, config.precision, config.engine)
+        for batch in batches
+    )
+    jobs = [job for job in every if _wanted(last(job), config.last_status)]
+    for dataset in {job.dataset for job in jobs if job.dataset}:
+        if not Path(dataset).is_file():
+            raise UsageError(f"the dataset {dataset} is not a file")
     seconds: defaultdict[str, float] = defaultdict(float)
     for job in jobs:
-        _, took = history.get((job.model.name, job.precision), (None, 0.0))
+        _, took = last(job) or (None, 0.0)
         seconds[job.model.name] += took or job.model.size / _BYTES_PER_SECOND
     return sorted(jobs, key=lambda job: -seconds[job.model.name])
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 import psutil
 
+from farm.jobs.job import Duplicate
 from farm.results import Result
 from farm.store import Run, RunState, Store
 from farm.store.database import Unavailable
@@ -40,7 +41,11 @@ class Recorder:
             return False
         try:
             while self._backlog:
-                self._store.finish_job(self._run, *self._backlog[0])
+                number, result = self._backlog[0]
+                if isinstance(result, Duplicate):
+                    self._store.drop_job(self._run, number)
+                else:
+                    self._store.finish_job(self._run, number, result)
                 self._backlog.popleft()
             if now >= self._beat_at or self._state is not RunState.RUNNING:
                 self._store.mark(self._run, self._state)

@@ -54,9 +54,9 @@ def changes_json(report: Report) -> dict[str, list[Json]]:
 def _findings(report: Report) -> dict[str, list[Json]]:
     return {
         **changes_json(report),
-        "new": list(map(_notice_json, report.new)),
-        "missing": list(map(_notice_json, report.missing)),
-        "flaky": list(map(_notice_json, report.flaky)),
+        "new": list(map(notice_json, report.new)),
+        "missing": list(map(notice_json, report.missing)),
+        "flaky": list(map(notice_json, report.flaky)),
     }
 
 
@@ -84,6 +84,7 @@ def change_json(change: Change) -> Json:
         "environment": [vars(each) for each in change.environment],
         "code_changed": change.code_changed,
         "rules_versions": change.rules and list(change.rules),
+        "kernels": [vars(each) for each in change.kernels],
     }
 
 
@@ -95,7 +96,7 @@ def _cause_json(cause: CommonCause) -> Json:
     }
 
 
-def _notice_json(notice: Notice) -> Json:
+def notice_json(notice: Notice) -> Json:
     return {**vars(notice.series), "status": notice.status, "detail": notice.detail}
 
 
@@ -116,6 +117,8 @@ def group_json(group: Group) -> Json:
         "last_seen": group.last_seen.started.isoformat(),
         "last_run": group.last_seen.name,
         "example": group.cause.example,
+        "operator": group.operator,
+        "log": group.log,
         "reproduce": group.reproduce,
         "known": group.known and known_json(group.known),
         "expected": dict(group.expected),

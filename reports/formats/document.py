@@ -22,6 +22,10 @@ class Prose(str):
     """A sentence of the farm's own, whose backticks mark code. In other text they are literal."""
 
 
+class Link(str):
+    """An address that a user has given, which a format may make clickable."""
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
@@ -33,6 +37,8 @@ class Section:
     """A shell command, which every format leaves ready to copy."""
     subjects: Sequence[Any] = ()
     """The findings that the rows describe, for a format that links to them. None is left out."""
+    log: str | None = None
+    """What a job printed, line by line as it stands."""
 
 
 def printable(text: str) -> str:
@@ -43,6 +49,12 @@ def printable(text: str) -> str:
 def one_line(text: str, width: int | None = None) -> str:
     line = printable(" ".join(text.split()))
     return line if width is None or len(line) <= width else line[: width - 3] + "..."
+
+
+def last_lines(log: str | None, count: int = 15) -> str | None:
+    lines = (log or "").splitlines()
+    left_out = [f"[{len(lines) - count} lines left out]"] * (len(lines) > count)
+    return "\n".join([*left_out, *lines[-count:]]) or None
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

@@ -49,6 +49,8 @@ def render(report: Report) -> str:
                 case, "error" if job in loud and row["failed"] else "skipped"
             )
             _describe(outcome, f"{row['status']}: {headline(text)}", text)
+        if log := row.get("log"):
+            ElementTree.SubElement(case, "system-err").text = printable(log)
     # A regression of another branch, or of a run dated in the future, has no current result.
     for job, changes in regressions.items():
         _add_failure(add_case(job, 0), changes)

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from reports.formats.document import Prose, Section, one_line, printable
+from reports.formats.document import Link, Prose, Section, one_line, printable
 
 LIMIT = 60_000
 """Bytes. GitHub takes 65,536 characters, and whoever posts the comment may add a few."""
@@ -41,6 +41,12 @@ def escape(text: str) -> str:
     return _LINKED.sub(r"\g<0>&#8203;", text)
 
 
+def _cell(text: str) -> str:
+    """A cell that is only a web address stays a link."""
+    is_link = isinstance(text, Link) and re.fullmatch(r"https?://[\w.~:/?#@&+,;=%-]+", text)
+    return f"<{text}>" if is_link else escape(text)
+
+
 def _paragraph(text: str) -> str:
     if not isinstance(text, Prose):
         return escape(text)
@@ -48,10 +54,10 @@ def _paragraph(text: str) -> str:
     return "".join(part if index % 2 else escape(part) for index, part in enumerate(parts))
 
 
-def _code_block(command: str) -> str:
+def _code_block(command: str, language: str = "sh") -> str:
     """Its fence is longer than any run of backticks inside it, so nothing can close it early."""
     fence = "`" * max([2, *map(len, re.findall("`+", command))]) + "`"
-    return f"{fence}sh\n{printable(command)}\n{fence}"
+    return f"{fence}{language}\n{printable(command)}\n{fence}"
 
 
 def _render(sections: Sequence[Section], most: int) -> str:
@@ -61,10 +67,12 @@ def _render(sections: Sequence[Section], most: int) -> str:
         blocks += map(_paragraph, section.notes)
         if section.reproduce:
             blocks.append(_code_block(section.reproduce))
+        if section.log:
+            blocks.append(_code_block(section.log, "text"))
         if section.rows:
             rule = ["---"] * len(section.header)
             table = [section.header, rule, *section.rows[:most]]
-            blocks.append("\n".join(f"| {' | '.join(map(escape, row))} |" for row in table))
+            blocks.append("\n".join(f"| {' | '.join(map(_cell, row))} |" for row in table))
         if len(section.rows) > most:
             blocks.append(_more(len(section.rows) - most))
     return "\n\n".join(blocks) + "\n"

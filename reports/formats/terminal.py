@@ -23,6 +23,8 @@ def render(sections: Sequence[Section]) -> Text:
         command = [f"reproduce:  {section.reproduce}"] if section.reproduce else []
         notes = (printable(note).replace("\n", r"\n") for note in (*section.notes, *command))
         lines += [Text(f"  {note}") for note in notes]
+        log = (section.log or "").splitlines()
+        lines += [Text(f"  | {printable(line)}", "dim") for line in log]
         if section.rows:
             header, *rows = _aligned([section.header, *section.rows])
             lines += [Text(header, "dim"), Text("\n".join(rows))]

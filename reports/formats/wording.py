@@ -6,7 +6,8 @@ from itertools import groupby
 
 from reports.analysis import Report
 from reports.findings import Change, CommonCause, Notice, Run
-from reports.formats.document import Prose, Section, Tone, counted, one_line
+from reports.formats.document import Link, Prose, Section, Tone, counted, last_lines, one_line
+from reports.formats.kernels import kernel_sections
 from reports.metrics import HEADLINE, METRICS
 from reports.rows import Row, Series, records
 from reports.signatures import headline
@@ -43,6 +44,7 @@ def change_sections(report: Report, label: Labeller) -> list[Section]:
         _common_causes(report.common_causes),
         changes_section("Regressions", report.regressions, label, Tone.BAD),
         changes_section("Suspects", report.suspects, label, Tone.DOUBTFUL, [confirm]),
+        *kernel_sections([*report.regressions, *report.suspects], label),
         changes_section(
             "Changed with the rules", report.rule_changes, label, Tone.DOUBTFUL, [rules]
         ),
@@ -62,7 +64,7 @@ def _common_causes(causes: Sequence[CommonCause]) -> Section:
             what or "most jobs on one device shifted together",
             cause.run.name,
             ", ".join(f"{count:,} {effect}" for effect, count in effects.items() if count),
-            _some_of([change.series.model for change in cause.changes]),
+            some_of([change.series.model for change in cause.changes]),
         ]
 
     header = ["what changed", "first run", "changes", "models"]
@@ -70,7 +72,7 @@ def _common_causes(causes: Sequence[CommonCause]) -> Section:
     return Section(title, (), header, [*map(cells, causes)], Tone.DOUBTFUL)
 
 
-def _some_of(models: Sequence[str]) -> str:
+def some_of(models: Sequence[str]) -> str:
     distinct = list(dict.fromkeys(models))
     more = f" and {len(distinct) - _MOST_MODELS:,} more" if len(distinct) > _MOST_MODELS else ""
     return ", ".join(distinct[:_MOST_MODELS]) + more
@@ -119,9 +121,9 @@ def describe(change: Change) -> str:
         return f"{one_line(str(before), 60)} -> {one_line(str(after), 60)}"
     metric = METRICS[change.kind]
     text = f"{metric.format(before)} -> {metric.format(after)} {metric.unit}".rstrip()
-    return (
-        text if metric.scientific or metric.share or change.ratio is None else f"{text} ({change.ratio - 1:+.0%})"
-    )
+    if metric.scientific or metric.share or change.ratio is None:
+        return text
+    return f"{text} ({change.ratio - 1:+.0%})"
 
 
 def commit_range(change: Change) -> str:
@@ -252,7 +254,8 @@ def triage_sections(scope: str, groups: Sequence[Group], quiet: Sequence[Group])
     sections += [group_section(rank, group) for rank, group in enumerate(groups, 1)]
     if quiet:
         rows = [
-            [g.cause.signature, f"{len(g.models):,}", g.cause.category, _tracking(g)] for g in quiet
+            [g.cause.signature, f"{len(g.models):,}", g.cause.category, tracked_at(g)]
+            for g in quiet
         ]
         header = ["signature", "models", "category", "tracked at"]
         notes = [Prose("`--all` shows them in full.")]
@@ -260,10 +263,10 @@ def triage_sections(scope: str, groups: Sequence[Group], quiet: Sequence[Group])
     return sections
 
 
-def _tracking(group: Group) -> str:
+def tracked_at(group: Group) -> str:
     if group.known:
-        return group.known.url or "-"
-    return f"expected: {_some_of(list(group.expected.values()))}"
+        return Link(group.known.url) if group.known.url else group.known.note or "-"
+    return f"expected: {some_of(list(group.expected.values()))}" if group.expected else "-"
 
 
 def no_failures_section(scope: str, statuses: Counter[str]) -> Section:
@@ -283,16 +286,16 @@ def group_section(rank: int, group: Group) -> Section:
     facts = {
         "signature": cause.signature,
         "fails": f"{counted(len(group.jobs), 'job')}{new}; a fix unblocks {frees}",
-        "models": _some_of([job.model for job in (*group.new_jobs, *group.jobs)]),
+        "models": some_of([job.model for job in (*group.new_jobs, *group.jobs)]),
         "first seen": name_run(group.first_seen),
         "last seen": name_run(group.last_seen),
         "example": one_line(headline(cause.example), 500) or "-",
     }
     if group.expected:
-        facts["expected"] = _some_of([f"{model} ({why})" for model, why in group.expected.items()])
+        facts["expected"] = some_of([f"{model} ({why})" for model, why in group.expected.items()])
     if group.known:
         back = "" if group.quiet else "; but some of these jobs have worked since"
         facts["known"] = f"{group.known.url or group.known.note or 'yes'}{back}"
     notes = [f"{name + ':':<12}{value}" for name, value in facts.items()]
     title = f"{rank}. {cause.stage} / {cause.category}: {cause.pattern}"
-    return Section(title, notes, reproduce=group.reproduce)
+    return Section(title, notes, reproduce=group.reproduce, log=last_lines(group.log))

@@ -13,7 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-OPERATORS = {"Abs": np.abs, "Neg": np.negative, "Tanh": np.tanh, "Cast": lambda x: x}
+OPERATORS = {
+    "Abs": np.abs,
+    "Neg": np.negative,
+    "Tanh": np.tanh,
+    "Cast": np.copy,
+    "Identity": np.copy,
+}
 
 
 def segfault():

@@ -47,7 +47,7 @@ def test_only_the_paths_that_a_file_gives_are_relative_to_it(tmp_path):
     (path := tmp_path / "farm.toml").write_text('engine = "mine.py:Backend"\nsources = "@list"')
     config = load_config(path)
     assert (config.db, config.sources) == ("farm.db", (f"@{tmp_path}/list",))
-    assert config.engine == f"{tmp_path}/mine.py:Backend"
+    assert config.engine == (f"{tmp_path}/mine.py:Backend",)
     path.write_text('db = "sqlite:///night.db"')
     assert load_config(path).db == f"sqlite:///{tmp_path}/night.db"
 
@@ -88,7 +88,10 @@ def test_a_mistake_is_named(tmp_path, text, cause):
 def test_models_that_took_long_go_first_with_their_own_settings(tmp_path):
     sources = [str(write_model(tmp_path / f"{name}.onnx")) for name in "abc"]
     config = parse_config({"sources": sources, "models": {"b": {"tolerance": {"fp16": 0.5}}}})
-    history = {("b", "fp32"): (Status.PASS, 60.0), ("c", "fp16"): (Status.PASS, 5.0)}
+    history = {
+        ("b", "fp32", "compiler", 1): (Status.PASS, 60.0),
+        ("c", "fp16", "compiler", 1): (Status.PASS, 5.0),
+    }
     jobs = plan.plan_jobs(config, plan.select_models(config), history)
     assert "".join(job.model.name for job in jobs) == "bbccaa"
     assert [job.tolerance for job in jobs[:3]] == [None, 0.5, None]

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 import compiler
 import model_zoo
-from farm.jobs import Job, Supervisor, SupervisorLost, machine, server
+from farm.jobs import Job, Supervisor, SupervisorLost, endings, machine
 from farm.jobs.messages import Share
 from tests.environment import need
 from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
@@ -108,10 +108,10 @@ def test_a_failure_with_a_full_temporary_folder_is_not_the_engines_fault(monkeyp
     failure = {"status": "error", "category": "toolchain", "message": "ld returned 1 exit status"}
     room = SimpleNamespace(f_files=1000, f_favail=900, f_frsize=4096, f_bavail=1 << 20)
     monkeypatch.setattr(os, "statvfs", lambda _: room)
-    assert not server._disk_is_full(failure, "")
+    assert not endings.disk_is_full(failure, "")
     room.f_bavail = 2
-    assert server._disk_is_full(failure, "")
-    assert not server._disk_is_full(failure | {"category": "mismatch"}, "")
+    assert endings.disk_is_full(failure, "")
+    assert not endings.disk_is_full(failure | {"category": "mismatch"}, "")
 
 
 def test_megabytes_of_bad_text_keep_their_ends(run):

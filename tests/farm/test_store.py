@@ -193,7 +193,7 @@ def test_frames_are_chosen_by_time_run_model_and_failure(store):
     assert chosen(runs=[]) == []
     assert store.frame(COLUMNS)["started"].iloc[0] == NIGHT
     assert list(store.first_seen().values()) == [NIGHT]
-    assert store.latest("compiler", None)["b", "fp32"] == (Status.CRASH, 0.0)
+    assert store.latest(["compiler"], None)["b", "fp32", "compiler", 1] == (Status.CRASH, 0.0)
     assert store.run().name == "n2"
 
 

@@ -55,7 +55,9 @@ def _extend_results() -> None:
     with op.batch_alter_table("results") as table:
         table.add_column(sa.Column("series_batch", sa.Integer, nullable=False, server_default="1"))
         table.add_column(sa.Column("fixed_batch", sa.Boolean))
-        table.add_column(sa.Column("dataset_sha256", sa.Text))
+        table.add_column(sa.Column("tags", sa.JSON(none_as_null=True)))
+        for name in ("dataset_sha256", "exporter"):
+            table.add_column(sa.Column(name, sa.Text))
         for name in ("rules_version", "batch"):
             table.add_column(sa.Column(name, sa.Integer))
         for name in ("latency_min_ms", "throughput", "top1", "top5", "agreement"):

@@ -1,0 +1,1 @@
+"""`farm check`: the working tree beside a base commit."""
