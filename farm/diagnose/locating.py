@@ -4,24 +4,53 @@ A sweep runs this for each wrong answer and crash, so that triage can group them
 `farm verify --per-node` takes longer, and also says why the node is wrong.
 """
 
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import onnx
 from onnx import helper
 
+import model_zoo
 from farm.diagnose.cutting import ModelGraph, Submodel, Values
 from farm.diagnose.nodes import first_wrong_outputs
 from farm.diagnose.recording import load_graph, recordings
 from farm.diagnose.search import shortest
-from farm.diagnose.trials import Trials
-from farm.results import Status
+from farm.diagnose.trials import Trials, open_trials
+from farm.jobs import Job
+from farm.jobs.runner import JobRunner
+from farm.jobs.watch import Report
+from farm.results import Result, Stage, Status
+from reports.signatures import LOCATED
 
 _SHORT_PREFIX = 32
 """Nodes. A fault in a common operator shows this early, where trials cost little."""
 
 
-def first_wrong_node(trials: Trials, status: Status) -> onnx.NodeProto | None:
+def located(runner: JobRunner, job: Job, result: Result) -> Result:
+    """With the first wrong node of a wrong answer or a crash, if it is found in time."""
+    wrong = result.status in LOCATED and result.stage != Stage.FETCH
+    killed = result.signal in ("SIGKILL", "SIGTERM")
+    if not (wrong and job.locate_s and result.hardware != "unknown") or killed or result.operator:
+        return result
+
+    def inner(zoo: model_zoo.Settings) -> "nullcontext[JobRunner]":
+        return nullcontext(JobRunner(replace(runner.share, zoo=zoo, exclusive=False)))
+
+    def locate(report: Report) -> None:
+        with open_trials(job, runner.share.zoo, lambda _: None, inner) as trials:
+            if node := _first_wrong_node(trials, result.status):
+                report(place=(node.op_type, node.name or next(iter(node.output), None)))
+
+    with suppress(OSError), runner.lease(job) as limits:
+        fields = runner.watch(locate, replace(limits, seconds=job.locate_s), Stage.VERIFY)
+        if "place" in fields:
+            return replace(result, operator=fields["place"][0], node=fields["place"][1])
+    return result
+
+
+def _first_wrong_node(trials: Trials, status: Status) -> onnx.NodeProto | None:
     """None if no part of the model ends with `status`, or if any model at all does."""
     if trials.run_submodel(_identity()).status is status:
         return None

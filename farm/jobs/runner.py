@@ -9,8 +9,6 @@ from functools import partial
 from typing import Any
 
 import model_zoo
-from farm.diagnose.locating import first_wrong_node
-from farm.diagnose.trials import open_trials
 from farm.engines import Device, load_engine
 from farm.jobs import machine
 from farm.jobs.endings import abrupt_end, disk_is_full, node_failure
@@ -35,7 +33,7 @@ class JobRunner:
         on_progress: Callable[[Progress], None] = lambda _: None,
         on_fork: Callable[[], None] = lambda: None,
     ) -> None:
-        self._share = share
+        self.share = share
         self._on_progress = on_progress
         self._on_fork = on_fork
         self._cores = share.cores or len(machine.usable_cores())
@@ -60,53 +58,32 @@ class JobRunner:
             fields = node_failure(error) | {"stage": self._stage}
         if fields is None:
             return Duplicate(**vars(job.result(hardware=device.hardware, status=Status.COMPILED)))
-        result = job.result(
+        return job.result(
             target=device.target,
             hardware=device.hardware,
             toolchain=device.toolchain,
             driver=device.driver,
             host=socket.gethostname(),
             cores=self._cores,
+            duration_s=time.monotonic() - start,
             **fields,
         )
-        return replace(self.located(job, result), duration_s=time.monotonic() - start)
-
-    def located(self, job: Job, result: Result) -> Result:
-        """With the first wrong node of a wrong answer or a crash, if it is found in time."""
-        wrong = result.status in (Status.INACCURATE, Status.CRASH) and result.stage != Stage.FETCH
-        killed = result.signal in ("SIGKILL", "SIGTERM")
-        if not (wrong and job.locate_s) or killed or result.operator:
-            return result
-
-        def runner(zoo: model_zoo.Settings) -> "nullcontext[JobRunner]":
-            return nullcontext(JobRunner(replace(self._share, zoo=zoo, exclusive=False)))
-
-        def locate(report: Report) -> None:
-            with open_trials(job, self._share.zoo, lambda _: None, runner) as trials:
-                if node := first_wrong_node(trials, result.status):
-                    report(place=(node.op_type, node.name or next(iter(node.output), None)))
-
-        with suppress(OSError), self.lease(job) as limits:
-            fields = self.watch(locate, replace(limits, seconds=job.locate_s), Stage.VERIFY)
-            if "place" in fields:
-                return replace(result, operator=fields["place"][0], node=fields["place"][1])
-        return result
 
     def steps(self, job: Job) -> Steps:
         """For a job whose engine has a device here."""
         device = self._devices[job.engine, job.target, job.tree]
-        return Steps(job, self._share.zoo, device, self._cores)
+        return Steps(job, self.share.zoo, device, self._cores)
 
     @contextmanager
     def lease(self, job: Job) -> Iterator[Limits]:
         """Waits for cores and a GPU that no other job holds."""
         limits = Limits(seconds=job.timeout_s, memory_bytes=job.memory_bytes or self._memory_bytes)
-        if not self._share.exclusive:
+        if not self.share.exclusive:
             yield limits
             return
         waiting = partial(self._on_progress, Progress(Stage.FETCH, waiting=True))
-        folder = self._share.zoo.cache_folder / "leases"
-        with machine.lease(folder, self._cores, self._share.gpu, waiting) as cores:
+        folder = self.share.zoo.cache_folder / "leases"
+        with machine.lease(folder, self._cores, self.share.gpu, waiting) as cores:
             yield replace(limits, cores=cores)
 
     def watch(self, work: Callable[[Report], None], limits: Limits, first: Stage) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class Supervisor:
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pu", "-m", "farm.jobs.server", str(theirs.fileno())],
+                [sys.executable, "-Pu", "-m", "farm.server", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

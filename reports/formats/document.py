@@ -55,18 +55,3 @@ def last_lines(log: str | None, count: int = 15) -> str | None:
     lines = (log or "").splitlines()
     left_out = [f"[{len(lines) - count} lines left out]"] * (len(lines) > count)
     return "\n".join([*left_out, *lines[-count:]]) or None
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def figure(value: float | None, unit: str = "") -> str:
-    """To three significant digits, with no exponent for large values."""
-    if value is None:
-        return "-"
-    return f"{value:,.0f}{unit}" if abs(value) >= 999.5 else f"{value:.3g}{unit}"
-
-
-def error_figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1e}" if value else "0"

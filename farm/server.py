@@ -10,9 +10,10 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from farm.diagnose.locating import located
 from farm.jobs.job import Job, PairedJob
 from farm.jobs.messages import Describe, Progress
-from farm.jobs.pairs import run_pair
+from farm.check.pairs import run_pair
 from farm.jobs.runner import JobRunner
 from farm.results import Stage
 
@@ -38,7 +39,7 @@ class Server:
                 case PairedJob():
                     self._owner.send(run_pair(self._runner, request))
                 case Job():
-                    self._owner.send(self._runner.run(request))
+                    self._owner.send(located(self._runner, request, self._runner.run(request)))
                 case Describe():
                     self._owner.send(self._runner.describe(request))
 

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from farm.jobs.endings import node_failure
-from farm.jobs.interleaving import time_round
+from farm.diagnose.locating import located
+from farm.check.interleaving import time_round
 from farm.jobs.job import Duplicate, PairedJob, PairedResult
 from farm.jobs.profiles import fastest
 from farm.jobs.runner import JobRunner
@@ -33,7 +34,7 @@ def run_pair(runner: JobRunner, job: PairedJob) -> Result:
         results = [replace(each, **new) for each, new in zip(results, changes, strict=True)]
     base, candidate = results
     if base.status.ok:
-        candidate = runner.located(replace(jobs[1], locate_s=job.locate_s), candidate)
+        candidate = located(runner, replace(jobs[1], locate_s=job.locate_s), candidate)
     return PairedResult(**vars(candidate), base=base, timing=timing)
 
 
