@@ -16,8 +16,8 @@ from farm.store import Store
 from farm.store.records import CLOCK_SKEW
 from reports.analysis import Report, analyse
 from reports.branches import Branches
+from reports.figures import counted
 from reports.findings import Change, Notice, Run
-from reports.formats.document import counted
 from reports.formats.tracking import Tracking
 from reports.known import KnownFailures
 from reports.rows import (

@@ -10,10 +10,10 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from farm.check.pairs import run_pair
 from farm.diagnose.locating import located
 from farm.jobs.job import Job, PairedJob
 from farm.jobs.messages import Describe, Progress
-from farm.check.pairs import run_pair
 from farm.jobs.runner import JobRunner
 from farm.results import Stage
 

@@ -9,8 +9,8 @@ import pandas as pd
 from reports.detection.confirmation import RUNS_TO_BE_SURE
 from reports.detection.shifts import SETTLED, Detector, Shift
 from reports.environment import code_changed, environment_changes
+from reports.figures import counted
 from reports.findings import Change, Confidence, Run
-from reports.formats.document import counted
 from reports.metrics import METRICS, Metric, Noise
 from reports.panels import Layout, lay_out
 from reports.rows import Row, Series, indexed

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from reports.formats.document import error_figure, figure
+from reports.figures import error_figure, figure
 
 
 class Kind(StrEnum):

@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from farm.jobs.endings import node_failure
-from farm.diagnose.locating import located
 from farm.check.interleaving import time_round
+from farm.diagnose.locating import located
+from farm.jobs.endings import node_failure
 from farm.jobs.job import Duplicate, PairedJob, PairedResult
 from farm.jobs.profiles import fastest
 from farm.jobs.runner import JobRunner

@@ -7,9 +7,9 @@ from pathlib import Path
 from farm.config import Config
 from farm.jobs.job import Duplicate, PairedJob, PairedResult
 from farm.results import Result
+from farm.sweep.child import in_child
 from farm.sweep.code import EngineCode
 from farm.sweep.display import Display
-from farm.sweep.launch import in_child
 from reports.check import Pair
 from reports.formats.check import summary_of
 

@@ -23,7 +23,7 @@ from farm.jobs import machine
 from farm.jobs.messages import Describe, Progress, Share, Unusable
 from farm.jobs.trees import Tree
 from farm.results import OWN_ENGINE, Category, Result, Stage, Status
-from reports.formats.document import counted
+from reports.figures import counted
 
 GPU_TARGETS = ("cuda", "hip")
 _CORES_PER_JOB = 4

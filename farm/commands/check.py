@@ -23,10 +23,10 @@ from farm.jobs.job import PairedJob
 from farm.sweep import plan
 from farm.sweep.code import find_engines
 from reports.check import Check, compare_pairs
+from reports.figures import counted
 from reports.findings import Run
 from reports.formats import markdown
 from reports.formats.check import check_json, check_sections
-from reports.formats.document import counted
 
 
 class Format(StrEnum):

@@ -9,8 +9,7 @@ from farm.commands import reporting
 from farm.commands.options import Database, open_store
 from farm.errors import UsageError
 from farm.history import History
-from reports import comparison
-from reports.formats import markdown
+from reports.formats import comparison, markdown
 from reports.formats.data import to_csv
 
 

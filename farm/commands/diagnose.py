@@ -32,7 +32,8 @@ from farm.results import OWN_ENGINE, Result, Status
 from farm.sweep import plan
 from farm.text import one_line
 from model_zoo.skeleton import read_skeleton
-from reports.formats.document import Section, counted, error_figure
+from reports.figures import counted, error_figure
+from reports.formats.document import Section
 from reports.metrics import Kind
 from reports.signatures import LOCATED, Cause, headline
 

@@ -12,7 +12,8 @@ from farm.jobs.job import DetailedResult
 from farm.verdicts import Reference
 from farm.verdicts.comparison import widened
 from model_zoo import Array, Model, format_size
-from reports.formats.document import Section, Tone, counted, error_figure, figure
+from reports.figures import counted, error_figure, figure
+from reports.formats.document import Section, Tone
 from reports.signatures import signature_key
 
 Facts = dict[str, Any]

@@ -9,7 +9,8 @@ from farm.commands.options import Format, TextOrJson, print_json
 from farm.commands.reporting import emit
 from farm.config import covers
 from farm.errors import UsageError
-from reports.formats.document import Section, counted
+from reports.figures import counted
+from reports.formats.document import Section
 
 
 def ops(

@@ -9,8 +9,8 @@ from farm.commands import reporting
 from farm.commands.options import Database, open_store
 from farm.errors import UsageError
 from farm.history import History
+from reports.figures import counted
 from reports.formats import page
-from reports.formats.document import counted
 from reports.rows import Filter
 
 

@@ -13,8 +13,9 @@ from farm.commands.options import Database, open_store
 from farm.errors import GateFailed, UsageError
 from farm.history import History
 from reports.analysis import CHANGE_LISTS, Report
+from reports.figures import counted
 from reports.formats import data, junit, markdown
-from reports.formats.document import Section, counted
+from reports.formats.document import Section
 from reports.formats.wording import report_sections
 from reports.metrics import Kind
 from reports.rows import Filter

@@ -18,8 +18,9 @@ from farm.store import Run, Store
 from farm.sweep import plan
 from farm.sweep.code import find_engine
 from farm.sweep.launch import start_run
+from reports.figures import counted
 from reports.findings import Change
-from reports.formats.document import Section, counted
+from reports.formats.document import Section
 from reports.formats.wording import batch_words, describe
 from reports.metrics import METRICS
 from reports.rows import FAMILY, WORKING, Row, Series

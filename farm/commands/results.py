@@ -21,8 +21,9 @@ from farm.store.queries import COLUMNS
 from farm.store.records import CLOCK_SKEW
 from farm.sweep.display import outcome
 from farm.text import one_line
+from reports.figures import counted
 from reports.formats.data import to_csv
-from reports.formats.document import Section, counted
+from reports.formats.document import Section
 from reports.rows import FAMILY, Filter
 
 

@@ -15,7 +15,8 @@ from farm.results import Status
 from farm.store import Run, RunState, Store
 from farm.sweep.display import tally
 from farm.sweep.recorder import state_now
-from reports.formats.document import Section, counted
+from reports.figures import counted
+from reports.formats.document import Section
 
 app = typer.Typer()
 

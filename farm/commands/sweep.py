@@ -22,7 +22,7 @@ from farm.sweep.display import outcome, setup, summary
 from farm.sweep.launch import drive, start_run
 from farm.sweep.recorder import state_now
 from farm.text import one_line
-from reports.formats.document import counted
+from reports.figures import counted
 
 # Where a run goes on may change when it is resumed. What it runs, and how, may not.
 _OF_THE_PLACE = (

@@ -19,7 +19,8 @@ from farm.errors import FarmError, UsageError
 from farm.sweep import plan
 from farm.text import one_line
 from model_zoo import format_size
-from reports.formats.document import Section, counted
+from reports.figures import counted
+from reports.formats.document import Section
 
 app = typer.Typer(help="List and download models, and prune the cache.", rich_markup_mode=None)
 

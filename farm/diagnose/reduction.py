@@ -10,7 +10,7 @@ from farm.diagnose.search import minimize
 from farm.diagnose.trials import Trials, shows
 from farm.errors import GateFailed
 from farm.results import Result
-from reports.formats.document import counted
+from reports.figures import counted
 from reports.signatures import Cause
 
 

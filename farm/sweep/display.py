@@ -13,7 +13,7 @@ from farm.jobs import Job
 from farm.jobs.job import Duplicate
 from farm.results import Result, Status
 from farm.text import one_line
-from reports.formats.document import counted, error_figure, figure
+from reports.figures import counted, error_figure, figure
 
 _WIDEST_NAME = 40
 _MOST_ACTIVE = 8

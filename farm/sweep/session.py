@@ -19,11 +19,11 @@ from farm.jobs import Job, Supervisor
 from farm.jobs.messages import Unusable
 from farm.jobs.trees import Tree
 from farm.results import Result
+from farm.sweep.child import STOP
 from farm.sweep.code import EngineCode, shipment
 from farm.sweep.display import Display
-from farm.sweep.launch import STOP
 from farm.sweep.plan import zoo_settings
-from reports.formats.document import counted
+from reports.figures import counted
 
 _QUEUEING_S = 30.0
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from reports.check import Check, Pair
+from reports.figures import counted, figure
 from reports.findings import Change
 from reports.formats.data import Json, change_json, notice_json, run_json
-from reports.formats.document import Prose, Section, Tone, counted, figure, last_lines, one_line
+from reports.formats.document import Prose, Section, Tone, last_lines, one_line
 from reports.formats.kernels import kernel_sections
 from reports.formats.wording import Labeller, describe, labeller, short_commit
 from reports.metrics import METRICS

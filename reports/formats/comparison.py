@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from reports.figures import counted, error_figure, figure
 from reports.formats.data import Json
-from reports.formats.document import Section, counted, error_figure, figure
+from reports.formats.document import Section
 from reports.metrics import HEADLINE
 from reports.rows import Row, records
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from reports.figures import figure
 from reports.findings import Change
-from reports.formats.document import Prose, Section, figure
+from reports.formats.document import Prose, Section
 from reports.kernels import KernelChange
 from reports.rows import Series
 

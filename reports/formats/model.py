@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from reports.analysis import Report
+from reports.figures import counted, figure
 from reports.findings import Run
 from reports.formats.data import Json, changes_json, group_json, run_json
-from reports.formats.document import Section, counted, figure, one_line
+from reports.formats.document import Section, one_line
 from reports.formats.wording import (
     RESULT_HEADER,
     batch_words,

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from reports.figures import counted
 from reports.findings import Run
 from reports.formats.data import Json, group_json
-from reports.formats.document import Prose, Section, counted, one_line
+from reports.formats.document import Prose, Section, one_line
 from reports.formats.wording import labeller, name_run, some_of, tracked_at
 from reports.rows import Row
 from reports.triage import Group, command_for

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from reports.analysis import Report
+from reports.figures import counted
 from reports.findings import Change, CommonCause, Notice, Run
-from reports.formats.document import Link, Prose, Section, Tone, counted, last_lines, one_line
+from reports.formats.document import Link, Prose, Section, Tone, last_lines, one_line
 from reports.formats.kernels import kernel_sections
 from reports.metrics import HEADLINE, METRICS
 from reports.rows import Row, Series, records

@@ -18,8 +18,9 @@ import pandas as pd
 from markupsafe import Markup
 
 from reports.analysis import Report
+from reports.figures import counted
 from reports.formats.data import Json
-from reports.formats.document import counted, one_line
+from reports.formats.document import one_line
 from reports.formats.page.content import Content
 from reports.formats.page.findings import shown_rows
 from reports.formats.repository import Repository
