@@ -80,8 +80,8 @@ class Im2col:
 class TensorMap:
     """A view of a buffer of 2-byte elements, from which TMA copies boxes to shared memory.
 
-    Axes start with the innermost, which is dense. A box is 128 bytes along it, and is written with
-    the 128-byte swizzle. Elements outside the view read as zero.
+    Axes start with the innermost, which is dense. A box is 32, 64 or 128 bytes along it, and is
+    written with the swizzle of that width. Elements outside the view read as zero.
     """
 
     buffer: int

@@ -157,6 +157,7 @@ class _Binder:
                 launch.blocks,
                 call.origins,
                 launch.wide,
+                tensor_maps=launch.tensor_maps,
             )
             for launch in launches
         ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from compiler.ir.dims import Dim
 from compiler.ir.types import Array, DType, Shape
-from compiler.plan import STATUS, Kernel, WideVariant
+from compiler.plan import STATUS, Kernel, TensorMap, WideVariant
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +59,4 @@ class RenderedLaunch:
     wide: WideVariant | None
     limited: tuple[Dim, ...]
     """Sizes that the kernel can hold only in 32 bits. See `LaunchSequence.limited`."""
+    tensor_maps: tuple[TensorMap, ...] = ()

@@ -40,13 +40,29 @@ class Mma:
     """The cost model's rate at which its operands come from shared memory."""
 
 
-# All these rates were fitted on an H100. The other cards have not been timed, and share them.
-_FMA = Mma("fma", MmaKind.SIMT, None, 1, 104, 81)
-_MMA_SYNC = Mma("mma.sync.m16n8k16", MmaKind.WARP, "float16", 16, 2700, 168)
-_WGMMA = Mma("wgmma.m64nNk16", MmaKind.WARPGROUP, "float16", 16, 6100, 114)
-_MFMA_F16 = replace(_MMA_SYNC, instruction="v_mfma_f32_16x16x16_f16")
-_MFMA_F32 = replace(_MMA_SYNC, instruction="v_mfma_f32_16x16x4_f32", operands="float32")
-_WMMA = replace(_MMA_SYNC, instruction="v_wmma_f32_16x16x16_f16")
+# These were fitted on an H200, as pairs: either rate alone says little about the hardware. NVIDIA's
+# other cards have not been timed, and share them.
+_FMA = Mma("fma", MmaKind.SIMT, None, 1, 119, 72)
+_MMA_SYNC = Mma("mma.sync.m16n8k16", MmaKind.WARP, "float16", 16, 839, 873)
+_WGMMA = Mma("wgmma.m64nNk16", MmaKind.WARPGROUP, "float16", 16, 29500, 85)
+
+
+@dataclass(frozen=True)
+class TmaPipeline:
+    """The cost model's rates for a main loop that TMA feeds. A row is one of a tile."""
+
+    products_per_cycle: int
+    shared_bytes_per_cycle: int
+    """At which wgmma reads its operands."""
+    step_latency: int
+    """The cycles that one K tile takes however small it is."""
+    load_latency: int
+    row_cycles: float
+    """For a multiprocessor to load a row."""
+    zero_row_cycles: float
+    """Added for a row that is not wholly inside the tensor."""
+    contended_bytes_per_cycle: int
+    """When every multiprocessor is loading, bytes take time at this rate as well."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +79,19 @@ class Architecture:
     multiprocessors: int = 1
     """Those of a typical card, which the choice of tiles tries to fill."""
     matrix_instructions: tuple[Mma, ...] = ()
+    fma: Mma = _FMA
+    """For the types that have no matrix instruction."""
+    has_async_copy: bool = False
+    """Whether threads can copy from global to shared memory without passing through registers."""
+    tma: TmaPipeline | None = None
+    """Present if the card has a tensor memory accelerator, and wgmma to multiply what it loads."""
+    dies: int = 1
+    """The chiplets to which blocks are dealt in turn, each with its own L2. AMD calls them XCDs."""
     resident_threads: int = 2048
     """The most threads that a multiprocessor holds at once."""
     registers: int = 65536
     """The 32-bit registers that those threads share."""
-    load_bytes_per_cycle: int = 90
+    load_bytes_per_cycle: int = 74
     """The cost model's rate at which a multiprocessor loads tiles from global memory."""
     vector_bytes: int = 16
     """The widest load; on a CPU, the width of a register."""
@@ -89,7 +113,8 @@ class Architecture:
 
     def mma_for(self, dtype: str) -> list[Mma]:
         """The matrix instructions for operands of that type, or else ordinary multiply-adds."""
-        return [each for each in self.matrix_instructions if each.operands == dtype] or [_FMA]
+        matching = [each for each in self.matrix_instructions if each.operands == dtype]
+        return matching or [self.fma]
 
     def mma_of(self, kind: MmaKind, dtype: str) -> Mma:
         return next(each for each in self.mma_for(dtype) if each.kind is kind)
@@ -108,23 +133,65 @@ def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
 def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
     header, shared_bytes = "arch/nvidia.h", shared_kib << 10
     return Architecture(
-        name, Vendor.NVIDIA, header, 32, shared_bytes, multiprocessors, (_MMA_SYNC,)
+        name,
+        Vendor.NVIDIA,
+        header,
+        32,
+        shared_bytes,
+        multiprocessors,
+        (_MMA_SYNC,),
+        has_async_copy=True,
     )
 
 
 def _hopper(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
     common = _nvidia(name, shared_kib, multiprocessors)
-    return replace(common, header="arch/hopper.h", matrix_instructions=(_MMA_SYNC, _WGMMA))
+    tma = TmaPipeline(2040, 142, 207, 560, 0.98, 1.5, 106)  # Fitted on an H200.
+    return replace(common, header="arch/hopper.h", matrix_instructions=(_MMA_SYNC, _WGMMA), tma=tma)
 
 
-def _cdna(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
-    mma = (_MFMA_F16, _MFMA_F32)
-    return Architecture(name, Vendor.AMD, "arch/cdna.h", 64, shared_kib << 10, multiprocessors, mma)
+# AMD's rates are its published peaks for one compute unit. A product is two of its FLOPs. The LDS
+# delivers 128 bytes a cycle, and the vector cache 64.
+_AMD_FMA = Mma("v_fma_f32", MmaKind.SIMT, None, 1, 64, 128)
 
 
-def _rdna(name: str, generation: int, multiprocessors: int) -> Architecture:
-    header, mma = f"arch/rdna{generation}.h", (_WMMA,) if generation >= 3 else ()
-    return Architecture(name, Vendor.AMD, header, 32, 64 << 10, multiprocessors, mma)
+def _cdna(name: str, generation: int, compute_units: int) -> Architecture:
+    """CDNA 4's doubled fp16 peak needs its own instruction, which the kernels do not use."""
+    f16_products = 1024 if generation >= 3 else 512
+    return Architecture(
+        name,
+        Vendor.AMD,
+        "arch/cdna.h",
+        warp_size=64,
+        shared_bytes=(160 if generation >= 4 else 64) << 10,
+        multiprocessors=compute_units,
+        matrix_instructions=(
+            Mma("v_mfma_f32_16x16x16_f16", MmaKind.WARP, "float16", 32, f16_products, 128),
+            Mma("v_mfma_f32_16x16x4_f32", MmaKind.WARP, "float32", 16, 128, 128),
+        ),
+        fma=_AMD_FMA,
+        dies=8 if generation >= 3 else 1,
+        registers=131072 if generation >= 2 else 65536,
+        load_bytes_per_cycle=64,
+    )
+
+
+def _rdna(name: str, generation: int, compute_units: int) -> Architecture:
+    # On RDNA 3 both halves of a wave read each operand, which halves the LDS's useful rate.
+    rates = {3: (256, 64), 4: (512, 128)}.get(generation)
+    wmma = [Mma("v_wmma_f32_16x16x16_f16", MmaKind.WARP, "float16", 16, *rates)] if rates else []
+    return Architecture(
+        name,
+        Vendor.AMD,
+        f"arch/rdna{generation}.h",
+        warp_size=32,
+        shared_bytes=64 << 10,
+        multiprocessors=compute_units,
+        matrix_instructions=tuple(wmma),
+        fma=_AMD_FMA,
+        resident_threads=1024,
+        load_bytes_per_cycle=64,
+    )
 
 
 GPUS = {
@@ -140,10 +207,10 @@ GPUS = {
         _nvidia("sm_110", 227, 20),
         _nvidia("sm_120", 99, 170),
         _nvidia("sm_121", 99, 48),
-        _cdna("gfx908", 64, 120),
-        _cdna("gfx90a", 64, 110),
-        _cdna("gfx942", 64, 304),
-        _cdna("gfx950", 160, 256),
+        _cdna("gfx908", 1, 120),
+        _cdna("gfx90a", 2, 110),
+        _cdna("gfx942", 3, 304),
+        _cdna("gfx950", 4, 256),
         _rdna("gfx1030", 2, 80),
         _rdna("gfx1031", 2, 40),
         _rdna("gfx1032", 2, 32),

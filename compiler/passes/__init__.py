@@ -14,6 +14,7 @@ from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
 from compiler.passes.expansion import expand_primitives
 from compiler.passes.explicit_casts import obey_explicit_casts
+from compiler.passes.gates import split_gated_products
 from compiler.passes.integers import shorten_integer_products
 from compiler.passes.loops import count_on_the_host, stack_what_loops_append
 from compiler.passes.packed_weights import widen_weights_in_kernels
@@ -38,6 +39,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     simplify_algebra,
     fold_into_weights,
     merge_sibling_matmuls,
+    split_gated_products,
     recognise_attention,
     fold_strides_into_channels,
     count_on_the_host,

@@ -17,10 +17,12 @@ from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
 from compiler.ir.gemm import is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import F32, I32, replaced
+from compiler.ir.types import F16, F32, I32, replaced
 from compiler.passes.rewriting import PassContext, Rewriter, downstream_of, rewrite
 
 _NARROWEST_GROUP = 16
+_TMA_CHANNELS = 16
+"""The fewest with which neighbouring taps can share a tile that TMA has loaded."""
 
 
 def align_contractions(graph: Graph, context: PassContext) -> Graph:
@@ -42,6 +44,8 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
             chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else 2 if x.dtype == I32 else 1
             if isinstance(op, p.Conv) and not context.gpu:
                 op, x = _pad_image(b, op, x)
+            if isinstance(op, p.Conv) and dtype == F16 and _gains_from_tma(op, w, context):
+                chunk = _TMA_CHANNELS
             if isinstance(op, p.MatMul):
                 x, w = pad_axis(b, x, -1, chunk), pad_axis(b, w, -2, chunk)
             else:
@@ -53,6 +57,13 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
 
 def _mixes_all_channels(op: Primitive) -> bool:
     return isinstance(op, p.MatMul) or (isinstance(op, p.Conv) and op.groups == 1)
+
+
+def _gains_from_tma(op: p.Conv, w: Value, context: PassContext) -> bool:
+    """Whether it is a first layer, whose few channels must be padded anyway, with taps to share."""
+    has_tma = context.architecture is not None and context.architecture.tma is not None
+    has_few = op.groups == 1 and dims.is_at_most(w.shape[1], 7) and dims.is_multiple(w.shape[0], 8)
+    return bool(has_tma and has_few and op.window.strides[-1] == 1 and op.window.size[-1] != 1)
 
 
 def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:

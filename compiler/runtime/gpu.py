@@ -61,8 +61,8 @@ class Gpu(Device):
             for name in each.kernels:
                 self._functions[name] = self.driver.function(module, name, shared_bytes[name])
 
-    def routine(self, launches: Sequence[Launch]) -> Routine:
-        return _GpuRoutine(self, launches, [self._functions[each.kernel.name] for each in launches])
+    def routine(self, launches: Sequence[Launch]) -> "GpuRoutine":
+        return GpuRoutine(self, launches, [self._functions[each.kernel.name] for each in launches])
 
     def allocate(self, size: int) -> Allocation:
         allocation = Allocation(self.driver.allocate(size), size)
@@ -124,7 +124,7 @@ def _close(driver: Driver, modules: Sequence[Handle], pinned: int) -> None:
         driver.close()
 
 
-class _GpuRoutine(Routine):
+class GpuRoutine(Routine):
     """The driver copies arguments as it launches, so all sets of words pass through one array."""
 
     def __init__(self, gpu: Gpu, launches: Sequence[Launch], functions: Sequence[Handle]) -> None:
@@ -195,7 +195,7 @@ class _GpuRoutine(Routine):
 class _Bound:
     """Launches one by one at first. A graph costs more than that to make, so it waits for reuse."""
 
-    def __init__(self, routine: _GpuRoutine, words: Words) -> None:
+    def __init__(self, routine: GpuRoutine, words: Words) -> None:
         self._routine = routine
         self._driver = routine.gpu.driver
         self._words = words

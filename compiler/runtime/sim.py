@@ -55,6 +55,24 @@ def sampling_blocks() -> Iterator[None]:
             _runtime().farm_sim_sample_blocks(False)
 
 
+class LdsCycles(ctypes.Structure):
+    """The cycles that an AMD card's LDS instructions need at best, and those lost beyond that."""
+
+    _fields_ = (("needed", ctypes.c_uint64), ("lost_to_conflicts", ctypes.c_uint64))
+
+
+@contextmanager
+def counting_bank_conflicts() -> Iterator[LdsCycles]:
+    """Counts the launches inside it, by the rules in `kernels/sim/runtime/banks.h`."""
+    cycles = LdsCycles()
+    with _LOCK:
+        _runtime().farm_sim_count_lds_cycles(ctypes.byref(cycles))
+        try:
+            yield cycles
+        finally:
+            _runtime().farm_sim_count_lds_cycles(None)
+
+
 @dataclass(frozen=True)
 class _Function:
     name: str
@@ -164,7 +182,8 @@ class SimDriver(Driver):
             "a size is not positive": min(sizes) > 0,
             "it is not aligned to 16 bytes": all(n % 16 == 0 for n in (address, *strides)),
             "a stride is out of range": all(0 <= stride < 2**40 for stride in strides),
-            "its box is out of range": tensor_map.box[0] == 64 and max(tensor_map.box) <= 256,
+            "its box is out of range": tensor_map.box[0] in (16, 32, 64)
+            and max(tensor_map.box) <= (1024 if tensor_map.im2col else 256),
             "a window's stride is over 8": all(stride <= 8 for stride in windows.strides),
             "a corner is out of range": all(
                 -_CORNER_LIMITS[len(sizes)] <= at < _CORNER_LIMITS[len(sizes)] for at in corners

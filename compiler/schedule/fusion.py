@@ -27,8 +27,8 @@ _MEMORYLESS = (*_SOURCES, *_POINTWISE, *p.VIEWS)
 _GATHERS = (p.Pad, p.Concat, p.Take)
 _READ_ONCE = (p.Reshape, p.Transpose, p.Slice, p.Pad, p.Concat, p.Scatter, p.Cumulative)
 _ANCHORS = (p.Contraction, p.WindowReduce)
-_CHEAP = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR}
-_CHEAP |= {Op.EQ, Op.LT, Op.LE, Op.SELECT, Op.FLOOR, Op.CEIL}
+CHEAP_OPS = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR}
+CHEAP_OPS |= {Op.EQ, Op.LT, Op.LE, Op.SELECT, Op.FLOOR, Op.CEIL}
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ class _Fuser:
         (value,), op = node.outputs, node.op
         if value in self.synthetic:
             return self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT * 4
-        simple = isinstance(op, p.Cast) or (isinstance(op, p.Elementwise) and op.op in _CHEAP)
+        simple = isinstance(op, p.Cast) or (isinstance(op, p.Elementwise) and op.op in CHEAP_OPS)
         loaded = {x for x in node.inputs if x not in self.synthetic}
         whole = {x for x in loaded if x.shape == value.shape}
         if whole and not any(access.repeats for access in accesses):

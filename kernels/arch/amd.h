@@ -16,8 +16,6 @@ DEVICE u32 shuffle_xor_word(u32 word, int mask) {
   return shuffle_word(word, thread_index() ^ mask);
 }
 
-template <class R> DEVICE R load(const void* address) { return *static_cast<const R*>(address); }
-
 // Halves of one column, from row `first` down, two to a register.
 template <int N, class At> DEVICE Words<N> load_column(At at, int first, int column) {
   Words<N> words;
@@ -35,10 +33,23 @@ FARM_DEVICE_DATA Words<4> zeros = {};
 
 #include "arch/wave.h"
 
+// Loads 16 bytes from `data + offset`, or gives zeros. It has no branch, so the compiler can issue
+// all the loads of a tile before it waits for the first. A tensor that IS_UNDER_2_GIB gets a buffer
+// load, which needs no 64-bit address arithmetic and gives zeros for an offset out of range.
+template <bool IS_UNDER_2_GIB, class T, class Offset>
+DEVICE isa::Words<4> load_chunk(const T* data, Offset offset, bool valid) {
+  constexpr u32 LIMIT = 1u << 31;
+  if (IS_UNDER_2_GIB)
+    return isa::buffer_load_b128(data, LIMIT, valid ? u32(offset) * u32(sizeof(T)) : LIMIT);
+  return *(valid ? reinterpret_cast<const isa::Words<4>*>(data + offset) : &isa::zeros);
+}
+
+DEVICE void store_chunk(void* shared, isa::Words<4> chunk) { isa::lds_write(shared, chunk); }
+
 // The copy goes through registers. Choosing an address, where a branch would skip the load, lets
 // the compiler issue all the loads of a tile before it waits for the first.
 DEVICE void copy16(void* shared, const void* global, bool valid) {
-  *static_cast<isa::Words<4>*>(shared) = isa::load<isa::Words<4>>(valid ? global : &isa::zeros);
+  *static_cast<isa::Words<4>*>(shared) = *static_cast<const isa::Words<4>*>(valid ? global : &isa::zeros);
 }
 DEVICE void copy_commit() {}
 template <int Pending> DEVICE void copy_wait() {}

@@ -9,6 +9,11 @@
 
 #define KERNEL(threads)                                                                            \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
+// The occupancy is stated in waves for each of four SIMDs. It is at least two, so that CDNA keeps
+// its accumulators in ordinary registers, where other instructions reach them without a copy.
+#define RESIDENT_KERNEL(threads, blocks)                                                           \
+  KERNEL(threads)                                                                                  \
+  __attribute__((amdgpu_waves_per_eu(threads * blocks < 8 * WAVE ? 2 : threads * blocks / WAVE / 4)))
 #define DEVICE __attribute__((always_inline)) inline
 #define DEVICE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
@@ -51,6 +56,18 @@ DEVICE void barrier() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+
+// A barrier that orders only LDS accesses, and so leaves loads from global memory in flight.
+DEVICE void shared_barrier() {
+#ifdef __GFX12__
+  asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory");
+#else
+  asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory");
+#endif
+}
+
+// The instruction scheduler moves nothing across this.
+DEVICE void scheduling_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 DEVICE void allow_next_kernel() {}
 DEVICE void await_previous_kernel() {}
@@ -97,6 +114,29 @@ template <int N> DEVICE Native<_Float16, 2 * N> native(Words<N> halves) {
 }
 template <int N> DEVICE Native<float, N> native(Floats<N> floats) {
   return __builtin_bit_cast(Native<float, N>, floats);
+}
+
+template <class R> DEVICE R lds_read(const void* address) { return *static_cast<const R*>(address); }
+template <class R> DEVICE void lds_write(void* address, R value) { *static_cast<R*>(address) = value; }
+
+// The clang of ROCm 6.3 has no builtin for this.
+Native<u32, 4> raw_buffer_load(Native<u32, 4> resource, u32 offset, u32 scalar_offset,
+                               u32 cache_policy) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
+
+// The 16 bytes at `offset` in a buffer of `size` bytes, or zeros if that is outside the buffer.
+// All lanes name the same buffer.
+DEVICE Words<4> buffer_load_b128(const void* buffer, u32 size, u32 offset) {
+  // The descriptor's last word: 32-bit data and, on RDNA, the bounds check of a raw buffer.
+#if defined(__GFX9__)
+  constexpr u32 FORMAT = 0x00020000;
+#elif defined(__GFX10__)
+  constexpr u32 FORMAT = 0x31014000;
+#else
+  constexpr u32 FORMAT = 0x31004000;
+#endif
+  u64 address = reinterpret_cast<u64>(buffer);
+  Native<u32, 4> resource = {u32(address), u32(address >> 32) & 0xffff, size, FORMAT};
+  return __builtin_bit_cast(Words<4>, raw_buffer_load(resource, offset, 0, 0));
 }
 
 #if defined(__GFX9__)

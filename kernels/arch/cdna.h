@@ -7,16 +7,16 @@ constexpr int WAVE = 64;
 
 namespace isa {
 
-// Each quarter of the wave holds four consecutive k of an operand, and four rows of the result.
-template <class Operand> struct Mfma {
-  static constexpr int K = 16;
+// Each quarter of the wave holds a quarter of an operand's k, and four rows of the result.
+template <class Operand, int K_ = 16> struct Mfma {
+  static constexpr int K = K_;
   static constexpr int COUNT = 4;
   using A = Operand;
   using B = Operand;
   using C = Floats<COUNT>;
 
   template <class At> static DEVICE A load_a(At at, int lane) {
-    return load<A>(at(lane & 15, (lane >> 4) * 4));
+    return lds_read<A>(at(lane & 15, (lane >> 4) * (K / 4)));
   }
   template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }
 
@@ -33,6 +33,15 @@ template <> struct MatrixCore<half> : isa::Mfma<isa::Words<2>> {
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     c = isa::mfma_f32_16x16x16_f16(a, b, c);
+  }
+};
+
+// Two instructions along K, so that a lane reads its eight halves at once. That permutes k alike in
+// A and B, which leaves the product as it is.
+template <> struct GemmAtom<half> : isa::Mfma<isa::Words<4>, 32> {
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+    c = isa::mfma_f32_16x16x16_f16({{a.v[0], a.v[1]}}, {{b.v[0], b.v[1]}}, c);
+    c = isa::mfma_f32_16x16x16_f16({{a.v[2], a.v[3]}}, {{b.v[2], b.v[3]}}, c);
   }
 };
 

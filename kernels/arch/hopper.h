@@ -24,10 +24,12 @@ template <int N> struct GroupCore {
     float v[COUNT];
   };
 
-  // A tile starts at a multiple of 1024 and has rows of 128 bytes along k, whose 16-byte chunks are
-  // permuted by the row's number. `a` and `b` are that start, plus 32 bytes for each 16 of k.
+  // The operands are swizzled as `SharedTile` is. B's rows have 128 bytes, and A's 32, 64 or 128.
+  // `a` and `b` are the start of the first row, plus 32 bytes for each 16 of k. The swizzle depends
+  // only on the address, so the first row may be any row of a tile.
+  template <int A_ROW_BYTES = 128>
   static DEVICE void multiply_add(C& c, const char* a, const char* b) {
-    isa::wgmma_m64k16(c.v, describe(a), describe(b));
+    isa::wgmma_m64k16(c.v, describe<A_ROW_BYTES>(a), describe<128>(b));
   }
 
   // Keeps the compiler from moving a use of the sums across a begin or a wait.
@@ -39,10 +41,10 @@ template <int N> struct GroupCore {
   static DEVICE int column(int thread, int i) { return (i >> 2) * 8 + (thread & 3) * 2 + (i & 1); }
 
 private:
-  static DEVICE u64 describe(const char* tile) {
-    constexpr u64 UNUSED_LEADING_OFFSET = 1ull << 16, EIGHT_ROWS = (1024ull / 16) << 32,
-                  SWIZZLE_128 = 1ull << 62;
+  template <int ROW_BYTES> static DEVICE u64 describe(const char* tile) {
+    constexpr u64 UNUSED_LEADING_OFFSET = 1ull << 16, EIGHT_ROWS = (8ull * ROW_BYTES / 16) << 32;
+    constexpr u64 SWIZZLE = (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62;
     u64 start = (isa::shared_address(tile) & 0x3ffff) / 16;
-    return start | UNUSED_LEADING_OFFSET | EIGHT_ROWS | SWIZZLE_128;
+    return start | UNUSED_LEADING_OFFSET | EIGHT_ROWS | SWIZZLE;
   }
 };

@@ -16,6 +16,15 @@ DEVICE void copy16(void* shared, const void* global, bool valid) {
 DEVICE void copy_commit() { isa::cp_async_commit_group(); }
 template <int Pending> DEVICE void copy_wait() { isa::cp_async_wait_group<Pending>(); }
 
+// The same copy in two steps, through registers. `arch/amd.h` explains the template's argument.
+template <bool IS_UNDER_2_GIB, class T, class Offset>
+DEVICE isa::Words<4> load_chunk(const T* data, Offset offset, bool valid) {
+  return valid ? *reinterpret_cast<const isa::Words<4>*>(data + offset) : isa::Words<4>{};
+}
+DEVICE void store_chunk(void* shared, isa::Words<4> chunk) {
+  *static_cast<isa::Words<4>*>(shared) = chunk;
+}
+
 // Two m16n8k16 instructions side by side.
 template <> struct MatrixCore<half> {
   static constexpr int K = 16;

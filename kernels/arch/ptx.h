@@ -4,6 +4,8 @@
 #include "arch/types.h"
 
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// The compiler keeps to few enough registers for `blocks` blocks to share a multiprocessor.
+#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define DEVICE __device__ __forceinline__
 #define DEVICE_LAMBDA
 #define UNROLL _Pragma("unroll")
@@ -12,6 +14,8 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
+DEVICE void shared_barrier() { __syncthreads(); }
+DEVICE void scheduling_barrier() {}
 
 // Hopper's swizzled tiles must start at a multiple of 1024.
 DEVICE char* shared_memory() {

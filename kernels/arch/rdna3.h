@@ -14,8 +14,8 @@ template <> struct MatrixCore<half> {
   using C = isa::Floats<COUNT>;
 
   template <class At> static DEVICE A load_a(At at, int lane) {
-    auto low = isa::load<isa::Words<4>>(at(lane & 15, 0));
-    auto high = isa::load<isa::Words<4>>(at(lane & 15, 8));
+    auto low = isa::lds_read<isa::Words<4>>(at(lane & 15, 0));
+    auto high = isa::lds_read<isa::Words<4>>(at(lane & 15, 8));
     return {{low.v[0], low.v[1], low.v[2], low.v[3], high.v[0], high.v[1], high.v[2], high.v[3]}};
   }
   template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }

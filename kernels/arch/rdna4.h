@@ -16,7 +16,7 @@ template <> struct MatrixCore<half> {
   // The instruction numbers a lane's k in two runs of four. Reading one run of eight permutes k
   // alike in A and B, which leaves the product as it is.
   template <class At> static DEVICE A load_a(At at, int lane) {
-    return isa::load<A>(at(lane & 15, (lane >> 4) * 8));
+    return isa::lds_read<A>(at(lane & 15, (lane >> 4) * 8));
   }
   template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }
   template <class At> static DEVICE B load_b_transposed(At at, int lane) {

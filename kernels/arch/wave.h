@@ -27,3 +27,6 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
 
 // One wave's 16 x 16 x K product. An architecture defines it for the types that it can multiply.
 template <class T> struct MatrixCore;
+
+// The atom of a GEMM. An architecture defines a deeper one where that makes its loads 16 bytes wide.
+template <class T> struct GemmAtom : MatrixCore<T> {};

@@ -117,5 +117,9 @@ DEVICE void attention(Q q, K k, V v, int queries, int keys, Score score, Epilogu
   float* staged = reinterpret_cast<float*>(k_tile(0).start);
   out.store(staged + wave * 16 * (COLUMNS + STAGING_PAD), COLUMNS + STAGING_PAD, lane);
   barrier();
-  run_epilogue<ROWS, COLUMNS, 1, THREADS, 8>(staged, {batch, row, 0}, queries, WIDTH, epilogue);
+  for (int i = thread_index(); i < smaller(ROWS, queries - row) * (WIDTH / 8); i += THREADS) {
+    int down = i / (WIDTH / 8), vector = i % (WIDTH / 8);
+    auto sums = load_pack<8>(staged + down * (COLUMNS + STAGING_PAD) + vector * 8);
+    epilogue(batch, row + down, vector, sums);
+  }
 }

@@ -20,12 +20,11 @@ DEVICE float fast_tanh(float x) {
   float far = 1.0f - 2.0f * fast_reciprocal(fast_exp2(x * 2.88539008f) + 1.0f);
   return fabsf(x) < 0.01f ? x : far;
 }
-// Abramowitz and Stegun's formula 7.1.26.
+// erfc(t) is 2 to the power of a polynomial, which is a minimax fit with an error of 6e-7.
 DEVICE float fast_erf(float x) {
-  float t = fast_reciprocal(1.0f + 0.3275911f * fabsf(x));
-  float tail = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
-  tail = t * (0.254829592f + t * (-0.284496736f + t * tail)) * fast_exp2(x * x * -1.44269504f);
-  return copysignf(1.0f - tail, x);
+  float t = fabsf(x), power = -0.148665627f + t * (0.0295900401f + t * -0.00294415716f);
+  power = t * (-1.62788901f + t * (-0.918509365f + t * power));
+  return copysignf(1.0f - fast_exp2(power), x);
 }
 
 #define ROLLED _Pragma("unroll 1")

@@ -14,6 +14,21 @@ inline u32 ds_bpermute_b32(int address, u32 word) {
 
 inline int opaque(int value) { return value; }
 
+template <class R> R lds_read(const void* address) {
+  sim::note_lds_access(address, sizeof(R), sim::Access::read);
+  return *static_cast<const R*>(address);
+}
+
+template <class R> void lds_write(void* address, R value) {
+  sim::note_lds_access(address, sizeof(R), sim::Access::write);
+  *static_cast<R*>(address) = value;
+}
+
+inline Words<4> buffer_load_b128(const void* buffer, u32 size, u32 offset) {
+  if (offset >= size) return {};
+  return *reinterpret_cast<const Words<4>*>(static_cast<const char*>(buffer) + offset);
+}
+
 #if defined(__gfx90a__)
 inline Floats<4> mfma_f32_16x16x16_f16(Words<2> a, Words<2> b, Floats<4> c) {
   return sim::mfma_f32_16x16x16_f16_cdna2(a, b, c);

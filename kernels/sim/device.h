@@ -5,6 +5,7 @@
 #include "sim/interface.h"
 
 #define KERNEL(threads) extern "C" void
+#define RESIDENT_KERNEL(threads, blocks) KERNEL(threads)
 #define DEVICE inline
 #define DEVICE_LAMBDA
 #define UNROLL
@@ -21,6 +22,11 @@ using sim::thread_index;
 inline void barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
   sim::barrier(file, line);
 }
+
+inline void shared_barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  sim::barrier(file, line);
+}
+inline void scheduling_barrier() {}
 
 inline void allow_next_kernel() {}
 inline void await_previous_kernel() {}

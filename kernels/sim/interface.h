@@ -42,6 +42,9 @@ void barrier(const char* file, int line);
 template <int Bytes, Access> __attribute__((visibility("default"))) void check(const void* address);
 void check_range(const void* address, u64 bytes, Access);
 
+// Adds one lane's part in an LDS instruction to the count of bank conflicts.
+void note_lds_access(const void* address, int bytes, Access);
+
 __attribute__((const)) float half_to_float(u16 bits);
 __attribute__((const)) u16 float_to_half(float value);
 

@@ -62,6 +62,11 @@ class Scope:
             self.items.append(self.open)
             self.open = None
 
+    def return_lane_loops_as(self, lambda_head: str) -> None:
+        """Moves all from the first lane loop on into a lambda, which the finished scope returns."""
+        first = next(i for i, item in enumerate(self.items) if not isinstance(item, str))
+        self.items[first:] = [Scope(f"return {lambda_head}", items=self.items[first:]), ";"]
+
 
 @dataclass(eq=False)
 class Term:

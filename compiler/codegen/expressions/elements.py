@@ -17,7 +17,7 @@ from compiler.ir.dims import Dim, running_totals
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I32, U32, DType, replaced, value_range
+from compiler.ir.types import F16, F32, I32, U32, DType, replaced, value_range
 from compiler.schedule.layouts import Copy
 from compiler.schedule.spec import Input, Weight
 
@@ -53,6 +53,17 @@ class Elements:
             after = into_view(view, index)
             self._behind[view, after], index = index, after
         self.store_outputs(scope, index)
+
+    def _may_be_fast(self, value: Value, op: Op) -> bool:
+        """Whether a GPU rounds the result to fp16, at once or at the end of a GEMM's epilogue.
+
+        The second case is GELU in an fp16 model, which is computed in fp32.
+        """
+        graph = self.context.graph
+        is_epilogue = graph.anchor is not None and isinstance(graph.anchor.op, p.Contraction)
+        is_activation = is_epilogue and op in (Op.ERF, Op.TANH) and value.dtype == F32
+        is_rounded_later = is_activation and all(each.storage == F16 for each in graph.outputs)
+        return self.body.gpu and (value.storage == F16 or is_rounded_later)
 
     def at(self, value: Value, index: Index, guard: Guard = True) -> Term:
         if value in self._given:
@@ -105,8 +116,7 @@ class Elements:
                     self._coefficient(op.op, x) or self.at(x, aligned(index, x), guard)
                     for x in inputs
                 ]
-                is_narrowed = value.storage != value.dtype
-                fast = scalars.FAST_MATH.get(op.op) if is_narrowed and body.gpu else None
+                fast = scalars.FAST_MATH.get(op.op) if self._may_be_fast(value, op.op) else None
                 template = fast or self.operation(op.op, inputs[-1].dtype)
                 return body.let(ctype, template, *operands)
             case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:

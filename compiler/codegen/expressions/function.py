@@ -9,7 +9,7 @@ from compiler.codegen.rendered import BufferRef, FaultSite, RenderedLaunch, Tens
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Dim
-from compiler.plan import Kernel, WideVariant
+from compiler.plan import Kernel, TensorMap, WideVariant
 
 NAME = "@"
 """Stands for the kernel's name in its source, since the name is a hash of that source."""
@@ -34,6 +34,7 @@ class Function:
         self._limited: dict[Dim, None] = {}
         self._trailing: tuple[Dim, ...] = ()
         self._buffers: dict[BufferRef, str] = {}
+        self._tensor_maps: list[TensorMap] = []
         self._written: dict[BufferRef, None] = {}
         self._sizes: dict[object, tuple[str, Dim | FaultSite]] = {}
 
@@ -42,6 +43,19 @@ class Function:
         if written:
             self._written[buffer] = None
         return self._buffers.setdefault(buffer, f"b{len(self._buffers)}")
+
+    def buffer_number(self, buffer: BufferRef) -> int:
+        """The place of `buffer` among the launch's buffers, by which a tensor map names it."""
+        self.buffer(buffer)
+        return list(self._buffers).index(buffer)
+
+    def tensor_map(self, tensor_map: TensorMap) -> str:
+        """The name of a parameter that holds `tensor_map`."""
+        for dim in tensor_map.open:
+            self.argument(dim)
+        self.limit(*tensor_map.sizes)
+        self._tensor_maps.append(tensor_map)
+        return f"m{len(self._tensor_maps) - 1}"
 
     def size(self, dim: Dim) -> str:
         """`dim` as an index: a literal, or an argument."""
@@ -97,10 +111,14 @@ class Function:
         syncs_itself: bool = False,
         effort: int = 1,
         is_template: bool = False,
+        cluster: int | None = None,
+        resident: int | None = None,
     ) -> RenderedLaunch:
         """Completes the kernel. Every body that uses this function must be written by now.
 
-        `syncs_itself` says that a GPU kernel's template calls `grid_dependency_sync`.
+        `syncs_itself` says that a GPU kernel's template calls `grid_dependency_sync`. With
+        `cluster`, its blocks are launched in clusters of that many, and each has a multiprocessor
+        to itself. With `resident`, it keeps to few enough registers for that many to share one.
 
         Where open sizes decide whether 32-bit indices are enough, a kernel is built with both
         widths. One that `is_template` is slow to build and has its index arithmetic outside its
@@ -108,7 +126,12 @@ class Function:
         """
         if self.architecture.is_gpu:
             headers = headers or ["gpu/gpu.h"]
-            head = f"KERNEL({threads}) {NAME}({', '.join(self._parameters())}) {{\n"
+            declaration = f"KERNEL({threads}) {NAME}"
+            if cluster:
+                declaration = f"CLUSTER_KERNEL({threads}, {cluster}, {NAME})"
+            elif resident:
+                declaration = f"RESIDENT_KERNEL({threads}, {resident}) {NAME}"
+            head = f"{declaration}({', '.join(self._parameters())}) {{\n"
             head += self._prologue(threads, syncs_itself)
         else:
             head = f"void {NAME}(const i64* arguments, i64 first, i64 end, void* workspace) {{\n"
@@ -134,11 +157,13 @@ class Function:
             blocks,
             WideVariant(kernel(True), bound) if has_both else None,
             tuple(self._limited),
+            tuple(self._tensor_maps),
         )
 
     def _parameters(self) -> list[str]:
         buffers = [f"{self._pointer_to(buffer)} {name}" for buffer, name in self._buffers.items()]
-        return [*buffers, *(f"i64 {name}" for name, _ in self._sizes.values())]
+        maps = [f"TENSOR_MAP m{i}" for i in range(len(self._tensor_maps))]
+        return [*maps, *buffers, *(f"i64 {name}" for name, _ in self._sizes.values())]
 
     def _pointer_to(self, buffer: BufferRef) -> str:
         if buffer in self._written:

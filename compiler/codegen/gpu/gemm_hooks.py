@@ -6,21 +6,28 @@ from dataclasses import dataclass
 
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.body import Body, Scope, Term
-from compiler.codegen.expressions.context import KernelContext
+from compiler.codegen.expressions.context import KernelContext, is_weight
 from compiler.codegen.expressions.elements import Elements
 from compiler.codegen.expressions.function import Function
 from compiler.hardware.architectures import CHUNK_BYTES
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.gemm import Operand
 from compiler.ir.indexing import Index
 
 _LARGEST_TILE = 4096
 """The templates round their sizes up to whole tiles, none of which is longer than this."""
+_BUFFER_LOAD_BYTES = 2**31 - 1
 
 
 def cpp_bool(value: bool) -> str:
     return str(value).lower()
+
+
+def accumulator_type(ctype: str) -> str:
+    """Integers are summed unsigned, so that they may wrap around."""
+    return "u32" if ctype == "i32" else ctype
 
 
 @dataclass(frozen=True)
@@ -33,11 +40,12 @@ class VectorHook:
     accumulator: Term
     lanes: int
 
+    @property
+    def pack(self) -> str:
+        return f"Pack<{accumulator_type(self.accumulator.ctype)}, {self.lanes}>"
+
     def definition(self, name: str) -> str:
-        # The template adds integers as unsigned ones, which wrap around.
-        ctype = self.accumulator.ctype
-        pack = f"Pack<{'u32' if ctype == 'i32' else ctype}, {self.lanes}>"
-        parameters = f"ix batch, ix row, ix vector, {pack}& accumulators"
+        parameters = f"ix batch, ix row, ix vector, {self.pack}& accumulators"
         return f"  auto {name} = [=]({parameters}) {{\n{self.elements.body.text()}  }};\n"
 
 
@@ -51,6 +59,19 @@ class GemmHooks:
         sizes = self.gemm.m, self.gemm.n, self.gemm.k
         self.function.limit(*(size + _LARGEST_TILE for size in sizes))
 
+    @property
+    def kind(self) -> str:
+        return "conv" if isinstance(self.gemm.node.op, p.Conv) else "matmul"
+
+    @property
+    def b_is_weight(self) -> str:
+        return cpp_bool(is_weight(self.gemm.node.inputs[1]))
+
+    def sizes(self) -> str:
+        """The arguments M, N, and K in chunks."""
+        chunks = self.gemm.k * self.gemm.dtype.itemsize // CHUNK_BYTES
+        return ", ".join(map(self.function.size, (self.gemm.m, self.gemm.n, chunks)))
+
     def operands(self, *names: str) -> str:
         named = zip(names, self.gemm.operands(), strict=True)
         return "".join(f"  auto {name} = {self._operand(each)};\n" for name, each in named)
@@ -59,6 +80,22 @@ class GemmHooks:
         with self.vector_hook(columns, lanes) as hook:
             hook.elements.epilogue(hook.scope, hook.index, hook.accumulator)
         return hook.definition("epilogue")
+
+    def two_stage_epilogue(self, columns: Dim, lanes: int) -> str:
+        """The hook of `gpu/gemm/epilogue_hook.h`: it loads, and returns a lambda that stores.
+
+        Only what varies by lane is known to come after the loads. So with a single lane, the
+        second stage does everything.
+        """
+        with self.vector_hook(columns, lanes) as hook:
+            hook.elements.epilogue(hook.scope, hook.index, hook.accumulator)
+        second_stage = f"[=]({hook.pack}& accumulators)"
+        if lanes > 1:
+            hook.scope.return_lane_loops_as(second_stage)
+            body = hook.elements.body.text()
+        else:
+            body = f"  return {second_stage} {{\n{hook.elements.body.text()}  }};\n"
+        return f"  auto epilogue = [=](ix batch, ix row, ix vector) {{\n{body}  }};\n"
 
     @contextmanager
     def vector_hook(self, columns: Dim, lanes: int) -> Iterator[VectorHook]:
@@ -98,8 +135,10 @@ class GemmHooks:
         place = f"Place<ix, {len(operand.padded_axes)}>"
         sizes = (function.size(operand.value.shape[axis]) for axis in operand.padded_axes)
         limits = ", ".join(f"(i32){size}" for size in sizes)
+        is_small = dims.is_at_most(source.size * source.storage.itemsize, _BUFFER_LOAD_BYTES)
+        data = function.buffer(self.context.buffer(source))
         return (
-            f"operand({function.buffer(self.context.buffer(source))},\n"
+            f"operand<{cpp_bool(bool(is_small))}>({data},\n"
             f"  [=](ix batch, ix row) {{\n{_returning(by_row, place, row_parts)}  }},\n"
             f"  [=](ix chunk) {{\n{_returning(by_k, place, k_parts)}  }},\n"
             f"  {place}{{0, {{{limits}}}}})"

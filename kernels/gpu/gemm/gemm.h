@@ -8,36 +8,43 @@
 // A block computes a TILE_M x TILE_N tile of the result, and takes TILE_K_BYTES of K in each step.
 // Its warps, or its warpgroups if the MMA needs them, lie WARPS_M x WARPS_N over the tile. WARPS_K
 // such sets each take a slice of every K tile, which gives the few blocks of a small GEMM more
-// threads. `main_loop.h` explains STAGES and MMA_IN_FLIGHT.
+// threads. See `main_loop.h` for MainLoop, `epilogue.h` for EPILOGUE_SLICES and `split_k.h` for
+// K_SPLITS.
 template <template <class, int, int> class MmaOf, int TILE_M_, int TILE_N_, int WARPS_M_,
-          int WARPS_N_, int WARPS_K_, int TILE_K_BYTES_, int STAGES_, int MMA_IN_FLIGHT_>
+          int WARPS_N_, int WARPS_K_, int TILE_K_BYTES_, class MainLoop_, int EPILOGUE_SLICES_,
+          int K_SPLITS_>
 struct GemmConfig {
   static constexpr int TILE_M = TILE_M_, TILE_N = TILE_N_, TILE_K_BYTES = TILE_K_BYTES_;
   static constexpr int WARPS_M = WARPS_M_, WARPS_N = WARPS_N_, WARPS_K = WARPS_K_;
   static constexpr int WARPS = WARPS_M * WARPS_N * WARPS_K;
-  static constexpr int STAGES = STAGES_, MMA_IN_FLIGHT = MMA_IN_FLIGHT_;
+  static constexpr int EPILOGUE_SLICES = EPILOGUE_SLICES_, K_SPLITS = K_SPLITS_;
+  typedef MainLoop_ MainLoop;
   template <class T> using Mma = MmaOf<T, TILE_M / WARPS_M, TILE_N / WARPS_N>;
 };
 
 // `chunks` is K in 16-byte chunks, and LANES divides `n`. The launch has SHARED_BYTES.
-template <class Config, int LANES, bool B_IS_WEIGHT, int SHARED_BYTES, class A, class B,
-          class Epilogue>
-DEVICE void gemm(A a, B b, int m, int n, int chunks, Epilogue epilogue) {
+template <class Config, class Scheduler, int LANES, bool B_IS_WEIGHT, int SHARED_BYTES, class A,
+          class B, class Hook>
+DEVICE void gemm(A a, B b, int m, int n, int chunks, Hook hook) {
   typedef typename Config::template Mma<typename A::Element> Mma;
   typedef typename AccumulatorOf<typename A::Element>::Type Accumulator;
-  constexpr int TILE_M = Config::TILE_M, TILE_N = Config::TILE_N, STRIDE = TILE_N + STAGING_PAD;
-  static_assert(Config::STAGES * (TILE_M + TILE_N) * Config::TILE_K_BYTES <= SHARED_BYTES);
-  static_assert(Config::WARPS_K * TILE_M * STRIDE * sizeof(Accumulator) <= SHARED_BYTES);
+  typedef StagedEpilogue<Config, Accumulator, Config::WARPS * Mma::THREADS, LANES, Hook> Epilogue;
+  constexpr int STAGE_BYTES = (Config::TILE_M + Config::TILE_N) * Config::TILE_K_BYTES;
+  static_assert(Config::MainLoop::STAGES * STAGE_BYTES <= SHARED_BYTES);
+  static_assert(Epilogue::BYTES <= SHARED_BYTES);
+  constexpr u32 SPLITS = Config::K_SPLITS, CHUNKS = Config::TILE_K_BYTES / 16;
 
-  RowMajorTile<TILE_M, TILE_N> tile(m, n);
+  // The scheduler and the hook count each split as a batch.
+  TileCoordinate tile = Scheduler::template tile<Config::TILE_M, Config::TILE_N>(m, n);
+  int k_tiles = (chunks + SPLITS * CHUNKS - 1) / (SPLITS * CHUNKS);
+  int first_k_tile = tile.batch % SPLITS * k_tiles;
+  int end_chunk = SPLITS == 1 ? chunks : smaller(chunks, (first_k_tile + k_tiles) * CHUNKS);
+  TileCoordinate of_operands = {int(tile.batch / SPLITS), tile.row, tile.column};
+  BlockWork work = {of_operands, m, n, first_k_tile, k_tiles, end_chunk};
+
   WarpPosition<Config, Mma::THREADS> warp;
   Mma mma;
-  multistage_main_loop<Config, B_IS_WEIGHT>(a, b, tile, m, n, chunks, warp, mma);
-
-  Accumulator* staged = reinterpret_cast<Accumulator*>(shared_memory());
-  barrier();
-  mma.store(staged + (warp.k_slice * TILE_M + warp.row) * STRIDE + warp.column, STRIDE, warp.lane);
-  barrier();
-  run_epilogue<TILE_M, TILE_N, Config::WARPS_K, Config::WARPS * Mma::THREADS, LANES>(staged, tile, m,
-                                                                                     n, epilogue);
+  Epilogue epilogue(tile, m, n, hook);
+  Config::MainLoop::template run<Config, B_IS_WEIGHT>(a, b, work, warp, mma, epilogue);
+  epilogue.run(warp, mma);
 }

@@ -6,7 +6,7 @@
 //   fence_tiles()        makes the thread's writes to shared memory visible to the instruction
 //   multiply_add<K>()    adds the products over K elements, from `first` on
 //   wait<PENDING>()      waits until at most PENDING calls of `multiply_add` are unfinished
-//   store()              writes the accumulators to a row-major matrix
+//   store<SLICES>()      writes one of SLICES equal runs of the tile's rows to a row-major matrix
 #pragma once
 
 #include "gpu/gemm/shared_tile.h"
@@ -35,7 +35,7 @@ struct SynchronousMma {
 
 // A warp on the matrix cores: the architecture's 16 x 16 MMA atom, repeated along M and N.
 template <class T, int M, int N> struct WarpMma : SynchronousMma {
-  typedef MatrixCore<T> Atom;
+  typedef GemmAtom<T> Atom;
   static constexpr int ATOMS_M = M / 16, ATOMS_N = N / 16;
   typename Atom::C accumulators[ATOMS_M][ATOMS_N] = {};
 
@@ -63,15 +63,25 @@ template <class T, int M, int N> struct WarpMma : SynchronousMma {
     }
   }
 
-  DEVICE void store(float* to, int stride, int lane) const {
+  template <int SLICES = 1> DEVICE void store(float* to, int stride, int lane, int slice = 0) const {
+    constexpr int ATOMS = ATOMS_M / SLICES;
     UNROLL for (int i = 0; i < ATOMS_M; i++)
-      UNROLL for (int j = 0; j < ATOMS_N; j++)
-        UNROLL for (int e = 0; e < Atom::COUNT; e++) {
-          int row = i * 16 + Atom::row(lane, e), column = j * 16 + Atom::column(lane, e);
-          to[row * stride + column] = accumulators[i][j].v[e];
-        }
+      if (i / ATOMS == slice)
+        UNROLL for (int j = 0; j < ATOMS_N; j++)
+          UNROLL for (int e = 0; e < Atom::COUNT; e++) {
+            int row = i % ATOMS * 16 + Atom::row(lane, e), column = j * 16 + Atom::column(lane, e);
+            to[row * stride + column] = accumulators[i][j].v[e];
+          }
   }
 };
+
+// NVIDIA's even and odd registers are two banks, and a 16-byte load fills both in turn. So half of the
+// multiply-adds would find their accumulator in the bank of their element of B, and wait a cycle.
+// Adding zero copies the odd elements, which lets the assembler give them all the other bank.
+template <class Chunk> DEVICE void avoid_register_bank_conflicts(Chunk&) {}
+#ifdef __CUDA_ARCH__
+DEVICE void avoid_register_bank_conflicts(Pack<float, 4>& b) { b.v[1] += 0.0f, b.v[3] += 0.0f; }
+#endif
 
 // A warp with ordinary multiply-adds, for the types and the cards that have no matrix cores. Eight
 // lanes lie side by side along N, so that each load of a chunk is free of bank conflicts.
@@ -82,12 +92,12 @@ template <class T, int M, int N> struct SimtMma : SynchronousMma {
   Accumulator accumulators[THREAD_M][THREAD_N] = {};
 
   template <int K, class Tile> DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
-    // With many accumulators one step hides its own loads, and unrolling only slows the build.
-    constexpr int UNROLLED_STEPS = THREAD_M * THREAD_N >= 64 ? 1 : 2;
-    _Pragma("unroll UNROLLED_STEPS") for (int k = first; k < first + K; k += STEP) {
+    _Pragma("unroll 2") for (int k = first; k < first + K; k += STEP) {
       Pack<T, STEP> b[THREAD_N];
-      UNROLL for (int j = 0; j < THREAD_N; j++)
+      UNROLL for (int j = 0; j < THREAD_N; j++) {
         b[j] = load_pack<STEP>(b_tile.at(lane % 8, k, j * 8));
+        if constexpr (THREAD_M >= 8) avoid_register_bank_conflicts(b[j]);
+      }
       UNROLL for (int i = 0; i < THREAD_M; i++) {
         Pack<T, STEP> a = load_pack<STEP>(a_tile.at(lane / 8, k, i * LANES_M));
         UNROLL for (int e = 0; e < STEP; e++)
@@ -97,10 +107,12 @@ template <class T, int M, int N> struct SimtMma : SynchronousMma {
     }
   }
 
-  DEVICE void store(Accumulator* to, int stride, int lane) const {
+  template <int SLICES> DEVICE void store(Accumulator* to, int stride, int lane, int slice) const {
+    constexpr int ROWS = THREAD_M / SLICES;
     to += lane / 8 * stride + lane % 8;
     UNROLL for (int i = 0; i < THREAD_M; i++)
-      UNROLL for (int j = 0; j < THREAD_N; j++)
-        to[i * LANES_M * stride + j * 8] = accumulators[i][j];
+      if (i / ROWS == slice)
+        UNROLL for (int j = 0; j < THREAD_N; j++)
+          to[i % ROWS * LANES_M * stride + j * 8] = accumulators[i][j];
   }
 };

@@ -10,17 +10,19 @@ template <class Offset, int AXES> struct Place {
   int at[AXES + 1];
 };
 
-template <class T, int AXES, class Offset, class OfRow, class OfChunk> struct Operand {
+template <class T, int AXES, bool IS_UNDER_2_GIB_, class Offset, class OfRow, class OfChunk>
+struct Operand {
   typedef T Element;
   typedef Place<Offset, AXES> Position;
   static constexpr int PADDED_AXES = AXES;
+  static constexpr bool IS_UNDER_2_GIB = IS_UNDER_2_GIB_; // at every size
   const T* data;
   OfRow of_row;     // (batch, row) -> Position
   OfChunk of_chunk; // the number of a 16-byte chunk of K -> Position
   Position sizes;   // The lengths of the padded axes.
 };
 
-template <int AXES, class T, class Offset, class OfRow, class OfChunk>
+template <bool IS_UNDER_2_GIB = false, int AXES, class T, class Offset, class OfRow, class OfChunk>
 DEVICE auto operand(const T* data, OfRow of_row, OfChunk of_chunk, Place<Offset, AXES> sizes) {
-  return Operand<T, AXES, Offset, OfRow, OfChunk>{data, of_row, of_chunk, sizes};
+  return Operand<T, AXES, IS_UNDER_2_GIB, Offset, OfRow, OfChunk>{data, of_row, of_chunk, sizes};
 }

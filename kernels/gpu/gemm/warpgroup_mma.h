@@ -14,12 +14,19 @@ template <class T, int M, int N> struct WarpgroupMma {
 
   template <int K>
   DEVICE void multiply_add(SharedTile<T, 128> a_tile, SharedTile<T, 128> b_tile, int first, int) {
+    multiply_add<K, 128>([=](int k) { return a_tile.start + (first + k) * sizeof(T); },
+                         [=](int k) { return b_tile.start + (first + k) * sizeof(T); });
+  }
+
+  // For operands that are not one tile each. `a_at(k)` and `b_at(k)` give the place of element k
+  // in the first row, as the atom takes it.
+  template <int K, int A_ROW_BYTES, class A, class B> DEVICE void multiply_add(A a_at, B b_at) {
     UNROLL for (int i = 0; i < ATOMS_M; i++) Atom::pin(accumulators[i]);
     group_begin();
     UNROLL for (int k = 0; k < K; k += 16)
       UNROLL for (int i = 0; i < ATOMS_M; i++)
-        Atom::multiply_add(accumulators[i], a_tile.from_row(i * 64).start + (first + k) * sizeof(T),
-                           b_tile.start + (first + k) * sizeof(T));
+        Atom::template multiply_add<A_ROW_BYTES>(accumulators[i], a_at(k) + i * 64 * A_ROW_BYTES,
+                                                 b_at(k));
     group_commit();
   }
 
@@ -28,7 +35,8 @@ template <class T, int M, int N> struct WarpgroupMma {
     UNROLL for (int i = 0; i < ATOMS_M; i++) Atom::pin(accumulators[i]);
   }
 
-  DEVICE void store(float* to, int stride, int lane) const {
+  template <int SLICES> DEVICE void store(float* to, int stride, int lane, int) const {
+    static_assert(SLICES == 1, "a card with wgmma has room for the whole tile");
     UNROLL for (int i = 0; i < ATOMS_M; i++)
       UNROLL for (int e = 0; e < Atom::COUNT; e += 2)
         store_pack(to + (i * 64 + Atom::row(lane, e)) * stride + Atom::column(lane, e),

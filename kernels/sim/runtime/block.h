@@ -119,6 +119,8 @@ static void require_convergence(Thread& thread, const Thread& other) {
   trap("diverges: it is at %s while thread %d is at %s", places[0], other.index, places[1]);
 }
 
+static void count_bank_conflicts();
+
 // Runs a wave until it has to wait for others or has ended. Returns whether it moved at all.
 static bool run_wave(Thread* lanes, int count) {
   wave_end = lanes + count;
@@ -133,6 +135,7 @@ static bool run_wave(Thread* lanes, int count) {
     current = lanes;
     scheduler.switch_to(lanes->fiber);
     for (int lane = 1; lane < count; lane++) require_convergence(lanes[lane], lanes[0]);
+    count_bank_conflicts();
   }
 }
 

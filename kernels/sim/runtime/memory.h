@@ -127,6 +127,11 @@ static void enter_block(int rank) {
 
 char* shared_memory() { return shared; }
 
+// Where TMA and wgmma keep a byte of a tile whose rows have 32, 64 or 128 bytes.
+static u64 swizzled(u64 offset, int row_bytes) {
+  return offset ^ (offset / 128 % (row_bytes / 16) * 16);
+}
+
 static Region shared_region() {
   return {reinterpret_cast<u64>(shared), shared_bytes, shared_bytes, true, -1};
 }

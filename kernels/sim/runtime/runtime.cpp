@@ -5,6 +5,7 @@
 #include <csignal>
 #include <pthread.h>
 
+#include "sim/runtime/banks.h"
 #include "sim/runtime/copies.h"
 #include "sim/runtime/tma.h"
 #include "sim/runtime/warpgroups.h"
@@ -123,6 +124,8 @@ void* farm_sim_allocate(u64 bytes) { return sim::allocate(bytes); }
 bool farm_sim_free(void* memory) { return sim::release(memory); }
 
 void farm_sim_sample_blocks(bool samples) { sim::samples_blocks = samples; }
+
+void farm_sim_count_lds_cycles(sim::LdsCycles* into) { sim::start_counting(into); }
 
 bool farm_sim_is_allocated(u64 address, u64 bytes) {
   return sim::region_at(address).allows(address, bytes, sim::Access::write);

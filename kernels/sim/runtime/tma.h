@@ -1,5 +1,5 @@
-// cp.async.bulk.tensor from global to shared memory, from the PTX ISA, for halves in rows of 128
-// bytes with the 128-byte swizzle.
+// cp.async.bulk.tensor from global to shared memory, from the PTX ISA, for halves in rows of 32,
+// 64 or 128 bytes with the swizzle of that width.
 #pragma once
 
 #include "sim/runtime/mbarriers.h"
@@ -65,7 +65,7 @@ void tma_load(void* to, const TensorMap& map, u64* mbarrier, int blocks, int ran
     trap("starts a TMA copy whose rank or mode is not its tensor map's");
   if (at[0] % 8) trap("is misaligned: its TMA copy does not start at a multiple of 16 bytes");
   if (blocks > launch.cluster) trap("multicasts to more blocks than its cluster has");
-  int bytes = BoxCursor(map, at, tap).rows() * LINE_BYTES;
+  int row_bytes = 2 * map.box[0], bytes = BoxCursor(map, at, tap).rows() * row_bytes;
   if (!is_shared(to, bytes)) trap_bounds(reinterpret_cast<u64>(to), bytes, Access::write);
   u64 start = static_cast<char*>(to) - shared;
   if (start % 1024) trap("is misaligned: its TMA copy goes to byte %llu of shared memory", start);
@@ -74,13 +74,13 @@ void tma_load(void* to, const TensorMap& map, u64* mbarrier, int blocks, int ran
     int target = blocks == 1 ? current->rank : block;
     Mbarrier& barrier = mbarrier_at(mbarrier, target);
     BoxCursor cursor(map, at, tap);
-    for (u64 offset = start; offset < start + bytes; offset += LINE_BYTES, cursor.advance()) {
-      note_copy(target, offset, clock_entry(barrier), barrier.phases + 1);
+    for (u64 offset = start; offset < start + bytes; offset += row_bytes, cursor.advance()) {
+      if (offset % LINE_BYTES == 0)
+        note_copy(target, offset, clock_entry(barrier), barrier.phases + 1);
       u16 row[LINE_BYTES / 2];
       cursor.read_row(row);
-      for (int chunk = 0; chunk < 8; chunk++)
-        memcpy(shared_of[target] + offset + (chunk ^ offset / LINE_BYTES % 8) * 16, row + chunk * 8,
-               16);
+      for (int chunk = 0; chunk < row_bytes / 16; chunk++)
+        memcpy(shared_of[target] + swizzled(offset + chunk * 16, row_bytes), row + chunk * 8, 16);
     }
     barrier.pending_bytes -= bytes;
     complete_if_done(barrier);

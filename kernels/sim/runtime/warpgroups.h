@@ -13,10 +13,11 @@ class SharedMatrix {
 public:
   explicit SharedMatrix(u64 descriptor, bool is_transposed = false)
       : start_((descriptor & 0x3fff) << 4), leading_((descriptor >> 16 & 0x3fff) << 4),
-        stride_((descriptor >> 32 & 0x3fff) << 4), is_transposed_(is_transposed) {
-    if (descriptor >> 62 != 1 || descriptor >> 49 & 7)
-      trap("gives wgmma a descriptor with another swizzle than 128 bytes, or a base offset");
-    if (start_ % 1024 > (is_transposed ? 0 : 128 - 32) || start_ % 32)
+        stride_((descriptor >> 32 & 0x3fff) << 4), row_bytes_(256 >> (descriptor >> 62)),
+        is_transposed_(is_transposed) {
+    if (row_bytes_ > 128 || (is_transposed && row_bytes_ != 128) || descriptor >> 49 & 7)
+      trap("gives wgmma a descriptor whose swizzle or base offset the simulator does not model");
+    if (start_ % (is_transposed ? 1024 : 32))
       trap("gives wgmma a tile at byte %llu of shared memory, which is misaligned", start_);
   }
 
@@ -27,8 +28,8 @@ public:
       int k = row % 8 * 2 + chunk;
       u64 offset = start_ + (is_transposed_ ? row / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 +
                                                   row % 64 / 8 * 16
-                                            : row / 8 * stride_ + row % 8 * 128 + chunk * 16);
-      offset ^= (offset >> 7 & 7) << 4;
+                                            : row / 8 * stride_ + row % 8 * row_bytes_ + chunk * 16);
+      offset = swizzled(offset, row_bytes_);
       if (offset + 16 > shared_bytes)
         trap_bounds(reinterpret_cast<u64>(shared) + offset, 16, Access::read);
       mark_shared(offset, 16, Access::read, SEVERAL);
@@ -44,6 +45,7 @@ private:
   u64 start_;
   u64 leading_;
   u64 stride_;
+  int row_bytes_;
   bool is_transposed_;
 };
 

@@ -19,7 +19,8 @@ _U64, _POINTER = ctypes.c_uint64, ctypes.c_void_p
 def disassemble(architecture, image):
     """Each kernel's instructions as text, by its name."""
     if GPUS[architecture].vendor is Vendor.AMD:
-        return _amd(architecture, image)
+        listings = amd_listings(architecture, image)
+        return {name: list(listing.values()) for name, listing in listings.items()}
     return _nvidia(image)
 
 
@@ -27,7 +28,8 @@ def uses_matrix_cores(instructions):
     return any(_MATRIX_INSTRUCTION.search(each) for each in instructions)
 
 
-def _amd(architecture, image):
+def amd_listings(architecture, image):
+    """Each kernel's instructions by their addresses."""
     comgr = ctypes.CDLL(str(min(find_hiprtc().library.parent.glob("libamd_comgr.so*"))))
     elf = ELFFile(io.BytesIO(image))
     text = elf.get_section_by_name(".text")
@@ -54,14 +56,14 @@ def _amd(architecture, image):
         if symbol["st_info"]["type"] != "STT_FUNC":
             continue
         address, end = symbol["st_value"], symbol["st_value"] + symbol["st_size"]
+        listing = kernels[symbol.name] = {}
         while address < end:
             failed = comgr.amd_comgr_disassemble_instruction(
                 handle, _U64(address), None, ctypes.byref(size)
             )
             assert not failed, f"{symbol.name} has no instruction at {address:#x}"
+            listing[address] = lines.pop()
             address += size.value
-        kernels[symbol.name] = lines.copy()
-        lines.clear()
     comgr.amd_comgr_destroy_disassembly_info(handle)
     return kernels
 

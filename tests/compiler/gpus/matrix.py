@@ -68,10 +68,11 @@ def inspect(model, architecture, precision, shapes=None, choose=by_cost):
                 f"({scratch_bytes.get(kernel.name, 4 * kernel.spills)} bytes of scratch): "
                 + launches[kernel.name].kernel.source.splitlines()[-2].strip()
             )
+        is_gemv = "gemv<" in launches[kernel.name].kernel.source
         left_operand = launches[kernel.name].buffers[0]
         if uses_matrix_cores(instructions[kernel.name]):
             found.on_matrix_cores += 1
-        elif has_matrix_cores(card, left_operand.dtype.name):
+        elif has_matrix_cores(card, left_operand.dtype.name) and not is_gemv:
             found.problems.append(f"{kernel.name} has no matrix instruction")
     return found
 

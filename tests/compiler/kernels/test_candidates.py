@@ -31,12 +31,18 @@ class InTurn:
         self.most = 0
 
     def __call__(self, family, spec, architecture):
-        candidates = tuple(family.candidates(spec, architecture))
+        candidates = tuple(filter(is_distinct, family.candidates(spec, architecture)))
         if spec.anchor is None and spec.reduced is None and not is_marked(spec):
             return by_cost(family, spec, architecture)
         self.most = max(self.most, len(candidates))
         unused = self.unused.setdefault((family.name, candidates), list(candidates))
         return [Variant(unused.pop() if unused else candidates[0])]
+
+
+def is_distinct(config):
+    """Split-K is alike for every tile, and a halo for every width. They have tests of their own."""
+    has_halo = hasattr(config, "step") and config.step.halo
+    return getattr(config, "k_splits", 1) == 1 and not (has_halo and config.tile_n != 64)
 
 
 def is_marked(spec):

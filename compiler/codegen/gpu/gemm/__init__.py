@@ -1,0 +1,44 @@
+"""Matmul and implicit-GEMM convolution on a GPU, by the templates in `kernels/gpu/gemm/`.
+
+The family has four kernels, each with a module that lists, costs and prints its configurations.
+All costs are in cycles, so the cheapest configuration of any of them is the one to build.
+"""
+
+from typing import TypeAlias
+
+from compiler.codegen.expressions.context import KernelContext
+from compiler.codegen.family import Family, Variant
+from compiler.codegen.gpu.gemm import gemv, multistage, register_prefetch, warp_specialized
+from compiler.codegen.gpu.gemm.problem import Problem
+from compiler.codegen.gpu.gemm.tiled import TiledConfig
+from compiler.codegen.gpu.gemm.variants import variants_by_rows
+from compiler.codegen.rendered import RenderedLaunch
+from compiler.hardware.architectures import Architecture
+from compiler.schedule.spec import KernelSpec
+
+Config: TypeAlias = TiledConfig | warp_specialized.WarpSpecializedConfig | gemv.GemvConfig
+
+
+def candidates(spec: KernelSpec, architecture: Architecture) -> tuple[Config, ...]:
+    problem = Problem.of(spec)
+    return (
+        *multistage.candidates(problem, architecture),
+        *register_prefetch.candidates(problem, architecture),
+        *warp_specialized.candidates(problem, architecture),
+        *gemv.candidates(problem, architecture),
+    )
+
+
+def cost(spec: KernelSpec, config: Config, architecture: Architecture) -> float:
+    return config.cycles(Problem.of(spec), architecture)
+
+
+def variants(spec: KernelSpec, architecture: Architecture) -> list[Variant[Config]]:
+    return variants_by_rows(spec, candidates(spec, architecture), architecture)
+
+
+def render(spec: KernelSpec, config: Config, architecture: Architecture) -> list[RenderedLaunch]:
+    return config.render(KernelContext(spec, architecture), Problem.of(spec))
+
+
+FAMILY = Family("gemm", candidates, cost, render, variants)

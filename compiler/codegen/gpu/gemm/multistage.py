@@ -1,0 +1,146 @@
+"""The tiled GEMM of cards with asynchronous copies, which are NVIDIA's.
+
+Its main loop is `Multistage` in `kernels/gpu/gemm/main_loop.h`.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from compiler.codegen.gpu.gemm.problem import Problem
+from compiler.codegen.gpu.gemm.tiled import TiledConfig
+from compiler.hardware.architectures import Architecture, MmaKind
+from compiler.ir.types import DType
+
+_RESERVED_BYTES = 1024
+"""The shared memory that CUDA takes for itself in each block."""
+
+
+@dataclass(frozen=True)
+class MultistageConfig(TiledConfig):
+    mma_in_flight: int = 0
+
+    @property
+    def main_loop(self) -> str:
+        return f"Multistage<{self.stages}, {self.mma_in_flight}>"
+
+    def launched_shared_bytes(self, problem: Problem, architecture: Architecture) -> int:
+        """More than it uses, if that keeps a few long blocks from crowding on one multiprocessor.
+
+        Blocks that start while the previous kernel is ending go to whichever has room first.
+        """
+        used, blocks = self.shared_bytes(problem.dtype), self.average_blocks(problem, architecture)
+        is_long = self.mma is MmaKind.SIMT or self.k_splits > 1
+        if problem.has_open_sizes or not is_long or blocks > 2:
+            return used
+        return max(used, architecture.shared_bytes // (math.ceil(blocks) + 1) + _RESERVED_BYTES)
+
+    def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
+        """The work of the blocks adds up, and their stalls overlap.
+
+        The rates come from the hardware table. They and the constants here are a least-squares fit
+        to `benchmarks/tilings.py` on an H200.
+        """
+        dtype, mma = problem.dtype, architecture.mma_of(self.mma, problem.dtype.name)
+        area, threads = self.tile_m * self.tile_n, self.threads(architecture)
+        average, k_tiles = self.average_blocks(problem, architecture), self.k_tiles(problem)
+        blocks = math.ceil(average)
+
+        # The fewer multiprocessors are busy, the more of L2's bandwidth each gets.
+        loading = self.stage_bytes / architecture.load_bytes_per_cycle
+        loading *= 0.1 + 0.9 * average / blocks
+        multiplying = area * self.tile_k_bytes // dtype.itemsize / mma.products_per_cycle
+        multiplying += self.fragment_bytes / mma.shared_bytes_per_cycle
+        epilogue = area * (0.045 * self.warps_k + problem.epilogue.cycles)
+        work = k_tiles * (math.hypot(loading, multiplying) + 0.37 * threads) + epilogue + 54
+
+        stall = 72 * (1 - self.mma_in_flight) + 314 / (self.stages - 1 - self.mma_in_flight)
+        stalls = k_tiles * stall + (29 + 9 * problem.epilogue.matrix_bytes) * area / threads
+        resident = min(self._occupancy(dtype, architecture), blocks)
+        return 2230 + blocks * work + -(-blocks // resident) * stalls / math.sqrt(resident)
+
+    def _occupancy(self, dtype: DType, architecture: Architecture) -> int:
+        """The blocks that a multiprocessor holds at once."""
+        threads = self.threads(architecture)
+        accumulators = self.accumulators_per_thread(architecture)
+        registers = min(accumulators * (2 if self.mma is MmaKind.SIMT else 1) + 56, 255)
+        limits = (
+            architecture.shared_bytes // (self.shared_bytes(dtype) + _RESERVED_BYTES),
+            architecture.resident_threads // threads,
+            architecture.registers // (threads * registers),
+        )
+        return max(min(limits), 1)
+
+
+_CONFIGS = (
+    MultistageConfig(MmaKind.WARPGROUP, 128, 256, 2, 1, 1, 128, 4, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 192, 2, 1, 1, 128, 5, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 192, 192, 3, 1, 1, 128, 4, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 192, 128, 3, 1, 1, 128, 5, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 128, 2, 1, 1, 128, 6, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 128, 2, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 64, 2, 1, 1, 128, 8, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 64, 64, 1, 1, 2, 128, 6, 1),
+    MultistageConfig(MmaKind.WARPGROUP, 64, 64, 1, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 96, 2, 1, 1, 128, 4),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 64, 2, 1, 1, 128, 4),
+    MultistageConfig(MmaKind.WARPGROUP, 128, 32, 2, 1, 1, 128, 4),
+    MultistageConfig(MmaKind.WARPGROUP, 64, 128, 1, 1, 1, 128, 4),
+    MultistageConfig(MmaKind.WARPGROUP, 64, 96, 1, 1, 1, 128, 5),
+    MultistageConfig(MmaKind.WARPGROUP, 64, 64, 1, 1, 1, 128, 6),
+    MultistageConfig(MmaKind.WARPGROUP, 64, 32, 1, 1, 1, 128, 8),
+    MultistageConfig(MmaKind.WARP, 128, 128, 2, 4, 1, 128, 3),
+    MultistageConfig(MmaKind.WARP, 128, 64, 2, 2, 1, 128, 3),
+    MultistageConfig(MmaKind.WARP, 128, 32, 4, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.WARP, 128, 16, 4, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.WARP, 64, 64, 2, 2, 1, 128, 4),
+    MultistageConfig(MmaKind.WARP, 64, 48, 2, 1, 4, 256, 4),
+    MultistageConfig(MmaKind.WARP, 64, 32, 2, 1, 4, 256, 4),
+    MultistageConfig(MmaKind.WARP, 32, 48, 1, 1, 8, 512, 4),
+    MultistageConfig(MmaKind.WARP, 32, 32, 2, 2, 1, 128, 6),
+    MultistageConfig(MmaKind.WARP, 32, 32, 1, 1, 4, 256, 6),
+    MultistageConfig(MmaKind.WARP, 32, 32, 1, 1, 8, 512, 3),
+    MultistageConfig(MmaKind.WARP, 16, 32, 1, 1, 8, 512, 4),
+    MultistageConfig(MmaKind.WARP, 16, 16, 1, 1, 8, 512, 6),
+    MultistageConfig(MmaKind.SIMT, 192, 96, 4, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 96, 4, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 256, 2, 4, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 192, 2, 4, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 128, 2, 2, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 96, 4, 2, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 64, 4, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 128, 32, 4, 1, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 64, 64, 2, 1, 4, 256, 3),
+    MultistageConfig(MmaKind.SIMT, 64, 64, 2, 2, 1, 128, 3),
+    MultistageConfig(MmaKind.SIMT, 64, 48, 2, 1, 4, 256, 3),
+    MultistageConfig(MmaKind.SIMT, 64, 32, 2, 1, 4, 256, 3),
+    MultistageConfig(MmaKind.SIMT, 32, 48, 1, 1, 8, 256, 4),
+    MultistageConfig(MmaKind.SIMT, 32, 32, 1, 1, 8, 256, 4),
+    MultistageConfig(MmaKind.SIMT, 32, 24, 1, 1, 8, 256, 4),
+    MultistageConfig(MmaKind.SIMT, 16, 32, 1, 1, 8, 512, 3),
+    MultistageConfig(MmaKind.SIMT, 16, 16, 1, 1, 8, 512, 3),
+)
+
+
+def candidates(problem: Problem, architecture: Architecture) -> list[MultistageConfig]:
+    """The configurations that fit the card and use its quickest instructions for the type."""
+    if not architecture.has_async_copy:
+        return []
+    instructions = {each.kind: each for each in architecture.mma_for(problem.dtype.name)}
+    configs = []
+    for whole in _CONFIGS:
+        if mma := instructions.get(whole.mma):
+            forms = (whole, *whole.split_along_k(problem, architecture))
+            staged = (_with_useful_stages(each, problem, architecture) for each in forms)
+            configs += [each for each in staged if each.fits(problem, architecture, mma)]
+    return list(dict.fromkeys(configs))
+
+
+def _with_useful_stages(
+    config: MultistageConfig, problem: Problem, architecture: Architecture
+) -> MultistageConfig:
+    """With no more stages than shared memory can hold and than K, if it is known, can fill."""
+    stages = min(config.stages, architecture.shared_bytes // config.stage_bytes)
+    if problem.is_k_known:
+        stages = min(stages, config.k_tiles(problem) + 1 + config.mma_in_flight)
+    return dataclasses.replace(config, stages=max(stages, 2 + config.mma_in_flight))

@@ -1,0 +1,121 @@
+"""The tiled GEMM of cards without asynchronous copies, which are AMD's.
+
+Its main loop is `RegisterPrefetch` in `kernels/gpu/gemm/main_loop.h`.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from compiler.codegen.gpu.gemm.problem import Problem, overlapped
+from compiler.codegen.gpu.gemm.tiled import TiledConfig
+from compiler.hardware.architectures import CHUNK_BYTES, Architecture, MmaKind
+from compiler.ir.types import DType, arithmetic_type
+
+_MOST_REGISTERS = 256
+_SIMDS = 4
+_ATOM_ROWS = 16
+# These three are estimates, in cycles. No AMD card has been timed.
+_LAUNCH = 4000
+_LOAD_LATENCY = 800
+_BARRIER = 50
+
+
+@dataclass(frozen=True)
+class RegisterPrefetchConfig(TiledConfig):
+    @property
+    def main_loop(self) -> str:
+        return f"RegisterPrefetch<{self.stages}>"
+
+    def registers(self, problem: Problem, architecture: Architecture) -> int:
+        """An estimate of what a thread needs in the main loop. Tests hold it to no spills."""
+        words = arithmetic_type(problem.dtype).itemsize // 4
+        chunks = -(-self.stage_bytes // (CHUNK_BYTES * self.threads(architecture)))
+        # A chunk has its data, its row's offset, and that row's place on the padded axes.
+        for_chunk = 4 + (3 if problem.has_open_sizes else 1) + problem.has_padding
+        columns = self.tile_n // self.warps_n // (8 if self.mma is MmaKind.SIMT else _ATOM_ROWS)
+        fragments = 8 * (columns + 1)
+        accumulators = words * self.accumulators_per_thread(architecture)
+        return accumulators + chunks * for_chunk + fragments + 20
+
+    def occupancy(self, problem: Problem, architecture: Architecture) -> int:
+        """The blocks that a compute unit holds at once."""
+        threads = self.threads(architecture)
+        return min(
+            architecture.shared_bytes // self.shared_bytes(problem.dtype),
+            architecture.resident_threads // threads,
+            architecture.registers // (threads * self.registers(problem, architecture)),
+        )
+
+    def stated_occupancy(self, problem: Problem, architecture: Architecture) -> int:
+        """Up to two waves for each SIMD, so that one multiplies while the other waits."""
+        enough = -(-2 * _SIMDS * architecture.warp_size // self.threads(architecture))
+        return min(self.occupancy(problem, architecture), enough)
+
+    def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
+        """A block stores a tile and then multiplies it. Only other blocks fill the gaps."""
+        mma, area = architecture.mma_of(self.mma, problem.dtype.name), self.tile_m * self.tile_n
+        multiplying = area * self.tile_k_bytes / problem.dtype.itemsize / mma.products_per_cycle
+        reading = self.fragment_bytes / mma.shared_bytes_per_cycle
+        storing = self.stage_bytes / mma.shared_bytes_per_cycle
+        loading = self.stage_bytes / architecture.load_bytes_per_cycle
+        alone = overlapped(multiplying, reading) + storing + _BARRIER * (3 - self.stages)
+        together = math.hypot(multiplying, reading + storing, loading)
+
+        blocks = math.ceil(self.average_blocks(problem, architecture))
+        resident = min(self.occupancy(problem, architecture), blocks)
+        step = overlapped(max(alone, _LOAD_LATENCY), resident * together)
+        epilogue = area * (0.08 * self.warps_k + problem.epilogue.cycles)
+        ends = _LOAD_LATENCY + 2 * _BARRIER * self.epilogue_slices
+        return (
+            _LAUNCH + blocks / resident * (self.k_tiles(problem) * step + ends) + blocks * epilogue
+        )
+
+
+_CONFIGS = (
+    RegisterPrefetchConfig(MmaKind.WARP, 256, 128, 2, 2, 1, 64, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 256, 128, 4, 2, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 128, 128, 2, 2, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 128, 128, 2, 4, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 128, 64, 2, 2, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 128, 32, 4, 1, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 128, 16, 4, 1, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 64, 64, 2, 2, 1, 128, 2),
+    RegisterPrefetchConfig(MmaKind.WARP, 64, 32, 2, 1, 2, 256, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 32, 32, 1, 1, 8, 512, 1),
+    RegisterPrefetchConfig(MmaKind.WARP, 16, 16, 1, 1, 8, 512, 2),
+    RegisterPrefetchConfig(MmaKind.SIMT, 128, 128, 4, 2, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.SIMT, 128, 32, 4, 1, 1, 128, 1),
+    RegisterPrefetchConfig(MmaKind.SIMT, 64, 64, 2, 2, 1, 128, 2),
+    RegisterPrefetchConfig(MmaKind.SIMT, 32, 32, 1, 1, 8, 256, 2),
+    RegisterPrefetchConfig(MmaKind.SIMT, 16, 16, 1, 1, 8, 512, 2),
+)
+
+
+def candidates(problem: Problem, architecture: Architecture) -> list[RegisterPrefetchConfig]:
+    """Those that fit the card's LDS and registers, and use its quickest instructions."""
+    if architecture.has_async_copy:
+        return []
+    instructions = {each.kind: each for each in architecture.mma_for(problem.dtype.name)}
+    configs = []
+    for config in _CONFIGS:
+        if (mma := instructions.get(config.mma)) is None:
+            continue
+        config = _with_epilogue_slices(config, problem.dtype)
+        if (
+            config.fits(problem, architecture, mma)
+            and config.registers(problem, architecture) <= _MOST_REGISTERS
+            and config.occupancy(problem, architecture) > 0
+        ):
+            configs += [config, *config.split_along_k(problem, architecture)]
+    return configs
+
+
+def _with_epilogue_slices(config: RegisterPrefetchConfig, dtype: DType) -> RegisterPrefetchConfig:
+    """With so many that the epilogue needs no more LDS than the main loop, if its rows allow."""
+    while (
+        config.shared_bytes(dtype) > config.stages * config.stage_bytes
+        and config.tile_m // config.warps_m // config.epilogue_slices > _ATOM_ROWS
+    ):
+        config = dataclasses.replace(config, epilogue_slices=2 * config.epilogue_slices)
+    return config

@@ -1,0 +1,94 @@
+"""Picks a few configurations of a GEMM that together suit any number of rows."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol, TypeVar
+
+from compiler.codegen.family import Variant
+from compiler.codegen.gpu.gemm.problem import Problem
+from compiler.hardware.architectures import Architecture
+from compiler.ir import dims
+from compiler.ir import primitives as p
+from compiler.ir.dims import Dim
+from compiler.schedule.spec import KernelSpec
+
+_MOST_VARIANTS = 3
+"""For `_ROWS_TRIED`. A single row may have one more."""
+_ROWS_TRIED = [1 << n for n in range(4, 19)]
+_CLEAR_GAIN = 1.15
+
+
+class Costed(Protocol):
+    def cycles(self, problem: Problem, architecture: Architecture) -> float: ...
+
+    def __hash__(self) -> int: ...
+
+
+Config = TypeVar("Config", bound=Costed)
+
+
+def variants_by_rows(
+    spec: KernelSpec, configs: tuple[Config, ...], architecture: Architecture
+) -> list[Variant[Config]]:
+    """The cheapest configuration or, if the number of rows is open, one for each range of it."""
+    gemm, problem = spec.graph.gemm, Problem.of(spec)
+
+    def cheapest(case: Problem) -> Config:
+        return min(configs, key=lambda config: config.cycles(case, architecture))
+
+    if isinstance(gemm.m * gemm.batches, int):
+        return [Variant(cheapest(problem))]
+    if gemm.batch_shape and not isinstance(gemm.batches, int):
+        rows = gemm.batches * gemm.m
+        cases = [dataclasses.replace(problem, batches=max(n // problem.m, 1)) for n in _ROWS_TRIED]
+    else:
+        rows, cases = gemm.m, [dataclasses.replace(problem, m=n) for n in _ROWS_TRIED]
+    winners = list(zip(_ROWS_TRIED, _winners(tuple(cases), configs, architecture), strict=True))
+
+    # Decoding multiplies one row. That is worth a kernel of its own, which is quick to build.
+    is_always_more = any(dims.is_multiple(rows, n) for n in (2, 3, 5, 7))
+    if isinstance(gemm.node.op, p.MatMul) and not gemm.batch_shape and not is_always_more:
+        one_row = dataclasses.replace(problem, m=1)
+        best, (_, usual) = cheapest(one_row), winners[0]
+        if usual.cycles(one_row, architecture) > _CLEAR_GAIN * best.cycles(one_row, architecture):
+            winners.insert(0, (1, best))
+    return _by_range(winners, rows)
+
+
+def _by_range(winners: Sequence[tuple[int, Config]], rows: Dim) -> list[Variant[Config]]:
+    """Enables each configuration up to one and a half times the last size at which it wins."""
+    flags: dict[Config, Dim] = {}
+    reached: Dim = 1
+    followers = [*(config for _, config in winners[1:]), None]
+    for (size, config), following in zip(winners, followers, strict=True):
+        if following != config:
+            beyond = 0 if following is None else dims.if_less(size * 3 // 2, rows)
+            flags[config], reached = flags.get(config, 0) + reached - beyond, beyond
+    return [Variant(config, flag) for config, flag in flags.items() if flag != 0]
+
+
+@lru_cache
+def _winners(
+    cases: tuple[Problem, ...], configs: tuple[Config, ...], architecture: Architecture
+) -> tuple[Config, ...]:
+    """For each case, the quickest of the few configurations that are worth building."""
+    costs = {c: [c.cycles(case, architecture) for case in cases] for c in configs}
+    kept = _best_few(costs)
+    return tuple(min(kept, key=lambda c: costs[c][i]) for i in range(len(cases)))
+
+
+def _best_few(costs: dict[Config, list[float]]) -> list[Config]:
+    """Adds configurations one by one, while each makes the choice clearly better over all cases."""
+    logs = {config: [math.log(each) for each in row] for config, row in costs.items()}
+    kept = [min(logs, key=lambda config: sum(logs[config]))]
+    least = logs[kept[0]]
+    while len(kept) < _MOST_VARIANTS:
+        totals = {config: sum(map(min, least, row)) for config, row in logs.items()}
+        best = min(totals, key=totals.__getitem__)
+        if sum(least) - totals[best] < 0.5:
+            break
+        kept.append(best)
+        least = list(map(min, least, logs[best]))
+    return kept
