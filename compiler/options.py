@@ -15,6 +15,9 @@ class Options:
     threads: int | None = None
     """Cores for building kernels and for the CPU target. None: all that the process may use."""
 
+    tune: bool = False
+    """Choose each GPU kernel's configuration by timing its candidates, not by the cost model."""
+
     verify: bool = False
     """Check the graph's invariants after each pass."""
 

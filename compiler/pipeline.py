@@ -33,6 +33,7 @@ from compiler.schedule import schedule_graph
 from compiler.targets import Family, Target
 from compiler.toolchains.build import build, fingerprint
 from compiler.toolchains.toolchain import CodeObject, Toolchain
+from compiler.tuning import Tuner
 
 if TYPE_CHECKING:
     import onnx
@@ -72,11 +73,11 @@ def compile(
 
     A wrong target, precision or option is a `ValueError`. Every other failure is an `Error`.
     """
-    return compile_with(by_cost, model, target, precision, shapes, options or Options())
+    return compile_with(None, model, target, precision, shapes, options or Options())
 
 
 def compile_with(
-    choose: Chooser,
+    choose: Chooser | None,
     model: Model,
     target: str,
     precision: str,
@@ -90,6 +91,7 @@ def compile_with(
     with During(Stage.CODEGEN):
         resolved = targets.resolve(target)
         info = resolved.describe(resolved.toolchain_description())
+    choose = choose or (Tuner(resolved, options) if options.tune else by_cost)
     seconds: dict[str, float] = {}
     skips_required = bool(set(options.skip_passes) & set(passes.REQUIRED_PASSES))
     interpreted = resolved.architecture is None or skips_required

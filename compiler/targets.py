@@ -80,15 +80,24 @@ class Target:
         assert self.architecture
         if self.family is Family.CPU:
             return Cpu(threads)
+        if self.family is Family.SIM:
+            from compiler.runtime.sim import SimulatedGpu
+
+            return SimulatedGpu(self.architecture)
+        return self.open_gpu()
+
+    def open_gpu(self) -> Gpu:
+        """A device for bare launches. A simulated one knows nothing of a plan's buffers."""
+        assert self.architecture
         if self.family is Family.CUDA:
             return Gpu(cuda.CudaDriver())
         if self.family is Family.HIP:
             from compiler.runtime.hip import HipDriver
 
             return Gpu(HipDriver())
-        from compiler.runtime.sim import SimulatedGpu
+        from compiler.runtime.sim import SimDriver
 
-        return SimulatedGpu(self.architecture)
+        return Gpu(SimDriver(self.architecture))
 
     def describe(self, toolchain: str) -> TargetInfo:
         arch = self.architecture.name if self.architecture else "numpy"

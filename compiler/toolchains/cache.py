@@ -1,4 +1,7 @@
-"""Built code on disk. A cache that is damaged, full or read-only costs time and nothing else."""
+"""Built code and the results of tuning, on disk.
+
+A cache that is damaged, full or read-only costs time and nothing else.
+"""
 
 import dataclasses
 import json
@@ -12,7 +15,8 @@ from compiler.toolchains.toolchain import CodeObject, Resources
 
 LIMIT_BYTES = 2 << 30
 
-_MAGIC = b"FARMCODE"
+_CODE_MAGIC = b"FARMCODE"
+_WINNER_MAGIC = b"FARMTUNE"
 _VERSION = 1
 # One for each first digit of a key. Each is pruned alone, which keeps a write's scan short.
 _SHARDS = 16
@@ -26,15 +30,9 @@ def folder() -> Path:
 
 
 def fetch(key: str) -> tuple[CodeObject, ...] | None:
-    path = _path(key)
-    try:
-        if container.version_of(path, _MAGIC) != _VERSION:
-            return None
-        index, *images = container.read(path)
-    except (OSError, container.DamagedError):
+    if (sections := _read(key, _CODE_MAGIC)) is None:
         return None
-    with suppress(OSError):
-        os.utime(path)
+    index, *images = sections
     return tuple(
         CodeObject(bytes(image), {name: used and Resources(*used) for name, used in table.items()})
         for image, table in zip(images, json.loads(bytes(index)), strict=True)
@@ -46,11 +44,37 @@ def store(key: str, code: Sequence[CodeObject]) -> None:
         {name: used and dataclasses.astuple(used) for name, used in each.kernels.items()}
         for each in code
     ]
-    sections = [json.dumps(index).encode(), *(each.image for each in code)]
+    _write(key, _CODE_MAGIC, [json.dumps(index).encode(), *(each.image for each in code)])
+
+
+def fetch_winner(key: str) -> int | None:
+    """The place of the quickest among the candidates that `key` stands for."""
+    sections = _read(key, _WINNER_MAGIC)
+    return None if sections is None else int(bytes(sections[0]))
+
+
+def store_winner(key: str, winner: int) -> None:
+    _write(key, _WINNER_MAGIC, [str(winner).encode()])
+
+
+def _read(key: str, magic: bytes) -> list[memoryview] | None:
+    path = _path(key)
+    try:
+        if container.version_of(path, magic) != _VERSION:
+            return None
+        sections = container.read(path)
+    except (OSError, container.DamagedError):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return sections
+
+
+def _write(key: str, magic: bytes, sections: Sequence[bytes]) -> None:
     path = _path(key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        container.write(path, _MAGIC, _VERSION, [len(each) for each in sections], sections)
+        container.write(path, magic, _VERSION, [len(each) for each in sections], sections)
         _prune(path.parent)
 
 
