@@ -17,13 +17,14 @@ from farm.store.records import CLOCK_SKEW
 from reports.analysis import Report, analyse
 from reports.branches import Branches
 from reports.figures import counted
-from reports.findings import Change, Notice, Run
+from reports.findings import RUN_COLUMNS, Change, Notice, Run
 from reports.formats.tracking import Tracking
 from reports.known import KnownFailures
+from reports.metrics import METRICS
 from reports.rows import (
     COLUMNS,
-    ENVIRONMENT,
     FAMILY,
+    VARIANT,
     Filter,
     Series,
     current_rows,
@@ -44,7 +45,9 @@ _STILL_CURRENT = timedelta(days=7)
 """How long the last run of another engine, target or set of models stays in a plain report."""
 
 _OF_BASELINE = [name for name in COLUMNS if name not in ("source", "weak_reference")]
-_OF_SITE = [n for n in _OF_BASELINE if n not in (*ENVIRONMENT, "code_hash", "latency_min_ms")]
+_OF_SITE = [*RUN_COLUMNS, "dirty", "rerun_of", *FAMILY, *VARIANT, "status", "signature"]
+_OF_SITE += ["stage", "category", "message", "blockers", "operator"]
+_OF_SITE += [metric.column for metric in METRICS.values()]
 _EVERYTHING = Filter()
 
 _ACTIVE = timedelta(days=30)

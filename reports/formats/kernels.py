@@ -8,6 +8,8 @@ from reports.formats.document import Prose, Section
 from reports.kernels import KernelChange
 from reports.rows import Series
 
+HEADER = ["change", "ms", "before", "after", "kernels", "ONNX nodes"]
+
 _MOST_JOBS = 5
 _MOST_KERNELS = 8
 _MOST_NAMES = 4
@@ -25,13 +27,13 @@ def kernel_sections(changes: Sequence[Change], label: Callable[[Series], str]) -
             notes.append(Prose(f"{len(rest):,} more add {cost:+.3g} ms; `--format json` has them."))
         if len(sections) == _MOST_JOBS - 1 and (others := len(explained) - _MOST_JOBS):
             notes.append(Prose(f"`--format json` has the kernels of {others:,} more jobs."))
-        header = ["change", "ms", "before", "after", "kernels", "ONNX nodes"]
         title = f"Kernels of {change.series.model}, {label(change.series)}"
-        sections.append(Section(title, notes, header, [*map(_cells, shown)]))
+        rows = [*map(kernel_cells, shown)]
+        sections.append(Section(title, notes, HEADER, rows, subjects=change.kernels))
     return sections
 
 
-def _cells(change: KernelChange) -> list[str]:
+def kernel_cells(change: KernelChange) -> list[str]:
     sides = dict.fromkeys(_some(names) for names in (change.before, change.after) if names)
     return [
         change.change,

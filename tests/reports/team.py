@@ -43,6 +43,9 @@ def history():
                 latency = (150 - place) / (1 + half) * random.normal(1, 0.002)
                 latency *= 1.5 if model == "slowed" and number >= 8 else 1
                 figures = {"latency_ms": latency, "rel_error": 5e-4 if half else 1e-6}
+                if model == "slowed":
+                    kernel = {"name": "gemm_0", "kind": "gemm", "launches": 1, "nodes": ["fc1"]}
+                    figures["kernel_times"] = [kernel | {"ms": latency}]
                 outcome = _outcome(number, model, precision)
                 yield row(number, model, precision=precision, **figures | outcome | fields)
 

@@ -42,6 +42,16 @@ def published(tmp_path_factory):
     farm("triage", "--model", "refused00", "--format", "json", "-o", folder / "causes.json")
     [cause] = json.loads((folder / "causes.json").read_text())
     farm("known", "add", cause["signature"], "--url", TRACKER)
+    farm(
+        "accept",
+        "refused01",
+        "--kind",
+        "status",
+        "--since",
+        "n6",
+        "--reason",
+        "it needs a custom operator",
+    )
     flags = ["--since", "n6", "--repo-url", REPOSITORY]
     farm("publish", folder / "site", *flags)
     for name in ("report.html", "report.json"):
@@ -85,6 +95,12 @@ def test_a_regression_leads_to_its_commits_its_cause_and_the_whole_error(either)
     assert either.texts(".command") == ["farm compile broken --target cpu --precision fp16"]
     either.click("broken", "#jobs")
     assert either.texts("pre.message") == [team.LONG_MESSAGE]
+    assert either.texts("pre.log") == ["what the job printed"]
+
+
+def test_a_slowdown_leads_to_its_kernels(site):
+    cells = site.click("Kernels", "#regressions").texts("#kernels-0 td")
+    assert (cells[0], cells[-2:]) == ("slower", ["gemm_0", "fc1"])
 
 
 @pytest.mark.slow
@@ -112,7 +128,8 @@ def test_old_and_known_results_are_marked(either):
     assert statuses("skipped") == ["not run pass on 2026-01-11"] * 2
     assert statuses("lost") == ["no verdict pass on 2026-01-11"] * 2
     assert statuses("refused00") == ["error known"] * 2
-    assert statuses("refused01") == ["error"] * 2
+    assert statuses("refused01") == ["error known"] * 2
+    assert statuses("refused02") == ["error"] * 2
 
 
 def test_a_nan_sorts_as_the_worst_error_and_a_gap_goes_last(site):

@@ -109,6 +109,7 @@ def _metric(metric: Metric) -> Json:
         "column": metric.column,
         "title": f"{metric.label} {metric.unit}".rstrip(),
         "scientific": metric.scientific,
+        "share": metric.share,
         "of_wrong_answers": metric.of_wrong_answers,
         "headline": metric in HEADLINE,
     }

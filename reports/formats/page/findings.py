@@ -9,11 +9,13 @@ import pandas as pd
 
 from reports.analysis import Report
 from reports.findings import Change, Notice
+from reports.formats import kernels
 from reports.formats.data import Json
 from reports.formats.document import Section, one_line, printable
 from reports.formats.page.tables import Numbering, Results, filled
 from reports.formats.repository import Repository
 from reports.formats.wording import commit_range, describe, report_sections
+from reports.kernels import KernelChange
 from reports.metrics import HEADLINE, METRICS, Kind
 from reports.rows import FAMILY, Row, Series, current_rows, records
 from reports.trends import trend_of
@@ -62,11 +64,17 @@ def report_part(
         "title": one_line(summary.title),
         "tone": summary.tone,
         "notes": [_note(note) for note in summary.notes],
-        "sections": [writer.section(section) for section in sections],
+        "sections": [writer.section(each) for each in sections if not _is_of_kernels(each)],
+        "kernel_header": kernels.HEADER,
         "current": Results(shown, numbering, HEADLINE).table(np.arange(len(shown)), HEADLINE),
         "states": _states(report, shown),
         "trends": _trends(history, numbering),
     }
+
+
+def _is_of_kernels(section: Section) -> bool:
+    """Text formats have these for a few slowdowns. The page has them for all, by model."""
+    return any(isinstance(subject, KernelChange) for subject in section.subjects)
 
 
 def _note(text: str) -> str:
@@ -171,11 +179,12 @@ class _SectionWriter:
             "confidence": change.confidence,
             "detail": printable(change.detail),
             "signatures": change.signatures,
+            "kernels": [[*map(one_line, kernels.kernel_cells(each))] for each in change.kernels],
             "commands": [*map(printable, _commands(change, row))] if row and change.worse else [],
         }
 
     def _group(self, group: Group) -> Json:
-        known = group.known and {"url": group.known.url, "note": group.known.note}
+        known = group.known and filled({"url": group.known.url, "note": group.known.note})
         return {
             "signature": group.cause.signature,
             "jobs": [self._jobs[job] for job in group.jobs],
@@ -185,7 +194,10 @@ class _SectionWriter:
             "first_seen": printable(group.first_seen.name),
             "example": printable(group.cause.example),
             "reproduce": printable(group.reproduce),
-            "known": filled({**(known or {}), "quiet": group.quiet}) or known,
+            "log": printable(group.log or ""),
+            "known": known,
+            "expected": [[*map(printable, each)] for each in group.expected.items()],
+            "quiet": group.quiet,
         }
 
 
@@ -199,7 +211,7 @@ def _commands(change: Change, row: Row) -> list[str]:
     """One that shows the fault, and one that finds its commit."""
     if change.kind not in METRICS or change.kind is Kind.ACCURACY:
         commands = [reproduce_command(row)]
-    elif change.kind is Kind.LATENCY and row["engine"] in (None, "compiler"):
+    elif change.kind is Kind.LATENCY and row["engine"] == "compiler" and change.series.batch == 1:
         commands = [command_for(row, "perf")]
     else:
         commands = [command_for(row, "sweep")]

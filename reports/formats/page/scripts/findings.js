@@ -20,6 +20,7 @@ const FINDING_COLUMNS = {
       text: (row) => row.detail,
       cell: (row) => [
         row.signatures.length ? link("cause", row.signatures[0], firstLine(row.detail) || "cause") : row.detail,
+        row.kernels.length > 0 && address.get("view") !== "model" && [" ", link("model", row.job.model, "Kernels")],
         row.commands.length > 0 && html("details", {}, html("summary", {}, "Reproduce"), row.commands.map(command)),
       ],
       style: "prose",
@@ -49,13 +50,35 @@ const FINDING_COLUMNS = {
   ],
 };
 
-function knownText({ known }) {
-  return known ? (known.quiet ? "known" : "known, but back") : "";
+function knownText({ known, expected, quiet }) {
+  if (known) return quiet ? "known" : "known, but back";
+  return expected.length ? `expected of ${counted(expected.length, "model")}` : "";
 }
 
 function sectionTable(section, rows = section.rows, options = {}) {
-  const plain = section.header.map((title, index) => ({ title, text: (row) => row[index] }));
-  return table(section.id, FINDING_COLUMNS[section.kind] ?? plain, rows, { searchable: rows.length > 10, ...options });
+  const columns = FINDING_COLUMNS[section.kind] ?? textColumns(section.header);
+  return table(section.id, columns, rows, { searchable: rows.length > 10, ...options });
+}
+
+// For rows that are lists of text. The last two cells are the long ones.
+function textColumns(header) {
+  return header.map((title, index) => {
+    const text = (row) => row[index];
+    const sort = (row) => (/^[-+]?[\d.,]+$/.test(text(row)) ? Number(text(row).replaceAll(",", "")) : text(row));
+    return { title, text, sort, style: index >= header.length - 2 && "prose" };
+  });
+}
+
+function kernelCards(report, model) {
+  const explained = report.findings.filter((finding) => finding.job.model === model && finding.kernels?.length);
+  return explained.map(({ job, change, kernels }, index) => {
+    const options = { page: 10, searchable: kernels.length > 10 };
+    return card(`Kernels of ${job.label}: ${change}`, table(`kernels-${index}`, textColumns(report.kernel_header), kernels, options));
+  });
+}
+
+function logOf({ log }) {
+  return log && html("details", {}, html("summary", {}, "Log"), html("pre", { class: "log" }, log));
 }
 
 // Regressions start open and the others closed, unless the address says otherwise.

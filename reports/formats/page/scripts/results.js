@@ -2,11 +2,12 @@
 
 const PASSING = ["pass", "compiled"];
 
-// A result is known if `farm known` has all of its causes, unless the job has just broken anew.
+// A failure is known if each of its causes is tracked or expected, unless it has just broken anew.
 function isKnown(result, report) {
   const broke = result.findings?.some((finding) => finding.section.tone === "bad");
   const signatures = result.signatures ?? [];
-  return !broke && signatures.length > 0 && signatures.every((each) => report.groupsBySignature.get(each)?.known);
+  const excuses = (group) => group?.known || group?.expected.some(([model]) => model === result.job.model);
+  return !broke && signatures.length > 0 && signatures.every((each) => excuses(report.groupsBySignature.get(each)));
 }
 
 function statusWords(result, report) {

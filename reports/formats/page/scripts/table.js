@@ -91,7 +91,7 @@ function sorted(rows, valueOf, direction) {
   const absent = (value) => value === null || value === undefined || value === "";
   const compare = ([a], [b]) => {
     if (absent(a) || absent(b)) return absent(a) - absent(b);
-    return direction * (typeof a === "number" ? (a > b) - (a < b) : collator.compare(a, b));
+    return direction * (typeof a === "number" && typeof b === "number" ? (a > b) - (a < b) : collator.compare(a, b));
   };
   return rows.map((row) => [valueOf(row), row]).sort(compare).map(([, row]) => row);
 }

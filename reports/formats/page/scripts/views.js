@@ -52,7 +52,7 @@ function causes(branch, report) {
   if (!section) return page("No failures", { notes: report.notes });
   const notes = ["They are in the order in which fixing them frees the most models."];
   const filters = {
-    unknown: { title: "Not known", keeps: (row) => !row.known?.quiet },
+    unknown: { title: "Not known", keeps: (row) => !row.quiet },
     new: { title: "With new jobs", keeps: (row) => row.new_jobs },
   };
   return page(section.title, { notes }, html("section", {}, sectionTable(section, section.rows, { filters, searchable: true })));
@@ -81,12 +81,14 @@ function cause(branch, report, signature) {
       ["Fails", `${counted(results.length, "job")} of ${counted(group.models, "model")}, ${figure(group.new_jobs)} new`],
       ["A fix unblocks", counted(group.unblocks, "model")],
       ["First seen", runLink(group.first_seen)],
-      ["Known", group.known && spaced([group.known.quiet ? "yes" : "yes, but back", outsideLink(group.known.url), group.known.note], ", ")],
+      ["Known", group.known && spaced([group.quiet ? "yes" : "yes, but back", outsideLink(group.known.url), group.known.note], ", ")],
+      ...group.expected.map(([model, reason]) => ["Expected", [link("model", model), `: ${reason}`]]),
     ]),
     html("h3", {}, "Reproduce"),
     command(group.reproduce),
     html("h3", {}, "Example"),
     html("pre", {}, group.example),
+    logOf(group),
   ];
   return page(
     pattern,
@@ -171,6 +173,7 @@ async function model(branch, report, name) {
     name,
     { notes: [!current.length && "This report has no result of it.", site.remark] },
     findingCards(report, (finding) => finding.job.model === name),
+    kernelCards(report, name),
     current.length > 0 && latestCard(current, report),
     current.filter((result) => result.message).map(failureCard),
     html("div", { class: "plots" }, site.metrics.map((metric) => metricCard(metric, results, branch, report))),
@@ -195,7 +198,7 @@ function failureCard(result) {
     result.signatures && html("p", {}, "Cause: ", causeLinks(result.signatures)),
     html("pre", { class: "message" }, result.message),
     result.reproduce && command(result.reproduce),
-    result.log && html("details", {}, html("summary", {}, "Log"), html("pre", { class: "log" }, result.log)),
+    logOf(result),
   );
 }
 
