@@ -135,6 +135,10 @@ def _dot_product(g, net):
     """A mean that is spelled as a matrix product."""
     (length,), (rows, columns) = _shape(g, 1, 2)
     x, tensor, exact = _input(g, net, (rows, length), mean=g.magnitude(0.1, 10))
+    is_constant = g.chance(0.5)
+    if is_constant:
+        # The sums of a GEMM's strips are then equal too, and so are their rounding errors.
+        x[...] = exact[...] = x.flat[0]
     weights = np.full((length, columns), 0.001, np.float32)
     expected = exact @ weights.astype(np.float64)
-    return x, net.MatMul(tensor, weights), expected, expected.max()
+    return x, net.MatMul(tensor, weights), expected, expected.max() * (1 + is_constant)
