@@ -149,7 +149,7 @@ def load(path: str | os.PathLike[str], *, options: Options | None = None) -> Pro
 def _check_settings(target: str, precision: str, options: Options) -> None:
     targets.check_target(target)
     if precision not in PRECISIONS:
-        raise ValueError(f"unknown precision {precision!r}: use {' or '.join(PRECISIONS)}")
+        raise ValueError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
     if options.threads is not None and options.threads < 1:
         raise ValueError(f"threads must be at least 1, not {options.threads}")
     if unknown := sorted(set(options.skip_passes) - {*passes.PASSES, *passes.REQUIRED_PASSES}):

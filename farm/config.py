@@ -24,7 +24,8 @@ from model_zoo.sizes import parse_size
 
 FILE_NAME = "farm.toml"
 VERSION = 1
-PRECISIONS = ("fp32", "fp16")
+PRECISIONS = ("fp32", "fp16", "bf16")
+_SWEPT_PRECISIONS = ("fp32", "fp16")
 DEFAULT_TIMEOUT_S = 900.0
 
 _DURATION = re.compile(
@@ -191,7 +192,7 @@ def _ranges(value: object) -> dict[str, tuple[float, float]]:
 def _tolerances(value: object) -> dict[str, float]:
     by_precision = value if isinstance(value, dict) else dict.fromkeys(PRECISIONS, value)
     if not by_precision.keys() <= set(PRECISIONS):
-        raise ValueError("give one number, or { fp32 = ..., fp16 = ... }")
+        raise ValueError("give one number, or { fp32 = ..., fp16 = ..., bf16 = ... }")
     return {precision: _positive(number) for precision, number in by_precision.items()}
 
 
@@ -216,7 +217,7 @@ class Config:
     db: str = _key(_text, "farm.db")
     sources: tuple[str, ...] = _key(_texts, ("starter",))
     target: str = _key(_text, "auto")
-    precision: tuple[str, ...] = _key(_some_of(PRECISIONS), PRECISIONS)
+    precision: tuple[str, ...] = _key(_some_of(PRECISIONS), _SWEPT_PRECISIONS)
     batch: tuple[int, ...] = _key(_counts, ())
     engine: tuple[str, ...] = _key(_engines, (OWN_ENGINE,))
     engine_option: Mapping[str, Any] = _key(_options, {})

@@ -20,6 +20,8 @@ DEFINE_BITCAST(f64_bits, double, u64)
 DEFINE_BITCAST(bits_f64, u64, double)
 DEFINE_BITCAST(f16_bits, half, u16)
 DEFINE_BITCAST(bits_f16, u16, half)
+DEFINE_BITCAST(bf16_bits, bf16, u16)
+DEFINE_BITCAST(bits_bf16, u16, bf16)
 #undef DEFINE_BITCAST
 
 // Rounds down. Anything divided by zero is zero, as it is for dimensions.
@@ -50,11 +52,22 @@ DEVICE i64 whole_power(i64 base, i64 exponent) {
     (total) = sum_;                                \
   } while (0)
 
-DEVICE float bf16_to_float(u16 x) { return bits_f32((u32)x << 16); }
+DEVICE float bf16_to_float(bf16 x) { return bits_f32((u32)bf16_bits(x) << 16); }
 
-DEVICE u16 float_to_bf16(float x) {
+// The bits of the nearest bf16. Ties go to the even one, and a NaN stays one.
+DEVICE u32 round_to_bf16(float x) {
   u32 bits = f32_bits(x);
-  return (u16)(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  return (x != x ? bits | 0x400000u : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE bf16 float_to_bf16(float x) {
+#if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+#else
+  return bits_bf16((u16)round_to_bf16(x));
+#endif
 }
 
 // What a float of eight bits or fewer does with its highest codes.

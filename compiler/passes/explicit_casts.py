@@ -18,9 +18,10 @@ def obey_explicit_casts(graph: Graph, context: PassContext) -> Graph:
     """
     if not context.precision.is_reduced:
         return graph
-    # A model with fp16 contractions has been converted, and what it leaves in fp32 is meant to be.
+    # A model with 16-bit contractions has been converted, so what it leaves in fp32 is meant to be.
     is_converted = any(
-        isinstance(node.op, p.Contraction) and node.inputs[0].dtype == F16 for node in graph.walk()
+        isinstance(node.op, p.Contraction) and node.inputs[0].dtype in (F16, BF16)
+        for node in graph.walk()
     )
     upcast = {value for value in graph.params if is_converted and value.dtype == F32}
     _follow_upcasts(graph, upcast)

@@ -94,7 +94,7 @@ class _Widener:
         elif has_carried or dtype != F16:
             # In fp32, fp16 weights would take twice the memory and gain no digit.
             has_fp16_weights = isinstance(operands[1].op, p.Constant) and dtype == F16
-            may_round = ranges[0].fits(analysis.precision) and not is_spectral
+            may_round = analysis.precision is FP16 and ranges[0].fits(FP16) and not is_spectral
             if self._context.architecture and has_fp16_weights and may_round:
                 op = dataclasses.replace(op, operand_type=F16)
             return b.emit(op, *_in_fp32(b, operands))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
+import ml_dtypes
 
 from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
@@ -92,6 +92,7 @@ def _is_filter_with_headroom(value: Value, contents: Array, group: Group) -> boo
     if conv is None or not isinstance(conv.op, p.Conv) or conv.op.window.size != (3, 3):
         return False
     dtype = Gemm(conv).dtype
-    if conv.inputs[1] is not value or dtype.kind != "f" or not contents.size:
+    if conv.inputs[1] is not value or not is_float(dtype) or not contents.size:
         return False
-    return max(-float(contents.min()), float(contents.max())) <= float(np.finfo(dtype).max) / 4
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return max(-float(contents.min()), float(contents.max())) <= largest / 4

@@ -39,7 +39,8 @@ Target = Annotated[
     ),
 ]
 Precision = Annotated[
-    str | None, typer.Option(metavar="P", parser=str.lower, help="fp32 (the default) or fp16.")
+    str | None,
+    typer.Option(metavar="P", parser=str.lower, help="fp32 (the default), fp16 or bf16."),
 ]
 Dims = Annotated[
     list[str] | None,

@@ -78,7 +78,7 @@ class Subject:
         except ValueError as error:
             raise UsageError(str(error)) from None
         if precision not in PRECISIONS:
-            raise UsageError(f"--precision cannot be {precision!r}: choose fp32 or fp16")
+            raise UsageError(f"--precision cannot be {precision!r}: choose fp32, fp16 or bf16")
         shapes = self.shapes(build.dynamic)
         start = perf_counter()
         program = compiler.compile(

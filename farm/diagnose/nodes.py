@@ -152,24 +152,24 @@ class _RecordedRun:
         if result.status is not Status.INACCURATE:
             return Blame.FAILS, f"it ends in {result.status} at stage {result.stage}"
         submodel = self._graph.cut(nodes, self._values)
-        half = self._trials.job.precision == "fp16"
+        half = self._trials.job.precision != "fp32"
         wrong_anyway = half and not works(self._trials.run_submodel(submodel, precision="fp32"))
         half &= not wrong_anyway
-        error = self._error_of_rounding(submodel, half)
-        precision = "fp16" if half else "fp32"
+        precision = self._trials.job.precision if half else "fp32"
+        error = self._error_of_rounding(submodel, precision)
         if error is None:
             return Blame.WRONG_KERNEL, "but no reference could tell what rounding alone would do"
         rounding = f"rounding to {precision} alone gives the reference an error of {error:.2g}"
         if error * _EXPLAINED >= (result.rel_error or 1):
-            if half and (overflow := self._first_overflow(nodes)):
+            if precision == "fp16" and (overflow := self._first_overflow(nodes)):
                 _, name, peak = overflow
                 return Blame.OVERFLOW, f"{name!r} reaches {peak:.3g}, and fp16 ends at 65504"
             return Blame.ROUNDING, rounding
         elsewhere = "it is right at fp32, but " if half else "it is wrong at fp32 too, and "
         return Blame.WRONG_KERNEL, elsewhere * (half or wrong_anyway) + rounding
 
-    def _error_of_rounding(self, submodel: Submodel, half: bool) -> float | None:
-        outputs = evaluate(self._trials, _rounded(submodel, half))
+    def _error_of_rounding(self, submodel: Submodel, precision: str) -> float | None:
+        outputs = evaluate(self._trials, _rounded(submodel, precision))
         if not submodel.expected or outputs.keys() != submodel.expected.keys():
             return None
         differences = [
@@ -190,16 +190,17 @@ class _RecordedRun:
         return None
 
 
-def _rounded(submodel: Submodel, half: bool) -> Submodel:
-    """The submodel with its values rounded to fp16, or else moved by fp32's last bit."""
+def _rounded(submodel: Submodel, precision: str) -> Submodel:
+    """The submodel with its values rounded to 16 bits, or at fp32 moved by their last bit."""
     random = np.random.default_rng(0)
+    half = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}.get(precision)
 
     def disturbed(array: Array) -> Array:
         if array.dtype != np.float32:
             return array
         if half:
             with np.errstate(over="ignore"):
-                return array.astype(np.float16).astype(np.float32)
+                return array.astype(helper.tensor_dtype_to_np_dtype(half)).astype(np.float32)
         # Whole numbers are exact, and some of them are scales or exponents that must stay so.
         nudged = np.nextafter(
             array, random.choice(np.array([-np.inf, np.inf], np.float32), array.shape)
@@ -215,18 +216,18 @@ def _rounded(submodel: Submodel, half: bool) -> Submodel:
         array = disturbed(numpy_helper.to_array(tensor))
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     if half:
-        _store_as_half(model)
+        _store_as_half(model, half)
     return Submodel(model, {name: fed(value) for name, value in submodel.feed.items()}, {})
 
 
-def _store_as_half(model: onnx.ModelProto) -> None:
-    """Send every fp32 result through fp16 and back."""
+def _store_as_half(model: onnx.ModelProto, half: int) -> None:
+    """Send every fp32 result through a 16-bit type and back."""
     inferred = onnx.shape_inference.infer_shapes(model).graph
     ports = [*inferred.value_info, *inferred.output]
     floats = {p.name for p in ports if p.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
-    types: Sequence[object] = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+    types: Sequence[object] = (half, onnx.TensorProto.FLOAT)
     if (default_opset(model) or 0) < 6:
-        types = ("FLOAT16", "FLOAT")
+        types = (onnx.TensorProto.DataType.Name(half), "FLOAT")
     nodes = list(model.graph.node)
     del model.graph.node[:]
     for node in nodes:

@@ -135,6 +135,8 @@ def _load(request: Request) -> onnx.ModelProto:
         raise Refusal(Category.INVALID_MODEL, f"cannot read the model: {error}") from error
     if request.precision == "fp32":
         return model
+    if request.precision != "fp16":
+        raise Refusal(Category.UNSUPPORTED_TYPE, f"this engine has no {request.precision} mode")
 
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel

@@ -9,7 +9,7 @@ from farm.engines.interface import Compiled, Device, Engine, Feed, Refusal, Requ
 from farm.results import Category, Stage
 
 # Without this hint, OpenVINO computes in bf16 on the processors that have it.
-_PRECISION_HINTS = {"fp32": "f32", "fp16": "f16"}
+_PRECISION_HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 
 class OpenVino(Engine):

@@ -26,7 +26,7 @@ from model_zoo import Array
 # It also covers the spacing of fp16's subnormal numbers.
 _ABSOLUTE_FLOOR = 3e-7
 # A softmax needs only exponentials, which keep their relative accuracy until they underflow.
-_SOFTMAX_FLOOR = {"fp32": 1e-30, "fp16": 6e-8}
+_SOFTMAX_FLOOR = {"fp32": 1e-30, "fp16": 6e-8, "bf16": 1e-30}
 
 # Without a noise floor, a slice may be off by this many tolerances of its largest value.
 _UNMEASURED_FACTOR = 3

@@ -26,11 +26,11 @@ from model_zoo import Array, Feed, Value
 
 # How many of fp32's 24 bits a sample loses. fp16 itself loses 13. At fp32 the loss stands for
 # other orders of summation, Winograd convolution and polynomial approximations.
-_BITS_LOST = {"fp32": 5, "fp16": 13}
+_BITS_LOST = {"fp32": 5, "fp16": 13, "bf16": 16}
 # In a quantised model, one value that changes its level sets off many more.
 _LEAST_BITS_LOST_IF_QUANTISED = 10
 
-RELATIVE_FLOOR = {"fp32": 2e-5, "fp16": 5e-4}
+RELATIVE_FLOOR = {"fp32": 2e-5, "fp16": 5e-4, "bf16": 4e-3}
 """No value's noise is less than this share of the value."""
 
 # Small and discrete outputs have little to average over, so they get more samples.

@@ -20,8 +20,8 @@ class Overflow:
     def __str__(self) -> str:
         return (
             f"{self.operator} node {self.node!r} is the first to overflow fp16: a value there "
-            f"reaches {self.peak:.3g}, and fp16 ends at {FP16_MAX:.0f}. Run this model at fp32, or "
-            "scale that node's weights or inputs down, and scale the result up again later."
+            f"reaches {self.peak:.3g}, and fp16 ends at {FP16_MAX:.0f}. Run this model at bf16 or "
+            "fp32, or scale that node's weights or inputs down, and the result up again later."
         )
 
 

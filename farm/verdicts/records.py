@@ -14,7 +14,7 @@ from model_zoo import Feed, Model, Settings, Value
 RULES_VERSION = 2
 """Stored in each row. Raise it with any change that can alter a verdict."""
 
-TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
+TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
 """The nominal relative RMS error. It is the limit wherever no noise floor could be measured."""
 
 SEPARATION = 5

@@ -15,6 +15,9 @@ using u64 = unsigned long long;
 struct half {
   u16 bits;
 };
+struct bf16 {
+  u16 bits;
+};
 
 // Single instructions, and what the headers build on them. Kernels use only the global names.
 namespace isa {

@@ -14,6 +14,7 @@ typedef __UINT64_TYPE__ u64;
 typedef i64 ix;
 typedef u64 ux;
 typedef u16 half;
+typedef u16 bf16;
 
 #define DEVICE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 8")

@@ -41,22 +41,35 @@ DEFINE_GATHER(gather_u32, u32)
 DEFINE_GATHER(gather_u64, u64)
 #undef DEFINE_GATHER
 
+// A vector of 16-bit floats.
+DEVICE Floats load_short(const void *from, ix format) {
+  return format == AS_HALF ? load_half(from, LANES).all : load_bf16(from, LANES).all;
+}
+
 // It may write up to a vector past the end.
-static inline void gather_half(void *to, const char *from, ix count, ix stride) {
+DEVICE void gather_short(void *to, const char *from, ix count, ix stride, ix format) {
   float *wide = to;
   if (stride == sizeof(half) && count >= LANES) {
     const half *run = (const half *)from;
     ix last = count - LANES;
-    for (ix i = 0; i < last; i += LANES) *(Floats *)(wide + i) = load_half(run + i, LANES).all;
-    *(Floats *)(wide + last) = load_half(run + last, LANES).all;
+    for (ix i = 0; i < last; i += LANES) *(Floats *)(wide + i) = load_short(run + i, format);
+    *(Floats *)(wide + last) = load_short(run + last, format);
     return;
   }
   for (ix i = 0; i < count; i += LANES) {
     half apart[LANES] = {0};
     for (ix l = 0; l < smaller(LANES, count - i); l++)
       apart[l] = *(const half *)(from + (i + l) * stride);
-    *(Floats *)(wide + i) = load_half(apart, LANES).all;
+    *(Floats *)(wide + i) = load_short(apart, format);
   }
+}
+
+static inline void gather_half(void *to, const char *from, ix count, ix stride) {
+  gather_short(to, from, count, stride, AS_HALF);
+}
+
+static inline void gather_bf16(void *to, const char *from, ix count, ix stride) {
+  gather_short(to, from, count, stride, AS_BF16);
 }
 
 static ix ceil_div(ix a, ix b) { return (a + b - 1) / b; }
@@ -113,7 +126,7 @@ static void pack_panels(const struct Job *job, struct Block block, ix k, ix coun
   ix width = job->call->microkernel->width, line = width * job->call->microkernel->accumulator_bytes;
   const char *matrix = job->right + place(job->right_batches, block.batch);
   Gather *gather = p->right_bytes == 8 ? gather_u64 : gather_u32;
-  if (p->right_bytes == sizeof(half)) gather = gather_half;
+  if (p->right_format != AS_SUMS) gather = p->right_format == AS_HALF ? gather_half : gather_bf16;
   char *to = job->packed;
   for (ix j = 0; j < block.columns; j += width) {
     // Stale bytes could be subnormal, and so slow.
@@ -133,7 +146,10 @@ static void widen_rows(const struct Job *job, const char *const *rows, const str
     widened[i] = (const char *)to;
     for (const struct Run *run = runs; run < end; run++) {
       ix count = (run->end - run->first) / (ix)sizeof(half);
-      gather_half(to, rows[i] + run->first, count, sizeof(half));
+      if (job->gemm->left_format == AS_HALF)
+        gather_half(to, rows[i] + run->first, count, sizeof(half));
+      else
+        gather_bf16(to, rows[i] + run->first, count, sizeof(bf16));
       to += count;
     }
   }
@@ -167,7 +183,7 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
     Multiply *multiply = height == 1 ? microkernel.multiply_row : microkernel.multiply;
     const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS], *panel = panels;
     const struct Run *runs = found, *end = found_end;
-    if (p->left_is_half) {
+    if (p->left_format != AS_SUMS) {
       widen_rows(job, rows, runs, end, widened);
       // A run is never empty.
       rows = widened, runs = &whole, end = runs + (count > 0);

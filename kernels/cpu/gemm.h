@@ -5,6 +5,8 @@
 // The generator writes the two descriptions below as words, and sizes the workspace by the limits.
 // Each kernel asserts that its generator and this file agree on them.
 enum { DIRECT, WINOGRAD };
+// How an operand is stored: in the type of the sums, or as a 16-bit float.
+enum { AS_SUMS, AS_HALF, AS_BF16 };
 enum { MOST_TILE_ROWS = 8, MOST_BLOCK_TILES = 40, MOST_BLOCK_K = 512 };
 enum { WIDENED_LINE = MOST_BLOCK_K + 16 };
 
@@ -14,9 +16,9 @@ struct DirectGemm {
   // A piece is one tile's rows by a block's columns. Neighbouring pieces are done together.
   ix block_columns, pieces_in_task;
   // The left operand's K is contiguous for `run` steps at a time.
-  ix left_start, left_step, run, left_is_half;
+  ix left_start, left_step, run, left_format;
   // A constant right operand has no `right_bytes`, and is [batch][panel][K][column in panel].
-  ix right_start, right_column, right_bytes;
+  ix right_start, right_column, right_bytes, right_format;
   // `Axes`: the left operand's batches, rows and runs, and the right one's batches and K.
   ix axes[];
 };
@@ -29,7 +31,7 @@ struct WinogradConv {
   ix method;
   ix images, height, width, channels, columns;
   // A task is one of `bands` equal runs of patches, by a block's columns.
-  ix bands, block_columns, left_is_half;
+  ix bands, block_columns, left_format;
 };
 
 // A part of a row, in bytes from its start.

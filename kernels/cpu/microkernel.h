@@ -2,7 +2,7 @@
 //
 // This is a template: it is included once for each TILE_NAME, with
 //   TILE_ACCUMULATOR      the type of the sums
-//   TILE_WEIGHT   the type of the panels: that of the sums, `half`, or `Pair`
+//   TILE_WEIGHT   the type of the panels: that of the sums, `half`, `bf16` or `Pair`
 //   TILE_ROWS     the tile's rows
 //   TILE_VECTORS  the tile's width, and so a panel's, in vectors
 #include "cpu/gemm.h"
@@ -26,11 +26,13 @@ typedef double Doubles __attribute__((vector_size(VECTOR_BYTES), aligned(8), may
 #define weights_i32(from) (*(const Ints *)(from))
 #define weights_Pair weights_i32
 #define weights_half(from) load_half(from, LANES).all
+#define weights_bf16(from) load_bf16(from, LANES).all
 
 #define add_product_float(sums, x, weights) ((sums) + (x) * (weights))
 #define add_product_double add_product_float
 #define add_product_i32 add_product_float
 #define add_product_half add_product_float
+#define add_product_bf16 add_product_float
 
 DEVICE Ints add_product_Pair(Ints sums, Pair x, Ints weights) {
   Ints each = x - (Ints){0};

@@ -88,4 +88,15 @@ DEFINE_PLAIN_STORE(u8, IntLanes, (u8))
 DEFINE_PLAIN_STORE(i16, IntLanes, (i16))
 #endif
 
+// A bf16 is the upper half of a float.
+DEVICE FloatLanes load_bf16(const bf16 *from, int count) {
+  return (FloatLanes){(Floats)(load_i16((const i16 *)from, count).all << 16)};
+}
+
+DEVICE void store_bf16(bf16 *to, FloatLanes x, int count) {
+  IntLanes rounded = {0};
+  SIMD for (int l = 0; l < count; l++) rounded.v[l] = round_to_bf16(x.v[l]);
+  store_i16((i16 *)to, rounded, count);
+}
+
 #endif

@@ -25,7 +25,7 @@ static ix plane_of(ix width) { return MOST_BAND * width + CACHE_LINE / sizeof(fl
 
 // Where a size is odd, the last inputs are repeated, for outputs that are then dropped.
 DEVICE void transform_inputs(const struct WinogradConv *w, const void *input, struct Strip strip,
-                             int is_half, float *points) {
+                             ix format, float *points) {
   ix channels = w->channels, plane = plane_of(channels), line[4], column[4];
   UNROLL for (int i = 0; i < 4; i++) {
     ix y = strip.image * (w->height + 2) + smaller(strip.y + i, w->height + 1);
@@ -40,8 +40,8 @@ DEVICE void transform_inputs(const struct WinogradConv *w, const void *input, st
       UNROLL for (int j = 0; j < 4; j++) {
         UNROLL for (int i = 0; i < 4; i++) {
           ix at = line[i] + column[j] + channel;
-          d[i] = is_half ? load_half((const half *)input + at, LANES).all
-                         : *(const Floats *)((const float *)input + at);
+          d[i] = format == AS_SUMS ? *(const Floats *)((const float *)input + at)
+                                   : load_short((const u16 *)input + at, format);
         }
         t[0][j] = d[0] - d[2], t[1][j] = d[1] + d[2], t[2][j] = d[2] - d[1], t[3][j] = d[1] - d[3];
       }
@@ -117,10 +117,13 @@ static void run_winograd(const struct Call *call, ix first, ix end, float *point
     // A band's later blocks find its points still there.
     for (ix i = 0; (task == first || !block.left) && i < block.rows; i += strip.patches) {
       strip = strip_at(w, block.top + i, block.rows - i);
-      if (w->left_is_half)
-        transform_inputs(w, call->left, strip, 1, points + i * w->channels);
+      // Each format gets a loop of its own.
+      if (w->left_format == AS_HALF)
+        transform_inputs(w, call->left, strip, AS_HALF, points + i * w->channels);
+      else if (w->left_format == AS_BF16)
+        transform_inputs(w, call->left, strip, AS_BF16, points + i * w->channels);
       else
-        transform_inputs(w, call->left, strip, 0, points + i * w->channels);
+        transform_inputs(w, call->left, strip, AS_SUMS, points + i * w->channels);
     }
     multiply_points(call, block, points, sums);
     for (ix i = 0; i < block.rows; i += strip.patches) {

@@ -153,7 +153,7 @@ def test_dump_writes_graphs_source_and_plan(farm, net, tmp_path):
         ("run absent.onnx", "does not exist"),
         ("run starter", "is 9 models"),
         ("run net.onnx --target tpu", "tpu"),
-        ("run net.onnx --precision int8", "fp32 or fp16"),
+        ("run net.onnx --precision int8", "fp32, fp16 or bf16"),
         ("run net.onnx --input-dim x=1xN", "NAME=1x3x416x416"),
         ("run net.onnx --input-dim z=1x16", "farm: net has no input 'z'; its inputs are 'x'"),
         ("run net.onnx --input-dim x=1x17", "cannot be (1, 17)"),

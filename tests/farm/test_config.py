@@ -38,7 +38,7 @@ def test_a_file_is_read_as_editors_save_it(tmp_path, encoding):
     assert config.sources == (str(tmp_path / "models"), "zoo:validated")
     assert (config.precision, config.model("other").timeout) == (("fp16",), 600)
     yolo = config.model("yolo")
-    assert (yolo.timeout, yolo.tolerance) == (30, {"fp32": 0.01, "fp16": 0.05})
+    assert (yolo.timeout, yolo.tolerance) == (30, {"fp32": 0.01, "fp16": 0.05, "bf16": 0.01})
     assert (yolo.shapes, yolo.ranges) == (({"image": (1, 3, 416, 416)},), {"image": (0, 255)})
     assert config.with_flags({"timeout": "5", "memory": None}).model("other").timeout == 5
 

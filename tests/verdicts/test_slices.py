@@ -161,7 +161,7 @@ def test_the_first_node_to_overflow_fp16_is_named_and_a_mask_is_not(expect):
     expectation = expect(graph, weights(8, 32), **constants)
     verdict = judged(expectation, np.full((8, 5), np.inf, np.float32), "fp16")
     assert (verdict.category, verdict.node, verdict.operator) == ("non_finite", "gain", "Mul")
-    assert "Run this model at fp32" in verdict.message
+    assert "Run this model at bf16 or fp32" in verdict.message
 
 
 @pytest.mark.parametrize(("flag", "node"), [(True, "up"), (False, "down")])

@@ -10,6 +10,7 @@ from compiler.codegen.cpu.microkernels import (
     Work,
     block_columns,
     even_part,
+    format_of,
     microkernels_for,
     packs_weights,
     panels_of,
@@ -29,7 +30,6 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.indexing import reshape_groups
 from compiler.ir.types import (
-    F16,
     F32,
     Array,
     static,
@@ -166,7 +166,7 @@ def _describe_a(a: Strided, microkernel: Microkernel) -> tuple[dict[str, Dim], l
         "left_start": a.start * size,
         "left_step": size * microkernel.k_step,
         "run": run,
-        "left_is_half": int(a.source.storage == F16),
+        "left_format": format_of(a.source.storage),
     }
     return fields, [word for axes in (a.batches, a.rows, runs) for word in _listed(axes, size)]
 
@@ -174,10 +174,12 @@ def _describe_a(a: Strided, microkernel: Microkernel) -> tuple[dict[str, Dim], l
 def _describe_b(b: Strided | None) -> tuple[dict[str, Dim], list[Dim]]:
     """The same for B, which is None where it is packed."""
     if b is None:
-        return {"right_start": 0, "right_column": 0, "right_bytes": 0}, _listed((), 0) * 2
+        names = ("right_start", "right_column", "right_bytes", "right_format")
+        return dict.fromkeys(names, 0), _listed((), 0) * 2
     size = b.source.storage.itemsize
     column = sum(stride for _, stride in b.rows) * size
     fields = {"right_start": b.start * size, "right_column": column, "right_bytes": size}
+    fields["right_format"] = format_of(b.source.storage)
     return fields, [*_listed(b.batches, size), *_listed(b.k, size)]
 
 

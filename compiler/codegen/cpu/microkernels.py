@@ -13,6 +13,8 @@ from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.gemm import Gemm
 from compiler.ir.types import (
+    BF16,
+    F16,
     I16,
     Array,
     DType,
@@ -102,10 +104,16 @@ class Work:
     def assumptions(self) -> list[str]:
         """C expressions that are true if `kernels/cpu/gemm.h` agrees with this description."""
         claims = [f"{name} == {value}" for name, value in self.constants.items()]
+        claims.append(f"AS_HALF == {format_of(F16)} && AS_BF16 == {format_of(BF16)}")
         claims.append(f"sizeof(struct {self.struct}) == {8 * len(self.fields)}")
         for number, name in enumerate(self.fields):
             claims.append(f"__builtin_offsetof(struct {self.struct}, {name}) == {8 * number}")
         return claims
+
+
+def format_of(storage: DType) -> int:
+    """The `AS_` constant of `kernels/cpu/gemm.h` for an operand that is stored in that type."""
+    return {F16: 1, BF16: 2}.get(storage, 0)
 
 
 def even_part(total: int, most: int) -> int:

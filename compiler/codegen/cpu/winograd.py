@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from compiler.codegen.cpu.microkernels import Microkernel, Work, block_columns, panels_of
+from compiler.codegen.cpu.microkernels import Microkernel, Work, block_columns, format_of, panels_of
 from compiler.codegen.expressions.context import KernelContext, is_weight
 from compiler.codegen.rendered import PackedWeight
 from compiler.ir import dims
 from compiler.ir import primitives as p
-from compiler.ir.types import F16, F32, Array, arithmetic_type, static
+from compiler.ir.types import F32, Array, arithmetic_type, static
 from compiler.schedule.addressing import with_innermost
 from compiler.schedule.spec import Subgraph, Weight
 
@@ -66,7 +66,7 @@ def winograd_work(context: KernelContext, microkernel: Microkernel) -> Work:
             "columns": filters,
             "bands": bands,
             "block_columns": columns,
-            "left_is_half": int(x.storage == F16),
+            "left_format": format_of(x.storage),
         },
         tail=(),
         constants={

@@ -6,7 +6,7 @@ from compiler.codegen.rendered import BufferRef
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.primitives import Op
-from compiler.ir.types import BOOL, F16, I8, I16, U8, DType
+from compiler.ir.types import BF16, BOOL, F16, I8, I16, U8, DType
 
 ZEROS = 8192
 """The length of the array in `kernels/cpu/cpu.h` that a CPU reads in place of padding."""
@@ -65,7 +65,7 @@ def _is_widened(body: Body, buffer: BufferRef, at: Dim) -> bool:
     is_vector = (
         lanes.capacity in (4, 8, 16) and int(lanes.count) <= body.function.architecture.lanes
     )
-    return is_vector and buffer.dtype in (F16, BOOL, *_SHORT_INTEGERS)
+    return is_vector and buffer.dtype in (F16, BF16, BOOL, *_SHORT_INTEGERS)
 
 
 def _pointer(body: Body, buffer: BufferRef, start: Dim, guard: Term | None) -> Term:

@@ -34,9 +34,14 @@ _SMALL_FLOATS = {
 }
 
 
+_FLOATS = {F16: "half", BF16: "bf16", F32: "float", F64: "double"}
+_BIT_NAMES = {F16: "f16", BF16: "bf16", F32: "f32", F64: "f64"}
+"""As in `f16_bits` and `bits_f16` of `kernels/scalar.h`."""
+
+
 def stored_as(dtype: DType) -> str:
-    if dtype in (F16, F32, F64):
-        return {F16: "half", F32: "float", F64: "double"}[dtype]
+    if dtype in _FLOATS:
+        return _FLOATS[dtype]
     return f"{'i' if dtype.kind == 'i' else 'u'}{dtype.itemsize * 8}"
 
 
@@ -96,10 +101,10 @@ def cast(source: DType, target: DType) -> str:
 
 def bitcast(source: DType, target: DType) -> str:
     bits = encode(source)
-    if source in (F16, F32, F64):
-        bits = f"f{source.itemsize * 8}_bits({bits})"
-    if target in (F16, F32, F64):
-        return decode(target).format(f"bits_f{target.itemsize * 8}({bits})")
+    if source in _BIT_NAMES:
+        bits = f"{_BIT_NAMES[source]}_bits({bits})"
+    if target in _BIT_NAMES:
+        return decode(target).format(f"bits_{_BIT_NAMES[target]}({bits})")
     return decode(target).format(f"({stored_as(target)}){bits}")
 
 

@@ -17,6 +17,9 @@ template <class T> struct AccumulatorOf {
 template <> struct AccumulatorOf<half> {
   typedef float Type;
 };
+template <> struct AccumulatorOf<bf16> {
+  typedef float Type;
+};
 // Integer sums wrap around, and only unsigned ones may do so in C++.
 template <> struct AccumulatorOf<i32> {
   typedef u32 Type;
@@ -24,6 +27,7 @@ template <> struct AccumulatorOf<i32> {
 
 template <class T> DEVICE T widen(T x) { return x; }
 DEVICE float widen(half x) { return half_to_float(x); }
+DEVICE float widen(bf16 x) { return bf16_to_float(x); }
 DEVICE u32 widen(i32 x) { return x; }
 
 struct SynchronousMma {

@@ -16,7 +16,7 @@ from collections import Counter
 import onnx
 
 import compiler
-from tests.compiler.differential.comparison import check_with_each_pass_off
+from tests.compiler.differential.comparison import ROUNDING, check_with_each_pass_off
 from tests.compiler.differential.suites import SUITES
 
 _DEADLINE_SECONDS = 300
@@ -68,7 +68,7 @@ def parse_arguments():
     add("count", type=int, nargs="?", default=1, help="how many seeds")
     add("--suite", action="append", choices=SUITES, help="default: all of them")
     add("--target", action="append", help="default: the suite's own")
-    add("--precision", action="append", choices=["fp32", "fp16"], help="default: the suite's own")
+    add("--precision", action="append", choices=ROUNDING, help="default: the suite's own")
     add("--rotate", action="store_true", help="give each seed one target and precision, in turn")
     add("--steps", type=int, default=12, help="the most rules applied to a model of operators")
     add("--minutes", type=float, help="start no new model after this long")

@@ -10,7 +10,7 @@ import onnx
 
 import compiler
 
-ROUNDING = {"fp32": 1e-5, "fp16": 2e-3}
+ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.6e-2}
 """The error that one node may add, relative to its result's largest element."""
 
 OPTIONS = compiler.Options(cache=False, threads=2, verify=True)

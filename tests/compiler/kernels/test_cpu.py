@@ -14,7 +14,9 @@ from tests.environment import need
 BEST, *LOWER = (level.name for level in processors.available_levels())
 OTHERS = [("clang", BEST), *((cc, level) for cc in ("gcc", "clang") for level in LOWER[-2:])]
 BUILDS = [("gcc", BEST), *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
-PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+PRECISIONS = pytest.mark.parametrize(
+    "precision", ["fp32", "fp16", pytest.param("bf16", marks=pytest.mark.slow)]
+)
 
 
 @pytest.fixture(params=BUILDS, ids="-".join)
