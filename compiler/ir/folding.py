@@ -66,7 +66,7 @@ def source_of(values: Sequence[Dim], shape: tuple[int, ...], dtype: DType) -> Pr
 
 def fold(op: Primitive, inputs: Sequence[Value], types: Types) -> list[Primitive] | None:
     """Sources that stand for the results, if they can be had now."""
-    if not types or isinstance(op, p.Constant | p.Sizes) or op.regions:
+    if not types or isinstance(op, p.Constant | p.Sizes | p.BlockDecode) or op.regions:
         return None
     if not all(isinstance(value.op, p.Constant | p.Sizes) for value in inputs):
         return None

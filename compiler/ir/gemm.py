@@ -66,6 +66,13 @@ class Gemm:
         return self.node.op.multiplied_as(self.node.inputs[0].dtype)
 
     @property
+    def block_weights(self) -> Value | None:
+        """The result of the `BlockDecode` that B is, if the GEMM is to decode B as it loads it."""
+        x, w = self.node.inputs[:2]
+        is_plain = isinstance(self.node.op, p.MatMul) and x.dtype != F64
+        return p.block_weights_of(w) if is_plain else None
+
+    @property
     def batch_shape(self) -> Shape:
         return (self._conv.groups,) if self._conv else self.node.inputs[1].shape[:-2]
 

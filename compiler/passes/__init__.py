@@ -22,6 +22,7 @@ from compiler.passes.precision import choose_precision
 from compiler.passes.qdq import multiply_quantised_integers
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.rewriting import PassContext
+from compiler.passes.shared_heads import stack_queries_of_shared_heads
 from compiler.passes.siblings import merge_sibling_matmuls
 from compiler.passes.split_k import split_long_matmuls
 from compiler.passes.splitting import split_long_reductions
@@ -41,6 +42,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     merge_sibling_matmuls,
     split_gated_products,
     recognise_attention,
+    stack_queries_of_shared_heads,
     fold_strides_into_channels,
     count_on_the_host,
     read_at_the_source,

@@ -24,7 +24,7 @@ _DEEPEST_REPEAT = 12
 _POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
 _SOURCES = (p.Constant, p.Sizes, p.Iota)
 _MEMORYLESS = (*_SOURCES, *_POINTWISE, *p.VIEWS)
-_GATHERS = (p.Pad, p.Concat, p.Take)
+_GATHERS = (p.Pad, p.Concat, p.Take, p.BlockDecode)
 _READ_ONCE = (p.Reshape, p.Transpose, p.Slice, p.Pad, p.Concat, p.Scatter, p.Cumulative)
 _ANCHORS = (p.Contraction, p.WindowReduce)
 CHEAP_OPS = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR}
@@ -184,7 +184,7 @@ class _Fuser:
 
     def _can_inline(self, node: Node, accesses: list[_Access]) -> bool:
         (value,), op = node.outputs, node.op
-        if isinstance(op, _SOURCES):
+        if isinstance(op, _SOURCES) or p.block_weights_of(value):
             return True
         load = _MOST_NODES - len(node.inputs) * 2
         if isinstance(op, p.VIEWS):

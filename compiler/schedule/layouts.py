@@ -149,7 +149,8 @@ class _Assigner:
             return (*tiled, *node.inputs[len(tiled) :])
         a, b = gemm.operands()
         # Code generation packs a constant B into the layout of its microkernel.
-        if not isinstance(w.op, p.Constant) or w.size == 0:
+        is_packed = isinstance(w.op, p.Constant) and w.size != 0
+        if not is_packed and gemm.block_weights is None:
             w = self._with_strides(gemm, b, is_a=False)
         return self._with_strides(gemm, a, is_a=True), w
 

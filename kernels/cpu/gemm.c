@@ -121,21 +121,48 @@ static struct Run *find_runs(const struct Job *job, ix k, ix count, struct Run *
   return runs;
 }
 
+// For 32-bit elements whose K is contiguous, as that of attention's keys is: writes `steps` lines of
+// a panel, a square of lanes at a time. Columns past `columns` repeat the last.
+static void transpose_into_panel(char *to, ix line, const char *from, ix columns, ix stride,
+                                 ix steps) {
+  for (ix j = 0; j < columns; j += LANES) {
+    for (ix k = 0; k < steps; k += LANES) {
+      Ints square[LANES];
+      _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
+        square[i] = *(const Ints *)(from + smaller(j + i, columns - 1) * stride + k * sizeof(i32));
+      transpose_lanes(square);
+      _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
+        *(Ints *)(to + (k + i) * line + j * sizeof(i32)) = square[i];
+    }
+  }
+}
+
 static void pack_panels(const struct Job *job, struct Block block, ix k, ix count) {
   const struct DirectGemm *p = job->gemm;
   ix width = job->call->microkernel->width, line = width * job->call->microkernel->accumulator_bytes;
   const char *matrix = job->right + place(job->right_batches, block.batch);
   Gather *gather = p->right_bytes == 8 ? gather_u64 : gather_u32;
   if (p->right_format != AS_SUMS) gather = p->right_format == AS_HALF ? gather_half : gather_bf16;
+  int is_transposed = p->right_bytes == sizeof(i32) && job->right_k->axis[0].stride == sizeof(i32);
+  ix squared = is_transposed && job->right_k->count == 1 ? count / LANES * LANES : 0;
   char *to = job->packed;
   for (ix j = 0; j < block.columns; j += width) {
+    ix columns = smaller(width, block.columns - j);
     // Stale bytes could be subnormal, and so slow.
-    if (block.columns - j < width) __builtin_memset(to, 0, count * line);
+    if (columns < width) __builtin_memset(to, 0, count * line);
     const char *panel = matrix + (block.left + j) * p->right_column;
-    for (ix i = 0; i < count; i++, to += line)
-      gather(to, panel + place(job->right_k, k + i), smaller(width, block.columns - j),
-             p->right_column);
+    transpose_into_panel(to, line, panel + k * sizeof(i32), columns, p->right_column, squared);
+    to += squared * line;
+    for (ix i = squared; i < count; i++, to += line)
+      gather(to, panel + place(job->right_k, k + i), columns, p->right_column);
   }
+}
+
+static void decode_panels(const struct Job *job, struct Block block, ix k, ix count) {
+  const struct BlockCall *weights = (const struct BlockCall *)job->call;
+  ix width = job->call->microkernel->width;
+  for (ix j = 0; j < block.columns; j += width)
+    weights->decode(weights, block.left + j, width, k, count, (float *)job->packed + j * count);
 }
 
 // Converts a tile's rows, each into one run.
@@ -168,7 +195,9 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
 
   ix line = microkernel.width * microkernel.weight_bytes, panel_bytes = count * line, to_next = 0;
   const char *panels = job->packed;
-  if (p->right_bytes) {
+  if (p->method == BLOCK_WEIGHTS) {
+    decode_panels(job, block, k, count);
+  } else if (p->right_bytes) {
     pack_panels(job, block, k, count);
   } else {
     ix across = ceil_div(p->n, microkernel.width);
@@ -199,6 +228,30 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
   }
 }
 
+// With so few rows, storing decoded weights would cost more than decoding them for each row.
+enum { MOST_PACKED_ROWS = 3 };
+
+static void multiply_packed_rows(const struct Job *job, struct Block block,
+                                 const char *const *rows) {
+  const struct DirectGemm *p = job->gemm;
+  const struct Call *call = job->call;
+  const struct BlockCall *weights = (const struct BlockCall *)call;
+  float *sums = (float *)job->sums, *x = (float *)job->widened;
+  Gather *gather = gather_u32;
+  if (p->left_format != AS_SUMS) gather = p->left_format == AS_HALF ? gather_half : gather_bf16;
+  __builtin_memset(sums, 0, block.rows * BLOCK_PANEL * sizeof(float));
+  for (ix k = 0; k < p->k; k += MOST_BLOCK_K) {
+    ix count = smaller(MOST_BLOCK_K, p->k - k);
+    for (ix i = 0; i < block.rows; i++) {
+      gather(x, rows[i] + k * p->left_step, count, p->left_step);
+      __builtin_memset(x + count, 0, MOST_CODES_IN_WORD * sizeof(float));
+      weights->multiply(weights, block.left, k, count, x, sums + i * BLOCK_PANEL);
+    }
+  }
+  call->epilogue(call->arguments, 0, block.top, block.rows, block.left, block.columns, sums,
+                 BLOCK_PANEL);
+}
+
 // Carries `count` sums. After the last carry they get their totals back.
 #define DEFINE_CARRY(name, T)                                            \
   static void name(T *carried, T *sums, ix count, int is_last) {         \
@@ -218,6 +271,14 @@ static void multiply_block(const struct Job *job, struct Block block) {
   const char *rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
   find_rows(job, block, rows);
   ix block_k = even_part(p->k, MOST_BLOCK_K), count = block.rows * p->block_columns;
+  if (p->method == BLOCK_WEIGHTS) {
+    if (block.rows <= MOST_PACKED_ROWS) {
+      multiply_packed_rows(job, block, rows);
+      return;
+    }
+    // A slab starts with a whole word.
+    block_k += -block_k & (MOST_CODES_IN_WORD - 1);
+  }
   int carries = microkernel->rounds && p->k > SERIAL_SLABS * block_k;
   if (carries) __builtin_memset(job->carried, 0, count * microkernel->accumulator_bytes);
   for (ix k = 0, slab = 0; k < p->k || k == 0; k += block_k, slab++) {

@@ -4,7 +4,7 @@
 
 // The generator writes the two descriptions below as words, and sizes the workspace by the limits.
 // Each kernel asserts that its generator and this file agree on them.
-enum { DIRECT, WINOGRAD };
+enum { DIRECT, WINOGRAD, BLOCK_WEIGHTS };
 // How an operand is stored: in the type of the sums, or as a 16-bit float.
 enum { AS_SUMS, AS_HALF, AS_BF16 };
 enum { MOST_TILE_ROWS = 8, MOST_BLOCK_TILES = 40, MOST_BLOCK_K = 512 };
@@ -60,6 +60,32 @@ struct Call {
   // The kernel's arguments, and the description of the product at their end.
   const i64 *arguments, *gemm;
   const void *left, *right;
+};
+
+// Quantised weights lie in panels of this many columns, and in words of at most this many codes.
+enum { BLOCK_PANEL = 64, MOST_CODES_IN_WORD = 16 };
+
+struct BlockCall;
+
+// Writes the floats [count][width] of the weights from `k` and `column` on. It starts and ends with
+// a whole word.
+typedef void DecodePanel(const struct BlockCall *weights, ix column, ix width, ix k, ix count,
+                         float *to);
+
+// Adds to `sums` the product of `x` with `count` rows of the panel that starts at `column`. `x` is
+// filled up with zeros to a multiple of MOST_CODES_IN_WORD.
+typedef void MultiplyPacked(const struct BlockCall *weights, ix column, ix k, ix count,
+                            const float *x, float *sums);
+
+// What `call` points to if the method is BLOCK_WEIGHTS. The description is a `DirectGemm` of one
+// batch, whose blocks of columns are the panels.
+struct BlockCall {
+  struct Call call;
+  DecodePanel *decode;
+  MultiplyPacked *multiply;
+  ix k;
+  const u32 *words;
+  const void *scales, *zeros;
 };
 
 typedef void RunProduct(const struct Call *call, ix first, ix end, char *workspace);

@@ -28,6 +28,34 @@ typedef union {
   i32 v[LANES];
 } IntLanes;
 
+#if VECTOR_BYTES == 64
+#define INTERLEAVED(i) i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, \
+                       i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23
+#elif VECTOR_BYTES == 32
+#define INTERLEAVED(i) i, i + 8, i + 1, i + 9, i + 2, i + 10, i + 3, i + 11
+#else
+#define INTERLEAVED(i) i, i + 4, i + 1, i + 5
+#endif
+
+// Half of the lanes of `a` and of `b` in turn, from lane `first` on.
+#ifdef __clang__
+#define INTERLEAVE(a, b, first) __builtin_shufflevector(a, b, INTERLEAVED(first))
+#else
+#define INTERLEAVE(a, b, first) __builtin_shuffle(a, b, (Ints){INTERLEAVED(first)})
+#endif
+
+// Transposes a square of lanes, by log2(LANES) perfect shuffles.
+DEVICE void transpose_lanes(Ints square[LANES]) {
+  UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    Ints before[LANES];
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) before[i] = square[i];
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      square[2 * i] = INTERLEAVE(before[i], before[i + LANES / 2], 0);
+      square[2 * i + 1] = INTERLEAVE(before[i], before[i + LANES / 2], LANES / 2);
+    }
+  }
+}
+
 // `count` is a constant: 4, 8 or 16, and at most LANES. The modifiers x and t name the first 4 and
 // the first 8 lanes of a register.
 #define DEFINE_LOAD(T, Lanes, Wide, instruction)                                              \

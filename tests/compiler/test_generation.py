@@ -8,7 +8,9 @@ import pytest
 from onnx import numpy_helper
 
 import compiler
+from compiler.ir.primitives import MatMul
 from examples.generate import empty_cache, greedy_tokens
+from tests.compiler.checks import optimized
 from tests.compiler.operators.nodes import floats
 from tests.compiler.references import open_session
 
@@ -59,3 +61,9 @@ def test_one_program_generates_the_tokens_that_onnx_runtime_does(target):
     assert ours == theirs
     assert len(set(ours)) > 8
     assert program.compile_count == kernels
+
+
+def test_shared_heads_are_multiplied_without_being_repeated():
+    graph = optimized(decoder(), "fp32", card=None)
+    products = [node for node in graph.walk() if isinstance(node.op, MatMul)]
+    assert [w.shape[1] for node in products if (w := node.inputs[1]).rank == 4] == [2, 2]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compiler.codegen.cpu.block_weights import BlockOperand
 from compiler.codegen.cpu.microkernels import (
     Microkernel,
     Work,
@@ -29,6 +30,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.indexing import reshape_groups
+from compiler.ir.primitives.block_weights import PANEL
 from compiler.ir.types import (
     F32,
     Array,
@@ -37,7 +39,7 @@ from compiler.ir.types import (
 from compiler.schedule.addressing import Axes, Strided
 from compiler.schedule.spec import KernelSpec, Subgraph
 
-_METHOD = 0
+_METHODS = {"DIRECT": 0, "BLOCK_WEIGHTS": 2}
 _MOST_BLOCK_TILES = 40
 _MOST_BLOCK_K = 512
 _MOST_TILE_ROWS = 8
@@ -84,6 +86,8 @@ def render(
     for assumption in work.assumptions():
         function.require(assumption)
     operands = f"{function.buffer(work.a)}, {function.buffer(work.b)}"
+    blocks = spec.graph.gemm.block_weights
+    decoder = blocks and BlockOperand.of(context, function, blocks)
     epilogue = _epilogue(context, function, microkernel)
     preamble = (
         f"{microkernel.instance()}"
@@ -92,11 +96,15 @@ def render(
         f" {{\n{function.unpacked()}{epilogue}}}\n"
     )
     description = function.trailing(*work.fields.values(), *work.tail)
-    call = f"&{microkernel.name}, {NAME}_epilogue, arguments, {description}, {operands}"
+    fields = f"{{&{microkernel.name}, {NAME}_epilogue, arguments, {description}, {operands}}}"
+    call = f"&(struct Call){fields}"
+    if decoder:
+        preamble += decoder.definitions
+        call = f"&(struct BlockCall){{{fields}, {decoder.fields}}}.call"
     return [
         function.launch(
             "conv" if isinstance(spec.graph.gemm.node.op, p.Conv) else "matmul",
-            f"  run_product(&(struct Call){{{call}}}, first, end, workspace);\n",
+            f"  run_product({call}, first, end, workspace);\n",
             work.tasks,
             shared_bytes=-(-work.workspace_bytes // _WORKSPACE_STEP) * _WORKSPACE_STEP,
             preamble=preamble,
@@ -111,28 +119,37 @@ FAMILY = Family("gemm", candidates, cost, render)
 def _direct_work(context: KernelContext, microkernel: Microkernel) -> Work:
     gemm, rows = context.graph.gemm, microkernel.rows
     a = context.layouts.strided(gemm, is_a=True)
-    b = None if packs_weights(gemm) else context.layouts.strided(gemm, is_a=False)
+    blocks = gemm.block_weights
+    b = None if blocks or packs_weights(gemm) else context.layouts.strided(gemm, is_a=False)
     assert a is not None, "the schedule gives each operand strides"
     k = gemm.k // microkernel.k_step
     typical_k = k if isinstance(k, int) else _MOST_BLOCK_K
     most = min(_SLAB_ELEMENTS // even_part(typical_k, _MOST_BLOCK_K), _MOST_BLOCK_COLUMNS)
-    columns = block_columns(gemm.n, most, microkernel)
+    columns = PANEL if blocks else block_columns(gemm.n, most, microkernel)
     pieces = gemm.batches * dims.ceil_div(gemm.m, rows) * dims.ceil_div(gemm.n, columns)
     # A single row waits for its weights, and the epilogue costs as much as some steps of K.
     pieces_in_task = max(_TASK_PRODUCTS // (max(rows, 4) * columns * (typical_k + 16)), 1)
     sizes = {"batches": gemm.batches, "m": gemm.m, "n": gemm.n, "k": k}
-    blocks = {"block_columns": columns, "pieces_in_task": pieces_in_task}
+    tiling = {"block_columns": columns, "pieces_in_task": pieces_in_task}
     (a_fields, a_axes), (b_fields, b_axes) = _describe_a(a, microkernel), _describe_b(b)
     widened_bytes = _MOST_TILE_ROWS * _WIDENED_LINE * F32.itemsize
     lines = 2 * _MOST_BLOCK_TILES * rows + _MOST_BLOCK_K + 1
+    method = "BLOCK_WEIGHTS" if blocks else "DIRECT"
+    source = blocks.inputs[0] if blocks else b and b.source
     return Work(
         a=context.buffer(a.source),
-        b=context.buffer(b.source) if b else _packed_weights(context.graph, microkernel),
+        b=context.buffer(source) if source else _packed_weights(context.graph, microkernel),
         struct="DirectGemm",
-        fields={"method": _METHOD, **sizes, **blocks, **a_fields, **b_fields},
+        fields={
+            "method": _METHODS[method],
+            **sizes,
+            **tiling,
+            **a_fields,
+            **b_fields,
+        },
         tail=(*a_axes, *b_axes),
         constants={
-            "DIRECT": _METHOD,
+            **_METHODS,
             "MOST_TILE_ROWS": _MOST_TILE_ROWS,
             "MOST_BLOCK_TILES": _MOST_BLOCK_TILES,
             "MOST_BLOCK_K": _MOST_BLOCK_K,
@@ -210,6 +227,9 @@ def _epilogue(context: KernelContext, function: Function, microkernel: Microkern
         outer.items.append(f"const {ctype}* RESTRICT line = {line};")
         row = body.variable(Term("row", "ix", outer), gemm.m)
         lanes = _epilogue_lanes(context.graph, microkernel.lanes)
+        # The last vector overlaps the one before it, which must be in the same block of columns.
+        while gemm.block_weights and dims.is_less((columns - 1) % PANEL + 1, lanes):
+            lanes //= 2
         with vector_loop(body, outer, columns, lanes, ("left", "left + width")) as (scope, column):
             element = body.let(
                 ctype, "{}[{} - left]", Term("line", f"const {ctype}*", scope), body.index(column)

@@ -12,6 +12,7 @@ from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.gemm import Gemm
+from compiler.ir.primitives.block_weights import PANEL
 from compiler.ir.types import (
     BF16,
     F16,
@@ -75,6 +76,8 @@ def microkernels_for(gemm: Gemm, architecture: Architecture) -> list[Microkernel
     weights = gemm.dtype if packs_weights(gemm) else accumulator
     many = architecture.vector_registers >= 32
     shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if many else [(6, 2), (8, 1)]
+    if gemm.block_weights:
+        shapes = [(rows, vectors) for rows, vectors in shapes if PANEL % vectors == 0]
     is_short = dims.is_at_most(gemm.m, 2)
     return [
         Microkernel(

@@ -17,6 +17,7 @@ from compiler.ir.dims import Dim, running_totals
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
+from compiler.ir.primitives.block_weights import PANEL
 from compiler.ir.types import F16, F32, I32, U32, DType, replaced, value_range
 from compiler.schedule.layouts import Copy
 from compiler.schedule.spec import Input, Weight
@@ -142,6 +143,8 @@ class Elements:
                 at = self.position(value, inputs[1], index[op.axis : end], op.axis, guard)
                 guard = body.both(guard, body.less(0, inputs[0].shape[op.axis]))
                 return self.at(inputs[0], (*index[: op.axis], at, *index[end:]), guard)
+            case p.BlockDecode():
+                return self._decoded(value, op, index, guard)
             case p.Reduce() if self.reduce:
                 self._given[value] = self.reduce(value)
                 return self._given[value]
@@ -149,6 +152,22 @@ class Elements:
                 self._given[value] = WindowLoop(self, value).element(index)
                 return self._given[value]
         raise Error(Category.UNSUPPORTED_OPERATOR, f"no kernel computes {type(op).__name__}")
+
+    def _decoded(self, value: Value, op: p.BlockDecode, index: Index, guard: Guard) -> Term:
+        body, (k, column), (words, scales, *third) = self.body, index, value.inputs
+
+        def of_column(x: Value, row: Dim) -> Term:
+            return self.at(x, (column // PANEL, row, column % PANEL), guard)
+
+        word, shift = of_column(words, k // op.codes_in_word), k % op.codes_in_word * op.bits
+        code = body.let("i32", f"(i32)({{}} >> {{}} & {2**op.bits - 1})", word, body.index(shift))
+        if op.has_codebook:
+            entry = body.variable(body.let("ix", "(ix){}", code), 2**op.bits)
+            steps = self.at(third[0], (entry,))
+        else:
+            zero = of_column(third[0], k // op.block) if third else self.literal(op.zero, value)
+            steps = body.let("float", "(float){} - (float){}", code, zero)
+        return body.let("float", "{} * {}", steps, of_column(scales, k // op.block))
 
     def _size(self, op: p.Sizes, at: Dim, ctype: str) -> Term:
         body = self.body

@@ -8,6 +8,7 @@ from compiler.frontend.idioms import of_rank, of_shape, plus, require_size
 from compiler.frontend.node import Node, invalid, unsupported
 from compiler.ir import dims
 from compiler.ir.builder import Builder, normal_axis
+from compiler.ir.folding import array_of
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Op, Relation
 from compiler.ir.types import F32, U8, is_float, replaced
@@ -45,11 +46,26 @@ def matmul_n_bits(b: Builder, node: Node) -> Value:
     weights = BlockWeights.from_inputs(b, codes, scales, node.optional(3), **sizes)
     if groups := node.optional(4):
         b.require(k, Relation.AT_MOST, of_rank(groups, 1, "g_idx").size, "g_idx is shorter than K")
-        w = weights.expanded(b, x.dtype, b.slice(groups, 0, 0, k))
+        x, w = _in_block_order(b, x, weights, b.slice(groups, 0, 0, k))
     else:
         w = weights.decoded(b, x.dtype)
     bias = node.optional(5)
     return plus(b, b.matmul(x, w), bias and of_shape(b, bias, (n,), "the bias"))
+
+
+def _in_block_order(
+    b: Builder, x: Value, weights: BlockWeights, groups: Value
+) -> tuple[Value, Value]:
+    """Both operands, where `groups` gives each row's block. If the blocks have their usual sizes,
+    as in GPTQ's activation order, sorting K makes them ordinary blocks."""
+    given = array_of(groups)
+    if given is not None and array_of(weights.codes) is not None:
+        order = np.argsort(given, stable=True)
+        if np.array_equal(given[order], np.arange(weights.k) // weights.block):
+            is_sorted = np.array_equal(order, np.arange(weights.k))
+            x = x if is_sorted else b.take(x, b.constant(order), -1)
+            return x, weights.reordered(b, order).decoded(b, x.dtype)
+    return x, weights.expanded(b, x.dtype, groups)
 
 
 @contrib(
@@ -96,6 +112,8 @@ def gather_block_quantized(b: Builder, node: Node) -> Value:
 
 def _table(b: Builder, node: Node, table: Value, scales: Value, axis: int) -> Value:
     zeros, middle = node.optional(3), 0
+    if axis == 1 and table.rank == 2 and (rows := _packed_rows(b, node, table, scales, zeros)):
+        return b.transpose(rows.decoded(b, F32), (1, 0))
     if table.dtype == U8:
         bits = node.integer("bits")
         table, middle = unpacked(b, table, bits), 2 ** (bits - 1)
@@ -112,3 +130,21 @@ def _table(b: Builder, node: Node, table: Value, scales: Value, axis: int) -> Va
     if zeros:
         zeros = spread(b.slice(zeros, axis, 0, dims.minimum(shape[axis], zeros.shape[axis])))
     return b.mul(b.sub(b.cast(table, F32), zeros or middle), spread(scales))
+
+
+def _packed_rows(
+    b: Builder, node: Node, table: Value, scales: Value, zeros: Value | None
+) -> BlockWeights | None:
+    """A matrix of integers with blocks along its rows. An embedding that is tied to a MatMulNBits
+    comes out as the same arrays, so the two share their memory."""
+    if is_float(table.dtype) or not isinstance(width := table.shape[1], int):
+        return None
+    bits, block = node.positive("bits"), node.positive("block_size")
+    if table.dtype != U8:
+        return BlockWeights.from_integers(b, table, scales, zeros, block)
+    k = width * 8 // bits
+    if k % block:
+        return None
+    return BlockWeights.from_inputs(
+        b, table, scales, zeros, bits=bits, block=block, k=k, n=table.shape[0]
+    )

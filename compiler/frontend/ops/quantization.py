@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from compiler.frontend.block_weights import for_each_element
+from compiler.frontend.block_weights import BlockWeights, for_each_element
 from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import of_rank, saturated
 from compiler.frontend.node import Node, invalid
@@ -94,11 +94,28 @@ def dequantize_linear(b: Builder, node: Node) -> Value:
     scale, zero = _parameters(b, node)
     dtype = node.dtype("output_dtype", scale.dtype if scale.dtype.itemsize > 1 else F32)
     x = node.input(0)
+    if (packed := _kept_packed(b, node, dtype)) is not None:
+        return packed
     if x.rank < 2 or not is_integer(x.dtype) or x.dtype.itemsize > 1:
         return b.cast(dequantized(b, x, scale, zero), dtype)
     # These may be weights, which `passes.qdq` wants as integers.
     steps = b.emit_unfolded(p.Cast(F32), centred(b, x, zero))
     return b.cast(b.mul(steps, b.cast(scale, F32)), dtype)
+
+
+def _kept_packed(b: Builder, node: Node, dtype: DType) -> Value | None:
+    """The result of a DequantizeLinear, if it is a matrix of weights in blocks."""
+    (x, scale), zero, block = node.inputs(2), node.optional(2), node.integer("block_size", 0)
+    if block < 1 or x.rank != 2 or scale.rank != 2 or scale.size == 1:
+        return None
+    order = (0, 1) if normal_axis(node.integer("axis"), 2) else (1, 0)
+    x, scale, zero = (
+        b.transpose(x, order),
+        b.transpose(scale, order),
+        zero and b.transpose(zero, order),
+    )
+    weights = BlockWeights.from_integers(b, x, scale, zero, block)
+    return b.transpose(weights.decoded(b, dtype), order[::-1]) if weights else None
 
 
 def dynamically_quantized(b: Builder, x: Value, axes: Iterable[int]) -> tuple[Value, Value, Value]:

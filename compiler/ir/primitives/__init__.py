@@ -1,5 +1,6 @@
 """The operations that all of ONNX is decomposed into, each with its type rule and its meaning."""
 
+from compiler.ir.primitives.block_weights import BlockDecode, block_weights_of
 from compiler.ir.primitives.contractions import Attention, Contraction, Conv, MatMul
 from compiler.ir.primitives.control import Fail, If, Loop, Read, Relation, Require
 from compiler.ir.primitives.elementwise import Bitcast, Cast, Elementwise, Op
@@ -31,6 +32,7 @@ __all__ = [
     "VIEWS",
     "Attention",
     "Bitcast",
+    "BlockDecode",
     "Broadcast",
     "Cast",
     "Compact",
@@ -64,5 +66,6 @@ __all__ = [
     "Transpose",
     "Window",
     "WindowReduce",
+    "block_weights_of",
     "identity",
 ]

@@ -88,8 +88,12 @@ def estimate_ranges(graph: Graph, precision: Precision) -> dict[Value, Range]:
 
 
 def is_embedding(node: Node) -> bool:
-    table = array_of(node.inputs[0]) if isinstance(node.op, p.Take) else None
-    return table is not None and table.size >= _SMALLEST_EMBEDDING
+    if not isinstance(node.op, p.Take):
+        return False
+    table = node.inputs[0]
+    if isinstance(table.op, p.Transpose):
+        return isinstance(table.inputs[0].op, p.BlockDecode)
+    return isinstance(table.op, p.Constant) and table.op.array.size >= _SMALLEST_EMBEDDING
 
 
 def is_square(node: Node) -> bool:
@@ -181,6 +185,9 @@ class _Analysis:
                 data = operands[0]
                 source = max(data.source, min(operands[1].source, Source.INDEX))
                 return replace(data, source=source) if data.source <= Source.SIZE else data
+            case p.BlockDecode():
+                steps = operands[2].estimate if op.has_codebook else 2 ** (op.bits - 1)
+                return Range(Source.CONSTANT, operands[1].estimate * steps)
             case p.Iota():
                 return Range(Source.SIZE, _typical(op.length), Interval(0))
             case p.Sizes():

@@ -176,13 +176,15 @@ SHORT_TYPES = [np.int8, ml_dtypes.int4, ml_dtypes.uint4]
 
 @pytest.mark.parametrize("has_zeros", [False, True])
 @pytest.mark.parametrize("dtype", SHORT_TYPES)
-def test_weights_scaled_by_blocks_keep_a_byte_each_on_the_device(dtype, has_zeros):
+def test_weights_scaled_by_blocks_keep_their_width_on_the_device(dtype, has_zeros):
     net = Network()
     zeros = steps(3, 80, dtype=dtype) if has_zeros else None
     w = net.DequantizeLinear(steps(96, 80, dtype=dtype), noise(3, 80), zeros, axis=0, block_size=32)
     model = net.model(net.MatMul(net.input("x", [4, 96]), w), opset=21)
     buffers = {each for launch in launches(model, "fp32", "sm_80") for each in launch.buffers}
-    assert max(each.bytes for each in buffers if each.contents is not None) == 96 * 80
+    # The 80 columns take two whole panels.
+    bits = ml_dtypes.iinfo(dtype).bits
+    assert max(each.bytes for each in buffers if each.contents is not None) == 96 * 128 * bits // 8
     for target, precision in [("ref", "fp32"), ("cpu", "fp32"), ("sim:sm_80", "fp16")]:
         assert_right(model, target, precision, {"x": noise(4, 96)})
 

@@ -1,0 +1,119 @@
+"""Quantised weights stay packed, and the kernels that read them decode them."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import compiler
+from tests.compiler.checks import assert_right, every_candidate
+from tests.compiler.operators.nodes import MICROSOFT, OneNode, floats, integers, stored, symbolic
+
+SLOW = pytest.mark.slow
+TARGETS = ["cpu", *(pytest.param(each, marks=SLOW) for each in ("cpu:baseline", "sim:gfx942"))]
+
+
+def product(k, n, bits=4, block=32, zeros=None, dtype=np.float32):
+    blocks = -(-k // block)
+    codes, scales = integers(n, blocks, block * bits // 8), floats(n, blocks) / 2**bits
+    zeros = {
+        None: None,
+        "packed": stored(integers(n, -(-blocks * bits // 8))),
+        "float": stored(floats(n, blocks, low=0, high=2**bits), dtype),
+    }[zeros]
+    x, bias = symbolic(floats(1, k).astype(dtype), 0), stored(floats(n), dtype)
+    operands = x, stored(codes), stored(scales, dtype), zeros, None, bias
+    return OneNode("MatMulNBits", *operands, K=k, N=n, bits=bits, block_size=block, **MICROSOFT)
+
+
+def feeds(k, dtype=np.float32):
+    """Rows that are multiplied with the packed words, rows that fill tiles, and none."""
+    return [{"x0": floats(rows, k).astype(dtype)} for rows in (1, 3, 4, 13, 0)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("k", "n", "options"),
+    [
+        (64, 128, {}),
+        (1100, 67, {"zeros": "packed", "block": 128}),
+        (37, 5, {"bits": 8, "block": 16, "zeros": "packed"}),
+        (80, 90, {"bits": 2, "block": 16}),
+        (96, 64, {"zeros": "float"}),
+    ],
+)
+def test_each_format_at_any_number_of_rows(k, n, options, target):
+    assert_right(product(k, n, **options).model, target, "fp32", *feeds(k))
+
+
+@pytest.mark.parametrize("target", [*TARGETS, pytest.param("sim:sm_80", marks=SLOW)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_packed_weights_at_fp16(dtype, target):
+    assert_right(
+        product(96, 70, zeros="packed", dtype=dtype).model, target, "fp16", *feeds(96, dtype)
+    )
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("sim:sm_80", marks=SLOW)])
+def test_packed_weights_at_bf16(target):
+    assert_right(product(96, 70).model, target, "bf16", *feeds(96))
+
+
+@SLOW
+def test_every_microkernel_reads_decoded_panels():
+    assert_right(product(600, 80).model, "cpu", "fp32", *feeds(600), choose=every_candidate)
+
+
+def graph(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
+    model.opset_import.add(domain="com.microsoft", version=1)
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+K, N = 512, 2048
+CODES, SCALES = integers(N, K // 2), floats(N, K // 32) / 16
+SIZES = f"K = {K}, N = {N}, block_size = 32"
+MODELS = {
+    "tied to an embedding": lambda: graph(
+        f"""(int64[rows] x) => (float[] y) {{
+        row = com.microsoft.GatherBlockQuantized<block_size = 32>(w, x, s)
+        blocks = Reshape(w, shape)
+        y = com.microsoft.MatMulNBits<{SIZES}>(row, blocks, s) }}""",
+        w=CODES,
+        s=SCALES,
+        shape=np.array([N, -1, 16]),
+    ),
+    "in activation order": lambda: graph(
+        f"""(float[rows, {K}] x) => (float[] y) {{
+        y = com.microsoft.MatMulNBits<{SIZES}>(x, w, s, , g) }}""",
+        w=CODES.reshape(N, -1, 16),
+        s=SCALES,
+        g=np.arange(K, dtype=np.int32) * 7 % K // 32,
+    ),
+    "from bitsandbytes": lambda: graph(
+        f"""(float[rows, {K}] x) => (float[] y) {{
+        y = com.microsoft.MatMulBnb4<{SIZES}, quant_type = 1>(x, w, s) }}""",
+        w=CODES.ravel(),
+        s=SCALES.ravel(),
+    ),
+    "dequantised by blocks": lambda: graph(
+        f"""(float[rows, {K}] x) => (float[] y) {{
+        real = DequantizeLinear<axis = 0, block_size = 32>(w, s, z) y = MatMul(x, real) }}""",
+        w=(integers(K, N, dtype=np.int8) // 16).astype(ml_dtypes.int4),
+        s=SCALES.T,
+        z=(integers(K // 32, N, dtype=np.int8) // 16).astype(ml_dtypes.int4),
+    ),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("sim:gfx942", marks=SLOW)])
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_stay_packed_in_a_saved_program(name, target, tmp_path):
+    model = MODELS[name]()
+    x = np.array([N - 1, 3]) if "embedding" in name else floats(2, K)
+    assert_right(model, target, "fp32", {"x": x}).save(tmp_path / "program")
+    # Half as much again leaves room for the code. A byte for each weight would be 1.8 times.
+    assert (tmp_path / "program").stat().st_size < 1.5 * (CODES.nbytes + SCALES.nbytes)
+    assert compiler.load(tmp_path / "program").run({"x": x})[0].shape == (2, N)
