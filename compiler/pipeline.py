@@ -16,6 +16,7 @@ from compiler.codegen.family import Chooser, by_cost
 from compiler.errors import During, Error, Stage
 from compiler.hardware import processors
 from compiler.ir.graph import Graph
+from compiler.ir.missed import MissedFastPaths
 from compiler.ir.precision import PRECISIONS
 from compiler.ir.signature import Port
 from compiler.ir.text import format_graph
@@ -93,6 +94,7 @@ def compile_with(
         info = resolved.describe(resolved.toolchain_description())
     choose = choose or (Tuner(resolved, options) if options.tune else by_cost)
     seconds: dict[str, float] = {}
+    missed = MissedFastPaths()
     skips_required = bool(set(options.skip_passes) & set(passes.REQUIRED_PASSES))
     interpreted = resolved.architecture is None or skips_required
 
@@ -106,7 +108,7 @@ def compile_with(
         if options.dump:
             dump.dump_graph(options.dump, "00-import", graph)
     with _stage(Stage.OPTIMIZE, options, seconds):
-        graph = passes.optimize(graph, precision, resolved.architecture, options)
+        graph = passes.optimize(graph, precision, resolved.architecture, options, missed)
     with _stage(Stage.CODEGEN, options, seconds):
         if resolved.architecture is None or interpreted:
             compiled = Compiled(info, precision, signature, graph, (), _digest(format_graph(graph)))
@@ -117,7 +119,8 @@ def compile_with(
         plan, contents = weights.detach(codegen.lower(schedule, resolved.architecture, choose))
         del graph, schedule
         engine, code, code_hash = realize(plan, contents, resolved, options)
-        return Program(Compiled(info, precision, signature, plan, code, code_hash), engine, seconds)
+        compiled = Compiled(info, precision, signature, plan, code, code_hash, missed.sentences())
+        return Program(compiled, engine, seconds)
 
 
 def load(path: str | os.PathLike[str], *, options: Options | None = None) -> Program:

@@ -56,6 +56,8 @@ class Program:
         self.precision = compiled.precision
         self.code_hash = compiled.code_hash
         self.stage_seconds = stage_seconds
+        self.missed_fast_paths = compiled.missed_fast_paths
+        """The compiler's notes: a sentence for each fast path that it could not take, with why."""
         self.notes: dict[str, str] = {}
         """The user's own, which are saved and loaded with the program."""
         self._compiled = compiled

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from compiler.errors import Category, Error
 from compiler.hardware.architectures import Architecture
 from compiler.ir.graph import Graph
+from compiler.ir.missed import MissedFastPaths
 from compiler.ir.precision import PRECISIONS
 from compiler.ir.text import format_graph
 from compiler.ir.verify import verify
@@ -67,10 +68,14 @@ REQUIRED_PASSES = tuple(each.__name__ for each in _REQUIRED)
 
 
 def optimize(
-    graph: Graph, precision: str, architecture: Architecture | None, options: Options
+    graph: Graph,
+    precision: str,
+    architecture: Architecture | None,
+    options: Options,
+    missed: MissedFastPaths | None = None,
 ) -> Graph:
-    """`architecture` is None for the `ref` target."""
-    context = PassContext(PRECISIONS[precision], architecture)
+    """`architecture` is None for the `ref` target. The passes add to `missed`."""
+    context = PassContext(PRECISIONS[precision], architecture, missed or MissedFastPaths())
     for number, run in enumerate((*_ALWAYS, *_OPTIONAL, *_REQUIRED)):
         name = run.__name__
         if name in options.skip_passes:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Node, Primitive, Value
-from compiler.ir.primitives import Op
 from compiler.ir.types import BF16, F16, F32, F64
-from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
+from compiler.passes.attention.matching import is_softmax
+from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
 
 def obey_explicit_casts(graph: Graph, context: PassContext) -> Graph:
@@ -29,7 +29,7 @@ def obey_explicit_casts(graph: Graph, context: PassContext) -> Graph:
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Contraction) or b.node.outputs[0] not in upcast:
             return None
-        if inputs[0].dtype != F32 or _is_attention_on_fp16(b.node):
+        if inputs[0].dtype != F32 or _multiplies_fp16(b.node):
             return None
         return b.emit(dataclasses.replace(op, operand_type=F32), *inputs)
 
@@ -45,7 +45,8 @@ def _follow_upcasts(graph: Graph, upcast: set[Value]) -> None:
             upcast.update(param for param, value in pairs if value in upcast)
             _follow_upcasts(region, upcast)
             sources += region.results
-        if _is_explicit_upcast(node) or not upcast.isdisjoint(sources):
+        follows = not upcast.isdisjoint(sources) and not _averages_fp16(node)
+        if follows or _is_explicit_upcast(node):
             upcast.update(value for value in node.outputs if value.dtype in (F32, F64))
 
 
@@ -54,16 +55,25 @@ def _is_explicit_upcast(node: Node) -> bool:
     return is_requested and isinstance(node.op, p.Cast) and node.inputs[0].dtype in (F16, BF16)
 
 
-def _is_attention_on_fp16(node: Node) -> bool:
-    """Whether it multiplies two fp16 activations, or averages one by a softmax's weights.
+def _multiplies_fp16(node: Node) -> bool:
+    """Whether it multiplies two fp16 activations, as attention's first product does.
 
     Models cast these up for the sake of the scores, which stay fp32 in any case. Rounding the
     operands then loses no range, and lets the attention be fused.
     """
-    x, y = map(_behind_views, node.inputs)
-    is_softmax = is_op(x.op, Op.DIV) and is_op(x.inputs[0].op, Op.EXP)
-    is_softmax = is_softmax and isinstance(x.inputs[1].op, p.Reduce)
-    return isinstance(node.op, p.MatMul) and _was_fp16(y) and (_was_fp16(x) or is_softmax)
+    return isinstance(node.op, p.MatMul) and all(_was_fp16(_behind_views(x)) for x in node.inputs)
+
+
+def _averages_fp16(node: Node) -> bool:
+    """Whether it is attention's second product, on fp16 values.
+
+    Its result is within their range, so the upcast of the scores ends here. PyTorch exports causal
+    attention with an fp32 mask and no cast back, which would otherwise put the next layer in fp32.
+    """
+    if not isinstance(node.op, p.MatMul):
+        return False
+    weights, values = map(_behind_views, node.inputs)
+    return _was_fp16(values) and is_softmax(weights)
 
 
 def _behind_views(x: Value) -> Value:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from compiler.errors import Error
@@ -11,6 +11,7 @@ from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.builder import Builder
 from compiler.ir.graph import Graph, Node, Primitive, Value
+from compiler.ir.missed import MissedFastPaths
 from compiler.ir.precision import Precision
 from compiler.ir.primitives import Op
 
@@ -22,6 +23,7 @@ class PassContext:
     precision: Precision
     architecture: Architecture | None
     """None for the `ref` target."""
+    missed: MissedFastPaths = field(default_factory=MissedFastPaths)
 
     @property
     def gpu(self) -> bool:

@@ -18,6 +18,7 @@ class Compiled:
     """A graph on `ref`. A plan's weights are empty buffers, whose contents the engine has."""
     code: tuple[CodeObject, ...]
     code_hash: str
+    missed_fast_paths: tuple[str, ...] = ()
 
 
 def kernels_of(block: Block) -> list[Kernel]:

@@ -30,6 +30,15 @@ def _from_format_1(rows: list[Json]) -> list[Json]:
                 if is_narrow:
                     tensor_type = with_short_type(tensor_type, "narrowed", tensor_type)
                 return ["value", tensor_type]
+            case ["object", "Attention", fields]:
+                # Its last two inputs were a factor and a term for the scores.
+                steps = [_score_step("MUL"), _score_step("ADD")]
+                added = {"scale": 1.0, "steps": steps, "has_key_ranges": False}
+                return [
+                    "object",
+                    "Attention",
+                    {"zero_if_masked": fields["zero_if_masked"], **added},
+                ]
             case ["object", name, {"half": _, **others}]:
                 return ["object", name, others]
             case ["node", op, inputs, *rest] if rows[op["@"]][2].get("half"):
@@ -38,6 +47,11 @@ def _from_format_1(rows: list[Json]) -> list[Json]:
         return row
 
     return [upgrade(row) for row in rows]
+
+
+def _score_step(op: str) -> Json:
+    fields = {"op": {"@": ["enum", "Op", op]}, "position": 0, "other_operands": 1}
+    return {"@": ["object", "ScoreStep", fields]}
 
 
 _UPGRADES: tuple[Callable[[list[Json]], list[Json]], ...] = (_from_format_1,)

@@ -193,6 +193,9 @@ class _Assigner:
             for monomial, _ in dims.terms_of(start)
         )
         is_weight = isinstance(source.op, p.Constant)
+        # Attention's epilogue can put its heads side by side at no cost, and K is then dense.
+        is_scattered = step in dims.symbols_of(start - step * chunk)
+        fits &= not (is_scattered and _is_attention_result(source))
         if fits and not mixed and source.storage == gemm.dtype and not is_weight:
             self.layouts.stored.add(source)
             return value
@@ -229,6 +232,12 @@ class _Assigner:
         """
         is_own = self.layouts.orders[x] != row_major(x.rank)
         return sum(n != 1 for n in x.shape), self._latest_gemm.get(x, 0), is_own
+
+
+def _is_attention_result(value: Value) -> bool:
+    while isinstance(value.op, p.Cast | p.Reshape | p.Transpose):
+        (value,) = value.inputs
+    return isinstance(value.op, p.Attention)
 
 
 def _after_reshape(value: Value, order: Order) -> Order:

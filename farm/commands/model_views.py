@@ -66,6 +66,7 @@ def program_facts(name: str, program: "compiler.Program", seconds: float | None)
         "inputs": _port_facts(program.inputs),
         "outputs": _port_facts(program.outputs),
         "host_operators": list(program.host_operators),
+        "missed_fast_paths": list(program.missed_fast_paths),
         "kernels": [
             {field: getattr(kernel, field) for field in _KERNEL_FIELDS}
             for kernel in program.kernels
@@ -86,6 +87,7 @@ def program_sections(facts: Facts) -> list[Section]:
         notes.append(f"compiled in {figure(facts['compile_s'], ' s')} ({stages})")
     if facts["host_operators"]:
         notes.append(f"on the host: {', '.join(facts['host_operators'])}")
+    notes += facts["missed_fast_paths"]
     if facts.get("saved"):
         notes.append(f"saved as {facts['saved']}")
     sections = [Section(_title(facts), notes, *_port_table(facts))]

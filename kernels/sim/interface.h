@@ -62,8 +62,8 @@ isa::Floats<8> wmma_f32_16x16x16_f16_gfx12(isa::Words<4> a, isa::Words<4> b, isa
 
 void wgmma_fence();
 void wgmma_m64k16(int n, float* sums, u64 a, u64 b);
-void wgmma_m64k16_from_registers(int n, float* sums, const isa::Words<4>* a, u64 b, bool accumulate,
-                                 bool is_b_transposed);
+void wgmma_overwrite(int n, float* sums, u64 a, u64 b);
+void wgmma_transposed_b(int n, float* sums, const isa::Words<4>* a, u64 b);
 void wgmma_commit_group();
 void wgmma_wait_group(int pending);
 

@@ -40,8 +40,15 @@ def every_candidate(family, spec, architecture):
 
 
 def kernel_counts(model, precision="fp16", card="sm_90"):
-    """By kind. The tile variants of one product write the same buffer, and count once."""
-    distinct = {(each.kernel.kind, each.written) for each in launches(model, precision, card)}
+    """By kind. The tile variants of one product write the same buffer, and count once.
+
+    So do those of an attention, with the merge that follows one of them at some sizes.
+    """
+    distinct = {
+        (each.kernel.kind, each.written[:1] if each.kernel.kind == "attention" else each.written)
+        for each in launches(model, precision, card)
+        if each.kernel.kind != "attention_merge"
+    }
     return dict(Counter(kind for kind, _ in distinct))
 
 

@@ -1,7 +1,8 @@
 """The operations that all of ONNX is decomposed into, each with its type rule and its meaning."""
 
+from compiler.ir.primitives.attention import Attention, ScoreStep
 from compiler.ir.primitives.block_weights import BlockDecode, block_weights_of
-from compiler.ir.primitives.contractions import Attention, Contraction, Conv, MatMul
+from compiler.ir.primitives.contractions import Contraction, Conv, MatMul
 from compiler.ir.primitives.control import Fail, If, Loop, Read, Relation, Require
 from compiler.ir.primitives.elementwise import Bitcast, Cast, Elementwise, Op
 from compiler.ir.primitives.index_maps import (
@@ -58,6 +59,7 @@ __all__ = [
     "Reshape",
     "RoiAlign",
     "Scatter",
+    "ScoreStep",
     "Sizes",
     "Slice",
     "Suppress",

@@ -106,27 +106,3 @@ class Conv(Contraction):
             columns = elements.reshape(batch, self.groups, channels, pixels)
             result += weights * columns if channels == 1 else _matmul(weights, columns)
         return [result.reshape(batch, len(w), *spatial)]
-
-
-@dataclass(frozen=True)
-class Attention(Contraction):
-    """`softmax(q @ k * scale + shift) @ v`, from q [..., M, D], k [..., D, N] and v [..., N, E].
-
-    The scale and the shift broadcast against the scores as operands of `Elementwise` do.
-    """
-
-    zero_if_masked: bool
-    """Whether a row whose logits are all minus infinity gives zeros, and not NaNs."""
-
-    def infer(self, inputs: Types) -> Types:
-        q, k, v = inputs[:3]
-        (scores,) = MatMul().infer([q, k])
-        return [self.result_type(inputs, MatMul().infer([scores, v])[0].shape)]
-
-    def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
-        (q, k, v), (scale, shift) = self.operands(inputs[:3]), inputs[3:]
-        logits = q @ k * scale + shift
-        largest = logits.max(-1, keepdims=True, initial=-np.inf)
-        powers = np.exp(logits - largest)
-        weights = powers / powers.sum(-1, keepdims=True)
-        return [np.where((largest == -np.inf) & self.zero_if_masked, 0, weights) @ v]

@@ -27,10 +27,11 @@ template <int STAGES, int CLUSTER> struct Pipeline {
   typedef PipelineState<STAGES> State;
   u64 full[STAGES], empty[STAGES];
 
-  // One thread calls this before a barrier. `warps` consumer warps of a block read each stage.
-  DEVICE void initialize(int warps) {
+  // One thread calls this before a barrier. `warps` consumer warps of a block read each stage,
+  // and `producers` threads say that it is full.
+  DEVICE void initialize(int warps, int producers = 1) {
     UNROLL for (int stage = 0; stage < STAGES; stage++) {
-      isa::mbarrier_init(full + stage, 1);
+      isa::mbarrier_init(full + stage, producers);
       isa::mbarrier_init(empty + stage, warps * CLUSTER);
     }
   }

@@ -24,9 +24,18 @@ static void forget_copies() {
     copy_queues[i].pending.clear(), copy_queues[i].groups = 0;
 }
 
+// In a kernel with mbarriers, a wave's copies are held to the order that they promise, as TMA's are.
+// That check is by lines, so two waves must not fill parts of one.
+static void check_destination(void* destination) {
+  u64 offset = static_cast<char*>(destination) - shared;
+  if (!clocks_run || offset % 16) return check<16, Access::write>(destination);
+  int wave = wave_number(*current);
+  note_copy(current->rank, offset, wave, own_clock()[wave]);
+}
+
 void cp_async_16(void* destination, const void* source, int source_bytes) {
-  check<16, Access::write>(destination);
   if (!is_shared(destination, 16)) trap("gives cp.async a destination outside shared memory");
+  check_destination(destination);
   if (source_bytes) check<16, Access::read>(source);
   memset(destination, POISON, 16);
   CopyQueue& queue = copy_queues[current - threads];
@@ -39,7 +48,7 @@ void cp_async_wait_group(int pending) {
   CopyQueue& queue = copy_queues[current - threads];
   auto copy = queue.pending.begin();
   for (; copy != queue.pending.end() && copy->group < queue.groups - pending; ++copy) {
-    check<16, Access::write>(copy->destination);
+    check_destination(copy->destination);
     memset(copy->destination, 0, 16);
     if (copy->source_bytes) memcpy(copy->destination, copy->source, copy->source_bytes);
   }

@@ -148,9 +148,11 @@ struct CommitProducts {
 
 void wgmma_fence() { products_of(*current).is_fenced = true; }
 void wgmma_m64k16(int n, float* sums, u64 a, u64 b) { issue(IssueProduct{n, sums, a, b}); }
-void wgmma_m64k16_from_registers(int n, float* sums, const isa::Words<4>* a, u64 b, bool accumulate,
-                                 bool is_b_transposed) {
-  issue(IssueProduct{n, sums, 0, b, a, accumulate, is_b_transposed});
+void wgmma_overwrite(int n, float* sums, u64 a, u64 b) {
+  issue(IssueProduct{n, sums, a, b, nullptr, false});
+}
+void wgmma_transposed_b(int n, float* sums, const isa::Words<4>* a, u64 b) {
+  issue(IssueProduct{n, sums, 0, b, a, true, true});
 }
 void wgmma_commit_group() { issue(CommitProducts{}); }
 void wgmma_wait_group(int pending) { issue(AwaitProducts{pending}); }

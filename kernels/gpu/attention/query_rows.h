@@ -1,0 +1,124 @@
+// What a warp or warpgroup holds in registers while it takes its queries through the tiles of keys,
+// and all that it does with them apart from the two products.
+#pragma once
+
+#include "gpu/attention/softmax.h"
+#include "gpu/attention/split_kv.h"
+#include "gpu/attention/tile_scheduler.h"
+
+namespace attention {
+
+template <class Config, class Problem> class QueryRows {
+  typedef typename Config::Mma Mma;
+
+public:
+  Mma mma;
+
+  DEVICE QueryRows(const Problem& problem, const Work& work)
+      : problem_(problem), work_(work), softmax_(problem.scale) {}
+
+  // The number of this warp or warpgroup in the block.
+  static DEVICE int group() { return (u32)thread_index() / Mma::THREADS; }
+
+  // Comes before the first tile. It may read global memory, so it is best called after the first
+  // copies have started.
+  DEVICE void find_key_ranges() {
+    UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
+      ranges_[r] = problem_.keys_of(work_.batch, query_of(r));
+      if (Problem::MAY_SKIP_MASK) needs_mask_ |= ballot(ranges_[r].needs_mask) != 0;
+    }
+  }
+
+  // Turns the products of the block's tile number `tile` into the second product's weights.
+  DEVICE void compute_weights(int tile) {
+    int first_key = (work_.first_tile + tile) * Config::TILE_N;
+    if (needs_mask_) modify_scores(problem_.score, first_key);
+    else modify_scores(problem_.unmasked_score, first_key);
+    mask_scores(first_key);
+    softmax_.add_tile(mma);
+  }
+
+  // `epilogue(batch, query, run, values)` receives the result in runs of OUTPUT_RUN channels.
+  template <class Epilogue> DEVICE void store_result(Epilogue epilogue) {
+    UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
+      float factor = normalizer(softmax_.total(r), problem_.zero_if_masked || problem_.keys == 0);
+      for_each_output_run(r, [&](int channel, OutputRun run) DEVICE_LAMBDA {
+        UNROLL for (float& each : run.v) each *= factor;
+        epilogue(work_.batch, query_of(r), (u32)channel / OUTPUT_RUN, run);
+      });
+    }
+  }
+
+  // For one of several blocks that share the keys. See split_kv.h.
+  DEVICE void store_partial_result(float* partials, int splits) {
+    UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
+      Pack<float, 2> statistics = {{softmax_.reference[r], softmax_.total(r)}};
+      for_each_output_run(r, [&](int channel, OutputRun run) DEVICE_LAMBDA {
+        int row = work_.batch * problem_.queries + query_of(r);
+        float* to = partial_result<Config::V_SIZE>(partials, row, work_.split, splits);
+        store_pack(to + channel, run);
+        if (channel == 0) store_pack(to + Config::V_SIZE, statistics);
+      });
+    }
+  }
+
+private:
+  const Problem& problem_;
+  const Work& work_;
+  OnlineSoftmax<Mma, Config::SPECULATIVE> softmax_;
+  KeyRange ranges_[Mma::ROWS_PER_LANE];
+  bool needs_mask_ = !Problem::MAY_SKIP_MASK;
+
+  DEVICE int query_of(int r) const {
+    return work_.first_query + group() * Config::GROUP_M + Mma::row_of(r);
+  }
+
+  // Calls `visit(channel, run)` for the lane's accumulators of row r, unless that row is past the
+  // last query. The whole warp takes part.
+  template <class Visit> DEVICE void for_each_output_run(int r, Visit visit) {
+    constexpr int RUNS = Mma::CHANNELS_PER_LANE / OUTPUT_RUN;
+    constexpr bool IS_PADDED = Config::V_SIZE % 64 != 0;
+    OutputRun runs[RUNS];
+    UNROLL for (int i = 0; i < RUNS; i++) runs[i] = mma.output_run(r, i);
+    if (query_of(r) >= problem_.queries) return;
+    UNROLL for (int i = 0; i < RUNS; i++)
+      if (int channel = Mma::channel_of_run(i); !IS_PADDED || channel < Config::V_SIZE)
+        visit(channel, runs[i]);
+  }
+
+  // Applies the model's own arithmetic. Past the last query or key, it reads the last one's operands.
+  template <class Score> DEVICE void modify_scores(const Score& score, int tile_start) {
+    constexpr int RUN = Problem::SCORE_RUN;
+    static_assert(Mma::KEY_RUN % RUN == 0, "a run of scores lies in one lane");
+    UNROLL for (int k = 0; k < Mma::KEYS_PER_LANE; k += RUN) {
+      int key = smaller(tile_start + Mma::first_key() + Mma::key_offset(k), problem_.keys - RUN);
+      UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
+        Pack<float, RUN> run;
+        UNROLL for (int i = 0; i < RUN; i++) run.v[i] = mma.score(r, k + i);
+        score(work_.batch, smaller(query_of(r), problem_.queries - 1), (u32)key / RUN, run);
+        UNROLL for (int i = 0; i < RUN; i++) mma.score(r, k + i) = run.v[i];
+      }
+    }
+  }
+  DEVICE void modify_scores(PlainScores, int) {}
+
+  // This is a selection, so whatever a hidden key holds has no effect. Tiles that lie inside the
+  // range of each of the warp's rows skip it.
+  DEVICE void mask_scores(int tile_start) {
+    bool crosses_edge = false;
+    UNROLL for (KeyRange range : ranges_)
+      crosses_edge |= (u32)tile_start < (u32)range.first || tile_start + Config::TILE_N > range.end;
+    if (Problem::HAS_KEY_RANGES ? !ballot(crosses_edge) : !crosses_edge) return;
+    int first_key = tile_start + Mma::first_key();
+    UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
+      int first = ranges_[r].first - first_key, end = ranges_[r].end - first_key;
+      UNROLL for (int k = 0; k < Mma::KEYS_PER_LANE; k++) {
+        bool is_visible = Mma::key_offset(k) < end;
+        if (Problem::HAS_KEY_RANGES) is_visible &= Mma::key_offset(k) >= first;
+        mma.score(r, k) = is_visible ? mma.score(r, k) : minus_infinity();
+      }
+    }
+  }
+};
+
+} // namespace attention
