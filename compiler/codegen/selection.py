@@ -8,7 +8,7 @@ from compiler.codegen.cpu import gemm as cpu_gemm
 from compiler.codegen.cpu import nests as cpu_nests
 from compiler.codegen.cpu import selection as cpu_selection
 from compiler.codegen.family import Family
-from compiler.codegen.gpu import attention, gemm, nests, nms, scan, sort, windows
+from compiler.codegen.gpu import attention, block_gemm, gemm, nests, nms, scan, sort, windows
 from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.gemm import is_tiled
@@ -39,7 +39,9 @@ def family_of(spec: KernelSpec, architecture: Architecture) -> Family[Any]:
     if anchor is None:
         return loop_nest
     if isinstance(anchor.op, p.Conv | p.MatMul) and is_tiled(anchor.op, *anchor.inputs):
-        return gemm.FAMILY if on_gpu else cpu_gemm.FAMILY
+        if not on_gpu:
+            return cpu_gemm.FAMILY
+        return block_gemm.FAMILY if spec.graph.gemm.block_weights else gemm.FAMILY
     if on_gpu and windows.gains_from_coarsening(spec):
         return windows.FAMILY
     return (_ON_GPU if on_gpu else _ON_CPU).get(type(anchor.op), loop_nest)

@@ -141,7 +141,7 @@ class BlockWeights:
         """The matrix, which stays packed in memory if it is constant."""
         codes, scales = array_of(self.codes), array_of(self.scales)
         zeros = array_of(self.zeros) if self.zeros else np.array(2 ** (self.bits - 1))
-        has_whole_words = self.block * self.bits % 32 == 0 and self.bits in _WIDTHS
+        has_whole_words = self.bits in _WIDTHS and self.block % max(32 // self.bits, 8) == 0
         if (
             codes is None
             or scales is None

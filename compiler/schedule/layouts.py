@@ -145,7 +145,8 @@ class _Assigner:
                 x = self._with_channels_in_order(x)
             return (x, w, *node.inputs[2:])
         if on_gpu:
-            tiled = [self._tileable(gemm, each) for each in gemm.operands()]
+            operands = gemm.operands()[:1] if gemm.block_weights else gemm.operands()
+            tiled = [self._tileable(gemm, each) for each in operands]
             return (*tiled, *node.inputs[len(tiled) :])
         a, b = gemm.operands()
         # Code generation packs a constant B into the layout of its microkernel.

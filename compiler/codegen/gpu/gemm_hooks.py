@@ -14,7 +14,9 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.gemm import Operand
+from compiler.ir.graph import Value
 from compiler.ir.indexing import Index
+from compiler.ir.primitives.block_weights import PANEL
 
 _LARGEST_TILE = 4096
 """The templates round their sizes up to whole tiles, none of which is longer than this."""
@@ -65,7 +67,7 @@ class GemmHooks:
 
     @property
     def b_is_weight(self) -> str:
-        return cpp_bool(is_weight(self.gemm.node.inputs[1]))
+        return cpp_bool(is_weight(self.gemm.node.inputs[1]) or bool(self.gemm.block_weights))
 
     def sizes(self) -> str:
         """The arguments M, N, and K in chunks."""
@@ -111,12 +113,26 @@ class GemmHooks:
             index = self.gemm.index_in_result(batch, row, column)
             yield VectorHook(Elements(self.context, body), scope, index, accumulator, lanes)
 
+    def _block_operand(self, weights: Value) -> str:
+        """A `BlockOperand` of `gpu/gemm/block_operand.h`."""
+        op, (_, scales, *third) = weights.op, weights.inputs
+        assert isinstance(op, p.BlockDecode)
+        zero = scalars.stored_as(third[0].storage) if third else "SameZero"
+        types = scalars.stored_as(scales.storage), "Codebook" if op.has_codebook else zero
+        settings = scalars.stored_as(self.gemm.dtype), op.k, op.bits, op.block, op.zero, *types
+        name = f"BlockOperand<{', '.join(map(str, settings))}>"
+        self.function.require(f"({name}::PANEL) == {PANEL}")
+        buffers = (self.function.buffer(self.context.buffer(x)) for x in weights.inputs)
+        return f"{name}{{{', '.join(buffers)}}}"
+
     def _operand(self, operand: Operand) -> str:
         """An `Operand` of `gpu/gemm/operand.h`.
 
         An element's address is split into a part that depends on its row and a part that depends
         on K. The tile loader computes the first once, outside the main loop.
         """
+        if operand.value is self.gemm.node.inputs[1] and (blocks := self.gemm.block_weights):
+            return self._block_operand(blocks)
         function, chunk = self.function, CHUNK_BYTES // self.gemm.dtype.itemsize
         by_row, by_k = Body(function), Body(function)
         index = operand.index_at(

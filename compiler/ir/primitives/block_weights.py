@@ -29,7 +29,7 @@ class BlockDecode(Primitive):
     n: int
     bits: int
     block: int
-    """A multiple of `codes_in_word`, so that a word has one scale."""
+    """A multiple of `codes_in_word` and of 8, so a word or a chunk of fp16 has one scale."""
     zero: int = 0
     """The zero point of every block, if there is no third input."""
     has_codebook: bool = False

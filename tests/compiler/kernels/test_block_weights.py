@@ -7,6 +7,8 @@ import pytest
 from onnx import numpy_helper
 
 import compiler
+from compiler.codegen.family import Variant, by_cost
+from compiler.codegen.gpu.block_gemm import FAMILY, DecodeFirst, DecodingLoader, PackedRows
 from tests.compiler.checks import assert_right, every_candidate
 from tests.compiler.operators.nodes import MICROSOFT, OneNode, floats, integers, stored, symbolic
 
@@ -37,7 +39,7 @@ def feeds(k, dtype=np.float32):
     ("k", "n", "options"),
     [
         (64, 128, {}),
-        (1100, 67, {"zeros": "packed", "block": 128}),
+        (1112, 67, {"zeros": "packed", "block": 128}),
         (37, 5, {"bits": 8, "block": 16, "zeros": "packed"}),
         (80, 90, {"bits": 2, "block": 16}),
         (96, 64, {"zeros": "float"}),
@@ -63,6 +65,22 @@ def test_packed_weights_at_bf16(target):
 @SLOW
 def test_every_microkernel_reads_decoded_panels():
     assert_right(product(600, 80).model, "cpu", "fp32", *feeds(600), choose=every_candidate)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("card", "precision", "bits"),
+    [("sm_90", "fp16", 8), ("gfx942", "fp32", 2), ("gfx1100", "fp16", 4)],
+)
+@pytest.mark.parametrize("way", [PackedRows, DecodingLoader, DecodeFirst])
+def test_each_way_in_which_a_gpu_reads_them(way, card, precision, bits):
+    def choose(family, spec, architecture):
+        if family is not FAMILY:
+            return by_cost(family, spec, architecture)
+        return [Variant(next(x for x in family.ranked(spec, architecture) if isinstance(x, way)))]
+
+    model = product(1112, 70, bits=bits, zeros=None if bits == 2 else "packed").model
+    assert_right(model, f"sim:{card}", precision, *feeds(1112)[1:], choose=choose)
 
 
 def graph(text, **weights):

@@ -93,9 +93,11 @@ _CONFIGS = (
 
 
 def candidates(problem: Problem, architecture: Architecture) -> list[RegisterPrefetchConfig]:
+    return [] if architecture.has_async_copy else fitting(problem, architecture)
+
+
+def fitting(problem: Problem, architecture: Architecture) -> list[RegisterPrefetchConfig]:
     """Those that fit the card's LDS and registers, and use its quickest instructions."""
-    if architecture.has_async_copy:
-        return []
     instructions = {each.kind: each for each in architecture.mma_for(problem.dtype.name)}
     configs = []
     for config in _CONFIGS:

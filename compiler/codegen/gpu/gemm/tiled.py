@@ -150,6 +150,7 @@ class TiledConfig(ABC):
         headers = ["gpu/gemm/gemm.h"]
         headers += ["gpu/gemm/warpgroup_mma.h"] * (self.mma is MmaKind.WARPGROUP)
         headers += ["gpu/gemm/split_k.h"] * (self.k_splits > 1)
+        headers += ["gpu/gemm/block_operand.h"] * bool(gemm.block_weights)
         return function.launch(
             hooks.kind,
             text,
