@@ -32,7 +32,9 @@ class Decoder:
 
     def model(self, layers: int) -> onnx.ModelProto:
         last = self._node("ReduceSum", "attention_mask", self._weight(np.array([1])), keepdims=0)
-        last = self._node("Cast", self._node("Sub", last, self._weight(np.array(1))), to=TensorProto.INT32)
+        last = self._node(
+            "Cast", self._node("Sub", last, self._weight(np.array(1))), to=TensorProto.INT32
+        )
         total = self._node("Shape", "attention_mask", start=1)
         total = self._node("Cast", total, to=TensorProto.INT32)
         angles = np.outer(np.arange(2048), 1e4 ** -np.linspace(0, 1, _HEAD_SIZE // 2))

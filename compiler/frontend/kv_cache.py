@@ -7,7 +7,7 @@ from compiler.ir import dims
 from compiler.ir.builder import Builder, Operand
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
-from compiler.ir.primitives import Op, Relation
+from compiler.ir.primitives import Relation
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,23 @@ def _rows(b: Builder, x: Value, rows: Value) -> Value:
     return b.take(b.reshape(x, (batch * heads * length, size)), rows)
 
 
-def write(b: Builder, cache: Value, new: Value, step: Step) -> Value:
-    """`cache` with the new tokens put in."""
-    offset = b.sub(b.iota(cache.shape[2], 2, 3), step.start)
-    is_new = b.apply(Op.AND, b.apply(Op.LE, 0, offset), b.less(offset, step.count))
-    return b.where(
-        b.unsqueeze(is_new, 3), new if new.shape[2] == 1 else _rows(b, new, offset), cache
+def write(b: Builder, cache: Value, new: Value, step: Step, rest: Operand | None = None) -> Value:
+    """`cache` with the new tokens put in. `rest` replaces what lies after them."""
+    position = b.iota(cache.shape[2], 2, 3)
+    if new.shape[2] != 1:
+        new = _rows(b, new, b.sub(position, step.start))
+    # Two comparisons are cheap enough to fuse, where their conjunction would get a kernel.
+    is_old, is_held = (
+        b.unsqueeze(b.less(position, end), 3) for end in (step.start, b.add(step.start, step.count))
     )
+    return b.where(is_old, cache, b.where(is_held, new, cache if rest is None else rest))
 
 
 def grow(b: Builder, past: Value, new: Value, step: Step) -> Value:
     """`write`, into a cache that is first made long enough. It is zero after a sequence's end."""
     held = past.shape[2]
     past = b.pad(past, (0, 0, 0, 0), (0, 0, dims.maximum(step.total, held) - held, 0))
-    is_old = b.less(b.iota(past.shape[2], 2, 3), step.start)
-    return write(b, b.where(b.unsqueeze(is_old, 3), past, 0), new, step)
+    return write(b, past, new, step, 0)
 
 
 def slide(

@@ -10,6 +10,8 @@ import compiler
 from compiler.codegen.family import Variant, by_cost
 from compiler.codegen.gpu.block_gemm import FAMILY, DecodeFirst, DecodingLoader, PackedRows
 from tests.compiler.checks import assert_right, every_candidate
+from tests.compiler.gpus.matrix import inspect
+from tests.compiler.gpus.toolchains import real_toolchain
 from tests.compiler.operators.nodes import MICROSOFT, OneNode, floats, integers, stored, symbolic
 
 SLOW = pytest.mark.slow
@@ -81,6 +83,13 @@ def test_each_way_in_which_a_gpu_reads_them(way, card, precision, bits):
 
     model = product(1112, 70, bits=bits, zeros=None if bits == 2 else "packed").model
     assert_right(model, f"sim:{card}", precision, *feeds(1112)[1:], choose=choose)
+
+
+@SLOW
+@pytest.mark.parametrize("card", ["sm_90", "gfx942"])
+def test_a_cards_own_compiler_builds_them_without_spills(card):
+    real_toolchain(card)
+    assert inspect(product(2048, 2048, zeros="packed").model, card, "fp16").problems == []
 
 
 def graph(text, **weights):
