@@ -3,7 +3,8 @@
 python benchmarks/planted_bugs.py FOLDER
 
 The bugs go into a copy of the project, in a git repository of its own under FOLDER. Exits 1 unless
-triage gives one group, bisect names the pass and the commit, and reduce leaves at most five nodes.
+triage gives one group with the bug's operator, bisect names the pass and the commit, and reduce
+leaves at most five nodes.
 """
 
 import argparse
@@ -30,6 +31,7 @@ class Bug:
     pattern: str
     replacement: str
     guilty_pass: str | None
+    operator: str
 
 
 BUGS = [
@@ -39,6 +41,7 @@ BUGS = [
         r"b\.add\(biased\[1\], pair\[1\]\)",
         "b.sub(biased[1], pair[1])",
         "fold_into_weights",
+        "Add",
     ),
     Bug(
         "Tune 3x3 convolutions",
@@ -46,6 +49,7 @@ BUGS = [
         r"void run_winograd\([^)]*\) \{",
         r"\g<0>\n  *(volatile int *)0 = 0;",
         None,
+        "Conv",
     ),
 ]
 
@@ -115,8 +119,9 @@ def hunt(project, bug):
     found_commit = project.farm("bisect", *on_cpu, "--good", good[:10])["commit"]
     project.git("revert", "--no-edit", guilty)
 
+    operators = [group["operator"] for group in groups]
     checks = {
-        f"triage: {[group['pattern'] for group in groups]}": len(groups) == 1,
+        f"triage: {[group['pattern'] for group in groups]}": operators == [bug.operator],
         f"reduce: {reduced['operators']} in {reduced['trials']} trials": reduced["nodes"] <= 5,
         f"pass: {found_pass}": found_pass == bug.guilty_pass,
         f"commit: {found_commit}": found_commit == guilty,
