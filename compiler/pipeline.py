@@ -92,7 +92,7 @@ def compile_with(
     with During(Stage.CODEGEN):
         resolved = targets.resolve(target)
         info = resolved.describe(resolved.toolchain_description())
-    choose = choose or (Tuner(resolved, options) if options.tune else by_cost)
+        choose = choose or (Tuner(resolved, options) if options.tune else by_cost)
     seconds: dict[str, float] = {}
     missed = MissedFastPaths()
     skips_required = bool(set(options.skip_passes) & set(passes.REQUIRED_PASSES))

@@ -221,6 +221,7 @@ class Config:
     batch: tuple[int, ...] = _key(_counts, ())
     engine: tuple[str, ...] = _key(_engines, (OWN_ENGINE,))
     engine_option: Mapping[str, Any] = _key(_options, {})
+    tune: bool = _key(_switch, False)
     dataset: Path | None = _key(_path, None)
     locate_timeout: float = _key(_seconds_or_zero, 60.0)
     tolerance: Mapping[str, float] = _key(_tolerances, {})

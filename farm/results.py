@@ -161,6 +161,8 @@ class Result:
     kernels: tuple[Kernel, ...] = ()
     host_operators: tuple[str, ...] = ()
     code_hash: str | None = None
+    tuned: bool | None = None
+    """Whether its kernels were chosen by timing them. Reports read None as False."""
 
     source: str | None = None
     """A SOURCE that names this model alone."""

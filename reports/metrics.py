@@ -86,7 +86,7 @@ _TABLE = [
         unit="ms",
         threshold=1.05,
         noise=Noise(relative=0.03, absolute=0.01, timing=True, fastest="latency_min_ms"),
-        conditions=("cores",),
+        conditions=("cores", "tuned"),
     ),
     Metric(
         kind=Kind.COMPILE_TIME,
@@ -95,7 +95,7 @@ _TABLE = [
         unit="s",
         threshold=1.05,
         noise=Noise(relative=0.05, absolute=0.05, timing=True),
-        conditions=("cores",),
+        conditions=("cores", "tuned"),
         weight=0.5,
     ),
     Metric(
@@ -118,7 +118,7 @@ _TABLE = [
         threshold=1.1,
         minor=32 << 20,
         noise=Noise(relative=0.03, absolute=4 << 20),
-        conditions=("cores", "rules_version"),
+        conditions=("cores", "rules_version", "tuned"),
         weight=0.5,
     ),
     Metric(
@@ -139,6 +139,7 @@ _TABLE = [
         unit="B",
         threshold=1.05,
         minor=4096,
+        conditions=("tuned",),
         weight=0.1,
     ),
     Metric(kind=Kind.RECOMPILES, column="recompiles", label="recompiles", threshold=1, weight=0.3),

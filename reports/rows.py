@@ -31,6 +31,7 @@ _LABELS += ["status", "reference", "code_hash", "source", "dataset_sha256"]
 _FAILURE = ["stage", "category", "message", "blockers", "operator"]
 _NUMBERS = [metric.column for metric in METRICS.values()]
 _NUMBERS += ["latency_min_ms", "cores", "tolerance", "rules_version", "batch", "throughput"]
+_NUMBERS += ["tuned"]
 
 COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "dirty", "signature", "weak_reference"]
 """All that reports read."""
@@ -109,6 +110,7 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
         frame[name] = pd.Categorical.from_codes(codes, pd.Index(labels, dtype="object"))
     frame[_NUMBERS] = frame[_NUMBERS].astype(float)
     frame["rules_version"] = frame["rules_version"].fillna(1)
+    frame["tuned"] = frame["tuned"].fillna(0)
     frame["lost"] = (frame["status"] == "infra") | (frame["category"] == "download")
     frame["failed"] = ~frame["lost"] & ~frame["status"].isin(WORKING)
     if "signature" not in rows:

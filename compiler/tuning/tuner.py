@@ -7,6 +7,7 @@ from typing import Any
 
 from compiler.codegen.family import Family, Variant, by_cost
 from compiler.codegen.rendered import FaultSite, RenderedLaunch
+from compiler.errors import Category, Error
 from compiler.hardware import processors
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
@@ -34,7 +35,8 @@ class Tuner:
 
     def __init__(self, target: Target, options: Options) -> None:
         if not (target.architecture and target.architecture.is_gpu and target.is_runnable):
-            raise ValueError(
+            raise Error(
+                Category.DEVICE,
                 f"cannot tune for {target.name!r}: tuning times kernels on a GPU of this machine, "
                 "so use the target cuda or hip"
             )

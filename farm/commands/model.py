@@ -56,6 +56,7 @@ Dynamic = Annotated[
 SkipPasses = Annotated[
     list[str] | None, typer.Option("--skip-pass", metavar="NAME", help="Leave out a pass.")
 ]
+Tune = Annotated[bool, typer.Option("--tune", help="Choose GPU kernels by timing them.")]
 VerifyPasses = Annotated[
     bool, typer.Option("--verify-passes", help="Check the graph after each pass.")
 ]
@@ -98,13 +99,15 @@ def compile_(
     ] = None,
     dump: Dump = None,
     cold: Annotated[bool, typer.Option("--cold", help="Don't use the kernel cache.")] = False,
+    tune: Tune = False,
     skip_pass: SkipPasses = None,
     verify_passes: VerifyPasses = False,
     config: ConfigFile = None,
     output: Format = TextOrJson.TEXT,
 ) -> None:
     """Compile a model. Axes that --input-dim does not pin stay symbolic."""
-    options = dataclasses.replace(_options(skip_pass, verify_passes, dump), cache=not cold)
+    options = _options(skip_pass, verify_passes, dump)
+    options = dataclasses.replace(options, cache=not cold, tune=tune)
     with open_subject(model, load_config(config), input_dim, output=output) as subject:
         if subject.saved is not None:
             raise UsageError(f"{model} is compiled already")
@@ -242,12 +245,14 @@ def perf(
     dynamic: Dynamic = False,
     repeats: Annotated[int, typer.Option("--repeats", "-n", min=1, help="Timed calls.")] = 20,
     top: Annotated[int, typer.Option(min=0, help="Print so many kernels; 0 for all.")] = 0,
+    tune: Tune = False,
     skip_pass: SkipPasses = None,
     config: ConfigFile = None,
     output: Format = TextOrJson.TEXT,
 ) -> None:
     """Time a model as a whole, and each kernel with the ONNX nodes behind it."""
-    build = Build(target=target, precision=precision, dynamic=dynamic, options=_options(skip_pass))
+    options = dataclasses.replace(_options(skip_pass), tune=tune)
+    build = Build(target=target, precision=precision, dynamic=dynamic, options=options)
     with open_subject(model, load_config(config), input_dim, inputs, output=output) as subject:
         program, seconds = subject.program(build)
         feed = subject.feed()
@@ -265,6 +270,7 @@ def perf(
         facts = views.heading(subject.name, program) | {
             "shapes": {name: tensor.shape for name, tensor in tensors_by_name(feed).items()},
             "compile_s": seconds,
+            "tuned": tune,
             "latency_ms": statistics.median(samples),
             "latency_samples_ms": samples,
             "host_reads": program.host_reads,

@@ -44,6 +44,7 @@ def sweep(
     batch: flags.Batch = None,
     engine: flags.Engine = None,
     engine_option: flags.EngineOption = None,
+    tune: flags.Tune = None,
     dataset: flags.Dataset = None,
     tolerance: flags.Tolerance = None,
     timeout: flags.Timeout = None,

@@ -48,6 +48,7 @@ class Request:
     outputs: Sequence[str] = ()
     """The names of the model's outputs, in order."""
     options: Mapping[str, Any] = field(default_factory=dict)
+    tune: bool = False
 
 
 @dataclass

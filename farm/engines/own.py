@@ -28,6 +28,7 @@ class OwnCompiler(Engine):
         options = compiler.Options(
             cache=not request.cold,
             threads=request.threads,
+            tune=request.tune,
             verify=request.verify_passes,
             skip_passes=request.skip_passes,
             on_stage=lambda stage: request.on_stage(Stage(stage)),

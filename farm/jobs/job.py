@@ -55,6 +55,7 @@ class Job:
     """None: a share of the machine's."""
     timed: bool = True
     """Off: kernels may come from the cache, and neither compile time nor latency is measured."""
+    tune: bool = False
     skip_passes: frozenset[str] = frozenset()
     verify_passes: bool = False
     detailed: bool = False
@@ -72,6 +73,7 @@ class Job:
             "batch": self.batch,
             "tags": self.model.tags,
             "rules_version": RULES_VERSION,
+            "tuned": self.tune,
         }
         return (DetailedResult if self.detailed else Result)(**(known | fields))
 

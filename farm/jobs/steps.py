@@ -111,6 +111,7 @@ class Steps:
             on_stage=lambda stage: report(stage=stage),
             outputs=model.output_names,
             options=job.engine_options,
+            tune=job.tune,
         )
         start = perf_counter()
         compiled = engine.compile(request)

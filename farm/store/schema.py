@@ -109,6 +109,7 @@ results = sa.Table(
     sa.Column("series_batch", sa.Integer, nullable=False, server_default="1"),
     sa.Column("batch", sa.Integer),
     sa.Column("fixed_batch", sa.Boolean),
+    sa.Column("tuned", sa.Boolean),
     sa.Column("throughput", sa.Double),
     sa.Column("top1", sa.Double),
     sa.Column("top5", sa.Double),

@@ -93,6 +93,9 @@ def find_engines(config: Config, also_in: Sequence[str] = ()) -> tuple[Config, l
     target = "cpu" if len(engines) > 1 and config.target == "auto" else config.target
     for engine in engines:
         engine.check_target(target)
+    runs_on_gpu = target in ("auto", "cuda", "hip") or target.startswith("sim:")
+    if config.tune and not (OWN_ENGINE in names and runs_on_gpu):
+        raise UsageError(f"--tune needs the engine {OWN_ENGINE} and a GPU target: cuda or hip")
     return replace(config, engine=names, target=target), engines
 
 

@@ -12,7 +12,7 @@ from farm.config import Config
 from farm.errors import FarmError, UsageError
 from farm.files import strip_weights
 from farm.jobs import Job
-from farm.results import Status
+from farm.results import OWN_ENGINE, Status
 
 History = Mapping[tuple[str, str, str, int], tuple[Status, float]]
 """By model, precision, engine and batch, the last status and duration."""
@@ -69,6 +69,7 @@ def make_job(
         precision=precision,
         engine=engine,
         engine_options=config.engine_option,
+        tune=config.tune and engine == OWN_ENGINE,
         batch=batch,
         dataset=str(settings.dataset.absolute()) if settings.dataset else None,
         locate_s=config.locate_timeout,

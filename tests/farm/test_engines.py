@@ -44,6 +44,12 @@ def test_our_compiler_names_the_nodes_behind_each_kernel(run):
     assert {node.split()[0] for node in kernel.nodes} == {"Abs", "Tanh"}
 
 
+def test_a_job_passes_tune_to_our_compiler_and_its_row_says_so(run):
+    result = run("Abs", engine="compiler", tune=True)
+    assert (result.tuned, result.category) == (True, "device")
+    assert "cannot tune for 'cpu'" in result.message
+
+
 @pytest.mark.slow
 def test_openvino_is_an_engine(run):
     need(importlib.util.find_spec("openvino"), "OpenVINO")

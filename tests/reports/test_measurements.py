@@ -201,6 +201,13 @@ def test_times_on_other_core_counts_are_not_compared():
     assert not report_on(rows).regressions
 
 
+def test_a_tuned_result_is_compared_only_with_tuned_ones():
+    rows = [row(0), row(1, tuned=True, compile_s=90), row(2, tuned=False)]
+    report = report_on(rows)
+    assert (report.regressions, report.improvements, report.suspects) == ([], [], [])
+    assert report_on([*rows, row(3, tuned=True, compile_s=900)]).regressions
+
+
 def test_a_wrong_answer_is_one_regression_whatever_else_moved():
     wrong = failure(status="inaccurate", rel_error=0.5, latency_ms=50, compile_s=20)
     assert told(report_on([row(0), row(1, **wrong), row(2, **wrong)]).regressions) == [

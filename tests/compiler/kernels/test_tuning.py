@@ -64,5 +64,5 @@ def test_a_kernel_with_open_sizes_is_left_to_the_cost_model(times):
 
 @pytest.mark.parametrize("target", ["cpu", "ref", "cuda:sm_90"])
 def test_tuning_needs_a_gpu_to_run_on(target):
-    with pytest.raises(ValueError, match=f"cannot tune for '{target}'"):
+    with pytest.raises(compiler.Error, match=f"cannot tune for '{target}'"):
         compiler.compile(layer(), target, options=TUNE)

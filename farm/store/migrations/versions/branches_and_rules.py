@@ -54,7 +54,8 @@ def upgrade() -> None:
 def _extend_results() -> None:
     with op.batch_alter_table("results") as table:
         table.add_column(sa.Column("series_batch", sa.Integer, nullable=False, server_default="1"))
-        table.add_column(sa.Column("fixed_batch", sa.Boolean))
+        for name in ("fixed_batch", "tuned"):
+            table.add_column(sa.Column(name, sa.Boolean))
         table.add_column(sa.Column("tags", sa.JSON(none_as_null=True)))
         for name in ("dataset_sha256", "exporter"):
             table.add_column(sa.Column(name, sa.Text))
