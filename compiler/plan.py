@@ -54,6 +54,15 @@ class Kernel:
     """Dynamic shared memory for a block; on a CPU, the 64-byte aligned workspace of a thread."""
     effort: int = 1
     """Roughly how long it takes to build, in elementwise kernels."""
+    spreading: tuple[tuple[int, int], ...] = ()
+    """Pairs of a number of blocks and the shared memory to ask for in a grid of at most that many.
+
+    Blocks that start while the previous kernel is ending go to whichever multiprocessor has room
+    first. Asking for more memory than they use keeps a few long blocks from crowding together.
+    """
+
+    def launched_shared_bytes(self, blocks: int) -> int:
+        return next((size for most, size in self.spreading if blocks <= most), self.shared_bytes)
 
 
 @dataclass(frozen=True)

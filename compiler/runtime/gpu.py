@@ -1,6 +1,7 @@
 """The device of every GPU target, on top of its driver."""
 
 import ctypes
+import dataclasses
 import itertools
 import math
 import time
@@ -54,12 +55,12 @@ class Gpu(Device):
         self.status = view(Tensor(I32, (1,), self._staging + _STAGING_BYTES))
 
     def load(self, code: Sequence[CodeObject], kernels: Sequence[Kernel]) -> None:
-        shared_bytes = {kernel.name: kernel.shared_bytes for kernel in kernels}
+        most_shared = {kernel.name: kernel.launched_shared_bytes(1) for kernel in kernels}
         for each in code:
             module = self.driver.load(each.image)
             self._modules.append(module)
             for name in each.kernels:
-                self._functions[name] = self.driver.function(module, name, shared_bytes[name])
+                self._functions[name] = self.driver.function(module, name, most_shared[name])
 
     def routine(self, launches: Sequence[Launch]) -> "GpuRoutine":
         return GpuRoutine(self, launches, [self._functions[each.kernel.name] for each in launches])
@@ -134,7 +135,7 @@ class GpuRoutine(Routine):
         first = self._words.buffer_info()[0]
         self._pointers: list[array[int]] = []
         self._tensor_maps: list[TensorMapParameter] = []
-        self._calls: list[tuple[Call, int]] = []
+        self._calls: list[tuple[Call, Kernel, int]] = []
         for launch, function, (start, end) in zip(
             launches, functions, itertools.pairwise(offsets), strict=True
         ):
@@ -145,14 +146,18 @@ class GpuRoutine(Routine):
             self._pointers.append(pointers)
             threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
             call = Call(function, threads, shared_bytes, *pointers.buffer_info(), len(maps))
-            self._calls.append((call, start))
+            self._calls.append((call, launch.kernel, start))
 
     def launches(self, words: Words) -> list[tuple[Call, int]]:
         """Those that have any blocks. They are valid until the next call of this."""
         memoryview(self._words)[:] = memoryview(words)
         for tensor_map in self._tensor_maps:
             tensor_map.update(words)
-        return [(call, words[at]) for call, at in self._calls if words[at] > 0]
+        return [
+            (_spread(call, kernel, words[at]), words[at])
+            for call, kernel, at in self._calls
+            if words[at] > 0
+        ]
 
     def bind(self, words: Words) -> Callable[[], object]:
         return _Bound(self, words).start
@@ -171,7 +176,7 @@ class GpuRoutine(Routine):
                 events.append(driver.mark())
             driver.synchronize()
             times = itertools.starmap(driver.elapsed_ms, itertools.pairwise(events))
-            return [next(times) if words[at] > 0 else 0.0 for _, at in self._calls]
+            return [next(times) if words[at] > 0 else 0.0 for *_, at in self._calls]
         finally:
             self.gpu.release(driver.destroy_graph, graph)
             for event in events:
@@ -190,6 +195,12 @@ class GpuRoutine(Routine):
         replays = math.ceil(count * _QUEUEING_SECONDS / (time.perf_counter() - started))
         for _ in range(min(replays, _MOST_REPLAYS_AHEAD)):
             driver.replay(graph)
+
+
+def _spread(call: Call, kernel: Kernel, blocks: int) -> Call:
+    if not kernel.spreading:
+        return call
+    return dataclasses.replace(call, shared_bytes=kernel.launched_shared_bytes(blocks))
 
 
 class _Bound:

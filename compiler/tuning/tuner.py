@@ -38,7 +38,7 @@ class Tuner:
             raise Error(
                 Category.DEVICE,
                 f"cannot tune for {target.name!r}: tuning times kernels on a GPU of this machine, "
-                "so use the target cuda or hip"
+                "so use the target cuda or hip",
             )
         self._target, self._options = target, options
         self._toolchain = target.toolchain()

@@ -113,6 +113,7 @@ class Function:
         is_template: bool = False,
         cluster: int | None = None,
         resident: int | None = None,
+        spreading: tuple[tuple[int, int], ...] = (),
     ) -> RenderedLaunch:
         """Completes the kernel. Every body that uses this function must be written by now.
 
@@ -144,7 +145,8 @@ class Function:
             source = f"{includes}{preamble}{head}{_WIDE_INDICES * is_wide}{body}}}\n"
             digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
             name = f"{kind}_{digest[:16]}"
-            return Kernel(name, kind, source.replace(NAME, name), threads, shared_bytes, effort)
+            text = source.replace(NAME, name)
+            return Kernel(name, kind, text, threads, shared_bytes, effort, spreading)
 
         bound = self.indices.bound
         may_overflow = dims.bounds(bound)[1] > INT32_MAX

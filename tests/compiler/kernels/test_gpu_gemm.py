@@ -17,6 +17,7 @@ from compiler.codegen.gpu.gemm.tiled import TiledConfig
 from compiler.codegen.gpu.gemm.warp_specialized import WarpSpecializedConfig
 from compiler.hardware.architectures import GPUS
 from compiler.pipeline import compile_with
+from compiler.runtime.sim import SimDriver
 from farm.verdicts import TOLERANCES, compare
 from tests.compiler.checks import VERIFY, kernel_counts, launches, noise
 from tests.compiler.gpus.machine_code import disassemble
@@ -162,7 +163,7 @@ def test_split_k_adds_uneven_shares_of_batched_products(card, precision, columns
 def test_every_configuration_for_a_few_rows_at_ragged_sizes(card, precision):
     net, used = Network(), []
     x = net.input("x", ["rows", 2100], width=2100)
-    model = net.model(*(net.MatMul(x + float(i), net.weights(2100, 9 + i)) for i in range(6)))
+    model = net.model(*(net.MatMul(x + float(i), net.weights(2100, 9 + i)) for i in range(5)))
     feeds = [{"x": noise(rows, 2100)} for rows in (1, 7)]
     check(in_turn(GemvConfig, used), model, NAMED or f"sim:{card}", *feeds, precision=precision)
     assert len(set(used)) == used[0][1]
@@ -191,6 +192,26 @@ def test_a_long_sum_with_few_results_is_split_along_k():
         *_, multiply, add = launches(model, card=card)
         assert multiply.blocks >= 100
         assert "split_k.h" in add.kernel.source
+
+
+def test_a_small_fp32_grid_asks_for_enough_shared_memory_to_be_spread_out(monkeypatch):
+    net, asked, run = Network(), {}, SimDriver.launch
+    model = net.model(net.MatMul(net.input("x", ["rows", 8]), noise(8, 16)))
+    monkeypatch.setitem(GPUS, "sm_90", dataclasses.replace(GPUS["sm_90"], multiprocessors=2))
+
+    def launch(driver, call, blocks):
+        asked[blocks] = call.shared_bytes
+        run(driver, call, blocks)
+
+    monkeypatch.setattr(SimDriver, "launch", launch)
+    feeds = [{"x": noise(16 * blocks, 8)} for blocks in (2, 4, 5)]
+    check(
+        first(TiledConfig, lambda c: c.tile_n == 16), model, "sim:sm_90", *feeds, precision="fp32"
+    )
+    # A multiprocessor has 228 KiB, and CUDA takes one for each block.
+    resident = {blocks: (228 << 10) // (size + 1024) for blocks, size in asked.items()}
+    assert (resident[2], resident[4]) == (1, 2)
+    assert resident[5] > 2
 
 
 @pytest.mark.parametrize("channels", [1, 32, 64])

@@ -60,7 +60,6 @@ _CONFIGS = (
     GemvConfig(1, 2, 256),
     GemvConfig(1, 4, 256),
     GemvConfig(1, 4, 128),
-    GemvConfig(1, 8, 64),
     GemvConfig(2, 4, 128),
     GemvConfig(4, 8, 128),
 )

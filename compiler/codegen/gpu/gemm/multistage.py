@@ -24,16 +24,19 @@ class MultistageConfig(TiledConfig):
     def main_loop(self) -> str:
         return f"Multistage<{self.stages}, {self.mma_in_flight}>"
 
-    def launched_shared_bytes(self, problem: Problem, architecture: Architecture) -> int:
-        """More than it uses, if that keeps a few long blocks from crowding on one multiprocessor.
+    def spreading(self, dtype: DType, architecture: Architecture) -> tuple[tuple[int, int], ...]:
+        """A grid that needs only one block or two on each multiprocessor has room for no more.
 
-        Blocks that start while the previous kernel is ending go to whichever has room first.
+        Short blocks are left alone, since they gain more from starting beside the previous kernel.
         """
-        used, blocks = self.shared_bytes(problem.dtype), self.average_blocks(problem, architecture)
-        is_long = self.mma is MmaKind.SIMT or self.k_splits > 1
-        if problem.has_open_sizes or not is_long or blocks > 2:
-            return used
-        return max(used, architecture.shared_bytes // (math.ceil(blocks) + 1) + _RESERVED_BYTES)
+        if self.mma is not MmaKind.SIMT and self.k_splits == 1:
+            return ()
+        tiers = []
+        for resident in (1, 2):
+            too_much_for_more = architecture.shared_bytes // (resident + 1) + _RESERVED_BYTES
+            size = max(self.shared_bytes(dtype), too_much_for_more)
+            tiers.append((resident * architecture.multiprocessors, size))
+        return tuple(tiers)
 
     def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
         """The work of the blocks adds up, and their stalls overlap.
@@ -55,9 +58,15 @@ class MultistageConfig(TiledConfig):
         work = k_tiles * (math.hypot(loading, multiplying) + 0.37 * threads) + epilogue + 54
 
         stall = 72 * (1 - self.mma_in_flight) + 314 / (self.stages - 1 - self.mma_in_flight)
-        stalls = k_tiles * stall + (29 + 9 * problem.epilogue.matrix_bytes) * area / threads
+        stalls = k_tiles * stall + (29 + 15 * problem.epilogue.matrix_bytes) * area / threads
         resident = min(self._occupancy(dtype, architecture), blocks)
-        return 2230 + blocks * work + -(-blocks // resident) * stalls / math.sqrt(resident)
+        # The blocks of a last, partial round may crowd on a few multiprocessors.
+        crowding = 0.15 * (-blocks % resident)
+        return (
+            2230
+            + (blocks + crowding) * work
+            + -(-blocks // resident) * stalls / math.sqrt(resident)
+        )
 
     def _occupancy(self, dtype: DType, architecture: Architecture) -> int:
         """The blocks that a multiprocessor holds at once."""

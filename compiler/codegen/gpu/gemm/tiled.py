@@ -51,8 +51,9 @@ class TiledConfig(ABC):
     def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
         """The time of the multiprocessor that has the most blocks."""
 
-    def launched_shared_bytes(self, problem: Problem, architecture: Architecture) -> int:
-        return self.shared_bytes(problem.dtype)
+    def spreading(self, dtype: DType, architecture: Architecture) -> tuple[tuple[int, int], ...]:
+        """For `Kernel.spreading`."""
+        return ()
 
     def stated_occupancy(self, problem: Problem, architecture: Architecture) -> int | None:
         """The blocks for which the compiler must leave registers on a multiprocessor, if any."""
@@ -140,7 +141,7 @@ class TiledConfig(ABC):
 
     def _multiply(self, hooks: GemmHooks, problem: Problem, epilogue: str) -> RenderedLaunch:
         gemm, function, architecture = hooks.gemm, hooks.function, hooks.context.architecture
-        shared_bytes = self.launched_shared_bytes(problem, architecture)
+        shared_bytes = self.shared_bytes(gemm.dtype)
         band = _BAND_ROWS // self.tile_m if problem.outgrows_l2 else 1
         scheduler = f"TileScheduler<{band}, {architecture.dies}>"
         settings = self, scheduler, problem.epilogue.lanes, hooks.b_is_weight, shared_bytes
@@ -162,6 +163,7 @@ class TiledConfig(ABC):
             is_template=True,
             # Each of a thread's accumulators has its own instructions.
             effort=3 + self.accumulators_per_thread(architecture) // 16,
+            spreading=self.spreading(gemm.dtype, architecture),
             resident=self.stated_occupancy(problem, architecture),
         )
 

@@ -245,9 +245,10 @@ def _registers(config: WarpSpecializedConfig, problem: Problem) -> int:
     # With open sizes an index takes two registers, and the sizes themselves take some.
     index = 2 if problem.has_open_sizes else 1
     copies = 0 if config.unroll_passes else 8
-    for_runs = config.runs_per_pass * (
-        2 * epilogue.matrix_bytes + index * epilogue.outputs + copies
-    )
+    for_residual = 2 * epilogue.matrix_bytes
+    if epilogue.matrix_bytes and problem.has_open_sizes:
+        for_residual += 7
+    for_runs = config.runs_per_pass * (for_residual + index * epilogue.outputs + copies)
     for_columns = config.pass_n // _BOX_COLUMNS * 3 * epilogue.vector_bytes
     temporaries = 12 * index + (16 if epilogue.instructions > 8 else 0)
     return config.accumulators_per_thread + for_runs + for_columns + temporaries
