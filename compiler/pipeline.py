@@ -117,6 +117,7 @@ def compile_with(
         if options.dump:
             dump.dump_schedule(options.dump, schedule)
         plan, contents = weights.detach(codegen.lower(schedule, resolved.architecture, choose))
+        codegen.note_missed_fast_paths(schedule, resolved.architecture, missed)
         del graph, schedule
         engine, code, code_hash = realize(plan, contents, resolved, options)
         compiled = Compiled(info, precision, signature, plan, code, code_hash, missed.sentences())

@@ -5,6 +5,6 @@
 renders it, and binds it to the program's buffers.
 """
 
-from compiler.codegen.lowering import lower
+from compiler.codegen.lowering import lower, note_missed_fast_paths
 
-__all__ = ["lower"]
+__all__ = ["lower", "note_missed_fast_paths"]

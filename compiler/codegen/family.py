@@ -30,6 +30,8 @@ class Family(Generic[Config]):
     render: Callable[[KernelSpec, Config, Architecture], Sequence[RenderedLaunch]]
     variants: Callable[[KernelSpec, Architecture], Sequence[Variant[Config]]] | None = None
     """For a family whose best configuration depends on open sizes: the few that cover them all."""
+    missed: Callable[[KernelSpec, Architecture], tuple[str, str] | None] | None = None
+    """If the spec cannot use the family's quickest kernel: what it gets instead, and why."""
 
     def ranked(self, spec: KernelSpec, architecture: Architecture) -> list[Config]:
         """The candidates, the cheapest first."""

@@ -18,6 +18,7 @@ from compiler.errors import Error
 from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Origin, Value
+from compiler.ir.missed import MissedFastPaths
 from compiler.plan import (
     STATUS,
     Block,
@@ -62,9 +63,22 @@ def render(spec: KernelSpec, architecture: Architecture, choose: Chooser) -> lis
     return [launch for launch in launches if launch.blocks != 0]
 
 
-def _blame(error: Error, call: KernelCall) -> None:
+def note_missed_fast_paths(
+    schedule: Schedule, architecture: Architecture, missed: MissedFastPaths
+) -> None:
+    for call in schedule.calls():
+        family = family_of(call.spec, architecture)
+        if family.missed and (note := family.missed(call.spec, architecture)):
+            missed.add(_origin(call), *note)
+
+
+def _origin(call: KernelCall) -> Origin | None:
     anchor = call.spec.anchor
-    origin = (call.outputs[0] if anchor is None else call.values[anchor]).origin
+    return (call.outputs[0] if anchor is None else call.values[anchor]).origin
+
+
+def _blame(error: Error, call: KernelCall) -> None:
+    origin = _origin(call)
     if origin and not error.operator:
         error.operator, error.node = origin.operator, origin.name
 

@@ -46,8 +46,7 @@ DEVICE isa::Words<4> load_chunk(const T* data, Offset offset, bool valid) {
 
 DEVICE void store_chunk(void* shared, isa::Words<4> chunk) { isa::lds_write(shared, chunk); }
 
-// The copy goes through registers. Choosing an address, where a branch would skip the load, lets
-// the compiler issue all the loads of a tile before it waits for the first.
+// These cards have no asynchronous copy. This stand-in waits for its load, so no main loop uses it.
 DEVICE void copy16(void* shared, const void* global, bool valid) {
   *static_cast<isa::Words<4>*>(shared) = *static_cast<const isa::Words<4>*>(valid ? global : &isa::zeros);
 }

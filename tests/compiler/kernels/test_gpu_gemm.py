@@ -9,17 +9,19 @@ import numpy as np
 import pytest
 
 import compiler
-from compiler import targets
+from compiler import codegen, targets
 from compiler.codegen.family import Variant, by_cost
 from compiler.codegen.gpu import gemm
 from compiler.codegen.gpu.gemm.gemv import GemvConfig
 from compiler.codegen.gpu.gemm.tiled import TiledConfig
 from compiler.codegen.gpu.gemm.warp_specialized import WarpSpecializedConfig
 from compiler.hardware.architectures import GPUS
+from compiler.ir.missed import MissedFastPaths
 from compiler.pipeline import compile_with
 from compiler.runtime.sim import SimDriver
+from compiler.schedule import schedule_graph
 from farm.verdicts import TOLERANCES, compare
-from tests.compiler.checks import VERIFY, kernel_counts, launches, noise
+from tests.compiler.checks import VERIFY, kernel_counts, launches, noise, optimized
 from tests.compiler.gpus.machine_code import disassemble
 from tests.compiler.gpus.toolchains import real_toolchain
 from tests.compiler.network import Network
@@ -183,6 +185,15 @@ def test_the_kernel_is_chosen_by_shape_and_card():
     assert templates("rows", 1024, 2048) >= {"gemv", "warp_specialized_gemm"}
     assert templates(32, 1000, 2048) == {"gemm"}
     assert templates(4096, 765, 768) == templates(4096, 768, 768, card="sm_80") == {"gemm"}
+
+
+@pytest.mark.parametrize(("columns", "notes"), [(1024, 0), (1023, 1)])
+def test_a_large_gemm_that_cannot_use_tma_says_why(columns, notes):
+    net, missed = Network(), MissedFastPaths()
+    model = net.model(net.MatMul(net.input("x", [1024, 1024]), noise(1024, columns)))
+    schedule = schedule_graph(optimized(model), GPUS["sm_90"])
+    codegen.note_missed_fast_paths(schedule, GPUS["sm_90"], missed)
+    assert ["1023, is not a multiple of 8" in each for each in missed.sentences()] == [True] * notes
 
 
 def test_a_long_sum_with_few_results_is_split_along_k():

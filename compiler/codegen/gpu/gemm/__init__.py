@@ -11,12 +11,16 @@ from compiler.codegen.family import Family, Variant
 from compiler.codegen.gpu.gemm import gemv, multistage, register_prefetch, warp_specialized
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.gpu.gemm.tiled import TiledConfig
+from compiler.codegen.gpu.gemm.tma_operands import why_not_tma
 from compiler.codegen.gpu.gemm.variants import variants_by_rows
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.schedule.spec import KernelSpec
 
 Config: TypeAlias = TiledConfig | warp_specialized.WarpSpecializedConfig | gemv.GemvConfig
+
+_LARGE_WORK = 1 << 29
+"""In products. A smaller GEMM is about as quick without TMA."""
 
 
 def candidates(spec: KernelSpec, architecture: Architecture) -> tuple[Config, ...]:
@@ -41,4 +45,12 @@ def render(spec: KernelSpec, config: Config, architecture: Architecture) -> list
     return config.render(KernelContext(spec, architecture), Problem.of(spec))
 
 
-FAMILY = Family("gemm", candidates, cost, render, variants)
+def missed(spec: KernelSpec, architecture: Architecture) -> tuple[str, str] | None:
+    problem = Problem.of(spec)
+    work = problem.batches * problem.m * problem.n * problem.k
+    if not architecture.tma or problem.tma or problem.dtype.itemsize != 2 or work < _LARGE_WORK:
+        return None
+    return "A large GEMM does not use TMA", why_not_tma(spec.graph.gemm)
+
+
+FAMILY = Family("gemm", candidates, cost, render, variants, missed)

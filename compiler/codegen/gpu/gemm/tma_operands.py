@@ -134,6 +134,17 @@ def tma_operands(layouts: Addressing, gemm: Gemm) -> TmaOperands | None:
     return None
 
 
+def why_not_tma(gemm: Gemm) -> str:
+    """For a GEMM of 16-bit floats that has no `tma_operands`."""
+    if not dims.is_multiple(gemm.n, 8):
+        return f"its N, {gemm.n}, is not a multiple of 8"
+    if not dims.is_at_most(1, gemm.k):
+        return "its K is open, and may be zero"
+    if isinstance(gemm.node.op, p.Conv):
+        return "its window, its groups or its input's layout do not suit TMA's im2col mode"
+    return "an operand has more than one stride for its rows or for its batches"
+
+
 def _matrix(layouts: Addressing, gemm: Gemm, is_a: bool) -> Matrix | None:
     found = layouts.strided(gemm, is_a)
     if not found or len(found.batches) > 1 or len(found.rows) > 1 or found.k != ((gemm.k, 1),):
