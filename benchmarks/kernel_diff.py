@@ -7,6 +7,7 @@ working tree is compared with BASE. Where two kernels differ in their source or 
 is built alone and their machine code is compared, so a renaming is no difference. No GPU is needed,
 only the toolchains. The exit status is 1 if a launch plan or any machine code differs.
 
+Building takes nearly all the time, and `--build 0.1` builds only a repeatable tenth of the kernels.
 What a commit produced is kept in `--work`, so a second comparison with it is quick.
 """
 
@@ -16,6 +17,7 @@ import io
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import tarfile
@@ -118,11 +120,11 @@ def compare(case, base, new, args):
         old, now = before["kernels"][pair[0]], after["kernels"][pair[1]]
         if old["fingerprint"] == now["fingerprint"]:
             counts["kernels have the same source and headers"] += 1
-        elif args.no_build and old["source"] == now["source"]:
-            counts["kernels differ only in their headers, and were not built"] += 1
-        elif not args.no_build and (
-            base.machine_code(case.target, old) == new.machine_code(case.target, now)
-        ):
+        elif random.Random(old["fingerprint"]).random() >= args.build:
+            counts["kernels differ in their text, and were not built"] += 1
+            if args.show:
+                print_diff(old["source"], now["source"])
+        elif base.machine_code(case.target, old) == new.machine_code(case.target, now):
             counts["kernels differ in their text, and have the same machine code"] += 1
         else:
             counts["kernels differ"] += 1
@@ -140,7 +142,9 @@ def main():
     parser.add_argument("--targets", default=TARGETS)
     parser.add_argument("--precisions", default="fp32,fp16")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "kernel-diff")
-    parser.add_argument("--no-build", action="store_true", help="compare only the source")
+    parser.add_argument(
+        "--build", type=float, default=1, help="the share of the changed kernels to build, 0 to 1"
+    )
     parser.add_argument("--show", action="store_true", help="print the lines that differ")
     args = parser.parse_args()
 
