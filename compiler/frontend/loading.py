@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
@@ -49,7 +50,8 @@ def _read(path: Path, mapped: bool) -> memoryview:
         if not path.is_file():
             cause = "is a folder" if path.is_dir() else "is not a regular file"
             raise _refusal(f"{path} {cause if path.exists() else 'does not exist'}")
-        return map_file(path) if mapped else memoryview(path.read_bytes())
+        # NumPy asks for huge pages, so it reads a large file in half the time of `read_bytes`.
+        return map_file(path) if mapped else np.fromfile(path, np.uint8).data.toreadonly()
     except (OSError, ValueError) as error:
         raise _refusal(f"{path} cannot be read: {error}") from None
 

@@ -67,8 +67,14 @@ class Addressing:
     def offset(self, value: Value, index: Index) -> Dim:
         return offset(index, value.shape, self.orders[value])
 
+    def source(self, value: Value) -> Value:
+        """The value that is behind any views of `value`."""
+        while isinstance(value.op, p.VIEWS) and value not in self.stored:
+            value = value.inputs[0]
+        return value
+
     def address(self, value: Value, index: Index) -> tuple[Value, Dim]:
-        """The value that is behind any views of `value`, and the element's offset in it."""
+        """The `source` of `value`, and the element's offset in it."""
         while isinstance(value.op, p.VIEWS) and value not in self.stored:
             value, index = value.inputs[0], through_view(value, index)
         return value, self.offset(value, index)

@@ -181,26 +181,30 @@ class _Assigner:
 
     def _tileable(self, gemm: Gemm, operand: Operand) -> Value:
         """The operand as a view of memory in which each chunk of K is contiguous."""
+        source = self.layouts.source(operand.value)
+        is_weight = isinstance(source.op, p.Constant)
+        if source.storage == gemm.dtype and not is_weight and self._is_in_chunks(gemm, operand):
+            self.layouts.stored.add(source)
+            return operand.value
+        order = with_innermost(operand.value.rank, operand.k_axis)
+        return self._copy(operand.value, order, gemm.dtype)
+
+    def _is_in_chunks(self, gemm: Gemm, operand: Operand) -> bool:
         value, chunk = operand.value, CHUNK_BYTES // gemm.dtype.itemsize
         batch, outer = Symbol.below("batch", gemm.batches), Symbol.below("row", operand.rows)
         step = Symbol.below("step", dims.product(operand.k_shape) // chunk)
         lane = Symbol.below("lane", chunk)
         index = operand.index_at(batch, outer, step * chunk + lane)
-        source, at = self.layouts.address(value, index)
-        start = at - lane
+        start = self.layouts.address(value, index)[1] - lane
         fits = lane not in dims.symbols_of(start) and dims.is_multiple(start, chunk)
         mixed = any(
             step in (used := dims.symbols_of(*monomial)) and not used.isdisjoint((batch, outer))
             for monomial, _ in dims.terms_of(start)
         )
-        is_weight = isinstance(source.op, p.Constant)
         # Attention's epilogue can put its heads side by side at no cost, and K is then dense.
         is_scattered = step in dims.symbols_of(start - step * chunk)
-        fits &= not (is_scattered and _is_attention_result(source))
-        if fits and not mixed and source.storage == gemm.dtype and not is_weight:
-            self.layouts.stored.add(source)
-            return value
-        return self._copy(value, with_innermost(value.rank, operand.k_axis), gemm.dtype)
+        is_worth_a_copy = is_scattered and _is_attention_result(self.layouts.source(value))
+        return fits and not mixed and not is_worth_a_copy
 
     def _inherited(self, node: Node) -> Order:
         (value,), op, orders = node.outputs, node.op, self.layouts.orders

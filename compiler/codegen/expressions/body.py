@@ -350,10 +350,12 @@ class Body:
             return known
         for symbol in dims.symbols_of(a - b) & self._variables:
             # Where a boundary falls between two runs of lanes, all of a run's lanes agree.
-            if self._atoms[symbol].text == "l" and symbol.extent is not None:
-                runs = (a - b) // symbol.extent
-                if isinstance(symbol.extent, int) and not self.varies(runs):
-                    a, b = runs, 0
+            if self._atoms[symbol].text == "l" and isinstance(lanes := symbol.extent, int):
+                # A bound in whole runs stays on its side, so that several bounds share `runs`.
+                bound = b // lanes if isinstance(b, int) and b % lanes == 0 else 0
+                runs = (a - (b - bound * lanes)) // lanes
+                if not self.varies(runs):
+                    a, b = runs, bound
         return self.let("i32", "{} < {}", self.index(a), self.index(b))
 
     def both(self, *conditions: Term | bool) -> Term | bool:
@@ -366,6 +368,9 @@ class Body:
                     self.let("i32", "{} & {}", result, term) if isinstance(result, Term) else term
                 )
         return result
+
+    def negation(self, condition: Term | bool) -> Term | bool:
+        return self.let("i32", "!{}", condition) if isinstance(condition, Term) else not condition
 
     def within(self, at: Dim, size: Dim) -> Term | bool:
         return self.both(self.less(-1 - at, 0), self.less(at, size))

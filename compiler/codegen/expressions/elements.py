@@ -3,10 +3,12 @@
 A stored value is loaded. Any other is computed from its operands at the indices that it needs.
 """
 
+import itertools
 from collections.abc import Callable
 
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.body import Body, Guard, Scope, Term
+from compiler.codegen.expressions.concat import load_from_part
 from compiler.codegen.expressions.context import KernelContext, scalar_weight
 from compiler.codegen.expressions.memory import held_as, load, store
 from compiler.codegen.expressions.windows import WindowLoop
@@ -194,12 +196,16 @@ class Elements:
         return self.choose(inside, element, self.at(fill, ()))
 
     def _joined(self, value: Value, axis: int, index: Index, guard: Guard) -> Term:
-        starts = running_totals(x.shape[axis] for x in value.inputs)
+        """The index is compared once with each boundary between the parts."""
+        body, at = self.body, index[axis]
+        condition = guard if isinstance(guard, Term) else None
+        if term := load_from_part(self.context, body, value, axis, index, condition):
+            return term
+        boundaries = running_totals(x.shape[axis] for x in value.inputs)
         result = None
-        for x, start in zip(value.inputs, starts, strict=False):
-            at = index[axis] - start
-            inside = self.body.within(at, x.shape[axis])
-            element = self.at(x, replaced(index, axis, at), self.body.both(guard, inside))
+        for x, (start, end) in zip(value.inputs, itertools.pairwise(boundaries), strict=True):
+            inside = body.both(body.negation(body.less(at, start)), body.less(at, end))
+            element = self.at(x, replaced(index, axis, at - start), body.both(guard, inside))
             result = self.choose(inside, element, result) if result else element
         assert result is not None
         return result

@@ -14,9 +14,14 @@ _VECTORS = {"float": "FloatLanes", "i32": "IntLanes"}
 _SHORT_INTEGERS = (I8, U8, I16)
 
 
-def load(body: Body, buffer: BufferRef, at: Dim, guard: Term | None = None) -> Term:
-    """The element, in its arithmetic type. Where `guard` is false it is not read, and is 0."""
-    name, stored = body.function.buffer(buffer), scalars.stored_as(buffer.dtype)
+def load(
+    body: Body, buffer: BufferRef, at: Dim, guard: Term | None = None, base: str | None = None
+) -> Term:
+    """The element, in its arithmetic type. Where `guard` is false it is not read, and is 0.
+
+    On a GPU, `base` may name a pointer to read instead: one to a like buffer that is no larger.
+    """
+    name, stored = base or body.function.buffer(buffer), scalars.stored_as(buffer.dtype)
     ctype, decode = held_as(body, buffer.dtype), scalars.decode(buffer.dtype)
     guards = [] if guard is None else [guard]
     checked = guard is not None and not guard.assumed

@@ -283,6 +283,8 @@ def divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 
 def _add(left: Dim, right: Dim, sign: int) -> Dim:
+    if isinstance(right, int) and right == 0:
+        return left
     return from_terms(add(raw_terms(left), raw_terms(right), sign))
 
 

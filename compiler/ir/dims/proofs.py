@@ -6,9 +6,10 @@ from compiler.ir.dims.expr import Dim, Expr, Symbol, bounds, divide, nonnegative
 def is_at_most(a: Dim, b: Dim) -> bool | None:
     if bounds(a)[1] <= bounds(b)[0]:
         return True
-    if nonnegative(b - a):
+    room = b - a
+    if nonnegative(room):
         return True
-    return False if nonnegative(a - b - 1) else None
+    return False if nonnegative(-1 - room) else None
 
 
 def is_less(a: Dim, b: Dim) -> bool | None:

@@ -7,6 +7,7 @@ import numpy as np
 from compiler.ir.dims import Bindings, Dim
 from compiler.ir.graph import Arrays, Primitive, Types
 from compiler.ir.types import I64, STRING, Array, DType, TensorType
+from compiler.locks import cached_property
 
 _COMPARED_BY_VALUE = 256
 
@@ -26,6 +27,7 @@ class Constant(Primitive):
     def evaluate(self, inputs: Arrays, sizes: Bindings) -> Arrays:
         return [self.array]
 
+    @cached_property
     def _key(self) -> object:
         array = self.array
         if array.size > _COMPARED_BY_VALUE or array.dtype == STRING:
@@ -33,10 +35,10 @@ class Constant(Primitive):
         return array.dtype, array.shape, array.tobytes()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._key() == other._key()
+        return isinstance(other, Constant) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return f"Constant({self.array.tolist() if self.array.size <= 8 else '...'})"

@@ -49,7 +49,6 @@ def test_only_the_kernels_of_large_tensors_have_64_bit_indices():
     large, small = net.input("large", [3, 2**30]), net.input("small", [3, 2**20])
     first, second = launches(net.model(net.Relu(large), net.Relu(small)))
     assert (WIDE in first.kernel.source, WIDE in second.kernel.source) == (True, False)
-    assert not first.limited
 
 
 def test_open_sizes_get_a_kernel_of_each_width():

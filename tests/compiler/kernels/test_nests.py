@@ -5,6 +5,7 @@ from onnx import helper
 
 import compiler
 from compiler.codegen.gpu import windows
+from compiler.ir.types import replaced
 from tests.compiler.cases.graphs import Graph
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
@@ -130,3 +131,15 @@ def test_a_statistic_that_is_both_reduced_again_and_applied_to_its_rows(target):
     norms = net.ReduceL2(x, axes=[2, 3])
     model = net.model(x * (norms / (net.ReduceMean(norms, axes=[1]) + 1e-6)))
     assert_right(model, target, "fp32", {"x": noise(1, 8, 6, 6)})
+
+
+@pytest.mark.parametrize(
+    ("axis", "lengths"), [(2, (8, 24, 8, 16)), (2, (3, 1, 5)), (1, (2, 1, 7)), (0, (1, 1, 1))]
+)
+def test_a_concatenation_of_many_inputs_is_read_from_the_right_part(target, axis, lengths):
+    net = Network()
+    shapes = {f"x{i}": replaced((2, 3, 8), axis, n) for i, n in enumerate(lengths)}
+    joined = net.join(*(net.input(*each) for each in shapes.items()), axis=axis)
+    model = net.model(net.Relu(joined), net.Pad(net.Neg(joined), [1, 2, 8, 2, 1, 8]))
+    feed = {name: noise(*shape, seed=int(name[1:])) for name, shape in shapes.items()}
+    assert_right(model, target, "fp32", feed)
