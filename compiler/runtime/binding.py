@@ -6,9 +6,11 @@ from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from compiler.errors import Category, Error
 from compiler.ir.dims import MAX_SIZE, Dim, formulas, symbols_of
-from compiler.ir.types import DType
+from compiler.ir.types import I64, Array, DType
 from compiler.plan import Buffer, LaunchSequence
 from compiler.runtime.device import Words, aligned
 
@@ -63,6 +65,7 @@ class Binder:
         local = {*place, *sequence.creates}
         self.reads = tuple({w: None for w in words if isinstance(w, Buffer) and w not in local})
         """The buffers from earlier steps."""
+        self.creates = sequence.creates
         first = len(index) + len(sequence.slots)
         place.update(zip((*self.reads, *sequence.creates), itertools.count(first)))
         self._entries = [place[word] if isinstance(word, Buffer) else word for word in words]
@@ -90,6 +93,16 @@ class Binder:
             return array("q", words)
         except OverflowError:
             return array("q", [(word + 2**63) % 2**64 - 2**63 for word in words])
+
+    def pack_iterations(self, first: Layout, second: Layout, arena: int, addresses: Array) -> Words:
+        """The words of every iteration of a loop whose sizes grow linearly with the iteration.
+
+        The layouts are those of the first two iterations, and `addresses` has a row for each.
+        """
+        start, step = np.array(first.numbers), np.subtract(second.numbers, first.numbers)
+        numbers = start + step * np.arange(len(addresses))[:, None]
+        slots = np.tile(np.array(first.offsets, I64) + arena, (len(addresses), 1))
+        return array("q", np.hstack([numbers, slots, addresses])[:, self._entries].tobytes())
 
     @staticmethod
     def _check(count: int, limit: int, what: str) -> None:

@@ -14,6 +14,7 @@ from compiler.ir.types import I32, Array, DType
 from compiler.locks import ProcessLock
 from compiler.plan import ALIGNMENT, Kernel, Launch
 from compiler.runtime.device import (
+    INPUT_ALIGNMENT,
     Allocation,
     Device,
     Routine,
@@ -31,8 +32,6 @@ THREAD_POOL = Kernel("farm_run", "runtime", '#include "cpu/pool.c"\n')
 GEMM_DRIVER = Kernel("farm_product", "runtime", '#include "cpu/gemm.c"\n')
 _GEMM_POINTER = "run_product"
 """The variable through which a library of kernels calls `GEMM_DRIVER`."""
-
-_BORROWED_ALIGNMENT = 16
 
 _built: dict[str, tuple[CodeObject, ...]] = {}
 _building = ProcessLock()
@@ -94,7 +93,7 @@ class Cpu(Device):
         table = array("q")
         for launch, offset in zip(launches, word_offsets(launches), strict=False):
             table.extend((self._functions[launch.kernel.name], offset))
-        return _CpuRoutine(self, table)
+        return _CpuRoutine(self, table, word_offsets(launches)[-1])
 
     def run(self, table: Words, words: Words, elapsed_ns: int | None = None) -> None:
         if not table:
@@ -129,19 +128,25 @@ class Cpu(Device):
         # Kernels may read a little past the end, which must not reach another page.
         last, last_read = address + array.nbytes - 1, address + aligned(array.nbytes) - 1
         is_safe = last // mmap.PAGESIZE == last_read // mmap.PAGESIZE
-        return address if is_safe and address % _BORROWED_ALIGNMENT == 0 else None
+        return address if is_safe and address % INPUT_ALIGNMENT == 0 else None
 
     def synchronize(self) -> None:
         """A launch sequence has finished when its call returns."""
 
 
 class _CpuRoutine(Routine):
-    def __init__(self, cpu: Cpu, table: Words) -> None:
+    def __init__(self, cpu: Cpu, table: Words, word_count: int) -> None:
         self._cpu = cpu
         self._table = table
+        self._word_count = word_count
 
     def bind(self, words: Words) -> Callable[[], object]:
-        return partial(self._cpu.run, self._table, words)
+        table = self._table
+        if len(words) > self._word_count:
+            repeated = np.tile(np.reshape(table, (-1, 2)), (len(words) // self._word_count, 1, 1))
+            repeated[:, :, 1] += np.arange(0, len(words), self._word_count)[:, None]
+            table = array("q", repeated.tobytes())
+        return partial(self._cpu.run, table, words)
 
     def time(self, words: Words) -> list[float]:
         elapsed_ns = array("q", [0]) * (len(self._table) // 2)

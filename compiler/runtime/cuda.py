@@ -1,7 +1,7 @@
 """NVIDIA's driver, through cuda-bindings."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -186,7 +186,7 @@ class CudaDriver(Driver):
         )
         _check(returned, "to launch a kernel")
 
-    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+    def record(self, launches: Iterable[tuple[Call, int]]) -> Handle:
         """Node by node: any thread that waits for the GPU would break a stream capture."""
         api = self._api
         graph = _check(api.cuGraphCreate(0), "to make a graph")

@@ -13,6 +13,9 @@ from compiler.ir.types import Array, DType
 from compiler.plan import ALIGNMENT, Kernel, Launch, LaunchSequence
 from compiler.toolchains.toolchain import CodeObject
 
+INPUT_ALIGNMENT = 16
+"""In bytes. Kernels assume it of every buffer that they are given."""
+
 Words: TypeAlias = "array[int]"
 """For each launch of a launch sequence: its number of blocks, then its arguments."""
 
@@ -97,7 +100,10 @@ class Routine(ABC):
 
     @abstractmethod
     def bind(self, words: Words) -> Callable[[], object]:
-        """A function that starts the launches with these words, as often as it is called."""
+        """A function that starts the launches with these words, as often as it is called.
+
+        The words may be several sets, one after another. The launches then run once for each.
+        """
 
     @abstractmethod
     def time(self, words: Words) -> list[float]:

@@ -1,7 +1,7 @@
 """The little that the runtime needs of a GPU. CUDA, HIP and the simulator each provide it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -122,7 +122,7 @@ class Driver(ABC):
     def launch(self, call: Call, blocks: int) -> None: ...
 
     @abstractmethod
-    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+    def record(self, launches: Iterable[tuple[Call, int]]) -> Handle:
         """A graph of the launches, in order, with the arguments that they have now. None runs."""
 
     @abstractmethod

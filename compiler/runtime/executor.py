@@ -9,14 +9,12 @@ from compiler.errors import Category, Error
 from compiler.ir.types import STRING, Array
 from compiler.locks import ProcessLock
 from compiler.plan import STATUS, Branch, Buffer, HostLoop, Launch, LaunchSequence, Plan
-from compiler.runtime.device import Device, Tensor
+from compiler.runtime.device import INPUT_ALIGNMENT, Device, Tensor
 from compiler.runtime.dlpack import DeviceArray, tensor_of
 from compiler.runtime.engine import Engine, Parameters
 from compiler.runtime.gpu import Gpu
 from compiler.runtime.memory import Memory
 from compiler.runtime.steps import BlockRunner, Context, Frame, arrays_of, fetch
-
-_INPUT_ALIGNMENT = 16
 
 
 class Executor(Engine):
@@ -105,7 +103,7 @@ class Executor(Engine):
         if not isinstance(argument, DeviceArray):
             return Tensor.on_host(argument)
         tensor = tensor_of(argument)
-        if not tensor.address or tensor.address % _INPUT_ALIGNMENT:
+        if not tensor.address or tensor.address % INPUT_ALIGNMENT:
             return self._memory.duplicate(tensor)
         return tensor
 

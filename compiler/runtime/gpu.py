@@ -7,7 +7,7 @@ import math
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -159,6 +159,12 @@ class GpuRoutine(Routine):
             if words[at] > 0
         ]
 
+    def each_launch(self, words: Words) -> Iterator[tuple[Call, int]]:
+        """The same for several sets of words. Each is valid until the next is asked for."""
+        count = len(self._words)
+        for start in range(0, len(words), count or 1):
+            yield from self.launches(words[start : start + count])
+
     def bind(self, words: Words) -> Callable[[], object]:
         return _Bound(self, words).start
 
@@ -210,16 +216,17 @@ class _Bound:
         self._routine = routine
         self._driver = routine.gpu.driver
         self._words = words
-        self._is_reused = False
+        self._launched = 0
         self._graph: Handle | None = None
 
     def start(self) -> None:
         if self._graph is None:
-            launches = self._routine.launches(self._words)
-            if not self._is_reused or len(launches) < 2:
-                self._is_reused = True
+            launches = self._routine.each_launch(self._words)
+            if self._launched < 2:
+                self._launched = 0
                 for call, blocks in launches:
                     self._driver.launch(call, blocks)
+                    self._launched += 1
                 return
             self._graph = self._driver.record(launches)
             release, destroy = self._routine.gpu.release, self._driver.destroy_graph

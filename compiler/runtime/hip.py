@@ -4,7 +4,7 @@ import importlib.util
 import os
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -236,7 +236,7 @@ class HipDriver(Driver):
             *(call.function, *grid, *block, call.shared_bytes, self._stream, call.parameters, None),
         )
 
-    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+    def record(self, launches: Iterable[tuple[Call, int]]) -> Handle:
         """Adds kernel nodes, because a synchronising call on any thread would break a capture."""
         hip = self._hip
         graph = _call(hip.hipGraphCreate, 0)

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -228,7 +228,7 @@ class SimDriver(Driver):
                 + fault.decode(errors="replace"),
             )
 
-    def record(self, launches: Sequence[tuple[Call, int]]) -> Handle:
+    def record(self, launches: Iterable[tuple[Call, int]]) -> Handle:
         return [_Launch.capture(call, blocks) for call, blocks in launches]
 
     def replay(self, graph: Handle) -> None:

@@ -18,6 +18,7 @@ from compiler.runtime.binding import Binder, Layout
 from compiler.runtime.checks import Checks
 from compiler.runtime.device import Device, Routine, Tensor
 from compiler.runtime.memory import Memory
+from compiler.runtime.unrolling import UnrolledLoop, can_unroll
 
 # A launch sequence remembers as many sets of sizes as hold this many launches, within two limits.
 _REMEMBERED_LAUNCHES = 4096
@@ -226,12 +227,22 @@ class _LoopRunner:
         self._step = step
         self._context = context
         self._body = BlockRunner(step.body, context)
+        self._unrolled = None
+        if can_unroll(step):
+            self._unrolled = UnrolledLoop(step, context.device, context.memory, context.addresses)
         self.reads: Sequence[Buffer] = step.inputs
         self.creates: Sequence[Buffer] = step.outputs
 
     def run(self, frame: Frame) -> None:
         step, sizes, carried = self._step, frame.sizes, self._step.carried
         values = [frame.tensors[buffer] for buffer in self.reads]
+        if (
+            self._unrolled
+            and frame.times is None
+            and (outputs := self._unrolled.run(sizes, values))
+        ):
+            frame.tensors.update(zip(self.creates, outputs, strict=True))
+            return
         trips = sizes(step.trips)
         expected = trips if isinstance(step.proceed, int) and step.proceed else 1
         stacks = [_Stack(self._context, expected) for _ in step.outputs[carried:]]

@@ -53,7 +53,7 @@ def call_of(group: Group, orders: Mapping[Value, Order], architecture: Architect
     reduction = group.reduction
     spec = KernelSpec(
         tuple(nodes),
-        (Output(numbers[group.root]),),
+        tuple(Output(numbers[value]) for value in group.outputs),
         numbers[group.anchor.outputs[0]] if group.anchor else None,
         tuple(numbers[view] for view in group.path),
         numbers[reduction.inputs[0]] if reduction else None,

@@ -16,14 +16,14 @@ from compiler.ir.primitives import Op
 from compiler.ir.types import Shape
 from compiler.schedule.layouts import Copy, Layouts, weight_of
 
-_MOST_NODES = 160
+MOST_NODES = 160
 """In one kernel. It bounds the recursion, the arguments and the time to compile."""
 _MOST_REPEATS = 16
 _DEEPEST_REPEAT = 12
 
-_POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
+POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
 _SOURCES = (p.Constant, p.Sizes, p.Iota)
-_MEMORYLESS = (*_SOURCES, *_POINTWISE, *p.VIEWS)
+_MEMORYLESS = (*_SOURCES, *POINTWISE, *p.VIEWS)
 _GATHERS = (p.Pad, p.Concat, p.Take, p.BlockDecode)
 _READ_ONCE = (p.Reshape, p.Transpose, p.Slice, p.Pad, p.Concat, p.Scatter, p.Cumulative)
 _ANCHORS = (p.Contraction, p.WindowReduce)
@@ -52,6 +52,12 @@ class Group:
     """The reshapes and transposes from the anchor to the root."""
     rows: Rows | None = None
     """The rows whose reductions it may compute."""
+    other_outputs: tuple[Value, ...] = ()
+    """What it stores besides its root. See `merging`."""
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.root, *self.other_outputs
 
     @property
     def reduction(self) -> Node | None:
@@ -118,7 +124,7 @@ class _Fuser:
             self.synthetic.add(value)
         if isinstance(op, p.Reduce):
             self.summary[value] = node
-        elif isinstance(op, _POINTWISE):
+        elif isinstance(op, POINTWISE):
             for x in node.inputs:
                 if x in self.summary and x.shape == value.shape:
                     self.summary[value] = self.summary[x]
@@ -133,7 +139,7 @@ class _Fuser:
         paths: dict[Value, tuple[Value, ...]] = {newest: ()}
         members, best = [anchor], 1
         waiting: list[int] = []
-        while newest not in self.stored and len(members) < _MOST_NODES // 2:
+        while newest not in self.stored and len(members) < MOST_NODES // 2:
             for user in self.users.get(newest, ()):
                 if self.position[user] not in waiting:
                     heapq.heappush(waiting, self.position[user])
@@ -186,9 +192,9 @@ class _Fuser:
         (value,), op = node.outputs, node.op
         if isinstance(op, _SOURCES) or p.block_weights_of(value):
             return True
-        load = _MOST_NODES - len(node.inputs) * 2
+        load = MOST_NODES - len(node.inputs) * 2
         if isinstance(op, p.VIEWS):
-            return all(len(access.route) < _MOST_NODES for access in accesses)
+            return all(len(access.route) < MOST_NODES for access in accesses)
         if any(len(each.group.nodes) + len(each.group.reads) > load for each in accesses):
             return False
         # What depends on a row's summary joins a kernel over those rows, or is the root of one.
@@ -198,7 +204,7 @@ class _Fuser:
                 return True
             if value in self.normalised:
                 return False
-        if not isinstance(op, (*_POINTWISE, *_GATHERS)):
+        if not isinstance(op, (*POINTWISE, *_GATHERS)):
             return False
         if len(accesses) == 1 and not accesses[0].repeats:
             return True
@@ -237,13 +243,13 @@ def _extend(node: Node, paths: dict[Value, tuple[Value, ...]]) -> tuple[Value, .
     if isinstance(node.op, p.Reshape | p.Transpose):
         return (*path, value)
     one_to_one = all(x.shape == value.shape and paths[x] == path for x in inside)
-    return path if isinstance(node.op, _POINTWISE) and one_to_one else None
+    return path if isinstance(node.op, POINTWISE) and one_to_one else None
 
 
 def _follow(access: _Access, node: Node, operand: int) -> _Access:
     """How the kernel reaches an operand of a node that it reaches by `access`."""
     (value,), x, op = node.outputs, node.inputs[operand], node.op
-    if isinstance(op, _POINTWISE):
+    if isinstance(op, POINTWISE):
         return _Access(access.group, access.route, access.repeats or x.shape != value.shape)
     if isinstance(op, p.Reduce):
         return _Access(access.group)

@@ -16,6 +16,7 @@ from compiler.schedule.calls import KernelCall, call_of
 from compiler.schedule.fusion import Group, fuse
 from compiler.schedule.host_placement import place
 from compiler.schedule.layouts import Layouts, assign_layouts
+from compiler.schedule.merging import merge_neighbours
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def schedule_graph(graph: Graph, architecture: Architecture) -> Schedule:
     phases = []
     for nodes in _into_phases(layouts, hosted, groups):
         on_host = [hosted[node] for node in nodes if node in hosted]
-        kernels = [groups[node] for node in nodes if node in groups]
+        kernels = merge_neighbours([groups[x] for x in nodes if x in groups], layouts.orders)
         phases.append(
             Phase(
                 tuple(each for each in on_host if not each.params),

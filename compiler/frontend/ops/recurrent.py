@@ -2,7 +2,8 @@
 
 One matrix product projects the inputs of all steps. The loop then holds only what depends on the
 state, for both directions at once, and reads nothing back to the host. States are
-[direction, batch, hidden].
+[direction, batch, hidden]. Inside the loop their last axis is padded to a multiple of 16 bytes,
+so that each step can write its output straight into the stack of all steps' outputs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ from compiler.ir.types import I64, Shape
 
 _Cell: TypeAlias = Callable[[Builder, Value, list[Value]], list[Value]]
 """From one step's projected input and the states to the next states, the output first."""
+
+_FLOATS_IN_16_BYTES = 4
 
 # "foward" is how the first version of GRU spells its default.
 _BACKWARDS = {
@@ -104,7 +107,15 @@ class _Layer:
     def gates(self, b: Builder, x: Value) -> list[Value]:
         count = x.shape[-1] // self.hidden
         assert isinstance(count, int)
-        return [b.slice(x, -1, gate * self.hidden, self.hidden) for gate in range(count)]
+        starts = (gate * self.hidden for gate in range(count))
+        return [self.padded(b, b.slice(x, -1, start, self.hidden)) for start in starts]
+
+    def padded(self, b: Builder, x: Value) -> Value:
+        extra = -self.hidden % _FLOATS_IN_16_BYTES if isinstance(self.hidden, int) else 0
+        return b.pad(x, [0] * x.rank, [*[0] * (x.rank - 1), extra])
+
+    def unpadded(self, b: Builder, x: Value) -> Value:
+        return b.slice(x, -1, 0, self.hidden)
 
     def activate(self, b: Builder, role: int, x: Value, limited: bool = True) -> Value:
         if limited and self.limit is not None:
@@ -120,7 +131,8 @@ def rnn(b: Builder, node: Node) -> list[Value]:
     layer = _layer(b, node, *_weights(b, node), 1, ["tanh"])
 
     def cell(b: Builder, x: Value, states: list[Value]) -> list[Value]:
-        return [layer.activate(b, 0, b.add(b.matmul(states[0], layer.r), x))]
+        total = b.add(b.matmul(layer.unpadded(b, states[0]), layer.r), x)
+        return [layer.activate(b, 0, layer.padded(b, total))]
 
     return _run(b, node, layer, b.add(layer.input_bias, layer.state_bias), 1, cell)
 
@@ -129,20 +141,21 @@ def rnn(b: Builder, node: Node) -> list[Value]:
 def gru(b: Builder, node: Node) -> list[Value]:
     layer = _layer(b, node, *_weights(b, node), 3, ["sigmoid", "tanh"])
     hidden, resets_product = layer.hidden, node.flag("linear_before_reset")
-    gate_weights, new_weights = b.slice(layer.r, 2, 0, 2 * hidden), layer.gates(b, layer.r)[2]
+    gate_weights = b.slice(layer.r, 2, 0, 2 * hidden)
+    new_weights = b.slice(layer.r, 2, 2 * hidden, hidden)
 
     def cell(b: Builder, x: Value, states: list[Value]) -> list[Value]:
         (h,) = states
-        from_input = layer.gates(b, x)
+        from_input, state = layer.gates(b, x), layer.unpadded(b, h)
         if resets_product:
-            from_state = layer.gates(b, b.add(b.matmul(h, layer.r), layer.state_bias))
+            from_state = layer.gates(b, b.add(b.matmul(state, layer.r), layer.state_bias))
         else:
-            from_state = layer.gates(b, b.matmul(h, gate_weights))
+            from_state = layer.gates(b, b.matmul(state, gate_weights))
         update, reset = (layer.activate(b, 0, b.add(from_input[i], from_state[i])) for i in (0, 1))
         if resets_product:
             recalled = b.mul(reset, from_state[2])
         else:
-            recalled = b.matmul(b.mul(reset, h), new_weights)
+            recalled = layer.padded(b, b.matmul(layer.unpadded(b, b.mul(reset, h)), new_weights))
         new = layer.activate(b, 1, b.add(recalled, from_input[2]))
         return [b.add(b.mul(b.sub(1, update), new), b.mul(update, h))]
 
@@ -191,7 +204,7 @@ def _lstm(
 
     def cell(b: Builder, x: Value, states: list[Value]) -> list[Value]:
         h, c = states
-        gates = layer.gates(b, b.add(b.matmul(rounded(b, h), layer.r), x))
+        gates = layer.gates(b, b.add(b.matmul(rounded(b, layer.unpadded(b, h)), layer.r), x))
 
         def gate(index: int, c: Value) -> Value:
             total = b.add(gates[index], b.mul(peepholes[index], c)) if peepholes else gates[index]
@@ -258,6 +271,7 @@ def _run(
     for given in map(node.optional, range(5, 5 + count)):
         state = None if given is None else _swap_layout(b, node, of_rank(given, 3, "a state"))
         initial.append(_or_zeros(b, state, layer.state_shape, layer.x, "a state does not fit"))
+    initial = [layer.padded(b, state) for state in initial]
     projected = _in_step_order(b, layer, _projected(b, layer, bias))
     active = None
     if (lengths := node.optional(4)) is not None:
@@ -278,6 +292,7 @@ def _run(
         y = b.unsqueeze(y, 0)
     else:
         *states, y = regions.loop(b, steps, initial, step)
+    *states, y = (layer.unpadded(b, each) for each in (*states, y))
     if active is not None and lengths is not None:
         y = b.where(active, y, 0)
         states = [b.where(b.less(0, b.unsqueeze(lengths, 1)), state, 0) for state in states]

@@ -3,7 +3,6 @@
 import dataclasses
 
 import numpy as np
-import pytest
 
 import compiler
 from compiler import pipeline
@@ -13,7 +12,7 @@ from compiler.ir import primitives as p
 from compiler.ir.text import format_graph
 from compiler.schedule import schedule_graph
 from compiler.schedule.spec import Output
-from tests.compiler.checks import noise, optimized, plan_of
+from tests.compiler.checks import assert_right, noise, optimized, plan_of
 from tests.compiler.network import Network
 
 
@@ -95,24 +94,17 @@ def test_a_scatter_may_update_its_data_in_place(monkeypatch, target):
     assert any(scatter.written[0] in each.written for each in launches if each is not scatter)
 
 
-def test_a_kernel_may_have_several_outputs(monkeypatch, target):
-    def also_the_one_before(spec):
-        root = spec.outputs[0].node
-        return (Output(root), Output(spec.nodes[root].inputs[0]))
-
-    def with_both_results(graph, architecture):
-        whole = edited(graph, architecture)
-        inner = whole.results[0].inputs[0]
-        edges = {**whole.edges, inner: inner}
-        return dataclasses.replace(whole, results=(inner,), edges=edges)
-
+def test_a_value_and_what_is_computed_from_it_share_a_kernel(target):
     net = Network()
-    model = net.model(net.Neg(net.Tanh(net.input("x", [5, 12]))))
-    x = noise(5, 12)
-    first = compile_with_outputs(monkeypatch, model, target, also_the_one_before)
-    edited = pipeline.schedule_graph
-    monkeypatch.setattr(pipeline, "schedule_graph", with_both_results)
-    second = compiler.compile(model, target)
-    assert first.kernels == second.kernels
-    assert first.run({"x": x})[0] == pytest.approx(-np.tanh(x), abs=1e-6)
-    assert second.run({"x": x})[0] == pytest.approx(np.tanh(x), abs=1e-6)
+    state = net.Tanh(net.input("x", [5, 12]))
+    model = net.model(state, net.Exp(state))
+    program = assert_right(model, target, "fp32", {"x": noise(5, 12)})
+    assert len(program.profile({"x": noise(5, 12)})) == 1
+
+
+def test_a_kernel_that_reads_other_elements_of_a_value_waits_for_it(target):
+    net = Network()
+    state = net.Tanh(net.input("x", [12, 12]))
+    model = net.model(state, net.Exp(state + net.Slice(state, [-1], [-99], [0], [-1])))
+    program = assert_right(model, target, "fp32", {"x": noise(12, 12)})
+    assert len(program.profile({"x": noise(12, 12)})) == 2
