@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from compiler.codegen.family import Chooser, by_cost
+from compiler.codegen.gpu.nests import render_side_by_side
 from compiler.codegen.memory_planner import share_slots
 from compiler.codegen.rendered import (
     STATUS_REF,
@@ -32,22 +33,41 @@ from compiler.plan import (
     Step,
 )
 from compiler.schedule.calls import KernelCall
+from compiler.schedule.horizontal_fusion import CallGroup, group_independent_calls
 from compiler.schedule.layouts import weight_of
 from compiler.schedule.phases import ControlFlow, Schedule
 from compiler.schedule.spec import KernelSpec
 
 
 def lower(schedule: Schedule, architecture: Architecture, choose: Chooser = by_cost) -> Plan:
-    rendered: dict[KernelSpec, list[RenderedLaunch]] = {}
-    for call in schedule.calls():
-        if call.spec not in rendered:
-            try:
-                rendered[call.spec] = render(call.spec, architecture, choose)
-            except Error as error:
-                _blame(error, call)
-                raise
     faults: list[Origin | None] = []
-    return Plan(_Binder(schedule, rendered, faults).block(), tuple(faults))
+    block = _Binder(schedule, _Renderer(architecture, choose), faults).block()
+    return Plan(block, tuple(faults))
+
+
+class _Renderer:
+    def __init__(self, architecture: Architecture, choose: Chooser) -> None:
+        self._architecture, self._choose = architecture, choose
+        self._known: dict[tuple[KernelSpec, ...], list[RenderedLaunch]] = {}
+
+    def groups(self, calls: Sequence[KernelCall]) -> list[CallGroup]:
+        if self._architecture.is_gpu:
+            return list(group_independent_calls(calls))
+        return [(call,) for call in calls]
+
+    def launches(self, group: CallGroup) -> list[RenderedLaunch]:
+        specs = tuple(call.spec for call in group)
+        if specs not in self._known:
+            try:
+                self._known[specs] = (
+                    render(specs[0], self._architecture, self._choose)
+                    if len(specs) == 1
+                    else [render_side_by_side(specs, self._choose, self._architecture)]
+                )
+            except Error as error:
+                _blame(error, group[0])
+                raise
+        return self._known[specs]
 
 
 def render(spec: KernelSpec, architecture: Architecture, choose: Chooser) -> list[RenderedLaunch]:
@@ -87,13 +107,10 @@ class _Binder:
     """Gives the stored values of one graph their buffers, and writes its block of the plan."""
 
     def __init__(
-        self,
-        schedule: Schedule,
-        rendered: dict[KernelSpec, list[RenderedLaunch]],
-        faults: list[Origin | None],
+        self, schedule: Schedule, renderer: _Renderer, faults: list[Origin | None]
     ) -> None:
         """`faults` is `Plan.faults`, to which all regions add."""
-        self._schedule, self._rendered, self._faults = schedule, rendered, faults
+        self._schedule, self._renderer, self._faults = schedule, renderer, faults
         self._buffers = {
             source: Buffer(value.dtype, value.shape, weight_of(source))
             for value, source in schedule.edges.items()
@@ -146,48 +163,51 @@ class _Binder:
                 else:
                     self._buffers[call.values[node]] = self._buffer(call.values[alias])
                     updated.add(self._buffers[call.values[node]])
-        launches = [launch for call in calls for launch in self._bind(call)]
+        groups = self._renderer.groups(calls)
+        launches = [launch for group in groups for launch in self._bind(group)]
         written = {buffer for launch in launches for buffer in launch.written}
         kept = {self._buffer(value) for value in needed_later}
         # An empty tensor has no kernel, but those that read it still need its address.
         creates = tuple(buffer for buffer in new if buffer in kept or buffer not in written)
         slots = share_slots(launches, outside={STATUS, *creates, *updated.difference(new)})
-        rendered = (launch for call in calls for launch in self._rendered[call.spec])
+        rendered = (launch for group in groups for launch in self._renderer.launches(group))
         limited = dict.fromkeys(size for launch in rendered for size in launch.limited)
         return LaunchSequence(tuple(launches), slots, creates, tuple(limited))
 
-    def _bind(self, call: KernelCall) -> list[Launch]:
-        launches = self._rendered[call.spec]
+    def _bind(self, group: CallGroup) -> list[Launch]:
+        launches = self._renderer.launches(group)
+        values = [value for call in group for value in call.values]
+        origins = tuple(dict.fromkeys(origin for call in group for origin in call.origins))
         references = dict.fromkeys(each for launch in launches for each in launch.buffers)
-        buffers = {reference: self._resolve(reference, call) for reference in references}
+        buffers = {reference: self._resolve(reference, values) for reference in references}
         return [
             Launch(
                 launch.kernel,
                 tuple(buffers[each] for each in launch.buffers),
                 tuple(buffers[each] for each in launch.written),
                 tuple(
-                    self._fault(x, call) if isinstance(x, FaultSite) else x for x in launch.sizes
+                    self._fault(x, values) if isinstance(x, FaultSite) else x for x in launch.sizes
                 ),
                 launch.blocks,
-                call.origins,
+                origins,
                 launch.wide,
                 tensor_maps=launch.tensor_maps,
             )
             for launch in launches
         ]
 
-    def _resolve(self, reference: BufferRef, call: KernelCall) -> Buffer:
+    def _resolve(self, reference: BufferRef, values: Sequence[Value]) -> Buffer:
         if isinstance(reference, TensorRef):
-            return self._buffer(call.values[reference.node])
+            return self._buffer(values[reference.node])
         if isinstance(reference, PackedWeight):
-            contents = weight_of(call.values[reference.node])
+            contents = weight_of(values[reference.node])
             assert contents is not None
             packed = reference.pack(contents)
             return Buffer(reference.dtype, packed.shape, packed)
         return STATUS if reference is STATUS_REF else Buffer(reference.dtype, reference.shape)
 
-    def _fault(self, site: FaultSite, call: KernelCall) -> int:
-        self._faults.append(call.values[site.node].origin)
+    def _fault(self, site: FaultSite, values: Sequence[Value]) -> int:
+        self._faults.append(values[site.node].origin)
         return len(self._faults)
 
     def _host(self, graphs: Sequence[Graph]) -> Host:
@@ -201,7 +221,7 @@ class _Binder:
         op = step.node.op
         inputs = tuple(map(self._edge, step.node.inputs))
         outputs = tuple(map(self._buffer, step.node.outputs))
-        blocks = [_Binder(each, self._rendered, self._faults).block() for each in step.regions]
+        blocks = [_Binder(each, self._renderer, self._faults).block() for each in step.regions]
         if isinstance(op, p.If):
             return Branch(op.condition, blocks[0], blocks[1], inputs, outputs, op.fresh)
         assert isinstance(op, p.Loop)

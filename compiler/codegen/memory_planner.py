@@ -39,7 +39,9 @@ def share_slots(
                 capacity.append(0)
             slots[slot].append(buffer)
             slot_of[buffer], capacity[slot] = slot, max(capacity[slot], size)
-        free.extend(slot_of[b] for b in launch.buffers if b in slot_of and last_use[b] == i)
+        free.extend(
+            slot_of[b] for b in dict.fromkeys(launch.buffers) if b in slot_of and last_use[b] == i
+        )
     return tuple(map(tuple, slots))
 
 

@@ -62,9 +62,13 @@ class IterationSpace:
 
 
 class Nest(ABC):
-    def __init__(self, context: KernelContext, space: IterationSpace) -> None:
+    def __init__(
+        self, context: KernelContext, space: IterationSpace, function: Function | None = None
+    ) -> None:
+        """With `function`, it is a part of that kernel, and has none of its own."""
         self.graph, self.space = context.graph, space
-        self.function = Function(context.architecture, any_size=not context.architecture.is_gpu)
+        architecture = context.architecture
+        self.function = function or Function(architecture, any_size=not architecture.is_gpu)
         self.body = Body(self.function)
         self.elements = Elements(context, self.body)
         self.elements.reduce = self._reduce

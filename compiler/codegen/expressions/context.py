@@ -12,7 +12,9 @@ from compiler.schedule.spec import KernelSpec, Weight
 class KernelContext:
     """A spec and an architecture, with one reference for each of the spec's tensors."""
 
-    def __init__(self, spec: KernelSpec, architecture: Architecture) -> None:
+    def __init__(self, spec: KernelSpec, architecture: Architecture, first_node: int = 0) -> None:
+        """In a launch of several specs, their nodes are numbered on from one to the next."""
+        self._first_node = first_node
         self.architecture = architecture
         self.graph = spec.graph
         self.layouts = spec.graph.layouts
@@ -23,12 +25,12 @@ class KernelContext:
         value = self.graph.aliases.get(value, value)
         if value not in self._references:
             shape = tuple(value.shape[axis] for axis in self.layouts.orders[value])
-            number = self.graph.numbers[value]
+            number = self._first_node + self.graph.numbers[value]
             self._references[value] = TensorRef(value.storage, shape, number, is_weight(value))
         return self._references[value]
 
     def fault_site(self, value: Value) -> FaultSite:
-        return FaultSite(self.graph.numbers[value])
+        return FaultSite(self._first_node + self.graph.numbers[value])
 
 
 def is_weight(value: Value) -> bool:

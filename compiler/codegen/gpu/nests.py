@@ -1,7 +1,8 @@
 """Loop nests on a GPU. A thread takes one unit, or several threads share a row."""
 
 import math
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from compiler.codegen.common.nests import IterationSpace, Nest
 from compiler.codegen.expressions.accumulators import SERIAL_TERMS, Accumulator
 from compiler.codegen.expressions.body import Scope, Term
 from compiler.codegen.expressions.context import KernelContext
-from compiler.codegen.family import Family, Variant
+from compiler.codegen.expressions.function import Function
+from compiler.codegen.family import Chooser, Family, Variant
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
@@ -102,26 +104,59 @@ def render(
     return [_GpuNest(KernelContext(spec, architecture), config).launch()]
 
 
+def render_side_by_side(
+    specs: Sequence[KernelSpec], choose: Chooser, architecture: Architecture
+) -> RenderedLaunch:
+    """One launch of independent elementwise kernels, each of which has a range of its blocks."""
+    function, text, first_node = Function(architecture), "  u32 block = block_index();\n", 0
+    counts: list[Dim] = []
+    for spec in specs:
+        context = KernelContext(spec, architecture, first_node)
+        first_node += len(spec.nodes)
+        for config, enabled in choose(FAMILY, spec, architecture):
+            nest = _GpuNest(context, config, function)
+            counts.append(nest.write_units("block") * enabled)
+            count = f"(u32){function.size(counts[-1])}"
+            body = textwrap.indent(nest.body.text(), "  ")
+            text += f"  if (block < {count}) {{\n{body}    return;\n  }}\n  block -= {count};\n"
+    return function.launch("map", text, dims.total(counts), threads=THREADS, effort=len(counts))
+
+
 FAMILY = Family("loop nest", candidates, cost, render, variants)
 
 
 class _GpuNest(Nest):
-    def __init__(self, context: KernelContext, config: NestConfig) -> None:
-        super().__init__(context, IterationSpace.of(context.graph))
+    def __init__(
+        self, context: KernelContext, config: NestConfig, function: Function | None = None
+    ) -> None:
+        super().__init__(context, IterationSpace.of(context.graph), function)
         self._config = config
+        sharing = config.threads_per_row * config.rows_per_block
+        self._spans_warps = sharing > context.architecture.warp_size
+        self._threads = sharing if self._spans_warps else THREADS
 
     def launch(self) -> RenderedLaunch:
-        body, space, warp_size = self.body, self.space, self.function.architecture.warp_size
+        blocks = self.write_units("block_index()")
+        warps = self._threads // self.function.architecture.warp_size
+        return self.function.launch(
+            self.kind,
+            self.body.text(),
+            blocks,
+            threads=self._threads,
+            shared_bytes=8 * self._config.rows_per_block * warps if self._spans_warps else 0,
+        )
+
+    def write_units(self, block: str) -> Dim:
+        """Writes the body, in which `block` is the block's number. Returns how many it needs."""
+        body, space, threads = self.body, self.space, self._threads
         sharing, rows = self._config.threads_per_row, self._config.rows_per_block
         width = 1 if space.lanes_along_row else self._config.vector_width
         units = dims.product(space.sizes(space.outer)) // width
-        spans_warps = sharing * rows > warp_size
-        threads = sharing * rows if spans_warps else THREADS
         count, thread = body.index(units).text, "(u32)thread_index()"
         in_block = f"{thread} % {rows}" if rows > 1 else f"{thread} / {sharing}"
         body.expect_index(units + threads)
         body.top.items += [
-            f"ix unit = (ix)block_index() * {threads // sharing} + {in_block};",
+            f"ix unit = (ix){block} * {threads // sharing} + {in_block};",
             f"ix thread_in_row = {thread} / {rows} % {sharing};",
             # Every thread must reach the shuffles of a shared row, so spare ones repeat the last.
             f"if (unit >= {count}) " + ("return;" if sharing == 1 else f"unit = {count} - 1;"),
@@ -129,13 +164,7 @@ class _GpuNest(Nest):
         with body.block(body.top) as scope:
             flat = body.parameter("unit", units) * width + body.add_lanes(scope, width)
             self.unit(scope, unflatten(flat, space.sizes(space.outer)))
-        return self.function.launch(
-            self.kind,
-            body.text(),
-            dims.ceil_div(units, threads // sharing),
-            threads=threads,
-            shared_bytes=8 * rows * threads // warp_size if spans_warps else 0,
-        )
+        return dims.ceil_div(units, threads // sharing)
 
     @contextmanager
     def along_row(
