@@ -15,12 +15,11 @@ from compiler.ir.signature import Kind, Port
 from compiler.ir.types import STRING
 from compiler.locks import cached_property
 from compiler.plan import Host
-from compiler.runtime.dlpack import DeviceArray, adopt
+from compiler.runtime.dlpack import Importer
 from compiler.runtime.engine import Engine
 from compiler.saved import file
 from compiler.saved.compiled import Compiled, kernels_of
 
-_DLPACK_CPU = 1
 # The first call grows the arena, the next binds sequences to it, and the last records graphs.
 _GPU_WARM_UP_CALLS = 3
 _RUNNING = During(Stage.RUN)
@@ -165,25 +164,16 @@ class Program:
 
     def _arguments(self, feed: Mapping[str, Any]) -> tuple[list[Any], bool]:
         """One array for each of the graph's parameters, and whether any is on the GPU."""
-        placed = {}
+        placed, importer = {}, Importer(self._engine.gpu, self.target.name)
         for name, given in feed.items() if hasattr(feed, "items") else ():
-            if type(given) is not np.ndarray and hasattr(given, "__dlpack_device__"):
-                device = given.__dlpack_device__()
-                if device[0] != _DLPACK_CPU and name in self._input_types:
-                    placed[name] = self._device_array(name, given, device)
+            if type(given) is np.ndarray or not hasattr(given, "__dlpack_device__"):
+                continue
+            if name in self._input_types and (array := importer.adopt(name, given)):
+                if array.dtype != (wanted := self._input_types[name]):
+                    message = f"input {name!r} must be {wanted.name}, not {array.dtype.name}"
+                    raise Error(Category.UNSUPPORTED_TYPE, message)
+                placed[name] = array
         return self._signature.arguments({**feed, **placed} if placed else feed), bool(placed)
-
-    def _device_array(self, name: str, given: Any, device: tuple[int, int]) -> DeviceArray:
-        gpu = self._engine.gpu
-        if gpu is None or tuple(device) != gpu.driver.dlpack_device:
-            where = f"DLPack device {int(device[0])}, number {device[1]}"
-            message = f"input {name!r} is on {where}, which {self.target.name} cannot read"
-            raise Error(Category.DEVICE, message)
-        array = given if isinstance(given, DeviceArray) else adopt(gpu, name, given)
-        if array.dtype != (wanted := self._input_types[name]):
-            message = f"input {name!r} must be {wanted.name}, not {array.dtype.name}"
-            raise Error(Category.UNSUPPORTED_TYPE, message)
-        return array
 
 
 def _device_flags(port: Port) -> list[bool]:

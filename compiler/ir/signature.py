@@ -96,6 +96,8 @@ class Signature:
         if not isinstance(feed, Mapping):
             raise _refusal(f"inputs are given as a dict by name, not as a {type(feed).__name__}")
         names = [port.name for port in self.inputs]
+        if list(feed) == names:
+            return
         for name in feed:
             if name in names:
                 continue

@@ -124,6 +124,9 @@ class CudaDriver(Driver):
     def synchronize(self) -> None:
         _check(self._api.cuStreamSynchronize(self._stream), "while kernels ran")
 
+    def synchronize_stream(self, stream: int) -> None:
+        _check(self._api.cuStreamSynchronize(stream), "to wait for an input")
+
     def synchronize_device(self) -> None:
         _check(self._api.cuCtxSynchronize(), "while kernels ran")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from compiler.ir.types import BF16, BOOL, Array, DType
 from compiler.runtime.device import Tensor, view
 from compiler.runtime.gpu import Gpu
 
+_DLPACK_CPU = 1
 _INT, _UINT, _FLOAT, _BFLOAT, _BOOL = 0, 1, 2, 4, 6
 _DTYPES: dict[tuple[int, int], DType] = {
     **{(_INT, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -44,6 +46,27 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+_Describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_DLTensor))
+_CurrentStream = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)
+)
+
+
+class _ExchangeApi(ctypes.Structure):
+    """`DLPackExchangeAPI`, a table of C functions that a library may offer, as PyTorch does.
+
+    It takes a fraction of the time of `__dlpack__`. A function that fails raises an exception.
+    """
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", _Describe),
+        ("current_stream", _CurrentStream),
+    )
+
+
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -51,6 +74,14 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def _contents(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+@cache
+def _exchange_api(kind: type) -> _ExchangeApi | None:
+    if (capsule := getattr(kind, "__dlpack_c_exchange_api__", None)) is None:
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return api if api.major == 1 and api.describe else None
 
 
 class DeviceArray:
@@ -112,13 +143,53 @@ def tensor_of(array: DeviceArray) -> Tensor:
     return Tensor(array.dtype, array.shape, array._address, array._owner)
 
 
-def adopt(gpu: Gpu, name: str, given: Any) -> DeviceArray:
-    """Another library's array, without a copy. The capsule is kept, and frees it in the end."""
-    try:
-        capsule = given.__dlpack__(stream=gpu.driver.stream)
-        described = _contents(capsule)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise Error(Category.DEVICE, f"input {name!r} cannot be shared: {error}") from error
+class Importer:
+    """Takes the inputs of one run without a copy, and orders the run after what computes them."""
+
+    def __init__(self, gpu: Gpu | None, target_name: str) -> None:
+        self._gpu, self._target_name = gpu, target_name
+        self._awaited: set[type] = set()
+
+    def adopt(self, name: str, given: Any) -> DeviceArray | None:
+        """None for an array in the host's memory."""
+        kind: type = type(given)
+        try:
+            if api := _exchange_api(kind):
+                return self._exchanged(name, given, api)
+            if not (gpu := self._gpu_of(name, given.__dlpack_device__())):
+                return None
+            if isinstance(given, DeviceArray):
+                return given
+            # The capsule is kept, and frees the array in the end.
+            capsule = given.__dlpack__(stream=gpu.driver.stream)
+            return DeviceArray(gpu, _tensor(name, _contents(capsule), capsule))
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise Error(Category.DEVICE, f"input {name!r} cannot be shared: {error}") from error
+
+    def _exchanged(self, name: str, given: Any, api: _ExchangeApi) -> DeviceArray | None:
+        described, stream = _DLTensor(), ctypes.c_void_p()
+        api.describe(given, described)
+        if not (gpu := self._gpu_of(name, (described.device_type, described.device_id))):
+            return None
+        tensor = _tensor(name, described, given)
+        if type(given) not in self._awaited:
+            self._awaited.add(type(given))
+            api.current_stream(*gpu.driver.dlpack_device, stream)
+            with gpu.current:
+                gpu.driver.synchronize_stream(stream.value or 0)
+        return DeviceArray(gpu, tensor)
+
+    def _gpu_of(self, name: str, device: tuple[int, int]) -> Gpu | None:
+        if device[0] == _DLPACK_CPU:
+            return None
+        if self._gpu is None or tuple(device) != self._gpu.driver.dlpack_device:
+            where = f"DLPack device {int(device[0])}, number {device[1]}"
+            message = f"input {name!r} is on {where}, which {self._target_name} cannot read"
+            raise Error(Category.DEVICE, message)
+        return self._gpu
+
+
+def _tensor(name: str, described: _DLTensor, owner: object) -> Tensor:
     dtype = _DTYPES.get((described.code, described.bits))
     if dtype is None or described.lanes != 1:
         raise Error(Category.UNSUPPORTED_TYPE, f"input {name!r} has an unknown element type")
@@ -132,4 +203,4 @@ def adopt(gpu: Gpu, name: str, given: Any) -> DeviceArray:
                 raise Error(Category.SHAPE, message)
             dense *= shape[axis]
     address = (described.data or 0) + described.byte_offset
-    return DeviceArray(gpu, Tensor(dtype, shape, address, capsule))
+    return Tensor(dtype, shape, address, owner)

@@ -98,6 +98,10 @@ class Driver(ABC):
         """Waits for this stream."""
 
     @abstractmethod
+    def synchronize_stream(self, stream: int) -> None:
+        """Waits for a stream of another library."""
+
+    @abstractmethod
     def synchronize_device(self) -> None:
         """Waits for every stream, those of other libraries included."""
 

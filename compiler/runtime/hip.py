@@ -215,6 +215,9 @@ class HipDriver(Driver):
     def synchronize(self) -> None:
         _call(self._hip.hipStreamSynchronize, self._stream)
 
+    def synchronize_stream(self, stream: int) -> None:
+        _call(self._hip.hipStreamSynchronize, stream)
+
     def synchronize_device(self) -> None:
         _call(self._hip.hipDeviceSynchronize)
 

@@ -154,6 +154,9 @@ class SimDriver(Driver):
     def synchronize(self) -> None:
         pass
 
+    def synchronize_stream(self, stream: int) -> None:
+        pass
+
     def synchronize_device(self) -> None:
         pass
 

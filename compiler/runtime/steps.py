@@ -236,11 +236,8 @@ class _LoopRunner:
     def run(self, frame: Frame) -> None:
         step, sizes, carried = self._step, frame.sizes, self._step.carried
         values = [frame.tensors[buffer] for buffer in self.reads]
-        if (
-            self._unrolled
-            and frame.times is None
-            and (outputs := self._unrolled.run(sizes, values))
-        ):
+        unrolled = self._unrolled if frame.times is None else None
+        if unrolled and (outputs := unrolled.run(sizes, values)):
             frame.tensors.update(zip(self.creates, outputs, strict=True))
             return
         trips = sizes(step.trips)

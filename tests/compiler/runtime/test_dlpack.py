@@ -1,5 +1,6 @@
 """The simulator's device memory is host memory, so NumPy can play the other library."""
 
+import ctypes
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ import compiler
 from compiler.ir.dims import Symbol
 from compiler.runtime import dlpack
 from compiler.runtime.device import view
+from tests.compiler.network import Network
 from tests.compiler.runtime.plans import Writer
 
 
@@ -92,3 +94,38 @@ def test_an_array_on_another_device_is_refused(program):
     for each in (program, Writer("cpu").doubling(1, 1)):
         with pytest.raises(compiler.Error, match="input 'x0' is on DLPack device 2, number 1"):
             each.run({"x0": elsewhere})
+
+
+def test_a_library_with_the_c_exchange_api_is_waited_for_once(monkeypatch):
+    def describe(given, described):
+        given.capsule = given.array.__dlpack__()
+        described[0] = dlpack._contents(given.capsule)
+        described[0].device_type, described[0].device_id = given.device
+        return 0
+
+    def current_stream(device_type, device_id, stream):
+        stream[0] = 77
+        return 0
+
+    api = dlpack._ExchangeApi(major=1)
+    api.describe = dlpack._Describe(describe)
+    api.current_stream = dlpack._CurrentStream(current_stream)
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    name = b"dlpack_exchange_api"
+    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(api), name, None)
+
+    class Exchanged(Relabelled):
+        __dlpack_c_exchange_api__ = capsule
+        __dlpack__ = None
+
+    net = Network()
+    program = compiler.compile(net.model(net.input("a", [2]) + net.input("b", [2])), "sim:sm_80")
+    placed = program.to_device({"a": np.float32([1, 2]), "b": np.float32([30, 40])})
+    feed = {
+        key: Exchanged(view(dlpack.tensor_of(each)), each.__dlpack_device__())
+        for key, each in placed.items()
+    }
+    awaited = []
+    monkeypatch.setattr(program._engine.gpu.driver, "synchronize_stream", awaited.append)
+    assert program.run(feed)[0].numpy().tolist() == [31, 42]
+    assert awaited == [77]
