@@ -1,72 +1,97 @@
 """Our compiler beside PyTorch on one NVIDIA GPU, timed the same way in one run.
 
-    python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32]
+    python benchmarks/gpu.py [--models A,B] [--batches 1,32] [--precisions fp16,fp32] [--quick]
 
-Without --models, it runs the five models that the tiles were tuned on, and then six others at the
-first precision and batch, to show whether the tuning carries over.
+--models takes replicas, the heavy workloads of `workloads.py`, and the groups `heavy`, `five` and
+`others`. Heavy workloads run at fp16 and at their own sizes, and the others at the first precision
+and batch. docs/performance-gpu.md explains the method and the columns.
 
-Shapes are pinned, inputs and outputs stay on the device, and a time is the median wall clock around
-a synchronised call. The peer is torch.compile with frozen weights, and `graph` is eager PyTorch;
-both are replayed as a CUDA graph. fp32 is IEEE on both sides. Our outputs are checked against ONNX
-Runtime's by the farm's rule. Memory is the peak beyond the weights, workspaces included.
-
-The floor is the larger of the model's operations over the card's best matmul rate and of its
-weights, input and output over its copy rate; both rates are measured here.
-
-Each case is a process. The peer compiles --jobs cases side by side; everything else is timed one
-case at a time. `cold` and `warm` run from the ONNX file to our first result.
-
-Needs torch, torchvision, timm and transformers.
+Each case is a process. Up to --jobs of them prepare side by side, and then each has the machine to
+itself while it is timed. --quick leaves out torch.compile and the compile times.
 """
 
 import argparse
+import copy
 import fcntl
 import gc
 import importlib
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
+import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import replicas
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
+from workloads import HEAVY, Workload
 
 import compiler
 from farm.verdicts import TOLERANCES, compare
 
-TUNED_ON = "resnet50,mobilenet-v2,vit-base,bert-base,gpt2"
-OTHERS = "densenet121,inception-v3,efficientnet-b0,convnext-tiny,swin-tiny,t5-encoder"
+GROUPS = {
+    "heavy": list(HEAVY),
+    "five": ["resnet50", "mobilenet-v2", "vit-base", "bert-base", "gpt2"],
+    "others": [
+        "densenet121",
+        "inception-v3",
+        "efficientnet-b0",
+        "convnext-tiny",
+        "swin-tiny",
+        "t5-encoder",
+    ],
+}
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass
 class Case:
     model: str
-    batch: int
+    batch: int | None
     precision: str
-    is_other: bool = False
-    passed: bool = False
-    kernels: int = 0
-    ours_ms: float = 0
-    peer_ms: float = 0
-    graph_ms: float = 0
-    floor_ms: float = 0
-    cold_s: float = 0
-    warm_s: float = 0
-    peer_compile_s: float = 0
-    ours_mb: float = 0
-    eager_mb: float = 0
+    group: str
+    problem: str | None = None
+    """Why our outputs fail the farm's comparison, or why the case could not be measured."""
+    error: float = math.nan
+    ours_ms: float = math.nan
+    peer_ms: float = math.nan
+    graph_ms: float = math.nan
+    floor_ms: float = math.nan
+    cold_s: float = math.nan
+    warm_s: float = math.nan
+    peer_compile_s: float = math.nan
+    weights_mb: float = math.nan
+    ours_mb: float = math.nan
+    eager_mb: float = math.nan
+    launches: list[compiler.KernelTime] = field(default_factory=list)
+    missed_fast_paths: list[str] = field(default_factory=list)
+
+    @property
+    def ratio(self) -> float:
+        return np.fmin(self.peer_ms, self.graph_ms) / self.ours_ms
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One model in both forms, with its inputs on the GPU."""
+
+    workload: Workload
+    path: Path
+    feed: dict[str, torch.Tensor]
+    expected: list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,7 @@ class Setup:
     scratch: str
     flops: dict[str, float]
     bandwidth: float
+    is_quick: bool
 
     @contextmanager
     def gpu(self, alone: bool) -> Iterator[None]:
@@ -103,51 +129,90 @@ def replayed_ms(step: Callable[[], object]) -> float:
     return median_ms(lambda: (graph.replay(), torch.cuda.synchronize()))
 
 
-def measure_ours(case: Case, path: Path, x: np.ndarray) -> list[np.ndarray]:
-    feed, seconds = {"input": x}, []
-    for _cache in ("cold", "warm"):
-        # Or the collection that the peer's millions of objects are due would fall in our time.
-        gc.collect()
-        started = time.perf_counter()
-        program = compiler.compile(path, "cuda", case.precision, {"input": x.shape})
-        weights = program.peak_device_bytes
-        outputs = program.run(feed)
-        seconds.append(time.perf_counter() - started)
-    case.cold_s, case.warm_s = seconds
-    on_device = program.to_device(feed)
-    case.ours_ms = median_ms(lambda: program.run(on_device))
-    case.ours_mb = (program.peak_device_bytes - weights) / 1e6
-    case.kernels = len(program.profile(feed))
+def replica(case: Case, setup: Setup) -> Subject:
+    """The file is exported at fp32, and the reference is ONNX Runtime."""
+    described, dtype = replicas.REPLICAS[case.model], DTYPES[case.precision]
+    x = described.sample((case.batch, *described.shapes[0][1:]))
+    path = setup.folder / case.model / "model.onnx"
+    expected = replicas.reference(path).run(None, {"input": x.numpy()})
+    model, x = replicas.build(case.model).to("cuda", dtype), x.cuda()
+    workload = Workload(model, [x])
+    if x.is_floating_point():
+        image = x.to(dtype, memory_format=torch.channels_last)
+        workload = Workload(model, [image], torch.channels_last)
+    return Subject(workload, path, {"input": x}, expected)
+
+
+def heavy(case: Case, setup: Setup) -> Subject:
+    """The file is exported at fp16. The reference is eager PyTorch, at fp32 on the same weights."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        workload = HEAVY[case.model]()
+    model = workload.model.half().eval()
+    inputs = [x.half() if x.is_floating_point() else x for x in workload.inputs]
+    feed = {f"x{index}": x for index, x in enumerate(inputs)}
+    path = Path(tempfile.mkdtemp(dir=setup.scratch), "model.onnx")
+    options = {"dynamo": False, "opset_version": 17, "input_names": list(feed)}
+    torch.onnx.export(model, tuple(inputs), str(path), **options)
+    wide = (x.float() if x.is_floating_point() else x for x in inputs)
+    outputs = tree_leaves(copy.deepcopy(model).float()(*wide))
+    expected = [y.half().cpu().numpy() for y in outputs]
+    return Subject(replace(workload, inputs=inputs), path, feed, expected)
+
+
+def compile_ours(case: Case, subject: Subject) -> compiler.Program:
+    shapes = {name: tuple(x.shape) for name, x in subject.feed.items()}
+    program = compiler.compile(subject.path, "cuda", case.precision, shapes)
+    case.weights_mb = program.peak_device_bytes / 1e6
+    return program
+
+
+def first_result(case: Case, subject: Subject) -> tuple[float, compiler.Program]:
+    """The seconds from the file to the first result."""
+    # Or the collection that the peer's millions of objects are due would fall in our time.
+    gc.collect()
+    started = time.perf_counter()
+    program = compile_ours(case, subject)
+    program.run(subject.feed)
+    return time.perf_counter() - started, program
+
+
+def measure_ours(case: Case, subject: Subject, program: compiler.Program) -> list[np.ndarray]:
+    case.ours_ms = median_ms(lambda: program.run(subject.feed))
+    case.ours_mb = program.peak_device_bytes / 1e6 - case.weights_mb
+    outputs = [y.numpy() for y in program.run(subject.feed)]
+    case.launches = program.profile(subject.feed)
+    case.missed_fast_paths = list(map(str, program.missed_fast_paths))
     return outputs
 
 
-def prepare_peer(case: Case, setup: Setup, x: torch.Tensor) -> list[Callable[[], object]]:
-    """A call of the compiled model, and one of the eager model."""
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    dtype = DTYPES[case.precision]
-    model, x = replicas.build(case.model).to("cuda", dtype), x.cuda()
-    if x.is_floating_point():
-        model = model.to(memory_format=torch.channels_last)
-        x = x.to(dtype, memory_format=torch.channels_last)
+def prepare_eager(case: Case, setup: Setup, workload: Workload) -> None:
+    model, inputs = workload.model, workload.inputs
+    if workload.memory_format != torch.preserve_format:
+        model.to(memory_format=workload.memory_format)
     with FlopCounterMode(display=False) as counter:
-        moved = model(x).nbytes + x.nbytes + _streamed_bytes(model)
-    seconds = counter.get_total_flops() / setup.flops[case.precision], moved / setup.bandwidth
-    case.floor_ms = max(seconds) * 1e3
+        outputs = tree_leaves(model(*inputs))
+    moved = sum(x.nbytes for x in (*inputs, *outputs)) + _streamed_bytes(model)
+    flops = counter.get_total_flops() - workload.masked_flops
+    case.floor_ms = max(flops / setup.flops[case.precision], moved / setup.bandwidth) * 1e3
     # cuDNN's trials took memory in the first call, which is no part of running the model.
+    del outputs
     torch.cuda.reset_peak_memory_stats()
-    weights = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
-    model(x)
-    case.eager_mb = (torch.cuda.max_memory_allocated() - weights) / 1e6
+    held = torch.cuda.memory_allocated()
+    model(*inputs)
+    case.eager_mb = (torch.cuda.max_memory_allocated() - held) / 1e6
+
+
+def compile_peer(case: Case, workload: Workload) -> Callable[..., object]:
     # Imports are left out of both sides' times, and torch.compile puts these off to its first call.
     for module in ("compile_fx", "freezing", "codegen.triton"):
         importlib.import_module(f"torch._inductor.{module}")
     started = time.perf_counter()
-    compiled = torch.compile(model, options={"freezing": True})
-    compiled(x)
+    compiled = torch.compile(workload.model, options={"freezing": True})
+    compiled(*workload.inputs)
     torch.cuda.synchronize()
     case.peer_compile_s = time.perf_counter() - started
-    return [lambda: compiled(x), lambda: model(x)]
+    return compiled
 
 
 def _streamed_bytes(model: torch.nn.Module) -> int:
@@ -157,22 +222,40 @@ def _streamed_bytes(model: torch.nn.Module) -> int:
 
 
 @torch.no_grad()
-def measure(case: Case, setup: Setup) -> Case:
+def measure(case: Case, setup: Setup) -> None:
+    with setup.gpu(alone=False):
+        subject = (heavy if case.group == "heavy" else replica)(case, setup)
+        workload = subject.workload
+        prepare_eager(case, setup, workload)
+        program = compile_ours(case, subject) if setup.is_quick else None
+        peer = None if setup.is_quick else compile_peer(case, workload)
+    with setup.gpu(alone=True):
+        if program is None:
+            case.cold_s = first_result(case, subject)[0]
+            case.warm_s, program = first_result(case, subject)
+        outputs = measure_ours(case, subject, program)
+        case.graph_ms = replayed_ms(lambda: workload.model(*workload.inputs))
+        if peer:
+            case.peer_ms = replayed_ms(lambda: peer(*workload.inputs))
+    pairs = zip(outputs, subject.expected, strict=True)
+    compared = [compare(*pair, TOLERANCES[case.precision]) for pair in pairs]
+    case.error = max(each.rel_error or 0 for each in compared)
+    case.problem = next((each.problem for each in compared if each.problem), None)
+
+
+def run_case(case: Case, setup: Setup) -> Case:
+    """In a process of its own, with empty caches."""
     warnings.simplefilter("ignore")
     for cache in ("FARM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[cache] = tempfile.mkdtemp(dir=setup.scratch)
     torch.set_num_threads(2)
-    replica = replicas.REPLICAS[case.model]
-    x = replica.sample((case.batch, *replica.shapes[0][1:]))
-    path = setup.folder / case.model / "model.onnx"
-    with setup.gpu(alone=False):
-        expected = replicas.reference(path).run(None, {"input": x.numpy()})
-        peers = prepare_peer(case, setup, x)
-    with setup.gpu(alone=True):
-        case.peer_ms, case.graph_ms = map(replayed_ms, peers)
-        outputs = measure_ours(case, path, x.numpy())
-    pairs = zip(outputs, expected, strict=True)
-    case.passed = not any(compare(*pair, TOLERANCES[case.precision]).problem for pair in pairs)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        measure(case, setup)
+    except Exception as error:  # One case's failure should not cost the others their figures.
+        traceback.print_exc()
+        case.problem = f"{type(error).__name__}: {error}"
     return case
 
 
@@ -187,68 +270,91 @@ def ceilings() -> tuple[dict[str, float], float]:
     return flops, 2 * block.nbytes / replayed_ms(block.clone) * 1e3
 
 
-HEADINGS = ["model", "precision", "batch", "verdict", "launches", "ours, ms", "peer, ms", "ratio"]
-HEADINGS += ["graph, ms", "floor, ms", "cold, s", "warm, s", "peer's compile, s"]
-HEADINGS += ["over cold", "ours, MB", "eager, MB"]
+COLUMNS = {
+    "error": ("error", ".1e"),
+    "ours_ms": ("ours, ms", ".3f"),
+    "peer_ms": ("compiled, ms", ".3f"),
+    "graph_ms": ("eager, ms", ".3f"),
+    "ratio": ("ratio", ".2f"),
+    "floor_ms": ("floor, ms", ".3f"),
+    "cold_s": ("cold, s", ".2f"),
+    "warm_s": ("warm, s", ".2f"),
+    "peer_compile_s": ("peer's compile, s", ".1f"),
+    "ours_mb": ("ours, MB", ".1f"),
+    "eager_mb": ("eager, MB", ".1f"),
+}
 
 
-def cells_of(c: Case) -> list[object]:
-    cells = [c.model, c.precision, c.batch, "pass" if c.passed else "FAIL", c.kernels]
-    cells += [f"{c.ours_ms:.3f}", f"{c.peer_ms:.3f}", f"{c.peer_ms / c.ours_ms:.2f}"]
-    cells += [f"{c.graph_ms:.3f}", f"{c.floor_ms:.3f}", f"{c.cold_s:.2f}", f"{c.warm_s:.2f}"]
-    cells += [f"{c.peer_compile_s:.1f}", f"{c.peer_compile_s / c.cold_s:.1f}"]
-    return [*cells, f"{c.ours_mb:.1f}", f"{c.eager_mb:.1f}"]
+def print_row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def report(results: Iterable[Case]) -> list[Case]:
-    """Prints each row as it arrives."""
-
-    def row(cells: Iterable[object]) -> None:
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
+def report(results: Iterable[Case], json_path: Path | None) -> list[Case]:
+    """Prints and saves each case as it arrives."""
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    row(HEADINGS)
-    row(["---"] * len(HEADINGS))
+    headings = ["model", "precision", "batch", "verdict", "launches"]
+    print_row([*headings, *(heading for heading, _ in COLUMNS.values())])
+    print_row(["---"] * (len(headings) + len(COLUMNS)))
     cases = []
     for case in results:
         cases.append(case)
-        row(cells_of(case))
-    groups = itertools.groupby(cases, lambda c: (c.precision, c.batch, c.is_other))
-    for (precision, batch, _), group in groups:
-        ratios = [(c.peer_ms / c.ours_ms, c.graph_ms / c.ours_ms) for c in group]
-        peer, graph = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        means = f"geometric mean {peer:.2f}, against graph {graph:.2f}"
-        print(f"{precision}, batch {batch}, {len(ratios)} models: {means}")
+        figures = (format(getattr(case, name), form) for name, (_, form) in COLUMNS.items())
+        verdict = "FAIL" if case.problem else "pass"
+        settings = [case.model, case.precision, case.batch or ""]
+        print_row([*settings, verdict, len(case.launches), *figures])
+        if json_path:
+            json_path.write_text(json.dumps([asdict(each) for each in cases], indent=1))
     return cases
+
+
+def summarize(cases: list[Case]) -> None:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.group, case.precision, case.batch].append(case)
+        for line in filter(None, [case.problem, *case.missed_fast_paths]):
+            print(f"{case.model}, {case.precision}: {line}")
+    for (group, precision, batch), members in groups.items():
+        ratio = statistics.geometric_mean(each.ratio for each in members)
+        start = statistics.geometric_mean(each.peer_compile_s / each.cold_s for each in members)
+        means = f"{ratio:.2f} of the peer's speed, {start:.1f} times as quick to start"
+        print(f"{group}, {precision}, batch {batch}, mean of {len(members)}: {means}")
+
+
+def cases_of(name: str, settings: list[tuple[str, int]]) -> list[Case]:
+    models = GROUPS.get(name, [name])
+    if models[0] in HEAVY:
+        return [Case(model, None, "fp16", "heavy") for model in models]
+    group = name if name in GROUPS else "replicas"
+    settings = settings[:1] if name == "others" else settings
+    return [Case(m, batch, precision, group) for precision, batch in settings for m in models]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models")
+    parser.add_argument("--models", default=",".join(GROUPS))
     parser.add_argument("--batches", default="1,32")
     parser.add_argument("--precisions", default="fp16,fp32")
     parser.add_argument("--replicas", type=Path, default=os.environ.get("FARM_REPLICAS"))
-    parser.add_argument("--jobs", type=int, default=6)
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--jobs", type=int, default=10)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--json", type=Path, help="also has the time of every launch")
     args = parser.parse_args()
-    settings = itertools.product(args.precisions.split(","), map(int, args.batches.split(",")))
-    models = (args.models or TUNED_ON).split(",")
-    todo = [Case(model, batch, precision) for precision, batch in settings for model in models]
-    if not args.models:
-        batch, precision = todo[0].batch, todo[0].precision
-        todo += [Case(model, batch, precision, is_other=True) for model in OTHERS.split(",")]
+    batches = map(int, args.batches.split(","))
+    settings = list(itertools.product(args.precisions.split(","), batches))
+    todo = [case for name in args.models.split(",") for case in cases_of(name, settings)]
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool,
     ):
-        setup = Setup(args.replicas or Path(scratch), scratch, *ceilings())
-        missing = {c.model for c in todo if not (setup.folder / c.model / "model.onnx").exists()}
+        setup = Setup(args.replicas or Path(scratch), scratch, *ceilings(), args.quick)
+        needed = {case.model for case in todo if case.group != "heavy"}
+        missing = [name for name in needed if not (setup.folder / name / "model.onnx").exists()]
         list(pool.map(replicas.export, missing, itertools.repeat(setup.folder)))
-        cases = report(pool.map(measure, todo, itertools.repeat(setup)))
-    if args.json:
-        args.json.write_text(json.dumps([asdict(case) for case in cases], indent=1))
-    raise SystemExit(not all(case.passed for case in cases))
+        running = [pool.submit(run_case, case, setup) for case in todo]
+        cases = report((each.result() for each in as_completed(running)), args.json)
+    summarize(cases)
+    raise SystemExit(any(case.problem for case in cases))
 
 
 if __name__ == "__main__":
