@@ -6,7 +6,7 @@ from functools import partial
 
 from reports.analysis import by_importance
 from reports.findings import Change, Confidence, Notice, Run
-from reports.kernels import kernel_changes
+from reports.kernels import Fate, KernelChange, kernel_changes
 from reports.metrics import METRICS, Kind, Metric
 from reports.paired import Speed, Timing
 from reports.rows import WORKING, Row, Series, causes_of
@@ -33,6 +33,14 @@ class Pair:
     def code_changed(self) -> bool | None:
         hashes = self.base["code_hash"], self.candidate["code_hash"]
         return None if None in hashes else bool(hashes[0] != hashes[1])
+
+    @property
+    def kernels(self) -> tuple[KernelChange, ...]:
+        """Unless the job's speed changed too, a kernel that is only slower or faster is noise."""
+        changes = kernel_changes(self.base["kernel_times"], self.candidate["kernel_times"])
+        if self.timing is not None and self.timing.low <= 1 <= self.timing.high:
+            return tuple(each for each in changes if each.change not in (Fate.SLOWER, Fate.FASTER))
+        return changes
 
     @property
     def no_verdict(self) -> Row | None:
@@ -130,7 +138,7 @@ def _changes(pair: Pair, base: Run, candidate: Run, threshold: float) -> Iterato
             confidence=Confidence.HIGH if settled else Confidence.LOW,
             detail=f"{timing.low - 1:+.1%} to {timing.high - 1:+.1%}, from {timing.turns:,} turns "
             f"in {timing.rounds} rounds",
-            kernels=kernel_changes(old["kernel_times"], new["kernel_times"]),
+            kernels=pair.kernels,
         )
 
 

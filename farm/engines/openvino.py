@@ -1,7 +1,10 @@
 """OpenVINO, on the CPU."""
 
 import importlib
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from farm.engines.foreign import classified, device_of
@@ -10,6 +13,7 @@ from farm.results import Category, Stage
 
 # Without this hint, OpenVINO computes in bf16 on the processors that have it.
 _PRECISION_HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+_SOURCE_LINE = re.compile(r"(Exception from|Check '.*' failed at) \S+:")
 
 
 class OpenVino(Engine):
@@ -30,7 +34,7 @@ class OpenVino(Engine):
             "INFERENCE_PRECISION_HINT": _PRECISION_HINTS[request.precision],
             **request.options,
         }
-        with classified():
+        with classified(), _cause_first():
             core = self._openvino.Core()
             model = core.read_model(request.path)
             request.on_stage(Stage.CODEGEN)
@@ -46,6 +50,20 @@ class _Model(Compiled):
         self._inputs = {name for port in compiled.inputs for name in port.get_names()}
 
     def run(self, feed: Feed) -> list[Any]:
-        with classified():
+        with classified(), _cause_first():
             used = {name: value for name, value in feed.items() if name in self._inputs}
             return list(self._request.infer(used).to_tuple())
+
+
+@contextmanager
+def _cause_first() -> Iterator[None]:
+    """OpenVINO's messages all begin with its source lines, which would give them one signature."""
+    try:
+        yield
+    except RuntimeError as error:
+        if lacking := re.search(r"No conversion rule found for operations: (.*)", str(error)):
+            operators = re.sub(r"-\d+\b", "", lacking[1])
+            message = f"unsupported operators: {operators}"
+            raise Refusal(Category.UNSUPPORTED_OPERATOR, message) from error
+        lines = (line for line in str(error).splitlines() if not _SOURCE_LINE.fullmatch(line))
+        raise RuntimeError("\n".join(lines).strip() or str(error)) from error

@@ -49,6 +49,7 @@ def _pair_json(pair: Pair) -> Json:
         "result": summary_of(pair),
         "code_changed": pair.code_changed,
         "timing": pair.timing and asdict(pair.timing),
+        "kernels": [vars(each) for each in pair.kernels],
         "base": side(pair.base),
         "candidate": side(pair.candidate),
     }
@@ -67,7 +68,7 @@ def check_sections(check: Check) -> list[Section]:
         Section("No verdict", (), ["model", "job", "status", "detail"], missing, Tone.DOUBTFUL),
         _changes("Fixes and improvements", check.improvements, label, Tone.GOOD),
         _rates(check, label),
-        *kernel_sections([*check.regressions, *check.suspects], label),
+        *kernel_sections(_by_importance(check), label),
     ]
     broken = {change.series for change in check.regressions if change.signatures}
     by_cause = {
@@ -114,7 +115,7 @@ def _summary(check: Check) -> Section:
         return Section(title, notes, tone=Tone.BAD)
     if not check.any_works:
         return Section(f"Nothing could be compared {against}", notes, tone=Tone.DOUBTFUL)
-    doubts = [counted(len(check.suspects), "suspect")] * bool(check.suspects)
+    doubts = [f"{counted(counts['unsettled'], 'timing')} unsettled"] * bool(counts["unsettled"])
     doubts += [f"{counted(len(check.missing), 'job')} with no verdict"] * bool(check.missing)
     if doubts:
         title = f"No regressions {against}, but {' and '.join(doubts)}"
@@ -133,14 +134,17 @@ def _changes(
     return Section(f"{title} ({len(rows):,})", notes, header, rows, tone)
 
 
+def _by_importance(check: Check) -> list[Pair]:
+    changes = [*check.regressions, *check.suspects, *check.improvements]
+    ranks = {change.series: rank for rank, change in reversed([*enumerate(changes)])}
+    return sorted(check.pairs, key=lambda p: (ranks.get(p.series, len(changes)), not p.timing))
+
+
 def _rate(row: Row) -> float | None:
     return (row["batch"] or 1) * 1e3 / row["latency_ms"] if row["latency_ms"] else None
 
 
 def _rates(check: Check, label: Labeller) -> Section:
-    changes = [*check.regressions, *check.suspects, *check.improvements]
-    ranks = {change.series: rank for rank, change in reversed([*enumerate(changes)])}
-
     def cells(pair: Pair) -> list[str]:
         new, old = _rate(pair.candidate), _rate(pair.base)
         return [
@@ -153,9 +157,8 @@ def _rates(check: Check, label: Labeller) -> Section:
             summary_of(pair),
         ]
 
-    ordered = sorted(check.pairs, key=lambda p: (ranks.get(p.series, len(changes)), not p.timing))
     header = ["model", "job", "batch", "new rate", "old rate", "difference", "result"]
-    return Section("Rates, in items a second", (), header, [*map(cells, ordered)])
+    return Section("Rates, in items a second", (), header, [*map(cells, _by_importance(check))])
 
 
 def _failure(pair: Pair, label: Labeller) -> Section:

@@ -1,9 +1,9 @@
 """The kernels behind a change in latency, as tables."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from reports.figures import figure
-from reports.findings import Change
 from reports.formats.document import Prose, Section
 from reports.kernels import KernelChange
 from reports.rows import Series
@@ -15,7 +15,15 @@ _MOST_KERNELS = 8
 _MOST_NAMES = 4
 
 
-def kernel_sections(changes: Sequence[Change], label: Callable[[Series], str]) -> list[Section]:
+class Explained(Protocol):
+    @property
+    def series(self) -> Series: ...
+
+    @property
+    def kernels(self) -> tuple[KernelChange, ...]: ...
+
+
+def kernel_sections(changes: Sequence[Explained], label: Callable[[Series], str]) -> list[Section]:
     """A table for each of the first few changes that has kernel times."""
     sections: list[Section] = []
     explained = [change for change in changes if change.kernels]

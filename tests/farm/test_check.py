@@ -1,6 +1,7 @@
 """`farm check`, in a repository whose engine has a made-up clock."""
 
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,15 @@ import model_zoo
 from farm.check import snapshots
 from farm.check.running import pair_of
 from farm.jobs import Supervisor
-from farm.jobs.job import PairedJob
+from farm.jobs.job import PairedJob, PairedResult
 from farm.jobs.messages import Share
+from farm.results import KernelTime, Result, Status
 from farm.sweep.code import find_engine
+from reports.check import compare_pairs
+from reports.findings import Run
+from reports.formats import markdown
+from reports.formats.check import check_sections
+from reports.paired import Timing
 from tests.diagnose.repository import git
 from tests.farm.harness import write_model
 
@@ -103,6 +110,23 @@ def test_a_candidate_that_breaks_late_or_at_once_fails(repository, line, status)
         pair = pair_of(supervisor.run(job))
     assert (pair.base["status"], pair.candidate["status"]) == ("pass", status)
     assert pair.series.hardware == "Abacus"
+
+
+def test_a_lost_fusion_shows_even_if_the_timing_is_unsettled():
+    def side(*kernels):
+        times = tuple(KernelTime(name, "", 1.0, 1, nodes) for name, nodes in kernels)
+        job = {"model": "net", "target": "cpu", "precision": "fp32", "hardware": "h"}
+        return Result(**job, status=Status.PASS, latency_ms=2.0, kernel_times=times)
+
+    base, candidate = side(("fused", ("a", "b"))), side(("conv", ("a",)), ("relu", ("b",)))
+    timing = Timing.of([[(2, 2 * ratio)] * 4 for ratio in (0.8, 1.1, 1.3)], 1.05)
+    pair = pair_of(PairedResult(**vars(candidate), base=base, timing=timing))
+    run = Run("main", datetime.now(UTC), "c0ffee0")
+    found = compare_pairs([pair], run, run, 1.05)
+    text = markdown.render(check_sections(found))
+    assert (len(found.regressions), len(found.suspects)) == (0, 1)
+    assert "but 1 timing unsettled" in text
+    assert "| replaced | +1 | 1 | 2 | fused -&gt; conv, relu | a, b |" in text
 
 
 def test_snapshots_have_new_files_lack_deleted_ones_and_keep_builds_apart(repository):

@@ -55,6 +55,11 @@ def test_openvino_is_an_engine(run):
     need(importlib.util.find_spec("openvino"), "OpenVINO")
     result = run("Abs", "Tanh", shape=("N", 16), engine="openvino")
     assert (result.status, result.toolchain.split()[0]) == ("pass", "openvino")
+    refused = run("Det", engine="openvino")
+    assert (refused.category, refused.message) == (
+        "unsupported_operator",
+        "unsupported operators: Det",
+    )
 
 
 def test_an_open_batch_takes_the_size_and_a_fixed_one_runs_once(run):

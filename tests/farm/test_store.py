@@ -68,6 +68,13 @@ def test_a_database_of_an_earlier_release_opens(tmp_path):
     assert Job.from_json(pending).hints.shapes == ({"x": (1, 8)},)
 
 
+def test_migrating_keeps_the_index_of_failures_small(tmp_path):
+    Store.open(restore("0.1.0.sql", tmp_path / "old.db")).close()
+    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
+        query = "SELECT sql FROM sqlite_master WHERE name = 'results_failed'"
+        assert "WHERE signature IS NOT NULL" in connection.execute(query).fetchone()[0]
+
+
 def test_the_jobs_that_an_interrupted_run_left_undone_are_missing(cli, tmp_path):
     restore("0.1.0.sql", tmp_path / "farm.db")
     printed = cli("report", "--fail-on-missing", "--format", "json")
