@@ -48,7 +48,7 @@ def lay_out(frame: pd.DataFrame, lines: "pd.Series[int]", metric: Metric, noise:
         return np.where(present, frame[column].to_numpy(float)[places], np.nan)
 
     precisions = frame["precision"].iloc[places[:, -1]].astype(object)
-    offsets: Floats = precisions.map(metric.negligible).fillna(1e-9).to_numpy(np.float64)
+    offsets: Floats = np.array(precisions.map(metric.negligible).fillna(1e-9), np.float64)
     measured = matrix(metric.column).clip(max=_LARGEST) + offsets[:, None]
     values, context = np.log(measured), contexts(frame, places)
 

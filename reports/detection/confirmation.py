@@ -32,6 +32,10 @@ _TOLERATED = 0.05
 """The expected number of false alarms, in a run, from steps of one size and age."""
 
 _TOO_SHORT_TO_RETURN = 8
+_NOTABLE_SIGMAS = 2.5
+
+_MUCH_LARGER = 1.5
+"""Steps that are so much larger than another have a cause that it need not share."""
 
 
 class Doubt(StrEnum):
@@ -83,6 +87,11 @@ class Precedents:
         caused = panel.contexts >= Context.NEW_CODE
         self._explained = caused & (caused.sum(axis=1) <= (self._lengths + 1) / 3)[:, None]
         self._edges = _find_edges(panel, fit, self._explained)
+        # Moves that stand out, whether or not they were fitted as steps.
+        sigmas = np.abs(fit.scan.size) / fit.scan.error
+        notable = sigmas >= _NOTABLE_SIGMAS
+        self._moves = panel.runs[notable], fit.scan.size[notable], sigmas[notable]
+        self._later_runs = np.unique(panel.runs[np.isfinite(sigmas)])
 
     def doubt(self, step: Step) -> Doubt | None:
         """The reason not to trust the step yet, if there is one."""
@@ -98,12 +107,16 @@ class Precedents:
             return doubt
 
         exposure = int(self._fit.exposure[step.row, step.column])
+        # An exposure of two or less means that all the series in this context moved one way.
+        if size < 2 * self._panel.threshold and exposure > 2 and self._is_everyday(step):
+            return Doubt.COMMON_NOISE
         expected = exposure * self._rate_of_noise(step)
         if not step.significant:
             expected += exposure * math.erfc(size / step.error / math.sqrt(2)) / 2
         # Where many series take the same step at once, a few false alarms are a small price.
         run = self._panel.runs[step.row, step.column]
-        company = int((self._resembling(step, 1) & (self._edges.run == run)).sum()) - 1
+        alike = self._resembling(step, 1) & (np.abs(self._edges.size) < _MUCH_LARGER * size)
+        company = int((alike & (self._edges.run == run)).sum()) - 1
         tolerated = _TOLERATED + max(company, 0) * (0.1 if size >= LARGE else 0.01)
         if large_with_cause:
             tolerated += 1
@@ -124,6 +137,16 @@ class Precedents:
         limit = _LARGE_IF_BUSY if corrected else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
         mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
         return Doubt.BUSY if mostly_busy and size < limit else None
+
+    def _is_everyday(self, step: Step) -> bool:
+        """Whether most runs have a move like this step's mirror image, and its run has few more."""
+        runs, sizes, sigmas = self._moves
+        shares, clear = sizes / step.size, sigmas >= 0.6 * abs(step.size) / step.error
+        mirrors = np.bincount(runs[clear & (shares <= -0.8)], minlength=self._later_runs[-1] + 1)
+        usual = np.median(mirrors[self._later_runs])
+        alike = clear & (shares >= 0.8) & (shares < _MUCH_LARGER)
+        company = (runs[alike] == self._panel.runs[step.row, step.column]).sum()
+        return bool(usual >= 1 and company < 5 * usual)
 
     def _resembling(self, step: Step, direction: int) -> Mask:
         """The edges of about the step's size, in its direction (1) or against it (-1)."""

@@ -169,3 +169,16 @@ def test_a_report_finds_what_the_benchmark_finds():
     named = {int(change.series.model) for change in report_on(rows, "n4").regressions}
     assert named
     assert history.outcome(named) == evaluate(scenario)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario(noise="two_speed", series=300, runs=5, changed="one", code="unhashed"),
+        Scenario(
+            noise="far_speeds", series=2000, runs=8, changed="some", ratio=2, age=1, code="churning"
+        ),
+    ],
+)
+def test_a_real_step_does_not_lend_weight_to_smaller_ones_that_are_noise(scenario):
+    assert evaluate(scenario).false_alarms <= 1
