@@ -21,6 +21,7 @@ Config: TypeAlias = TiledConfig | warp_specialized.WarpSpecializedConfig | gemv.
 
 _LARGE_WORK = 1 << 29
 """In products. A smaller GEMM is about as quick without TMA."""
+_LARGE_SIDE = 32
 
 
 def candidates(spec: KernelSpec, architecture: Architecture) -> tuple[Config, ...]:
@@ -48,7 +49,8 @@ def render(spec: KernelSpec, config: Config, architecture: Architecture) -> list
 def missed(spec: KernelSpec, architecture: Architecture) -> tuple[str, str] | None:
     problem = Problem.of(spec)
     work = problem.batches * problem.m * problem.n * problem.k
-    if not architecture.tma or problem.tma or problem.dtype.itemsize != 2 or work < _LARGE_WORK:
+    is_large = work >= _LARGE_WORK and min(problem.m, problem.n) >= _LARGE_SIDE
+    if not architecture.tma or problem.tma or problem.dtype.itemsize != 2 or not is_large:
         return None
     return "A large GEMM does not use TMA", why_not_tma(spec.graph.gemm)
 

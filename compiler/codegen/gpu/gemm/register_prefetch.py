@@ -15,6 +15,7 @@ from compiler.ir.types import DType, arithmetic_type
 _MOST_REGISTERS = 256
 _SIMDS = 4
 _ATOM_ROWS = 16
+_SIMT_LANES_N = 8
 # These three are estimates, in cycles. No AMD card has been timed.
 _LAUNCH = 4000
 _LOAD_LATENCY = 800
@@ -33,8 +34,8 @@ class RegisterPrefetchConfig(TiledConfig):
         chunks = -(-self.stage_bytes // (CHUNK_BYTES * self.threads(architecture)))
         # A chunk has its data, its row's offset, and that row's place on the padded axes.
         for_chunk = 4 + (3 if problem.has_open_sizes else 1) + problem.has_padding
-        columns = self.tile_n // self.warps_n // (8 if self.mma is MmaKind.SIMT else _ATOM_ROWS)
-        fragments = 8 * (columns + 1)
+        atom_n = _SIMT_LANES_N if self.mma is MmaKind.SIMT else _ATOM_ROWS
+        fragments = 8 * (self.tile_n // self.warps_n // atom_n + 1)
         accumulators = words * self.accumulators_per_thread(architecture)
         return accumulators + chunks * for_chunk + fragments + 20
 
@@ -52,11 +53,19 @@ class RegisterPrefetchConfig(TiledConfig):
         enough = -(-2 * _SIMDS * architecture.warp_size // self.threads(architecture))
         return min(self.occupancy(problem, architecture), enough)
 
+    def _read_bytes(self, architecture: Architecture) -> int:
+        """From the LDS in one step. It takes as long to give several lanes the same bytes."""
+        if self.mma is not MmaKind.SIMT:
+            return self.fragment_bytes
+        lanes_m = architecture.warp_size // _SIMT_LANES_N
+        rows = self.tile_m * self.warps_n * _SIMT_LANES_N + self.tile_n * self.warps_m * lanes_m
+        return rows * self.tile_k_bytes
+
     def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
         """A block stores a tile and then multiplies it. Only other blocks fill the gaps."""
         mma, area = architecture.mma_of(self.mma, problem.dtype.name), self.tile_m * self.tile_n
         multiplying = area * self.tile_k_bytes / problem.dtype.itemsize / mma.products_per_cycle
-        reading = self.fragment_bytes / mma.shared_bytes_per_cycle
+        reading = self._read_bytes(architecture) / mma.shared_bytes_per_cycle
         storing = self.stage_bytes / mma.shared_bytes_per_cycle
         loading = self.stage_bytes / architecture.load_bytes_per_cycle
         alone = overlapped(multiplying, reading) + storing + _BARRIER * (3 - self.stages)

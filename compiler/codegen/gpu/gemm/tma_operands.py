@@ -137,7 +137,8 @@ def tma_operands(layouts: Addressing, gemm: Gemm) -> TmaOperands | None:
 def why_not_tma(gemm: Gemm) -> str:
     """For a GEMM of 16-bit floats that has no `tma_operands`."""
     if not dims.is_multiple(gemm.n, 8):
-        return f"its N, {gemm.n}, is not a multiple of 8"
+        is_known = isinstance(gemm.n, int)
+        return f"its N, {gemm.n}, is not a multiple of 8" if is_known else "its N is open"
     if not dims.is_at_most(1, gemm.k):
         return "its K is open, and may be zero"
     if isinstance(gemm.node.op, p.Conv):
