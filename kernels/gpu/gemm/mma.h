@@ -96,7 +96,13 @@ template <class T, int M, int N> struct SimtMma : SynchronousMma {
   Accumulator accumulators[THREAD_M][THREAD_N] = {};
 
   template <int K, class Tile> DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
-    _Pragma("unroll 2") for (int k = first; k < first + K; k += STEP) {
+    // A second step hides the first's loads. With a large tile, AMD's compiler would spill for it.
+#ifdef __CUDA_ARCH__
+    constexpr int UNROLLED_STEPS = 2;
+#else
+    constexpr int UNROLLED_STEPS = THREAD_M * THREAD_N >= 64 ? 1 : 2;
+#endif
+    _Pragma("unroll UNROLLED_STEPS") for (int k = first; k < first + K; k += STEP) {
       Pack<T, STEP> b[THREAD_N];
       UNROLL for (int j = 0; j < THREAD_N; j++) {
         b[j] = load_pack<STEP>(b_tile.at(lane % 8, k, j * 8));

@@ -244,9 +244,9 @@ def test_a_gated_unit_that_is_one_product_needs_no_kernel_for_its_gate(kind):
     check(by_cost, model, NAMED or "sim:sm_90", feed)
 
 
-def machine_code(choose, model):
+def machine_code(choose, model, precision="fp16"):
     real_toolchain("sm_90")
-    program = compile_with(choose, model, "cuda:sm_90", "fp16", None, compiler.Options())
+    program = compile_with(choose, model, "cuda:sm_90", precision, None, compiler.Options())
     kernels = {each.name: each for each in program.kernels if each.kind in ("matmul", "conv")}
     assert [name for name, kernel in kernels.items() if kernel.spills] == []
     listings = (disassemble("sm_90", code.image) for code in program._compiled.code)
@@ -277,6 +277,17 @@ def test_the_largest_accumulators_that_are_offered_do_not_spill(rows, epilogue):
         return [max(each, key=lambda c: c.accumulators_per_thread) for each in groups if each]
 
     assert machine_code(choosing(WarpSpecializedConfig, largest), layer(rows, epilogue))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [[32, 256, 56, 56], ["N", 256, "H", "W"]])
+def test_the_largest_fp32_tile_that_is_offered_does_not_spill(shape):
+    def largest(configs):
+        return [max(configs, key=lambda c: c.accumulators_per_thread(GPUS["sm_90"]))]
+
+    net = Network()
+    x = net.input("x", shape, width=256)
+    assert machine_code(choosing(TiledConfig, largest), net.model(net.conv(x, 256) + x), "fp32")
 
 
 def test_gelu_in_an_fp16_model_uses_fast_math():

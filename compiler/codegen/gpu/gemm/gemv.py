@@ -68,5 +68,5 @@ _CONFIGS = (
 def candidates(problem: Problem, architecture: Architecture) -> tuple[GemvConfig, ...]:
     has_few_rows = problem.m <= _MOST_ROWS or not problem.is_m_known
     return (
-        _CONFIGS if has_few_rows and problem.dtype in (F16, F32) and not problem.has_padding else ()
+        _CONFIGS if has_few_rows and problem.dtype in (F16, F32) and not problem.padded_axes else ()
     )

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.gpu.gemm.tiled import TiledConfig
-from compiler.hardware.architectures import Architecture, MmaKind
-from compiler.ir.types import DType
+from compiler.hardware.architectures import CHUNK_BYTES, Architecture, Mma, MmaKind
+from compiler.ir.types import DType, arithmetic_type
 
+_MOST_HELD_REGISTERS = 176
+"""Multiply-adds need the rest of 255 for their operands. Tests hold this to no spills."""
 _RESERVED_BYTES = 1024
 """The shared memory that CUDA takes for itself in each block."""
 
@@ -23,6 +25,15 @@ class MultistageConfig(TiledConfig):
     @property
     def main_loop(self) -> str:
         return f"Multistage<{self.stages}, {self.mma_in_flight}>"
+
+    def fits(self, problem: Problem, architecture: Architecture, mma: Mma) -> bool:
+        """Also whether a thread's accumulators and its chunks' places leave it any registers."""
+        chunks = self.stage_bytes // (CHUNK_BYTES * self.threads(architecture))
+        places = chunks * (1 + problem.has_open_sizes + problem.padded_axes)
+        words = arithmetic_type(problem.dtype).itemsize // 4
+        held = words * self.accumulators_per_thread(architecture) + places
+        has_registers = self.mma is not MmaKind.SIMT or held <= _MOST_HELD_REGISTERS
+        return has_registers and super().fits(problem, architecture, mma)
 
     def spreading(self, dtype: DType, architecture: Architecture) -> tuple[tuple[int, int], ...]:
         """A grid that needs only one block or two on each multiprocessor has room for no more.

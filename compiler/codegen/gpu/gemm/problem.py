@@ -90,7 +90,8 @@ class Problem:
     is_m_known: bool
     is_k_known: bool
     has_open_sizes: bool
-    has_padding: bool
+    padded_axes: int
+    """How many axes of a convolution's input have padding."""
     epilogue: Epilogue
     tma: TmaShape | None
     """None unless TMA can load the operands."""
@@ -116,7 +117,7 @@ class Problem:
             is_m_known=isinstance(gemm.m, int),
             is_k_known=isinstance(gemm.k, int),
             has_open_sizes=bool(dims.symbols_of(*sizes)),
-            has_padding=bool(gemm.padded_axes),
+            padded_axes=len(gemm.padded_axes),
             epilogue=Epilogue.of(graph, gemm),
             tma=TmaShape.of(tma) if tma else None,
         )

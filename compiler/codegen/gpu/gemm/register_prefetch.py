@@ -33,7 +33,7 @@ class RegisterPrefetchConfig(TiledConfig):
         words = arithmetic_type(problem.dtype).itemsize // 4
         chunks = -(-self.stage_bytes // (CHUNK_BYTES * self.threads(architecture)))
         # A chunk has its data, its row's offset, and that row's place on the padded axes.
-        for_chunk = 4 + (3 if problem.has_open_sizes else 1) + problem.has_padding
+        for_chunk = 4 + (3 if problem.has_open_sizes else 1) + min(problem.padded_axes, 1)
         atom_n = _SIMT_LANES_N if self.mma is MmaKind.SIMT else _ATOM_ROWS
         fragments = 8 * (self.tile_n // self.warps_n // atom_n + 1)
         accumulators = words * self.accumulators_per_thread(architecture)
