@@ -33,3 +33,9 @@ class Options:
 
     on_stage: Callable[[Stage], None] | None = None
     """Called as each stage begins, so that a supervisor knows where a crash happened."""
+
+    before_device: Callable[[], None] | None = None
+    """Called once the kernels are built, before the weights go to the device.
+
+    It may block until the device is free. Without it, the upload overlaps the build.
+    """

@@ -196,6 +196,9 @@ def realize(
             return tuple(each for part in parts for each in part.result())
 
         if target.is_runnable:
+            if options.before_device:
+                code()
+                options.before_device()
             engine: Engine = _start(plan, contents, target, cores, code)
         else:
             engine = Unrunnable(target.name, contents)

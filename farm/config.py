@@ -235,6 +235,7 @@ class Config:
     address: str | None = _key(_text, None)
     hardware: str | None = _key(_text, None)
     workers: int | None = _key(_count, None)
+    jobs_per_gpu: int | None = _key(_count, None)
     cores: int | None = _key(_count, None)
     node_timeout: float = _key(_seconds, 60.0)
     scale_timeout: float | None = _key(_seconds, None)

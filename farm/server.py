@@ -15,7 +15,6 @@ from farm.diagnose.locating import located
 from farm.jobs.job import Job, PairedJob
 from farm.jobs.messages import Describe, Progress
 from farm.jobs.runner import JobRunner
-from farm.results import Stage
 
 _HEARTBEAT_S = 1.0
 
@@ -29,7 +28,7 @@ class Server:
         self._owner = owner
         # A child closes the pipe, or the owner would not see this process's death.
         self._runner = JobRunner(owner.recv(), self._send_progress, on_fork=owner.close)
-        self._progress = Progress(Stage.FETCH)
+        self._progress = Progress()
         self._progress_sent_at = 0.0
 
     def serve(self) -> None:

@@ -139,7 +139,8 @@ _TABLE = [
         unit="B",
         threshold=1.05,
         minor=4096,
-        conditions=("tuned",),
+        # Kernels are built in a batch for each core, and each batch adds bytes.
+        conditions=("tuned", "cores"),
         weight=0.1,
     ),
     Metric(kind=Kind.RECOMPILES, column="recompiles", label="recompiles", threshold=1, weight=0.3),

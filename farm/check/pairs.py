@@ -51,7 +51,7 @@ def _time(runner: JobRunner, job: PairedJob) -> tuple[Timing | None, list[dict[s
     round_s, spent_s = job.budget_s / _ROUNDS_IN_BUDGET, 0.0
     rounds: list[Turns] = []
     profiles = []
-    with runner.lease(job) as limits:
+    with runner.lease(job) as limits, runner.gpu(whole=True):
         limits = replace(
             limits, seconds=4 * limits.seconds + round_s, memory_bytes=2 * limits.memory_bytes
         )

@@ -26,7 +26,7 @@ def run_pairs(
                 tell(pair)
 
         display = Display(jobs, len(jobs))
-        session = Session(config, engines, dict(enumerate(jobs)), display, record)
+        session = Session(config, engines, dict(enumerate(jobs)), display, record, history={})
         assert jobs[0].tree is not None
         with session.started([jobs[0].base, jobs[0].tree], ship):
             session.work("Check")

@@ -9,7 +9,7 @@ If they pass there, the first site gets no more jobs.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from farm.jobs import Job
@@ -86,7 +86,8 @@ class Dispatcher:
         self._on_result = on_result
         self._on_notice = on_notice
 
-    def take(self, site: Site) -> Ticket | None:
+    def take(self, site: Site, preparing: Collection[str] = ()) -> Ticket | None:
+        """Jobs of the models in `preparing` come last: they would only wait for the reference."""
         self._review()
         if not site.usable:
             return None
@@ -94,7 +95,7 @@ class Dispatcher:
             if site in self._sites_for(ticket):
                 self._to_retry.remove(ticket)
                 return ticket
-        chosen = None if site.suspended else self._choose(site)
+        chosen = None if site.suspended else self._choose(site, preparing)
         if chosen is not None:
             self._unstarted.remove(chosen)
             site.models |= {chosen.job.model.name} - self._local
@@ -149,12 +150,17 @@ class Dispatcher:
             self._on_notice(f"{site.name} is set aside: {why}")
             self._review()
 
-    def _choose(self, site: Site) -> Ticket | None:
+    def _choose(self, site: Site, preparing: Collection[str]) -> Ticket | None:
         others = self._models_elsewhere(site)
+        put_off = None
         for ticket in self._unstarted:
             name = ticket.job.model.name
             if name in site.models or not (name in others or self._may_be_elsewhere(name)):
-                return ticket
+                if name not in preparing:
+                    return ticket
+                put_off = put_off or ticket
+        if put_off is not None:
+            return put_off
         # Rather than idle, take over the shortest job: it has the least to download again.
         movable = (t for t in reversed(self._unstarted) if t.job.model.name not in self._local)
         return next(movable, None)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
@@ -14,19 +14,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import model_zoo
 from farm.cluster.dispatch import Dispatcher, Site, Ticket
+from farm.cluster.division import GPU_TARGETS, divide_cores, divide_gpus, usual_jobs_per_gpu
 from farm.cluster.scaling import Demand, scale_timeout
-from farm.cluster.worker import Worker
+from farm.cluster.worker import Answer, Worker
 from farm.config import covers
 from farm.engines import Device
 from farm.errors import FarmError, UsageError
-from farm.jobs import machine
-from farm.jobs.messages import Describe, Progress, Share, Unusable
+from farm.jobs import Job, machine
+from farm.jobs.messages import Describe, Lost, Progress, Share, Unusable
 from farm.jobs.trees import Tree
-from farm.results import OWN_ENGINE, Category, Result, Stage, Status
+from farm.results import OWN_ENGINE, Category, Result, Status
 from reports.figures import counted
 
-GPU_TARGETS = ("cuda", "hip")
-_CORES_PER_JOB = 4
 _TICK_S = 0.25
 _NODE_POLL_S = 2.0
 _FAILED_STARTS = 3
@@ -44,6 +43,7 @@ class Request:
     cores: int | None
     hardware: str | None
     workers: int | None
+    jobs_per_gpu: int | None
     node_timeout_s: float
     scale_timeout_s: float | None
     engine_folders: Sequence[str]
@@ -52,14 +52,22 @@ class Request:
     embedded: bool
 
 
+@dataclass
+class Running:
+    ticket: Ticket
+    since: float = field(default_factory=time.monotonic)
+    progress: Progress = field(default_factory=Progress)
+
+
 @dataclass(eq=False)
 class _Slot:
-    """A place for one job at a time, and the worker that fills it for now."""
+    """A place for one worker, and the worker that fills it for now."""
 
     node_id: str
     host: str
     site: Site
     share: Share
+    lanes: int
     actor: Any = None
     call: Any = None
     called_at: float = 0.0
@@ -67,8 +75,8 @@ class _Slot:
     placed: bool = False
     ready: bool = False
     failed_starts: int = 0
-    ticket: Ticket | None = None
-    progress: Progress = field(default_factory=lambda: Progress(Stage.FETCH))
+    running: dict[int, Running] = field(default_factory=dict)
+    """By lane."""
 
 
 class Pool:
@@ -104,16 +112,18 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return sum(slot.site.usable for slot in self._slots)
+        """How many jobs can run at once."""
+        lanes = sum(slot.lanes for slot in self._slots if slot.site.usable)
+        return min(lanes, self._request.workers or lanes)
 
-    def activity(self) -> Iterator[tuple[Site, Ticket, Progress]]:
-        return ((slot.site, slot.ticket, slot.progress) for slot in self._slots if slot.ticket)
+    def activity(self) -> list[tuple[Site, Running]]:
+        return [(slot.site, each) for slot in self._slots for each in slot.running.values()]
 
     def step(self, *, feed: bool = True) -> None:
-        """Gives idle workers a job if `feed` is set, and handles the answers that have come."""
-        for slot in self._slots:
-            if feed and slot.ready and slot.call is None:
-                self._submit_next(slot)
+        """Gives idle lanes a job if `feed` is set, and handles the answers that have come."""
+        for slot in sorted(self._slots, key=lambda slot: len(slot.running)):
+            if slot.placed and slot.call is None:
+                self._exchange(slot, feed)
         calls = {slot.call: slot for slot in self._slots if slot.call is not None}
         if calls:
             ray.wait(list(calls), timeout=_TICK_S)
@@ -160,7 +170,9 @@ class Pool:
             if slot.node_id not in nodes and slot.site.usable:
                 self._dispatcher.retire(slot.site, "its node has left the cluster")
         # Take one slot from each node in turn, so that a limit on workers spreads them out.
-        offers = [self._slots_of(node) for id_, node in nodes.items() if id_ not in self._nodes]
+        per_gpu = self._jobs_per_gpu(nodes.values())
+        new = (node for id_, node in nodes.items() if id_ not in self._nodes)
+        offers = [self._slots_of(node, per_gpu) for node in new]
         self._spare += filter(None, chain.from_iterable(zip_longest(*offers)))
         while self._spare and self.size < (request.workers or math.inf):
             slot = self._spare.pop(0)
@@ -171,9 +183,19 @@ class Pool:
                 self._start_worker(slot)
         if self._scale_timeout_s:
             missing = min(request.workers or 1, self._dispatcher.remaining) - self.size
-            self._demand.update(missing, request.cores or 1, int(self._gpu))
+            workers = math.ceil(missing / per_gpu) if self._gpu else missing
+            self._demand.update(workers, request.cores or 1, int(self._gpu))
 
-    def _slots_of(self, node: dict[str, Any]) -> list[_Slot]:
+    def _jobs_per_gpu(self, nodes: Iterable[dict[str, Any]]) -> int:
+        request = self._request
+        if request.trees:  # A check compiles again in each round of timing, with the GPU held.
+            return 1
+        gpus = sum(int(node["Resources"].get("GPU", 0)) for node in nodes)
+        if self._scale_timeout_s:  # The cluster is asked for a GPU for each job.
+            gpus = max(gpus, request.workers or 0)
+        return request.jobs_per_gpu or usual_jobs_per_gpu(request.engine, request.workers, gpus)
+
+    def _slots_of(self, node: dict[str, Any], per_gpu: int) -> list[_Slot]:
         request = self._request
         host = node["NodeManagerHostname"]
         name = host if request.embedded else f"{host} ({node['NodeID'][:6]})"
@@ -182,22 +204,29 @@ class Pool:
         cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
         if request.embedded:
             cpus = min(cpus, len(machine.usable_cores()))
-        count, cores = divide(cpus, gpus if self._gpu else None, request.cores, request.workers)
-        share = Share(zoo=request.zoo, cores=cores, exclusive=True, jobs_at_once=count)
+        if self._gpu:
+            memory = node["Resources"].get("memory", math.inf)
+            division = divide_gpus(cpus, gpus, memory, request.cores, per_gpu)
+        else:
+            division = divide_cores(cpus, request.cores, request.workers)
+        count, lanes = division.workers, division.lanes
+        share = Share(
+            zoo=request.zoo, cores=division.cores, exclusive=True, jobs_at_once=count * lanes
+        )
         models: set[str] = set()
         if self._gpu:
             sites = [Site(f"{name} GPU {number}", models) for number in range(count)]
         else:
             sites = [Site(name, models)] * count
-        return [_Slot(node["NodeID"], host, site, share) for site in sites]
+        return [_Slot(node["NodeID"], host, site, share, lanes) for site in sites]
 
     def _start_worker(self, slot: _Slot) -> None:
         slot.started_at = time.monotonic()
         slot.actor = _RemoteWorker.options(
-            num_cpus=slot.share.cores,
+            num_cpus=slot.lanes * (slot.share.cores or 1),
             num_gpus=int(self._gpu),
             scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
-        ).remote(slot.share, self._request.engine_folders)
+        ).remote(slot.share, slot.lanes, self._request.engine_folders)
         self._call(slot, slot.actor.cached_models.remote(self._request.models))
 
     def _stop_worker(self, slot: _Slot) -> None:
@@ -210,42 +239,61 @@ class Pool:
     def _call(self, slot: _Slot, call: Any) -> None:
         slot.call, slot.called_at = call, time.monotonic()
 
-    def _submit_next(self, slot: _Slot) -> None:
-        if not slot.site.usable:
-            return self._stop_worker(slot)
-        slot.ticket = self._dispatcher.take(slot.site)
-        if slot.ticket is not None:
-            slot.progress = Progress(Stage.FETCH)
-            upcoming = self._dispatcher.upcoming(slot.site)
-            self._call(slot, slot.actor.submit.remote(slot.ticket.job, upcoming))
-        return None
+    def _exchange(self, slot: _Slot, feed: bool) -> None:
+        if not (slot.site.usable or slot.running):
+            self._stop_worker(slot)
+            return
+        jobs = self._take_jobs(slot) if feed and slot.ready else {}
+        upcoming = [model for _ in jobs if (model := self._dispatcher.upcoming(slot.site))]
+        if slot.running or not slot.ready:  # Until it is ready, it is describing its device.
+            self._call(slot, slot.actor.exchange.remote(jobs, upcoming))
+
+    def _take_jobs(self, slot: _Slot) -> dict[int, Job]:
+        jobs = {}
+        for lane in sorted(set(range(slot.lanes)) - set(slot.running)):
+            active = self.activity()
+            if len(active) >= (self._request.workers or math.inf):
+                break
+            on_this_node = (each for site, each in active if site.models is slot.site.models)
+            preparing = {e.ticket.job.model.name for e in on_this_node if e.progress.preparing}
+            if (ticket := self._dispatcher.take(slot.site, preparing)) is None:
+                break
+            slot.running[lane], jobs[lane] = Running(ticket), ticket.job
+        return jobs
 
     def _receive(self, slot: _Slot) -> None:
         call, slot.call = slot.call, None
         try:
-            answer = ray.get(call)
+            answers = ray.get(call)
         except RayTaskError as error:
             return self._worker_lost(slot, f"its worker failed: {error.cause}")
         except RayError as error:
             return self._worker_lost(slot, f"its worker died: {_last_line(error)}")
+        if slot.placed:
+            for lane, answer in answers.items():
+                self._receive_lane(slot, lane, answer)
+        else:
+            slot.placed = True
+            slot.site.models |= answers
+            describe = Describe(self._request.engine, self._request.target, self._request.trees)
+            self._call(slot, slot.actor.exchange.remote({0: describe}))
+        return None
+
+    def _receive_lane(self, slot: _Slot, lane: int, answer: Answer) -> None:
         match answer:
-            case set():
-                slot.placed = True
-                slot.site.models |= answer
-                describe = Describe(self._request.engine, self._request.target, self._request.trees)
-                self._call(slot, slot.actor.submit.remote(describe))
-            case Progress():
-                slot.progress = answer
-                self._call(slot, slot.actor.poll.remote())
+            case Progress() if slot.ready:
+                slot.running[lane].progress = answer
             case Device():
                 self._accept_device(slot, answer)
             case Unusable():
                 self._refuse(slot, answer)
             case Result():
-                assert slot.ticket
-                ticket, slot.ticket = slot.ticket, None
-                self._dispatcher.finish(slot.site, ticket, answer)
-        return None
+                self._dispatcher.finish(slot.site, slot.running.pop(lane).ticket, answer)
+            case Lost() if slot.ready:
+                self._on_notice(f"{slot.site.name}: {answer.why}")
+                self._job_lost(slot, slot.running.pop(lane), answer.why)
+            case Lost():
+                self._worker_lost(slot, answer.why)
 
     def _accept_device(self, slot: _Slot, device: Device) -> None:
         wanted = self._request.hardware
@@ -274,21 +322,24 @@ class Pool:
         self._on_notice(f"{slot.site.name}: {why}")
         slot.failed_starts += not slot.ready
         self._stop_worker(slot)
-        ticket, slot.ticket = slot.ticket, None
+        lost, slot.running = slot.running, {}
         if slot.node_id not in {node["NodeID"] for node in _live_nodes()}:
             self._dispatcher.retire(slot.site, "its node has left the cluster")
         elif slot.failed_starts >= _FAILED_STARTS:
             self._refuse(slot, Unusable(Status.INFRA, Category.NODE, why))
         elif slot.site.usable:
             self._start_worker(slot)
-        if ticket is not None:
-            result = ticket.job.lost(
-                f"{slot.site.name}: {why}",
-                stage=slot.progress.stage,
-                hardware=slot.site.hardware or "unknown",
-                host=slot.host,
-            )
-            self._dispatcher.finish(slot.site, ticket, result)
+        for running in lost.values():
+            self._job_lost(slot, running, why)
+
+    def _job_lost(self, slot: _Slot, running: Running, why: str) -> None:
+        result = running.ticket.job.lost(
+            f"{slot.site.name}: {why}",
+            stage=running.progress.stage,
+            hardware=slot.site.hardware or "unknown",
+            host=slot.host,
+        )
+        self._dispatcher.finish(slot.site, running.ticket, result)
 
     def _check_workers_remain(self, now: float) -> None:
         up = [s.site for s in self._slots if s.placed or now - s.started_at < _START_S]
@@ -297,7 +348,7 @@ class Pool:
         # A site that has never had a worker is queueing behind other users of the cluster.
         expected = (s.has_worker or s.hardware is None for s in self._dispatcher.sites if s.usable)
         waited_s = now - self._had_workers_at
-        if any(expected) or self._spare or any(self.activity()):
+        if any(expected) or self._spare or self.activity():
             self._had_workers_at = now
         elif not self._slots:
             if waited_s > self._scale_timeout_s:
@@ -310,16 +361,6 @@ class Pool:
             self._request.node_timeout_s, self._scale_timeout_s
         ):
             raise FarmError("no node is left that can run jobs")
-
-
-def divide(cpus: int, gpus: int | None, cores: int | None, workers: int | None) -> tuple[int, int]:
-    """How many jobs a node runs at once, and with how many cores each. `gpus` is None on CPUs."""
-    if cores is None and gpus is not None:
-        cores = cpus // max(gpus, 1)
-    elif cores is None:
-        cores = min(cpus // (workers or 1), _CORES_PER_JOB)
-    cores = max(cores, 1)
-    return (cpus // cores if gpus is None else min(cpus // cores, gpus)), cores
 
 
 def is_named(hardware: str, pattern: str) -> bool:

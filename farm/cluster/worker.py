@@ -4,49 +4,78 @@ import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.connection import wait
 
 import ray
 
 import model_zoo
 from farm.cluster.gpus import gpu_in_slot
 from farm.engines import Device
-from farm.jobs import Job, Supervisor, machine
-from farm.jobs.messages import Describe, Progress, Share, Unusable
+from farm.jobs import Job, Supervisor, SupervisorLost, machine
+from farm.jobs.messages import Describe, Lost, Progress, Share, Unusable
 from farm.results import Result
 
 POLL_S = 1.0
 
-Answer = Progress | Result | Device | Unusable
+Answer = Progress | Result | Device | Unusable | Lost
 
 
 class Worker:
-    """Every call returns within about `POLL_S`, so silence tells the driver of a frozen node."""
+    """Runs a job in each of its lanes, each lane under a supervisor of its own.
 
-    def __init__(self, share: Share, engine_folders: Sequence[str]) -> None:
+    Every call returns within about `POLL_S`, so silence tells the driver of a frozen node.
+    """
+
+    def __init__(self, share: Share, lanes: int, engine_folders: Sequence[str]) -> None:
         sys.path += engine_folders
         cores = min(share.cores or 1, len(machine.usable_cores()))
         self._zoo = share.zoo
-        self._supervisor = Supervisor(dataclasses.replace(share, cores=cores, gpu=_assigned_gpu()))
-        self._prefetching = threading.Thread()
+        self._share = dataclasses.replace(share, cores=cores, gpu=_assigned_gpu())
+        self._supervisors = [Supervisor(self._share) for _ in range(lanes)]
+        self._busy: set[int] = set()
+        self._prefetching = ThreadPoolExecutor(1)
 
     def cached_models(self, models: Sequence[model_zoo.ModelRef]) -> set[str]:
         """The names of the models that need no download on this node."""
         return {model.name for model in models if model_zoo.is_cached(model, self._zoo)}
 
-    def submit(self, request: Job | Describe, upcoming: model_zoo.ModelRef | None = None) -> Answer:
-        self._supervisor.submit(request)
-        if upcoming is not None and not self._prefetching.is_alive():
-            self._prefetching = threading.Thread(target=self._pull, args=[upcoming], daemon=True)
-            self._prefetching.start()
-        return self.poll()
+    def exchange(
+        self, requests: Mapping[int, Job | Describe], upcoming: Sequence[model_zoo.ModelRef] = ()
+    ) -> dict[int, Answer]:
+        """Starts the requests, which are by lane. Returns each busy lane's answer or progress."""
+        for lane, request in requests.items():
+            self._busy.add(lane)
+            try:
+                self._supervisors[lane].submit(request)
+            except SupervisorLost:  # It died while it was idle, so the request is not to blame.
+                self._supervisors[lane] = Supervisor(self._share)
+                self._supervisors[lane].submit(request)
+        for model in upcoming:
+            self._prefetching.submit(self._pull, model)
 
-    def poll(self) -> Answer:
-        return self._supervisor.poll(POLL_S)
+        deadline = time.monotonic() + POLL_S
+        while True:
+            answers = {lane: self._poll(lane) for lane in self._busy}
+            self._busy = {lane for lane, each in answers.items() if isinstance(each, Progress)}
+            if len(self._busy) < len(answers) or (left := deadline - time.monotonic()) <= 0:
+                return answers
+            wait([self._supervisors[lane].fileno() for lane in self._busy], left)
 
     def close(self) -> None:
-        self._supervisor.close()
+        self._prefetching.shutdown(wait=False, cancel_futures=True)
+        with ThreadPoolExecutor(len(self._supervisors)) as closing:
+            list(closing.map(Supervisor.close, self._supervisors))
+
+    def _poll(self, lane: int) -> Answer:
+        try:
+            return self._supervisors[lane].poll(0)
+        except SupervisorLost as error:
+            self._supervisors[lane] = Supervisor(self._share)
+            return Lost(str(error))
 
     def _pull(self, model: model_zoo.ModelRef) -> None:
         # On Linux a thread has a priority of its own, so the timed job can go first.

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import model_zoo
@@ -16,7 +17,7 @@ from farm.jobs import Job
 from farm.results import Status
 from farm.store import Run, RunState, Store
 from farm.store.database import Missing
-from farm.sweep import plan
+from farm.sweep import estimate, plan
 from farm.sweep.code import find_engine, find_engines
 from farm.sweep.display import outcome, setup, summary
 from farm.sweep.launch import drive, start_run
@@ -28,6 +29,7 @@ from reports.figures import counted
 _OF_THE_PLACE = (
     "address",
     "workers",
+    "jobs_per_gpu",
     "node_timeout",
     "scale_timeout",
     "cache",
@@ -53,6 +55,7 @@ def sweep(
     address: flags.Address = None,
     hardware: flags.Hardware = None,
     workers: flags.Workers = None,
+    jobs_per_gpu: flags.JobsPerGpu = None,
     cores: flags.Cores = None,
     scale_timeout: flags.ScaleTimeout = None,
     node_timeout: flags.NodeTimeout = None,
@@ -218,18 +221,38 @@ def _remark_on_ignored(run: Run, given: Mapping[str, Any]) -> None:
 
 def describe_jobs(config: Config, jobs: Sequence[Job], output: TextOrJson) -> None:
     models = list({job.model.name: job.model for job in jobs}.values())
-    download = model_zoo.download_size(models, plan.zoo_settings(config))
+    storage = estimate.Storage.of(models, plan.zoo_settings(config))
+    durations = estimate.Durations.of(dict(enumerate(jobs)), history_of(config))
+    at_once = estimate.jobs_at_once(config, _runs_of(config))
+    seconds = estimate.wall_seconds(durations.seconds.values(), at_once)
     if output is TextOrJson.JSON:
-        listed = [{"name": m.name, "source": m.source, "bytes": m.size} for m in models]
-        print_json({"jobs": len(jobs), "download_bytes": download, "models": listed})
+        described = {
+            "jobs": len(jobs),
+            "download_bytes": sum(storage.downloads.values()),
+            "disk_bytes": storage.disk_bytes,
+            "seconds": round(seconds, 1),
+            "jobs_at_once": at_once,
+            "jobs_with_a_duration": durations.measured,
+            "models": [{"name": m.name, "source": m.source, "bytes": m.size} for m in models],
+        }
+        print_json(described)
         return
     for model in models:
         print(f"{model_zoo.format_size(model.size):>9}  {one_line(model.name)}")
     bound = "At most " * (len(config.batch) > 1)  # A model whose batch is fixed runs once.
-    print(
-        f"{bound}{counted(len(jobs), 'job')} for {counted(len(models), 'model')}; "
-        f"{model_zoo.format_size(download)} to download"
-    )
+    print(f"{bound}{counted(len(jobs), 'job')} for {counted(len(models), 'model')}; {storage}")
+    basis = "a rough guess from the models' sizes"
+    if durations.measured:
+        basis = f"from the last durations of {counted(durations.measured, 'job')}"
+    if jobs:
+        time = estimate.spelled(seconds)
+        print(f"About {time} with {counted(at_once, 'job')} at once, downloads aside: {basis}")
+
+
+def _runs_of(config: Config) -> list[Run]:
+    with suppress(Missing), Store.open(config.db, create=False) as store:
+        return store.runs()
+    return []
 
 
 def conclude(store: Store, run: Run, output: TextOrJson) -> int:

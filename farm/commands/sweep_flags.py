@@ -53,6 +53,9 @@ Memory = Annotated[str | None, flag("SIZE", "For each job, such as 8G.")]
 Address = Annotated[str | None, flag("HOST:PORT", "A cluster's head. Default: this machine.")]
 Hardware = Annotated[str | None, flag("GLOB", "Only devices of this name.")]
 Workers = Annotated[str | None, flag("N", "At most this many jobs at once.")]
+JobsPerGpu = Annotated[
+    str | None, flag("N", "At most this many jobs take turns on a GPU. Default: 16.")
+]
 Cores = Annotated[str | None, flag("N", "For each job, to itself.")]
 ScaleTimeout = Annotated[
     str | None, flag("TIME", "How long to wait for a cluster to add a node. Default: 10m.")
@@ -75,5 +78,7 @@ CacheLimit = Annotated[str | None, flag("SIZE", "The cap on that folder.")]
 Mirror = Annotated[str | None, flag("DIR", "A copy of the zoo, in place of the hub.")]
 Offline = Annotated[bool | None, flag("", "Download nothing.", "--offline")]
 
-DryRun = Annotated[bool, flag("", "Only count jobs and downloads.", "--dry-run")]
+DryRun = Annotated[
+    bool, flag("", "Only estimate the time, the download and the disk.", "--dry-run")
+]
 ConfigFile = Annotated[Path | None, flag("FILE", "Settings. Default: farm.toml here.", "--config")]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from farm.engines.foreign import classified, device_of, in_order
@@ -22,7 +23,11 @@ class CustomEngine(Engine):
         self._toolchain = f"{name} {version}".strip()
 
     def describe(self, target: str) -> Device:
-        target = "cpu" if target == "auto" else target
+        apart = bool(getattr(self._implementation, "compiles_without_device", False))
+        device = self._device("cpu" if target == "auto" else target)
+        return replace(device, compiles_without_device=apart)
+
+    def _device(self, target: str) -> Device:
         if not hasattr(self._implementation, "device_name"):
             return device_of(target, self._toolchain)
         with classified():

@@ -26,6 +26,8 @@ class Device:
     runnable: bool = True
     toolchain: str | None = None
     driver: str | None = None
+    compiles_without_device: bool = False
+    """Whether the engine leaves the GPU alone until it has called `Request.before_device`."""
 
     @property
     def simulated(self) -> bool:
@@ -49,6 +51,8 @@ class Request:
     """The names of the model's outputs, in order."""
     options: Mapping[str, Any] = field(default_factory=dict)
     tune: bool = False
+    before_device: Callable[[], None] | None = None
+    """Where jobs share a GPU: waits until this one may load its program."""
 
 
 @dataclass

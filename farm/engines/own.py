@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import compiler
@@ -22,6 +23,7 @@ class OwnCompiler(Engine):
             runnable=info.runnable,
             toolchain=info.toolchain,
             driver=info.driver,
+            compiles_without_device=True,
         )
 
     def compile(self, request: Request) -> Compiled:
@@ -33,6 +35,8 @@ class OwnCompiler(Engine):
             skip_passes=request.skip_passes,
             on_stage=lambda stage: request.on_stage(Stage(stage)),
         )
+        if request.before_device:  # Never in `farm check`, whose base may be an older compiler.
+            options = replace(options, before_device=request.before_device)
         with _classified():
             return CompiledProgram(
                 compiler.compile(

@@ -1,16 +1,20 @@
-"""A job's share of this machine: cores and a GPU that no other job holds, and memory."""
+"""A job's share of this machine: cores that no other job holds, and memory."""
 
 import fcntl
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 _RETRY_S = 0.05
+_MEMORY_UNITS = 256
+"""The usable memory is leased in this many equal parts, each with a lock."""
 
 
 def usable_cores() -> list[int]:
@@ -68,60 +72,72 @@ def _first_sibling(core: int) -> int:
     return core
 
 
-def memory_share(jobs_at_once: int) -> int:
-    """A job's memory cap. Few jobs peak together, so each gets 16 GiB even if shares overlap."""
+def usable_memory() -> int:
+    """The bytes that all jobs together may use."""
     total = psutil.virtual_memory().total
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    usable = int(total * 0.8)
+    return int(total * 0.8)
+
+
+def memory_share(jobs_at_once: int) -> int:
+    """A job's memory cap. Few jobs peak together, so each gets 16 GiB even if shares overlap."""
+    usable = usable_memory()
     return max(usable // jobs_at_once, min(usable, 16 << 30))
+
+
+def open_lock(folder: Path, name: str) -> IO[str]:
+    """The locks are the kernel's, so a job that is killed releases them."""
+    folder /= socket.gethostname()  # A home folder may be shared between machines.
+    folder.mkdir(parents=True, exist_ok=True)
+    return (folder / name).open("a")
+
+
+def wait_for(lock: IO[str], on_wait: Callable[[], None]) -> None:
+    """Polls, because a supervisor must go on answering its owner."""
+    while not _take(lock):
+        on_wait()
+        time.sleep(_RETRY_S)
+
+
+def _take(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextmanager
 def lease(
-    folder: Path, cores: int, gpu: str | None, on_wait: Callable[[], None]
+    folder: Path, cores: int, memory_bytes: int, on_wait: Callable[[], None]
 ) -> Iterator[list[int] | None]:
-    """Waits for that many cores, and the GPU, to be free of other jobs, of any sweep.
+    """Waits until no other job, of any sweep, holds that many cores and that much memory.
 
-    Yields the cores to pin the job to, or None if the kernel should place it (see
-    `owns_its_cores`). The locks are the kernel's, so a job that is killed releases them.
+    A job that asks for more than the machine has gets all of it. Yields the cores to pin the job
+    to, or None if the kernel should place it (see `owns_its_cores`).
     """
-    folder /= socket.gethostname()  # A home folder may be shared between machines.
-    folder.mkdir(parents=True, exist_ok=True)
-    candidates = usable_cores()
-    wanted = min(cores, len(candidates))
 
-    def take(name: str, holder: ExitStack) -> bool:
-        with ExitStack() as attempt:
-            file = attempt.enter_context((folder / name).open("a"))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            holder.enter_context(attempt.pop_all())
-            return True
-
-    def wait_for(name: str, holder: ExitStack) -> None:
-        while not take(name, holder):
-            pause()
-
-    def pause() -> None:
-        on_wait()
-        time.sleep(_RETRY_S)
+    def gather(kind: str, candidates: Sequence[int], wanted: int) -> list[int]:
+        mine: list[int] = []
+        while True:
+            for number in candidates:
+                if len(mine) < wanted and number not in mine:
+                    with ExitStack() as attempt:
+                        if _take(attempt.enter_context(open_lock(folder, f"{kind}-{number}"))):
+                            held.enter_context(attempt.pop_all())
+                            mine.append(number)
+            if len(mine) == min(wanted, len(candidates)):
+                return mine
+            on_wait()
+            time.sleep(_RETRY_S)
 
     with ExitStack() as held:
-        if gpu is not None:
-            wait_for(f"gpu-{gpu}", held)
-        # One job gathers cores at a time: two could each hold half of what they need, for ever.
-        with ExitStack() as turn:
-            wait_for("turn", turn)
-            mine: list[int] = []
-            while True:
-                for core in candidates:
-                    if len(mine) < wanted and core not in mine and take(f"core-{core}", held):
-                        mine.append(core)
-                if len(mine) == wanted:
-                    break
-                pause()
+        # One job gathers at a time: two could each hold half of what they need, for ever.
+        with open_lock(folder, "turn") as turn:
+            wait_for(turn, on_wait)
+            units = math.ceil(_MEMORY_UNITS * memory_bytes / usable_memory())
+            gather("memory", range(_MEMORY_UNITS), units)
+            mine = gather("core", usable_cores(), cores)
         yield mine if owns_its_cores() else None

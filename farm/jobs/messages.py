@@ -1,6 +1,8 @@
 """What passes between a `Supervisor` and its process, beside jobs and results."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
 
 import model_zoo
 from farm.jobs.trees import Tree
@@ -17,7 +19,9 @@ class Share:
     gpu: str | None = None
     """The one GPU that jobs see, as the vendor's runtime numbers them."""
     exclusive: bool = False
-    """Whether jobs wait until no other has their cores and their GPU."""
+    """Whether jobs wait until no other has their cores. They always take turns on their GPU."""
+    locks: Path | None = None
+    """The folder in which jobs take their locks. None: one in the cache."""
     jobs_at_once: int = 1
     """How many supervisors divide the machine's memory."""
 
@@ -39,8 +43,21 @@ class Unusable:
     message: str
 
 
+class Wait(StrEnum):
+    CORES = "waiting for cores or memory"
+    GPU = "waiting for the GPU"
+
+
 @dataclass(frozen=True)
 class Progress:
-    stage: Stage
-    waiting: bool = False
-    """For cores or a GPU that another sweep holds."""
+    stage: Stage = Stage.FETCH
+    waiting: Wait | None = None
+    preparing: bool = True
+    """Whether it is still at the download or the reference, which a model's jobs share."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The supervisor of a job has died or frozen."""
+
+    why: str

@@ -12,8 +12,9 @@ import model_zoo
 from farm.engines import Device, load_engine
 from farm.jobs import machine
 from farm.jobs.endings import abrupt_end, disk_is_full, node_failure
+from farm.jobs.gpu_access import GpuAccess
 from farm.jobs.job import Duplicate, Job
-from farm.jobs.messages import Describe, Progress, Share, Unusable
+from farm.jobs.messages import Describe, Progress, Share, Unusable, Wait
 from farm.jobs.steps import Steps, failures_reported
 from farm.jobs.trees import Tree
 from farm.jobs.watch import Ending, Limits, Outcome, Report, watch
@@ -22,6 +23,10 @@ from farm.text import storable
 
 _DESCRIBE_S = 300.0
 _FETCH_S = 2 * 3600.0
+
+# A job's expected peak of memory, which it leases. If that proves too little, it runs again alone.
+_BYTES_OF_ANY_JOB = 768 << 20
+_COPIES_OF_WEIGHTS = 6
 
 
 class JobRunner:
@@ -33,13 +38,16 @@ class JobRunner:
         on_progress: Callable[[Progress], None] = lambda _: None,
         on_fork: Callable[[], None] = lambda: None,
     ) -> None:
-        self.share = share
+        self._locks = share.locks or share.zoo.cache_folder / "leases"
+        self.share = replace(share, locks=self._locks)
         self._on_progress = on_progress
         self._on_fork = on_fork
         self._cores = share.cores or len(machine.usable_cores())
         self._memory_bytes = machine.memory_share(share.jobs_at_once)
         self._devices: dict[tuple[str, str, Tree | None], Device] = {}
-        self._stage = Stage.FETCH
+        self._progress = Progress()
+        self._ran_short = False
+        """Whether a step found no memory although it had stayed under its own cap."""
 
     def describe(self, request: Describe) -> Device | Unusable:
         for tree in request.trees or [None]:
@@ -55,7 +63,7 @@ class JobRunner:
         try:
             fields = self._run_steps(self.steps(job))
         except OSError as error:
-            fields = node_failure(error) | {"stage": self._stage}
+            fields = node_failure(error) | {"stage": self._progress.stage}
         if fields is None:
             return Duplicate(**vars(job.result(hardware=device.hardware, status=Status.COMPILED)))
         return job.result(
@@ -75,16 +83,27 @@ class JobRunner:
         return Steps(job, self.share.zoo, device, self._cores)
 
     @contextmanager
-    def lease(self, job: Job) -> Iterator[Limits]:
-        """Waits for cores and a GPU that no other job holds."""
+    def lease(self, job: Job, *, all_memory: bool = False) -> Iterator[Limits]:
+        """Waits for cores that no other job holds. On a GPU, it waits for memory too."""
         limits = Limits(seconds=job.timeout_s, memory_bytes=job.memory_bytes or self._memory_bytes)
         if not self.share.exclusive:
             yield limits
             return
-        waiting = partial(self._on_progress, Progress(Stage.FETCH, waiting=True))
-        folder = self.share.zoo.cache_folder / "leases"
-        with machine.lease(folder, self._cores, self.share.gpu, waiting) as cores:
+        expected = min(_BYTES_OF_ANY_JOB + _COPIES_OF_WEIGHTS * job.model.size, limits.memory_bytes)
+        memory = machine.usable_memory() if all_memory else expected if self.share.gpu else 0
+        with machine.lease(self._locks, self._cores, memory, self._waiting(Wait.CORES)) as cores:
             yield replace(limits, cores=cores)
+
+    @contextmanager
+    def gpu(self, *, whole: bool) -> Iterator[GpuAccess | None]:
+        """Take it inside a `lease`. With `whole`, it waits until no other job uses the GPU."""
+        if self.share.gpu is None:
+            yield None
+            return
+        with GpuAccess.open(self._locks, self.share.gpu) as access:
+            if whole:
+                access.reserve(self._waiting(Wait.GPU))
+            yield access
 
     def watch(self, work: Callable[[Report], None], limits: Limits, first: Stage) -> dict[str, Any]:
         """What `work` reported, and why it ended if it did not return."""
@@ -94,11 +113,12 @@ class JobRunner:
             work(report)
 
         def tick(outcome: Outcome) -> None:
-            self._stage = Stage(outcome.fields.get("stage") or first)
-            self._on_progress(Progress(self._stage))
+            stage = Stage(outcome.fields.get("stage") or first)
+            self._tell(stage=stage, waiting=outcome.fields.get("waiting"))
 
         outcome = watch(forked, limits, tick)
         fields: dict[str, Any] = {"stage": first} | outcome.fields
+        fields.pop("waiting", None)
         if outcome.ending is not Ending.RETURNED:
             fields |= abrupt_end(outcome, limits) | {"stage": fields["stage"] or Stage.VERIFY}
         if "status" in fields and not fields["status"].ok:
@@ -107,7 +127,16 @@ class JobRunner:
                 fields |= {"status": Status.INFRA, "category": Category.DISK, "message": message}
             fields |= {"message": storable(fields["message"]), "log": storable(outcome.log) or None}
             fields.setdefault("peak_memory_bytes", outcome.peak_memory_bytes)
+            under_cap = outcome.peak_memory_bytes <= limits.memory_bytes
+            self._ran_short |= fields["status"] is Status.OOM and under_cap
         return fields
+
+    def _tell(self, **changes: Any) -> None:
+        self._progress = replace(self._progress, **changes)
+        self._on_progress(self._progress)
+
+    def _waiting(self, what: Wait) -> Callable[[], None]:
+        return partial(self._tell, waiting=what)
 
     def _device(self, engine: str, target: str, tree: Tree | None) -> Device | Unusable:
         if (key := (engine, target, tree)) in self._devices:
@@ -135,8 +164,7 @@ class JobRunner:
     def _run_steps(self, steps: Steps) -> dict[str, Any] | None:
         """None for a job that would only repeat the one at the model's first batch size."""
         job = steps.job
-        self._stage = Stage.FETCH
-        self._on_progress(Progress(Stage.FETCH))
+        self._tell(**vars(Progress()))
         unlimited = Limits(seconds=_FETCH_S, memory_bytes=self._memory_bytes)
         if not model_zoo.is_cached(job.model, steps.zoo):
             fields = self.watch(steps.fetch, unlimited, Stage.FETCH)
@@ -157,7 +185,15 @@ class JobRunner:
         return self._measure(replace(steps, job=replace(job, batch=None))) | {"series_batch": 1}
 
     def _measure(self, steps: Steps) -> dict[str, Any]:
-        with self.lease(steps.job) as limits:
+        self._ran_short = False
+        fields = self._attempt(steps, alone=False)
+        if self._ran_short and self.share.gpu is not None and self.share.jobs_at_once > 1:
+            # Other jobs may have held the memory that it lacked, on the host or on the GPU.
+            return self._attempt(steps, alone=True)
+        return fields
+
+    def _attempt(self, steps: Steps, *, alone: bool) -> dict[str, Any]:
+        with self.lease(steps.job, all_memory=alone) as limits:
             no_reference = None
             if steps.device.runnable:
                 fields = self.watch(steps.reference, _for_reference(limits), Stage.VERIFY)
@@ -167,8 +203,10 @@ class JobRunner:
                     steps = replace(steps, minimal_reference=True)
                 else:
                     no_reference = _why_no_reference(fields)
-            measure = partial(steps.measure, no_reference=no_reference)
-            return self.watch(measure, limits, Stage.FETCH)
+            self._tell(preparing=False)
+            with self.gpu(whole=alone or not steps.shares_gpu) as gpu:
+                measure = partial(replace(steps, gpu=gpu).measure, no_reference=no_reference)
+                return self.watch(measure, limits, Stage.FETCH)
 
 
 def _for_reference(limits: Limits) -> Limits:

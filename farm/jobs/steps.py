@@ -3,7 +3,7 @@
 import resource
 import statistics
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,8 @@ import model_zoo
 from farm import verdicts
 from farm.engines import Compiled, Device, Refusal, Request, load_engine
 from farm.jobs import tasks
-from farm.jobs.calls import make_calls
+from farm.jobs.calls import Calls, make_calls
+from farm.jobs.gpu_access import GpuAccess
 from farm.jobs.job import Job
 from farm.jobs.profiles import profile
 from farm.jobs.watch import Report, peak_bytes
@@ -48,6 +49,13 @@ class Steps:
     cores: int
     minimal_reference: bool = False
     """As `minimal` for `verdicts.expect`."""
+    gpu: GpuAccess | None = None
+    """Where other jobs may want the same GPU."""
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether other jobs may use the GPU while this one compiles. Tuning times kernels."""
+        return self.device.compiles_without_device and self.job.tree is None and not self.job.tune
 
     def fetch(self, report: Report) -> None:
         with failures_reported(report):
@@ -67,7 +75,7 @@ class Steps:
                 tasks.reference_classes(dataset, expectation)
 
     def measure(self, report: Report, no_reference: str | None) -> None:
-        with failures_reported(report), self.model() as model:
+        with self._until_the_end(report), failures_reported(report), self.model() as model:
             exporter = model.skeleton.producer_name or None
             report(model_sha256=model.sha256, exporter=exporter, stage=Stage.PARSE)
             compiled = self.compile(model, report)
@@ -79,7 +87,8 @@ class Steps:
                 # A model that hangs or exhausts the reference may do the same to the engine.
                 feed = model_zoo.sample_feed(model, self.job.hints)
                 report(stage=Stage.RUN)
-                compiled.run(feed)
+                with self._alone(report):
+                    compiled.run(feed)
                 report(stage=Stage.VERIFY)
                 raise verdicts.NoReference(no_reference)
 
@@ -91,6 +100,23 @@ class Steps:
         ):
             yield model
 
+    @contextmanager
+    def _alone(self, report: Report) -> Iterator[None]:
+        if self.gpu is None:
+            yield
+            return
+        self.gpu.run(report)
+        try:
+            yield
+        finally:
+            self.gpu.pause()
+
+    @contextmanager
+    def _until_the_end(self, report: Report) -> Iterator[None]:
+        yield
+        if self.gpu is not None:
+            self.gpu.end(report)
+
     def expect(self, model: model_zoo.Model) -> verdicts.Expectation:
         return expectation_of(self.job, model, self.zoo, self.cores, self.minimal_reference)
 
@@ -99,6 +125,7 @@ class Steps:
         if job.tree is not None:
             job.tree.enter(job.engine)
         engine = load_engine(job.engine)
+        loading = _Loading(self.gpu, report) if self.gpu and self.shares_gpu else None
         request = Request(
             path=path,
             target=self.device.target,
@@ -112,11 +139,15 @@ class Steps:
             outputs=model.output_names,
             options=job.engine_options,
             tune=job.tune,
+            before_device=loading.begin if loading else None,
         )
         start = perf_counter()
         compiled = engine.compile(request)
-        seconds = perf_counter() - start
-        report(compile_s=seconds if job.timed else None, **compiled.facts())
+        end = loading.finish() if loading else perf_counter()
+        facts = compiled.facts()
+        if loading is not None:
+            facts["stage_seconds"] = loading.apart(facts.get("stage_seconds", {}))
+        report(compile_s=end - start if job.timed else None, **facts)
         return compiled
 
     def _check(self, model: model_zoo.Model, compiled: Compiled, report: Report) -> None:
@@ -127,20 +158,8 @@ class Steps:
         batch = model_zoo.batch_of(model, shapes[0])
         report(batch=batch, fixed_batch=not model_zoo.open_batch_axes(model))
 
-        timed = job.timed and not self.device.simulated
-        slow_s = job.timeout_s / _AFFORDABLE_CALLS
-        calls = make_calls(compiled, expectation.cases, timed=timed, slow_s=slow_s)
-        if samples := tuple(calls.samples_ms):
-            latency_ms = round(statistics.median(samples), 9)
-            throughput = float(f"{batch * 1e3 / latency_ms:.6g}") if latency_ms else None
-            report(latency_ms=latency_ms, latency_samples_ms=samples, throughput=throughput)
-
-        report(**compiled.facts(), **_peak_memory())
-        if len(samples) > 1:
-            report(kernel_times=profile(compiled, compiled.place(expectation.cases[0].feed)))
-        if dataset := self._dataset(expectation):
-            reference = tasks.reference_classes(dataset, expectation)
-            report(**tasks.score(dataset, lambda feed: compiled.run(feed)[0], reference))
+        with self._alone(report):
+            calls = self._run(compiled, expectation, batch, report)
 
         report(stage=Stage.VERIFY)
         verdict = verdicts.judge(
@@ -150,11 +169,64 @@ class Steps:
         if job.detailed:
             report(checks=verdict.checks(expectation.cases))
 
+    def _run(
+        self, compiled: Compiled, expectation: verdicts.Expectation, batch: int, report: Report
+    ) -> Calls:
+        """All that needs the device."""
+        timed = self.job.timed and not self.device.simulated
+        slow_s = self.job.timeout_s / _AFFORDABLE_CALLS
+        calls = make_calls(compiled, expectation.cases, timed=timed, slow_s=slow_s)
+        if samples := tuple(calls.samples_ms):
+            latency_ms = round(statistics.median(samples), 9)
+            throughput = float(f"{batch * 1e3 / latency_ms:.6g}") if latency_ms else None
+            report(latency_ms=latency_ms, latency_samples_ms=samples, throughput=throughput)
+
+        facts = compiled.facts()
+        facts.pop("stage_seconds", None)  # The compile has reported them.
+        report(**facts, **_peak_memory())
+        if len(samples) > 1:
+            report(kernel_times=profile(compiled, compiled.place(expectation.cases[0].feed)))
+        if dataset := self._dataset(expectation):
+            reference = tasks.reference_classes(dataset, expectation)
+            report(**tasks.score(dataset, lambda feed: compiled.run(feed)[0], reference))
+        return calls
+
     def _dataset(self, expectation: verdicts.Expectation) -> tasks.Dataset | None:
         if self.job.dataset is None:
             return None
         batch = model_zoo.batch_of(expectation.model, expectation.shapes[0])
         return tasks.Dataset.load(Path(self.job.dataset), expectation.model, batch)
+
+
+class _Loading:
+    """The end of a compile on a shared GPU.
+
+    How long it takes depends on the other jobs, so it is no part of the compile time.
+    """
+
+    def __init__(self, gpu: GpuAccess, report: Report) -> None:
+        self._gpu, self._report = gpu, report
+        self._asked = self._began = self._ended = 0.0
+
+    def begin(self) -> None:
+        if not self._asked:
+            self._asked = perf_counter()
+            self._gpu.load(self._report)
+            self._began = perf_counter()
+
+    def finish(self) -> float:
+        """Returns when the work on the cores ended."""
+        self.begin()  # An engine may load its program only when it is first called.
+        self._ended = perf_counter()
+        self._gpu.pause()
+        return self._asked
+
+    def apart(self, stage_seconds: Mapping[str, float]) -> dict[str, float]:
+        """The compile's stages, with loading as one of its own and the wait in none."""
+        seconds = {**stage_seconds, "load": self._ended - self._began}
+        if Stage.CODEGEN in seconds:
+            seconds[Stage.CODEGEN] = max(seconds[Stage.CODEGEN] - (self._ended - self._asked), 0)
+        return seconds
 
 
 def _peak_memory() -> dict[str, int]:

@@ -11,9 +11,10 @@ from farm.engines import Device
 from farm.errors import FarmError
 from farm.jobs.job import Job
 from farm.jobs.messages import Describe, Progress, Share, Unusable
-from farm.results import Result, Stage
+from farm.results import Result
 
 _SILENCE_S = 120.0
+_LONGEST_GAP_S = 2.0
 
 
 class SupervisorLost(FarmError):
@@ -35,8 +36,8 @@ class Supervisor:
                 env=_environment(share),
                 start_new_session=True,  # Ctrl-C is for the owner to handle.
             )
-        self._progress = Progress(Stage.FETCH)
-        self._silent_s = 0.0
+        self._progress = Progress()
+        self._silent_s, self._polled_at = 0.0, time.monotonic()
         self._send(share)
 
     def __enter__(self) -> Self:
@@ -53,6 +54,10 @@ class Supervisor:
             self._process.kill()
             self._process.wait()
 
+    def fileno(self) -> int:
+        """It is readable when `poll` has news."""
+        return self._pipe.fileno()
+
     def run(self, job: Job) -> Result:
         self.submit(job)
         while not isinstance(answer := self.poll(1.0), Result):
@@ -66,13 +71,15 @@ class Supervisor:
         return answer
 
     def submit(self, request: Job | Describe) -> None:
-        self._progress = Progress(Stage.FETCH)
+        self._progress = Progress()
         self._send(request)
 
     def poll(self, seconds: float) -> Progress | Result | Device | Unusable:
         """The answer to the last request; or, if it takes longer than that, how far it has come."""
-        deadline = time.monotonic() + seconds
-        self._silent_s += seconds
+        now = time.monotonic()
+        # A long gap means that this process was idle or frozen, which says nothing of the other.
+        self._silent_s += min(now - self._polled_at, _LONGEST_GAP_S)
+        deadline, self._polled_at = now + seconds, now
         try:
             while self._pipe.poll(max(deadline - time.monotonic(), 0)):
                 self._silent_s = 0.0

@@ -20,7 +20,10 @@ from typing import Any, NoReturn
 import psutil
 
 Report = Callable[..., None]
-"""Takes keyword arguments, and hands them to the watcher at once, so that they survive a crash."""
+"""Takes keyword arguments, and hands them to the watcher at once, so that they survive a crash.
+
+While the field `waiting` is set, the time does not count towards the deadline.
+"""
 
 _TICK_S = 0.05
 _DESCENDANTS_INTERVAL_S = 0.5
@@ -130,7 +133,7 @@ class _Child:
 
             # A long gap means that the machine was suspended, which is not the job's fault.
             now = time.monotonic()
-            elapsed += min(now - last, 1.0)
+            elapsed += 0 if self.outcome.fields.get("waiting") else min(now - last, 1.0)
             last = now
             if elapsed - counted > _DESCENDANTS_INTERVAL_S:
                 counted = elapsed

@@ -1,5 +1,6 @@
 """What a sweep shows: a line for each result, a live bar on a terminal, and a summary."""
 
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -16,7 +17,8 @@ from farm.text import one_line
 from reports.figures import counted, error_figure, figure
 
 _WIDEST_NAME = 40
-_MOST_ACTIVE = 8
+_MOST_ACTIVE = 16
+_OUTLOOK_S = 300.0
 _MOST_FAILURES = 20
 _NOT_OURS = (Status.INFRA, Status.BAD_REFERENCE)
 
@@ -30,7 +32,9 @@ class Display:
         self._total = total
         self._done = total - len(jobs)
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        self._bar = Progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._outlook_at = time.monotonic()
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+        self._bar = Progress(*columns)
         self._task = self._bar.add_task("", total=total, completed=self._done)
         self._live = Live(console=self._console, transient=True, refresh_per_second=2)
 
@@ -44,6 +48,13 @@ class Display:
 
     def notice(self, message: str) -> None:
         self._console.print(Text(one_line(message)))
+
+    def outlook(self, text: str) -> None:
+        """Beside the bar. A log has no bar, and gets a line now and then."""
+        self._bar.update(self._task, description=text)
+        if not self._console.is_terminal and time.monotonic() - self._outlook_at > _OUTLOOK_S:
+            self._outlook_at = time.monotonic()
+            self.notice(f"{self._done:,} of {counted(self._total, 'job')} done; {text}")
 
     def activity(self, lines: Sequence[str]) -> None:
         shown = (Text(one_line(line), "dim", no_wrap=True) for line in lines[:_MOST_ACTIVE])

@@ -38,7 +38,8 @@ class Driver:
         self._store = store
         self._jobs = jobs
         self._display = Display(jobs.values(), run.jobs)
-        self._session = Session(config, engines, jobs, self._display, self._record)
+        history = store.latest(config.engine, None if config.target == "auto" else config.target)
+        self._session = Session(config, engines, jobs, self._display, self._record, history)
 
     def sweep(self, *, resumed: bool, on_start: Callable[[Run], None]) -> None:
         """A run is stored once a worker is up, so a sweep that cannot start leaves none."""
@@ -65,6 +66,7 @@ class Driver:
 
     def _store_run(self, device: Device) -> None:
         options: dict[str, Any] = {**self.run.options, "target": device.target}
+        options["at_once"] = self._session.at_once  # For the next sweep's estimate.
         run = dataclasses.replace(self.run, options=options, heartbeat=datetime.now(UTC))
         for name in [run.name] if run.name else _names(run.started):
             self.run = dataclasses.replace(run, name=name)

@@ -17,7 +17,8 @@ from farm.results import OWN_ENGINE, Status
 History = Mapping[tuple[str, str, str, int], tuple[Status, float]]
 """By model, precision, engine and batch, the last status and duration."""
 
-# Only to rank a model that has never run among those that have.
+# A rough guess at the duration of a job that has never run.
+_SECONDS_OF_ANY_JOB = 2.0
 _BYTES_PER_SECOND = 20e6
 
 
@@ -85,24 +86,29 @@ def make_job(
 def plan_jobs(config: Config, models: Sequence[model_zoo.ModelRef], history: History) -> list[Job]:
     """Long models first, so that none is left to run alone at the end; a model's jobs together."""
 
-    def last(job: Job) -> tuple[Status, float] | None:
-        return history.get((job.model.name, job.precision, job.engine, job.batch or 1))
-
     batches: Sequence[int | None] = sorted(config.batch) or [None]
     every = (
         replace(make_job(config, *setup, batch), first_batch=batch == batches[0])
         for setup in product(models, config.precision, config.engine)
         for batch in batches
     )
-    jobs = [job for job in every if _wanted(last(job), config.last_status)]
+    jobs = [job for job in every if _wanted(last_of(job, history), config.last_status)]
     for dataset in {job.dataset for job in jobs if job.dataset}:
         if not Path(dataset).is_file():
             raise UsageError(f"the dataset {dataset} is not a file")
     seconds: defaultdict[str, float] = defaultdict(float)
     for job in jobs:
-        _, took = last(job) or (None, 0.0)
-        seconds[job.model.name] += took or job.model.size / _BYTES_PER_SECOND
+        _, took = last_of(job, history) or (None, 0.0)
+        seconds[job.model.name] += took or guessed_seconds(job)
     return sorted(jobs, key=lambda job: -seconds[job.model.name])
+
+
+def last_of(job: Job, history: History) -> tuple[Status, float] | None:
+    return history.get((job.model.name, job.precision, job.engine, job.batch or 1))
+
+
+def guessed_seconds(job: Job) -> float:
+    return _SECONDS_OF_ANY_JOB + job.model.size / _BYTES_PER_SECOND
 
 
 def _wanted(last: tuple[Status, float] | None, statuses: Sequence[str]) -> bool:

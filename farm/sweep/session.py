@@ -11,7 +11,8 @@ from pathlib import Path
 import model_zoo
 from farm.cluster import quiet
 from farm.cluster.dispatch import Dispatcher
-from farm.cluster.pool import GPU_TARGETS, Pool, Request
+from farm.cluster.division import GPU_TARGETS
+from farm.cluster.pool import Pool, Request
 from farm.config import Config
 from farm.engines import Device
 from farm.errors import UsageError
@@ -22,10 +23,12 @@ from farm.results import Result
 from farm.sweep.child import STOP
 from farm.sweep.code import EngineCode, shipment
 from farm.sweep.display import Display
-from farm.sweep.plan import zoo_settings
+from farm.sweep.estimate import Forecast
+from farm.sweep.plan import History, zoo_settings
 from reports.figures import counted
 
 _QUEUEING_S = 30.0
+_FORECAST_S = 2.0
 
 
 class Session:
@@ -40,6 +43,7 @@ class Session:
         jobs: Mapping[int, Job],
         display: Display,
         on_result: Callable[[int, Result], None],
+        history: History,
     ) -> None:
         self._config = config
         self._engines = engines
@@ -47,11 +51,14 @@ class Session:
         self._models = list({job.model.name: job.model for job in jobs.values()}.values())
         self._stopping = threading.Event()
         zoo = zoo_settings(config)
+        self._forecast = Forecast(jobs, history, zoo)
+        self._forecast_at = time.monotonic()
+        self._on_result = on_result
         local = (model for model in self._models if model.origin is model_zoo.Origin.LOCAL)
         self._dispatcher = Dispatcher(
             jobs,
             local=[model.name for model in local if model_zoo.is_cached(model, zoo)],
-            on_result=on_result,
+            on_result=self._finish,
             on_notice=display.notice,
         )
 
@@ -72,12 +79,16 @@ class Session:
         assert device is not None
         self._display.notice(
             f"{title}: {counted(self._dispatcher.remaining, 'job')} on {device.target} "
-            f"({device.hardware}), {counted(self._pool.size, 'worker')}"
+            f"({device.hardware}), {counted(self.at_once, 'worker')}; {self._outlook()}"
         )
         while self._dispatcher.remaining:
             self._step()
             after_step()
         self._pool.close()
+
+    @property
+    def at_once(self) -> int:
+        return self._pool.size
 
     def stop_if_asked(self) -> None:
         if self._stopping.is_set():
@@ -86,13 +97,25 @@ class Session:
     def _step(self, *, feed: bool = True) -> None:
         self.stop_if_asked()
         self._pool.step(feed=feed)
+        if time.monotonic() - self._forecast_at > _FORECAST_S and feed:
+            self._forecast_at = time.monotonic()
+            self._display.outlook(self._outlook())
         self._display.activity(
             [
-                f"{site.name}: {ticket.job.model.name} {ticket.job.precision}, "
-                + ("waiting for another sweep's job" if progress.waiting else progress.stage)
-                for site, ticket, progress in self._pool.activity()
+                f"{site.name}: {each.ticket.job.model.name} {each.ticket.job.precision}, "
+                f"{each.progress.waiting or each.progress.stage}"
+                for site, each in self._pool.activity()
             ]
         )
+
+    def _finish(self, number: int, result: Result) -> None:
+        self._forecast.finish(number, result.duration_s)
+        self._on_result(number, result)
+
+    def _outlook(self) -> str:
+        now = time.monotonic()
+        running = {each.ticket.number: now - each.since for _, each in self._pool.activity()}
+        return self._forecast.describe(running, self.at_once)
 
     def _first_device(self) -> Device:
         remark_at: float | None = time.monotonic() + _QUEUEING_S
@@ -114,6 +137,7 @@ class Session:
             cores=config.cores,
             hardware=config.hardware,
             workers=config.workers,
+            jobs_per_gpu=1 if config.tune else config.jobs_per_gpu,
             node_timeout_s=config.node_timeout,
             scale_timeout_s=config.scale_timeout,
             engine_folders=[] if config.address or trees else folders,

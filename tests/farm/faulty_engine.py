@@ -65,8 +65,16 @@ def unsupported():
 
 
 def gated():
+    Path(f"{os.environ['GATE']}-reached").touch()
     while not Path(os.environ["GATE"]).exists():
         time.sleep(0.05)
+
+
+def short_of_memory():
+    """Until the gate's file exists, which its first call makes: as if another job had held it."""
+    if not (gate := Path(os.environ["GATE"])).exists():
+        gate.touch()
+        raise MemoryError("on the device")
 
 
 def dawdle():

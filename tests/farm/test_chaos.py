@@ -1,6 +1,7 @@
 """Two hundred jobs on two nodes and PostgreSQL, while everything that can go wrong does.
 
-Each node has a network namespace of its own, and the link between them is cut and restored.
+Each node has a network namespace of its own, and the link between them is cut and restored. Each
+has a fake GPU, on which two jobs take turns.
 """
 
 import os
@@ -13,20 +14,22 @@ import pytest
 from farm.store import Store
 from farm.store.database import Unavailable
 from tests.environment import need
-from tests.farm.harness import WITH_FAULTY, wait_for, write_model
+from tests.farm import gpu_engine
+from tests.farm.harness import wait_for, write_model
 from tests.farm.namespaces import can_make_namespaces, linked_hosts
 from tests.farm.postgres import PASSWORD, postgres_server
 
 JOBS = 200
 FAULTS = {
     "segfault": ("crash", "crash"),
-    "gpu_fault": ("crash", "device"),
-    "hang": ("timeout", "timeout"),
+    "segfault in load": ("crash", "crash"),
+    "gpu_fault in run": ("crash", "device"),
+    "hang in run": ("timeout", "timeout"),
     "hog": ("oom", "oom"),
     "babble": ("error", "internal"),
     "unsupported": ("error", "unsupported_operator"),
     "full_disk": ("infra", "disk"),
-    "kill_supervisor": ("infra", "node"),
+    "kill_supervisor in run": ("infra", "node"),
 }
 
 
@@ -61,8 +64,9 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
     expected = {f"m{i:03}": ("pass", None) for i in range(JOBS - len(FAULTS))} | FAULTS
     for name in expected:
         write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "dawdle")
+    farm.environment["GPU_JOURNAL"] = str(journal := farm.folder / "journal")
     (farm.folder / "farm.toml").write_text(
-        'node_timeout = 10\n[models.hang]\ntimeout = 3\n[models.hog]\nmemory = "600M"\n'
+        'node_timeout = 10\n[models."hang*"]\ntimeout = 3\n[models.hog]\nmemory = "600M"\n'
     )
 
     with postgres_server() as server, Store.open(url := server.new_database()) as store:
@@ -78,9 +82,11 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
             wait_for(lambda: stored() >= goal or driver.poll() is not None, "more results")
             assert driver.poll() is None, driver.err()
 
-        head = farm.head("--host", near.address, wrapper=near.wrapper)
-        other = farm.node("--address", head.address, wrapper=far.wrapper)
-        sweep = ("sweep", "--run", "night", "--address", head.address, *WITH_FAULTY)
+        head = farm.head("--host", near.address, "--gpus", 1, cores=2, wrapper=near.wrapper)
+        other = farm.node("--address", head.address, "--gpus", 1, cores=2, wrapper=far.wrapper)
+        sweep = ("sweep", "--run", "night", "--address", head.address, "--commit", "c0ffee")
+        sweep += ("--engine", gpu_engine.__file__, "--target", "hip", "--precision", "fp32")
+        sweep += ("--jobs-per-gpu", 2)
 
         driver = farm.start(*sweep, "models", wrapper=near.wrapper)
         go_on(driver)
@@ -137,6 +143,9 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
     assert len(rows) == JOBS
     assert {row["model"]: (row["status"], row["category"]) for row in rows} == expected
     assert any(row["attempts"] > 1 for row in rows if row["status"] == "pass")
+    overlaps = gpu_engine.overlaps(journal)
+    assert {"compile", "run"} in overlaps
+    assert not overlaps & gpu_engine.DISTURBING
     assert not any(PASSWORD in process.out() + process.err() for process in farm.started)
     head.terminate()
     farm.assert_no_process_is_left()

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from farm.cluster.dispatch import Dispatcher, Site
-from farm.cluster.pool import divide
+from farm.cluster.division import Division, divide_cores, divide_gpus, usual_jobs_per_gpu
 from farm.jobs import Job
 from farm.results import Status
 from model_zoo import ModelRef, Origin
@@ -150,19 +150,47 @@ def test_every_job_gets_one_result_whatever_happens(seed):
     assert any(site.usable for site in night.dispatcher.sites)
 
 
+def test_a_job_that_would_only_wait_for_its_models_reference_comes_last():
+    refs = [ModelRef(name=name, source=name, origin=Origin.STARTER, path=name) for name in "aab"]
+    jobs = {number: Job(model=ref) for number, ref in enumerate(refs)}
+    dispatcher = Dispatcher(jobs, on_result=pytest.fail, on_notice=pytest.fail)
+    dispatcher.sites.append(site := Site("gpu", set()))
+    assert [dispatcher.take(site, busy).number for busy in ("", "a", "ab")] == [0, 2, 1]
+
+
 @pytest.mark.parametrize(
-    ("cpus", "gpus", "cores", "workers", "expected"),
+    ("cpus", "cores", "at_once", "expected"),
     [
-        (2, None, None, None, (1, 2)),
-        (64, None, None, None, (16, 4)),
-        (2, None, None, 2, (2, 1)),
-        (2, None, 1, None, (2, 1)),
-        (2, None, 4, None, (0, 4)),
-        (0, None, None, None, (0, 1)),
-        (64, 8, None, None, (8, 8)),
-        (64, 8, 2, None, (8, 2)),
-        (64, 0, None, None, (0, 64)),
+        (2, None, None, (1, 2)),
+        (64, None, None, (16, 4)),
+        (2, None, 2, (2, 1)),
+        (2, 1, None, (2, 1)),
+        (2, 4, None, (0, 4)),
+        (0, None, None, (0, 1)),
     ],
 )
-def test_a_node_is_divided_among_jobs(cpus, gpus, cores, workers, expected):
-    assert divide(cpus, gpus, cores, workers) == expected
+def test_a_nodes_cores_are_divided_among_jobs(cpus, cores, at_once, expected):
+    assert divide_cores(cpus, cores, at_once) == Division(expected[0], 1, expected[1])
+
+
+@pytest.mark.parametrize(
+    ("engine", "cpus", "gpus", "gibibytes", "cores", "at_once", "expected"),
+    [
+        ("compiler", 16, 1, 128, None, None, (1, 16, 1)),
+        ("compiler", 64, 1, 128, None, None, (1, 16, 4)),
+        ("compiler", 64, 8, 512, None, None, (8, 8, 1)),
+        ("compiler", 64, 8, 512, 2, None, (8, 4, 2)),
+        ("compiler", 16, 1, 8, None, None, (1, 4, 4)),
+        ("compiler", 16, 1, 1, None, None, (1, 1, 16)),
+        ("compiler", 16, 1, 128, None, 1, (1, 1, 16)),
+        ("compiler", 64, 8, 512, None, 8, (8, 1, 8)),
+        ("compiler", 2, 4, 64, None, None, (2, 1, 1)),
+        ("compiler", 64, 0, 64, None, None, (0, 1, 1)),
+        ("onnxruntime", 64, 8, 512, None, None, (8, 1, 8)),
+    ],
+)
+def test_jobs_share_a_gpu_within_the_nodes_cores_and_memory(
+    engine, cpus, gpus, gibibytes, cores, at_once, expected
+):
+    per_gpu = usual_jobs_per_gpu(engine, at_once, gpus)
+    assert divide_gpus(cpus, gpus, gibibytes << 30, cores, per_gpu) == Division(*expected)

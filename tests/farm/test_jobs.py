@@ -223,12 +223,12 @@ def test_jobs_get_cores_of_their_own_and_wait_for_them(tmp_path, monkeypatch):
     waiting, got = threading.Event(), []
 
     def late_job():
-        with machine.lease(tmp_path, 3, None, waiting.set) as cores:
+        with machine.lease(tmp_path, 3, 0, waiting.set) as cores:
             got.extend(cores)
 
     late = threading.Thread(target=late_job)
-    with machine.lease(tmp_path, 2, "0", pytest.fail) as first:
-        with machine.lease(tmp_path, 1, "1", pytest.fail) as second:
+    with machine.lease(tmp_path, 2, 0, pytest.fail) as first:
+        with machine.lease(tmp_path, 1, 0, pytest.fail) as second:
             assert (first, second) == ([0, 2], [1])
         late.start()
         assert waiting.wait(60)

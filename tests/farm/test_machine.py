@@ -131,5 +131,5 @@ def test_jobs_are_pinned_only_to_cores_that_neighbours_cannot_have(
     if in_pod:
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "localhost")
     assert len(machine.usable_cores()) == usable
-    with machine.lease(tmp_path, 2, None, pytest.fail) as cores:
+    with machine.lease(tmp_path, 2, 0, pytest.fail) as cores:
         assert cores == pinned
