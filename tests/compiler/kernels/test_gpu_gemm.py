@@ -290,6 +290,14 @@ def test_the_largest_fp32_tile_that_is_offered_does_not_spill(shape):
     assert machine_code(choosing(TiledConfig, largest), net.model(net.conv(x, 256) + x), "fp32")
 
 
+@pytest.mark.slow
+def test_the_producer_has_registers_for_a_halo_at_open_sizes():
+    net = Network()
+    y = net.conv(net.input("x", ["N", 256, "H", "W"], width=256), 256)
+    choose = first(WarpSpecializedConfig, lambda c: c.step.halo and c.ping_pong and c.tile_n == 96)
+    assert machine_code(choose, net.model(net.GlobalAveragePool(y)))
+
+
 def test_gelu_in_an_fp16_model_uses_fast_math():
     net = Network()
     x = net.input("x", [4096, 768], np.float16)

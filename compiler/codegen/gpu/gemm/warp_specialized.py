@@ -20,8 +20,6 @@ _FEWEST_STAGES = 3
 _MOST_STAGES = 10
 _BOX_COLUMNS = 32
 """`PermutedLoader` gives a thread eight neighbouring columns out of this many."""
-_REGISTERS = {1: 255, 2: 240, 3: 160}
-"""What a consumer's thread may use, for each number of consumer warpgroups."""
 _MOST_UNROLLED_INSTRUCTIONS = 2400
 """A longer epilogue is a loop. Unrolled it would run a little faster, but take twice as long to
 build."""
@@ -74,6 +72,12 @@ class WarpSpecializedConfig:
     @property
     def accumulators_per_thread(self) -> int:
         return self.consumer_m * self.tile_n // _WARPGROUP
+
+    @property
+    def consumer_registers(self) -> int:
+        """What each of a consumer's threads may use."""
+        of_two = 240 if self.accumulators_per_thread > 128 else 232
+        return {1: 255, 2: of_two, 3: 160}[self.consumers]
 
     @property
     def runs_per_pass(self) -> int:
@@ -163,6 +167,8 @@ class WarpSpecializedConfig:
         threads = _WARPGROUP * self.consumers + (_WARPGROUP if self.consumers > 1 else 32)
         shared_bytes = self.stages * self.stage_bytes + _BARRIER_BYTES
         function.require(f"{self}::THREADS == {threads}")
+        if self.consumers > 1:
+            function.require(f"{self}::CONSUMER_REGISTERS == {self.consumer_registers}")
         function.require(f"sizeof({self}::SharedStorage) <= {shared_bytes}")
         launch = function.launch(
             hooks.kind,
@@ -234,7 +240,7 @@ def _with_epilogue_passes(
         if config.tile_n % pass_n == 0:
             fitted = dataclasses.replace(config, pass_n=pass_n, unroll_passes=unroll)
             is_short = fitted.runs_per_pass <= (10 if unroll else 4)
-            if is_short and _registers(fitted, problem) <= _REGISTERS[config.consumers]:
+            if is_short and _registers(fitted, problem) <= config.consumer_registers:
                 return fitted
     return None
 
