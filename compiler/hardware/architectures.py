@@ -130,6 +130,14 @@ def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
     )
 
 
+def _with_bf16(*for_fp16: Mma) -> tuple[Mma, ...]:
+    """Those instructions, and their forms for bf16, which have the same shapes and rates."""
+    return for_fp16 + tuple(
+        replace(each, instruction=each.instruction.replace("_f16", "_bf16"), operands="bfloat16")
+        for each in for_fp16
+    )
+
+
 def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
     header, shared_bytes = "arch/nvidia.h", shared_kib << 10
     return Architecture(
@@ -139,7 +147,7 @@ def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
         32,
         shared_bytes,
         multiprocessors,
-        (_MMA_SYNC,),
+        _with_bf16(_MMA_SYNC),
         has_async_copy=True,
     )
 
@@ -147,7 +155,9 @@ def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
 def _hopper(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
     common = _nvidia(name, shared_kib, multiprocessors)
     tma = TmaPipeline(2040, 142, 207, 560, 0.98, 1.5, 106)  # Fitted on an H200.
-    return replace(common, header="arch/hopper.h", matrix_instructions=(_MMA_SYNC, _WGMMA), tma=tma)
+    return replace(
+        common, header="arch/hopper.h", matrix_instructions=_with_bf16(_MMA_SYNC, _WGMMA), tma=tma
+    )
 
 
 # AMD's rates are its published peaks for one compute unit. A product is two of its FLOPs. The LDS
@@ -158,6 +168,7 @@ _AMD_FMA = Mma("v_fma_f32", MmaKind.SIMT, None, 1, 64, 128)
 def _cdna(name: str, generation: int, compute_units: int) -> Architecture:
     """CDNA 4's doubled fp16 peak needs its own instruction, which the kernels do not use."""
     f16_products = 1024 if generation >= 3 else 512
+    mfma = Mma("v_mfma_f32_16x16x16_f16", MmaKind.WARP, "float16", 32, f16_products, 128)
     return Architecture(
         name,
         Vendor.AMD,
@@ -166,7 +177,7 @@ def _cdna(name: str, generation: int, compute_units: int) -> Architecture:
         shared_bytes=(160 if generation >= 4 else 64) << 10,
         multiprocessors=compute_units,
         matrix_instructions=(
-            Mma("v_mfma_f32_16x16x16_f16", MmaKind.WARP, "float16", 32, f16_products, 128),
+            *(_with_bf16(mfma) if generation >= 2 else [mfma]),
             Mma("v_mfma_f32_16x16x4_f32", MmaKind.WARP, "float32", 16, 128, 128),
         ),
         fma=_AMD_FMA,
@@ -187,7 +198,7 @@ def _rdna(name: str, generation: int, compute_units: int) -> Architecture:
         warp_size=32,
         shared_bytes=64 << 10,
         multiprocessors=compute_units,
-        matrix_instructions=tuple(wmma),
+        matrix_instructions=_with_bf16(*wmma),
         fma=_AMD_FMA,
         resident_threads=1024,
         load_bytes_per_cycle=64,

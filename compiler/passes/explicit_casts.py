@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Node, Primitive, Value
-from compiler.ir.types import BF16, F16, F32, F64
+from compiler.ir.types import F16, F32, F64, SHORT_FLOATS
 from compiler.passes.attention.matching import is_softmax
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
 
@@ -20,7 +20,7 @@ def obey_explicit_casts(graph: Graph, context: PassContext) -> Graph:
         return graph
     # A model with 16-bit contractions has been converted, so what it leaves in fp32 is meant to be.
     is_converted = any(
-        isinstance(node.op, p.Contraction) and node.inputs[0].dtype in (F16, BF16)
+        isinstance(node.op, p.Contraction) and node.inputs[0].dtype in SHORT_FLOATS
         for node in graph.walk()
     )
     upcast = {value for value in graph.params if is_converted and value.dtype == F32}
@@ -52,7 +52,7 @@ def _follow_upcasts(graph: Graph, upcast: set[Value]) -> None:
 
 def _is_explicit_upcast(node: Node) -> bool:
     is_requested = node.origin is not None and node.origin.is_cast
-    return is_requested and isinstance(node.op, p.Cast) and node.inputs[0].dtype in (F16, BF16)
+    return is_requested and isinstance(node.op, p.Cast) and node.inputs[0].dtype in SHORT_FLOATS
 
 
 def _multiplies_fp16(node: Node) -> bool:

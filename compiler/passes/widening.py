@@ -13,11 +13,10 @@ from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.precision import FP16
 from compiler.ir.primitives import Op
-from compiler.ir.types import BF16, F16, F32
+from compiler.ir.types import F16, F32, SHORT_FLOATS
 from compiler.passes.range_analysis import RangeAnalysis
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
-_SHORT = (F16, BF16)
 _ARITHMETIC = (p.Elementwise, p.Reduce, p.WindowReduce, p.Cumulative)
 _MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take)
 
@@ -29,7 +28,7 @@ def widen_short_floats(graph: Graph, context: PassContext) -> Graph:
     No precondition: it only removes roundings, and never one that the model asks for with a Cast. A
     result that would have overflowed in the model's type may therefore be finite.
     """
-    if not any(value.dtype in _SHORT for node in graph.walk() for value in node.inputs):
+    if not any(value.dtype in SHORT_FLOATS for node in graph.walk() for value in node.inputs):
         return graph
     return rewrite(graph, _Widener(graph, context).rule)
 
@@ -50,9 +49,9 @@ class _Widener:
         if isinstance(op, p.Cast):
             (result,) = operands
             is_requested = b.origin is not None and b.origin.is_cast
-            if is_requested or old.dtype not in _SHORT or result.dtype != F32:
+            if is_requested or old.dtype not in SHORT_FLOATS or result.dtype != F32:
                 return b.cast(result, old.dtype) if has_carried else None
-        elif not any(x.dtype in _SHORT for x in inputs):
+        elif not any(x.dtype in SHORT_FLOATS for x in inputs):
             return None
         elif isinstance(op, _MOVES):
             # A move rounds nothing, so it is made in both types. The unused one is dead code.
@@ -72,8 +71,8 @@ class _Widener:
         return b.cast(result, old.dtype)
 
     def _is_to_carry(self, b: Rewriter, value: Value) -> bool:
-        if value.dtype not in _SHORT or value.dtype in self._context.precision.widened:
-            return value.dtype in _SHORT
+        if value.dtype not in SHORT_FLOATS or value.dtype in self._context.precision.widened:
+            return value.dtype in SHORT_FLOATS
         return self._analysis.needs_fp32(value) or _is_unscaled_product(b, value)
 
     def _contraction(
@@ -104,7 +103,7 @@ class _Widener:
 
 
 def _in_fp32(b: Rewriter, values: Sequence[Value]) -> list[Value]:
-    return [b.cast(x, F32) if x.dtype in _SHORT else x for x in values]
+    return [b.cast(x, F32) if x.dtype in SHORT_FLOATS else x for x in values]
 
 
 def _is_unscaled_product(b: Rewriter, value: Value) -> bool:

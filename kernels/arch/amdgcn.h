@@ -112,6 +112,9 @@ template <class T, int N> using Native = T __attribute__((ext_vector_type(N)));
 template <int N> DEVICE Native<_Float16, 2 * N> native(Words<N> halves) {
   return __builtin_bit_cast(Native<_Float16, 2 * N>, halves);
 }
+template <int N> DEVICE Native<i16, 2 * N> native_bf16(Words<N> halves) {
+  return __builtin_bit_cast(Native<i16, 2 * N>, halves);
+}
 template <int N> DEVICE Native<float, N> native(Floats<N> floats) {
   return __builtin_bit_cast(Native<float, N>, floats);
 }
@@ -140,8 +143,13 @@ DEVICE Words<4> buffer_load_b128(const void* buffer, u32 size, u32 offset) {
 }
 
 #if defined(__GFX9__)
-DEVICE Floats<4> mfma_f32_16x16x16_f16(Words<2> a, Words<2> b, Floats<4> c) {
-  auto d = __builtin_amdgcn_mfma_f32_16x16x16f16(native(a), native(b), native(c), 0, 0, 0);
+// CDNA 1 has no form of it for bf16.
+template <class T> DEVICE Floats<4> mfma_f32_16x16x16(Words<2> a, Words<2> b, Floats<4> c) {
+  auto d = native(c);
+  if constexpr (IS_BF16<T>)
+    d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(native_bf16(a), native_bf16(b), d, 0, 0, 0);
+  else
+    d = __builtin_amdgcn_mfma_f32_16x16x16f16(native(a), native(b), d, 0, 0, 0);
   return __builtin_bit_cast(Floats<4>, d);
 }
 
@@ -150,13 +158,21 @@ DEVICE Floats<4> mfma_f32_16x16x4_f32(float a, float b, Floats<4> c) {
   return __builtin_bit_cast(Floats<4>, d);
 }
 #elif defined(__GFX11__)
-DEVICE Floats<8> wmma_f32_16x16x16_f16_gfx11(Words<8> a, Words<8> b, Floats<8> c) {
-  auto d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(native(a), native(b), native(c));
+template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx11(Words<8> a, Words<8> b, Floats<8> c) {
+  auto d = native(c);
+  if constexpr (IS_BF16<T>)
+    d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(native_bf16(a), native_bf16(b), d);
+  else
+    d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(native(a), native(b), d);
   return __builtin_bit_cast(Floats<8>, d);
 }
 #elif defined(__GFX12__)
-DEVICE Floats<8> wmma_f32_16x16x16_f16_gfx12(Words<4> a, Words<4> b, Floats<8> c) {
-  auto d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(native(a), native(b), native(c));
+template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx12(Words<4> a, Words<4> b, Floats<8> c) {
+  auto d = native(c);
+  if constexpr (IS_BF16<T>)
+    d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(native_bf16(a), native_bf16(b), d);
+  else
+    d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(native(a), native(b), d);
   return __builtin_bit_cast(Floats<8>, d);
 }
 #endif

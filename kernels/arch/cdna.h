@@ -26,24 +26,26 @@ template <class Operand, int K_ = 16> struct Mfma {
 
 } // namespace isa
 
-template <> struct MatrixCore<half> : isa::Mfma<isa::Words<2>> {
+template <class T> struct MatrixCore : isa::Mfma<isa::Words<2>> {
   template <class At> static DEVICE B load_b_transposed(At at, int lane) {
     return isa::load_column<2>(at, (lane >> 4) * 4, lane & 15);
   }
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
-    c = isa::mfma_f32_16x16x16_f16(a, b, c);
+    c = isa::mfma_f32_16x16x16<T>(a, b, c);
   }
 };
 
 // Two instructions along K, so that a lane reads its eight halves at once. That permutes k alike in
 // A and B, which leaves the product as it is.
-template <> struct GemmAtom<half> : isa::Mfma<isa::Words<4>, 32> {
+template <class T> struct DeepAtom : isa::Mfma<isa::Words<4>, 32> {
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
-    c = isa::mfma_f32_16x16x16_f16({{a.v[0], a.v[1]}}, {{b.v[0], b.v[1]}}, c);
-    c = isa::mfma_f32_16x16x16_f16({{a.v[2], a.v[3]}}, {{b.v[2], b.v[3]}}, c);
+    c = isa::mfma_f32_16x16x16<T>({{a.v[0], a.v[1]}}, {{b.v[0], b.v[1]}}, c);
+    c = isa::mfma_f32_16x16x16<T>({{a.v[2], a.v[3]}}, {{b.v[2], b.v[3]}}, c);
   }
 };
+template <> struct GemmAtom<half> : DeepAtom<half> {};
+template <> struct GemmAtom<bf16> : DeepAtom<bf16> {};
 
 // The instruction takes one k from each quarter, so step i sums over k = i, i + 4, i + 8, i + 12.
 template <> struct MatrixCore<float> : isa::Mfma<isa::Floats<4>> {

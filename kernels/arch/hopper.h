@@ -17,8 +17,8 @@ DEVICE void group_begin() { isa::wgmma_fence(); }
 DEVICE void group_commit() { isa::wgmma_commit_group(); }
 template <int Pending> DEVICE void group_wait() { isa::wgmma_wait_group<Pending>(); }
 
-// Four neighbouring waves do 64 x N x 16, with halves in and floats out.
-template <int N> struct GroupCore {
+// Four neighbouring waves do 64 x N x 16, with 16-bit floats in and floats out.
+template <class T, int N> struct GroupCore {
   static constexpr int COUNT = N / 2;
   struct C {
     float v[COUNT];
@@ -29,7 +29,7 @@ template <int N> struct GroupCore {
   // only on the address, so the first row may be any row of a tile.
   template <int A_ROW_BYTES = 128>
   static DEVICE void multiply_add(C& c, const char* a, const char* b) {
-    isa::wgmma_m64k16(c.v, describe<A_ROW_BYTES>(a), describe<128>(b));
+    isa::wgmma_m64k16<T>(c.v, describe<A_ROW_BYTES>(a), describe<128>(b));
   }
 
   // Keeps the compiler from moving a use of the sums across a begin or a wait.

@@ -26,7 +26,7 @@ DEVICE void store_chunk(void* shared, isa::Words<4> chunk) {
 }
 
 // Two m16n8k16 instructions side by side.
-template <> struct MatrixCore<half> {
+template <class T> struct MatrixCore {
   static constexpr int K = 16;
   static constexpr int COUNT = 8;
   using A = isa::Words<4>;
@@ -46,8 +46,8 @@ template <> struct MatrixCore<half> {
   }
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
-    auto left = isa::mma_m16n8k16(a, {{b.v[0], b.v[1]}}, {{c.v[0], c.v[1], c.v[2], c.v[3]}});
-    auto right = isa::mma_m16n8k16(a, {{b.v[2], b.v[3]}}, {{c.v[4], c.v[5], c.v[6], c.v[7]}});
+    auto left = isa::mma_m16n8k16<T>(a, {{b.v[0], b.v[1]}}, {{c.v[0], c.v[1], c.v[2], c.v[3]}});
+    auto right = isa::mma_m16n8k16<T>(a, {{b.v[2], b.v[3]}}, {{c.v[4], c.v[5], c.v[6], c.v[7]}});
     c = {{left.v[0], left.v[1], left.v[2], left.v[3], //
           right.v[0], right.v[1], right.v[2], right.v[3]}};
   }

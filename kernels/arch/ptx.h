@@ -104,11 +104,18 @@ DEVICE Words<4> ldmatrix_x4_trans(const void* row) {
   return d;
 }
 
-DEVICE Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<4> c) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(c.v[0]), "+f"(c.v[1]), "+f"(c.v[2]), "+f"(c.v[3])
-               : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "r"(b.v[0]), "r"(b.v[1]));
+// A matrix instruction on operands of the type T. Their PTX types go between `name` and the rest.
+#define FARM_MATRIX_ASM(T, name, ...)            \
+  if constexpr (IS_BF16<T>)                      \
+    asm volatile(name ".bf16.bf16" __VA_ARGS__); \
+  else                                           \
+    asm volatile(name ".f16.f16" __VA_ARGS__)
+
+template <class T> DEVICE Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<4> c) {
+  FARM_MATRIX_ASM(T, "mma.sync.aligned.m16n8k16.row.col.f32",
+                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                  : "+f"(c.v[0]), "+f"(c.v[1]), "+f"(c.v[2]), "+f"(c.v[3])
+                  : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "r"(b.v[0]), "r"(b.v[1]));
   return c;
 }
 

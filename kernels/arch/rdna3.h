@@ -6,7 +6,7 @@ constexpr int WAVE = 32;
 #include "arch/amd.h"
 
 // Both halves of the wave hold each operand whole. One gets the result's even rows, one the odd.
-template <> struct MatrixCore<half> {
+template <class T> struct MatrixCore {
   static constexpr int K = 16;
   static constexpr int COUNT = 8;
   using A = isa::Words<8>;
@@ -24,7 +24,7 @@ template <> struct MatrixCore<half> {
   }
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
-    c = isa::wmma_f32_16x16x16_f16_gfx11(a, b, c);
+    c = isa::wmma_f32_16x16x16_gfx11<T>(a, b, c);
   }
 
   static DEVICE int row(int lane, int i) { return 2 * i + (lane >> 4); }

@@ -2,13 +2,17 @@
 // not find by itself. The portable forms serve the other vendor and the simulator.
 #pragma once
 
-// Rounds two floats to fp16 and puts them in one register, the first in its low half.
-DEVICE u32 pack_halves(float low, float high) {
+// Rounds two floats to the 16-bit type T and puts them in one register, the first in its low half.
+template <class T> DEVICE u32 pack_halves(float low, float high) {
 #if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
   u32 word;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if constexpr (IS_BF16<T>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #else
+  if constexpr (IS_BF16<T>) return round_to_bf16(low) | round_to_bf16(high) << 16;
   return u32{float_to_half(low).bits} | u32{float_to_half(high).bits} << 16;
 #endif
 }

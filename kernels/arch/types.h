@@ -19,6 +19,10 @@ struct bf16 {
   u16 bits;
 };
 
+// A matrix instruction has a form for each of the two, with the same layout of its operands.
+template <class T> constexpr bool IS_BF16 = false;
+template <> inline constexpr bool IS_BF16<bf16> = true;
+
 // Single instructions, and what the headers build on them. Kernels use only the global names.
 namespace isa {
 

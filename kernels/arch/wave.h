@@ -25,7 +25,8 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
   return isa::move_words(value, [=](u32 word) { return isa::shuffle_xor_word(word, mask); });
 }
 
-// One wave's 16 x 16 x K product. An architecture defines it for the types that it can multiply.
+// One wave's 16 x 16 x K product. An architecture with matrix cores defines it for `half` and
+// `bf16`, and specialises it for any other type that they multiply.
 template <class T> struct MatrixCore;
 
 // The atom of a GEMM. An architecture defines a deeper one where that makes its loads 16 bytes wide.

@@ -38,10 +38,10 @@ DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 
 // The descriptors count as outputs only so that they come first, and have the same numbers always.
 #define FARM_WGMMA(N, list, ...) \
-  DEVICE void wgmma_m64k16(float (&d)[N / 2], u64 a, u64 b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 " \
-                 "{" list "}, %0, %1, 1, 1, 1, 0, 0;" \
-                 : "+l"(a), "+l"(b), __VA_ARGS__ : : "memory"); \
+  template <class T> DEVICE void wgmma_m64k16(float (&d)[N / 2], u64 a, u64 b) { \
+    FARM_MATRIX_ASM(T, "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32", \
+                    " {" list "}, %0, %1, 1, 1, 1, 0, 0;" \
+                    : "+l"(a), "+l"(b), __VA_ARGS__ : : "memory"); \
   }
 FARM_WGMMA(32, FARM_LIST_1, FARM_16(0))
 FARM_WGMMA(64, FARM_LIST_2, FARM_32(0))

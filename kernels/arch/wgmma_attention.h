@@ -22,16 +22,16 @@ namespace isa {
 // wgmma_overwrite sets d = a * b, whatever d held, from K-major tiles in shared memory.
 // wgmma_transposed_b adds a * b to d, with A in registers and an N-major B in shared memory.
 #define FARM_ATTENTION_WGMMA(N, list, i0, i1, i2, i3, i4, ...) \
-  DEVICE void wgmma_overwrite(float (&d)[N / 2], u64 a, u64 b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" list "}, " \
-                 "%" #i0 ", %" #i1 ", 0, 1, 1, 0, 0;" \
-                 : __VA_ARGS__ : "l"(a), "l"(b) : "memory"); \
+  template <class T> DEVICE void wgmma_overwrite(float (&d)[N / 2], u64 a, u64 b) { \
+    FARM_MATRIX_ASM(T, "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32", " {" list "}, " \
+                    "%" #i0 ", %" #i1 ", 0, 1, 1, 0, 0;" \
+                    : __VA_ARGS__ : "l"(a), "l"(b) : "memory"); \
   } \
-  DEVICE void wgmma_transposed_b(float (&d)[N / 2], const Words<4>& a, u64 b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" list "}, " \
-                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 1;" \
-                 : __VA_ARGS__ \
-                 : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "l"(b) : "memory"); \
+  template <class T> DEVICE void wgmma_transposed_b(float (&d)[N / 2], const Words<4>& a, u64 b) { \
+    FARM_MATRIX_ASM(T, "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32", " {" list "}, " \
+                    "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 1;" \
+                    : __VA_ARGS__ \
+                    : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "l"(b) : "memory"); \
   }
 FARM_ATTENTION_WGMMA(32, FARM_D_16, 16, 17, 18, 19, 20, FARM_16(0))
 FARM_ATTENTION_WGMMA(64, FARM_D_32, 32, 33, 34, 35, 36, FARM_32(0))

@@ -29,18 +29,23 @@ inline Words<4> buffer_load_b128(const void* buffer, u32 size, u32 offset) {
   return *reinterpret_cast<const Words<4>*>(static_cast<const char*>(buffer) + offset);
 }
 
+#if defined(__GFX9__)
+template <class T> Floats<4> mfma_f32_16x16x16(Words<2> a, Words<2> b, Floats<4> c) {
 #if defined(__gfx90a__)
-inline Floats<4> mfma_f32_16x16x16_f16(Words<2> a, Words<2> b, Floats<4> c) {
-  return sim::mfma_f32_16x16x16_f16_cdna2(a, b, c);
+  return sim::mfma_f32_16x16x16_cdna2(IS_BF16<T>, a, b, c);
+#else
+  return sim::mfma_f32_16x16x16(IS_BF16<T>, a, b, c);
+#endif
 }
 using sim::mfma_f32_16x16x4_f32;
-#elif defined(__GFX9__)
-using sim::mfma_f32_16x16x16_f16;
-using sim::mfma_f32_16x16x4_f32;
 #elif defined(__GFX11__)
-using sim::wmma_f32_16x16x16_f16_gfx11;
+template <class T> Floats<8> wmma_f32_16x16x16_gfx11(Words<8> a, Words<8> b, Floats<8> c) {
+  return sim::wmma_f32_16x16x16_gfx11(IS_BF16<T>, a, b, c);
+}
 #elif defined(__GFX12__)
-using sim::wmma_f32_16x16x16_f16_gfx12;
+template <class T> Floats<8> wmma_f32_16x16x16_gfx12(Words<4> a, Words<4> b, Floats<8> c) {
+  return sim::wmma_f32_16x16x16_gfx12(IS_BF16<T>, a, b, c);
+}
 #endif
 
 } // namespace isa

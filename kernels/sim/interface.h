@@ -53,17 +53,17 @@ u64 ballot(bool vote);
 u32 read_lane(u32 word, int lane);
 isa::Words<4> ldmatrix_x4(const void* row);
 isa::Words<4> ldmatrix_x4_trans(const void* row);
-isa::Floats<4> mma_m16n8k16(isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c);
-isa::Floats<4> mfma_f32_16x16x16_f16(isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
-isa::Floats<4> mfma_f32_16x16x16_f16_cdna2(isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mma_m16n8k16(bool is_bf16, isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mfma_f32_16x16x16(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
 isa::Floats<4> mfma_f32_16x16x4_f32(float a, float b, isa::Floats<4> c);
-isa::Floats<8> wmma_f32_16x16x16_f16_gfx11(isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c);
-isa::Floats<8> wmma_f32_16x16x16_f16_gfx12(isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c);
+isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c);
+isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c);
 
 void wgmma_fence();
-void wgmma_m64k16(int n, float* sums, u64 a, u64 b);
-void wgmma_overwrite(int n, float* sums, u64 a, u64 b);
-void wgmma_transposed_b(int n, float* sums, const isa::Words<4>* a, u64 b);
+void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b);
+void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b);
+void wgmma_transposed_b(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b);
 void wgmma_commit_group();
 void wgmma_wait_group(int pending);
 

@@ -9,7 +9,10 @@ using sim::cp_async_16;
 using sim::cp_async_commit_group;
 using sim::ldmatrix_x4;
 using sim::ldmatrix_x4_trans;
-using sim::mma_m16n8k16;
+
+template <class T> Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<4> c) {
+  return sim::mma_m16n8k16(IS_BF16<T>, a, b, c);
+}
 
 template <int Pending> void cp_async_wait_group() { sim::cp_async_wait_group(Pending); }
 

@@ -13,8 +13,8 @@ inline void pin(float&) {}
 
 template <int Pending> void wgmma_wait_group() { sim::wgmma_wait_group(Pending); }
 
-template <int Count> void wgmma_m64k16(float (&d)[Count], u64 a, u64 b) {
-  sim::wgmma_m64k16(2 * Count, d, a, b);
+template <class T, int Count> void wgmma_m64k16(float (&d)[Count], u64 a, u64 b) {
+  sim::wgmma_m64k16(IS_BF16<T>, 2 * Count, d, a, b);
 }
 
 } // namespace isa

@@ -64,8 +64,8 @@ def _obstacle(match: Match, context: PassContext, architecture: Architecture) ->
     """Why the attention is better left as two GEMMs, if it is."""
     dtype = F32 if match.needs_fp32 else context.precision.dtype
     has_matrix_cores = architecture.mma_for(dtype.name)[0].kind is not MmaKind.SIMT
-    if dtype != F16 and has_matrix_cores:
-        return f"this card's matrix instructions for {dtype.name} make two GEMMs quicker"
+    if dtype == F32 and has_matrix_cores:
+        return "this card's fp32 matrix instructions make two GEMMs quicker"
     largest = _LARGEST_HEAD if has_matrix_cores else _LARGEST_HEAD_WITHOUT_MATRIX_CORES
     for size in match.head_sizes:
         if not isinstance(size, int):

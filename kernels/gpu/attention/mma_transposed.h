@@ -24,7 +24,8 @@ DEVICE void pipeline_reads(Load load, Multiply multiply) {
 
 template <class Config>
 struct TransposedMma : SynchronousMma {
-  typedef MatrixCore<half> Atom;
+  typedef typename Config::ValueTile::Element Element;
+  typedef MatrixCore<Element> Atom;
   typedef typename Atom::A Fragment;
   // Of a block of 16 x 16, a lane has COUNT accumulators and DEPTH elements of each operand. On
   // RDNA 3 both halves of a warp hold the whole operand.
@@ -93,7 +94,7 @@ struct TransposedMma : SynchronousMma {
       UNROLL for (int j = 0; j < KEY_BLOCKS; j++)
         UNROLL for (int i = 0; i < COUNT / 2; i++) {
           float low = weight(r, j * COUNT + 2 * i), high = weight(r, j * COUNT + 2 * i + 1);
-          u32 own = pack_halves(low, high);
+          u32 own = pack_halves<Element>(low, high);
           if constexpr (IS_DUPLICATED) {
             u32 other = shuffle_xor(own, 16);
             weights[r][j].v[i] = lane_index() < 16 ? own : other;
@@ -110,7 +111,7 @@ struct TransposedMma : SynchronousMma {
       auto panel = v.from_row(i / V_READS * 16).panel(channel / 64);
       ValueRows rows;
       UNROLL for (int k = 0; k < DEPTH; k++) {
-        half* from = panel.at(lane_group() * DEPTH, channel % 64 + row_of_a() * V_RUN, k);
+        Element* from = panel.at(lane_group() * DEPTH, channel % 64 + row_of_a() * V_RUN, k);
         rows.of_key[k] = load_pack<V_RUN / 2>(reinterpret_cast<u32*>(from));
       }
       return rows;
@@ -151,7 +152,7 @@ private:
     int channel = read * READ_CHANNELS;
     Read result;
     UNROLL for (int word = 0; word < STEPS_PER_READ * WORDS; word += 4) {
-      half* from = tile.panel(channel / 64).at(row, channel % 64 + lane_group() * 8 + word * 2);
+      Element* from = tile.panel(channel / 64).at(row, channel % 64 + lane_group() * 8 + word * 2);
       auto chunk = load_pack<4>(reinterpret_cast<u32*>(from));
       UNROLL for (int i = 0; i < 4; i++)
         result.steps[(word + i) / WORDS].v[(word + i) % WORDS] = chunk.v[i];

@@ -7,7 +7,8 @@ namespace attention {
 
 template <class Config>
 struct WarpMma : SynchronousMma, NvidiaLayout {
-  typedef MatrixCore<half> Atom;
+  typedef typename Config::ValueTile::Element Element;
+  typedef MatrixCore<Element> Atom;
   static constexpr int STRIPS = Config::GROUP_M / 16, KEY_BLOCKS = Config::TILE_N / 16;
   static constexpr int QK_STEPS = (Config::QK_SIZE + 15) / 16;
   static constexpr int V_BLOCKS = (Config::V_SIZE + 15) / 16;
@@ -41,7 +42,7 @@ struct WarpMma : SynchronousMma, NvidiaLayout {
   }
 
   template <class Weight> DEVICE void set_weights(Weight weight) {
-    UNROLL for (int i = 0; i < STRIPS; i++) pack_strip(weights[i], 2 * i, weight);
+    UNROLL for (int i = 0; i < STRIPS; i++) pack_strip<Element>(weights[i], 2 * i, weight);
   }
 
   DEVICE void multiply_values(typename Config::ValueTile v) {

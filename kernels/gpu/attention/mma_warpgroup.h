@@ -16,6 +16,7 @@ struct WarpgroupMma : NvidiaLayout {
   static_assert(Config::GROUP_M == 64, "a warpgroup multiplies 64 rows");
   // Keeping it in registers is no faster, and the assembler of CUDA 13.0 may overwrite it there.
   static_assert(!Config::Q_IN_REGISTERS, "wgmma reads Q from shared memory");
+  typedef typename Config::ValueTile::Element Element;
   static constexpr int THREADS = 4 * WAVE;
   static constexpr bool IS_ASYNCHRONOUS = true;
   static constexpr int QK_STEPS = (Config::QK_SIZE + 15) / 16, KEY_BLOCKS = Config::TILE_N / 16;
@@ -41,21 +42,21 @@ struct WarpgroupMma : NvidiaLayout {
       u64 queries = describe(q, step / 4 * q.PANEL_BYTES + step % 4 * 32);
       u64 keys = describe(k, step / 4 * k.PANEL_BYTES + step % 4 * 32);
       if (step == 0)
-        isa::wgmma_overwrite(scores, queries, keys);
+        isa::wgmma_overwrite<Element>(scores, queries, keys);
       else
-        isa::wgmma_m64k16(scores, queries, keys);
+        isa::wgmma_m64k16<Element>(scores, queries, keys);
     }
     isa::wgmma_commit_group();
   }
 
-  template <class Weight> DEVICE void set_weights(Weight weight) { pack_strip(weights, 0, weight); }
+  template <class Weight> DEVICE void set_weights(Weight weight) { pack_strip<Element>(weights, 0, weight); }
 
   // V's rows are keys, which is this product's K, so the instruction reads the tile transposed.
   DEVICE void multiply_values(typename Config::ValueTile v) {
     pin(outputs);
     isa::wgmma_fence();
     UNROLL for (int step = 0; step < KEY_BLOCKS; step++)
-      isa::wgmma_transposed_b(outputs, weights[step], describe(v, step * 16 * 128));
+      isa::wgmma_transposed_b<Element>(outputs, weights[step], describe(v, step * 16 * 128));
     isa::wgmma_commit_group();
   }
 

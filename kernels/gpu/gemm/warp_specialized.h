@@ -87,7 +87,7 @@ DEVICE void produce(typename Config::SharedStorage& shared, A a, B b, ProblemSha
   shared.pipeline.producer_tail(write);
 }
 
-template <class Config, int LANES, class Hook>
+template <class T, class Config, int LANES, class Hook>
 DEVICE void consume(typename Config::SharedStorage& shared, int consumer, ProblemShape shape,
                     Hook hook) {
   typedef typename Config::Step Step;
@@ -101,7 +101,7 @@ DEVICE void consume(typename Config::SharedStorage& shared, int consumer, Proble
 
   u32 index = scheduler.first() + turn * scheduler.stride();
   ROLLED for (int round = 0; index < scheduler.count; round++, index += TURNS * scheduler.stride()) {
-    WarpgroupMma<half, Config::CONSUMER_M, Config::TILE_N> mma;
+    WarpgroupMma<T, Config::CONSUMER_M, Config::TILE_N> mma;
     if (Config::PING_PONG) shared.order.wait(consumer, round);
     // One K tile's MMAs stay in flight, so a stage is released one step after its last MMA.
     auto previous = read;
@@ -132,8 +132,8 @@ DEVICE void consume(typename Config::SharedStorage& shared, int consumer, Proble
 
 // The block is the consumer warpgroups and then the producer warp, or with REALLOCATES its whole
 // warpgroup.
-// K must not be zero.
-template <class Config, int LANES, class A, class B, class Hook>
+// The operands have the type T, and K must not be zero.
+template <class T, class Config, int LANES, class A, class B, class Hook>
 DEVICE void warp_specialized_gemm(A a, B b, ProblemShape shape, Hook hook) {
   auto& shared = *reinterpret_cast<typename Config::SharedStorage*>(shared_memory());
   // The shuffle tells the compiler that the lanes agree, so it can use uniform registers.
@@ -154,6 +154,6 @@ DEVICE void warp_specialized_gemm(A a, B b, ProblemShape shape, Hook hook) {
     if (warp == 4 * Config::CONSUMERS) produce<Config>(shared, a, b, shape);
   } else {
     if constexpr (Config::REALLOCATES) isa::setmaxnreg_increase<Config::CONSUMER_REGISTERS>();
-    consume<Config, LANES>(shared, warp / 4, shape, hook);
+    consume<T, Config, LANES>(shared, warp / 4, shape, hook);
   }
 }

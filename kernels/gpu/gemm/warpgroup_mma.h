@@ -5,7 +5,7 @@
 #include "gpu/gemm/mma.h"
 
 template <class T, int M, int N> struct WarpgroupMma {
-  typedef GroupCore<N> Atom;
+  typedef GroupCore<T, N> Atom;
   static constexpr int THREADS = 4 * WAVE, ATOMS_M = M / 64;
   static constexpr bool ASYNCHRONOUS = true;
   typename Atom::C accumulators[ATOMS_M] = {};

@@ -24,6 +24,10 @@ static const struct HalfTable {
 
 float half_to_float(u16 bits) { return HALVES.values[bits]; }
 
+static float decode_operand(u16 bits, bool is_bf16) {
+  return is_bf16 ? __builtin_bit_cast(float, u32{bits} << 16) : HALVES.values[bits];
+}
+
 u16 float_to_half(float value) {
   u32 bits = __builtin_bit_cast(u32, value);
   u16 sign = bits >> 16 & 0x8000;

@@ -119,16 +119,17 @@ struct WmmaRdna4 {
   static constexpr Place d(int i, int j) { return {16 * (i / 8) + j, i % 8}; }
 };
 
-static float element(float operand, int) { return operand; }
+static float element(float operand, int, bool) { return operand; }
 
-template <int N> static float element(const isa::Words<N>& operand, int item) {
+template <int N> static float element(const isa::Words<N>& operand, int item, bool is_bf16) {
   u16 bits;
   memcpy(&bits, reinterpret_cast<const char*>(&operand) + 2 * item, 2);
-  return HALVES.values[bits];
+  return decode_operand(bits, is_bf16);
 }
 
 template <class Layout, class A, class B, class C> struct MatrixProduct {
   static constexpr const char* NAME = Layout::NAME;
+  bool is_bf16;
   A a;
   B b;
   C c;
@@ -144,15 +145,16 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
       }
 
     constexpr int N = Layout::N, K = Layout::K;
+    bool is_bf16 = in({0, 0}).is_bf16;
     float b[K][N];
     for (int j = 0; j < N; j++)
 #pragma GCC unroll 16
-      for (int k = 0; k < K; k++) b[k][j] = element(in(Layout::b(k, j)).b, Layout::b(k, j).item);
+      for (int k = 0; k < K; k++) b[k][j] = element(in(Layout::b(k, j)).b, Layout::b(k, j).item, is_bf16);
     for (int i = 0; i < 16; i++) {
       float sum[N] = {};
 #pragma GCC unroll 16
       for (int k = 0; k < K; k++) {
-        float a = element(in(Layout::a(i, k)).a, Layout::a(i, k).item);
+        float a = element(in(Layout::a(i, k)).a, Layout::a(i, k).item, is_bf16);
         for (int j = 0; j < N; j++) sum[j] += a * b[k][j];
       }
 #pragma GCC unroll 16
@@ -161,8 +163,8 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
   }
 };
 
-template <class Layout, class A, class B, class C> static C multiply_add(A a, B b, C c) {
-  return issue(MatrixProduct<Layout, A, B, C>{a, b, c}).c;
+template <class Layout, class A, class B, class C> static C multiply_add(bool is_bf16, A a, B b, C c) {
+  return issue(MatrixProduct<Layout, A, B, C>{is_bf16, a, b, c}).c;
 }
 
 u64 ballot(bool vote) { return issue(Ballot{vote, 0}).result; }
@@ -171,32 +173,32 @@ u32 read_lane(u32 word, int lane) { return issue(Shuffle{word, lane, 0}).result;
 isa::Words<4> ldmatrix_x4(const void* row) { return load_matrices<false>(row); }
 isa::Words<4> ldmatrix_x4_trans(const void* row) { return load_matrices<true>(row); }
 
-isa::Floats<4> mma_m16n8k16(isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c) {
-  return multiply_add<MmaSync>(a, b, c);
+isa::Floats<4> mma_m16n8k16(bool is_bf16, isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c) {
+  return multiply_add<MmaSync>(is_bf16, a, b, c);
 }
 
-isa::Floats<4> mfma_f32_16x16x16_f16(isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c) {
-  return multiply_add<Mfma<16>>(a, b, c);
+isa::Floats<4> mfma_f32_16x16x16(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c) {
+  return multiply_add<Mfma<16>>(is_bf16, a, b, c);
 }
 
-// CDNA 2's matrix cores take subnormal halves for zero.
-isa::Floats<4> mfma_f32_16x16x16_f16_cdna2(isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c) {
+// CDNA 2's matrix cores take subnormal 16-bit floats for zero.
+isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c) {
   for (u32* word : {&a.v[0], &a.v[1], &b.v[0], &b.v[1]})
     for (int shift : {0, 16})
-      if (!(*word >> shift & 0x7c00)) *word &= ~(0x3ffu << shift);
-  return mfma_f32_16x16x16_f16(a, b, c);
+      if (!(*word >> shift & (is_bf16 ? 0x7f80 : 0x7c00))) *word &= ~(0x7fffu << shift);
+  return mfma_f32_16x16x16(is_bf16, a, b, c);
 }
 
 isa::Floats<4> mfma_f32_16x16x4_f32(float a, float b, isa::Floats<4> c) {
-  return multiply_add<Mfma<4>>(a, b, c);
+  return multiply_add<Mfma<4>>(false, a, b, c);
 }
 
-isa::Floats<8> wmma_f32_16x16x16_f16_gfx11(isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c) {
-  return multiply_add<WmmaRdna3>(a, b, c);
+isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c) {
+  return multiply_add<WmmaRdna3>(is_bf16, a, b, c);
 }
 
-isa::Floats<8> wmma_f32_16x16x16_f16_gfx12(isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c) {
-  return multiply_add<WmmaRdna4>(a, b, c);
+isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c) {
+  return multiply_add<WmmaRdna4>(is_bf16, a, b, c);
 }
 
 } // namespace sim

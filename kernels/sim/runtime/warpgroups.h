@@ -22,7 +22,7 @@ public:
   }
 
   // Sixteen halves of a row. The whole warpgroup counts as their reader.
-  void read_row(int row, float* to, int step) const {
+  void read_row(int row, float* to = nullptr, int step = 0, bool is_bf16 = false) const {
     // In a transposed matrix a chunk holds one k of eight rows, so two of those fall to each row.
     for (int chunk = 0; chunk < 2; chunk++) {
       int k = row % 8 * 2 + chunk;
@@ -37,7 +37,7 @@ public:
       auto halves = reinterpret_cast<const u16*>(shared + offset);
       for (int i = 0; to && i < 8; i++)
         to[is_transposed_ ? k * step + i - row % 8 : (chunk * 8 + i) * step] =
-            HALVES.values[halves[i]];
+            decode_operand(halves[i], is_bf16);
     }
   }
 
@@ -50,6 +50,7 @@ private:
 };
 
 struct GroupProduct {
+  bool is_bf16;
   int n;
   std::optional<SharedMatrix> a;
   SharedMatrix b;
@@ -60,19 +61,19 @@ struct GroupProduct {
   const isa::Words<4>* a_registers[32]; // likewise, where A is not in shared memory
 
   void mark_operands() const {
-    for (int i = 0; a && i < 16; i++) a->read_row(first_row + i, nullptr, 0);
-    for (int j = 0; j < n; j++) b.read_row(j, nullptr, 0);
+    for (int i = 0; a && i < 16; i++) a->read_row(first_row + i);
+    for (int j = 0; j < n; j++) b.read_row(j);
   }
 
   void carry_out() const {
     constexpr int WIDEST = 256;
     float left[16], right[16][WIDEST];
-    for (int j = 0; j < n; j++) b.read_row(j, &right[0][j], WIDEST);
+    for (int j = 0; j < n; j++) b.read_row(j, &right[0][j], WIDEST, is_bf16);
     for (int i = 0; i < 16; i++) {
-      if (a) a->read_row(first_row + i, left, 1);
+      if (a) a->read_row(first_row + i, left, 1, is_bf16);
       // In registers, a wave's rows of A lie as they do for mma.m16n8k16.
       for (int k = 0; !a && k < 16; k++)
-        left[k] = element(*a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item);
+        left[k] = element(*a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item, is_bf16);
       float row[WIDEST] = {};
       for (int k = 0; k < 16; k++)
         for (int j = 0; j < n; j++) row[j] += left[k] * right[k][j];
@@ -101,6 +102,7 @@ static void forget_products() {
 
 struct IssueProduct {
   static constexpr const char* NAME = "wgmma";
+  bool is_bf16;
   int n;
   float* sums;
   u64 a, b;
@@ -115,7 +117,7 @@ struct IssueProduct {
     const IssueProduct& first = operands_of<IssueProduct>(*lanes);
     int first_row = lanes->index % 128 / 32 * 16;
     SharedMatrix b(first.b, first.is_b_transposed);
-    GroupProduct product = {first.n, {}, b, first_row, queue.groups, first.accumulate, {}, {}};
+    GroupProduct product = {first.is_bf16, first.n, {}, b, first_row, queue.groups, first.accumulate, {}, {}};
     if (!first.a_registers) product.a.emplace(first.a);
     for (int lane = 0; lane < 32; lane++) {
       const IssueProduct& own = operands_of<IssueProduct>(lanes[lane]);
@@ -147,12 +149,12 @@ struct CommitProducts {
 };
 
 void wgmma_fence() { products_of(*current).is_fenced = true; }
-void wgmma_m64k16(int n, float* sums, u64 a, u64 b) { issue(IssueProduct{n, sums, a, b}); }
-void wgmma_overwrite(int n, float* sums, u64 a, u64 b) {
-  issue(IssueProduct{n, sums, a, b, nullptr, false});
+void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b) { issue(IssueProduct{is_bf16, n, sums, a, b}); }
+void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b) {
+  issue(IssueProduct{is_bf16, n, sums, a, b, nullptr, false});
 }
-void wgmma_transposed_b(int n, float* sums, const isa::Words<4>* a, u64 b) {
-  issue(IssueProduct{n, sums, 0, b, a, true, true});
+void wgmma_transposed_b(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b) {
+  issue(IssueProduct{is_bf16, n, sums, 0, b, a, true, true});
 }
 void wgmma_commit_group() { issue(CommitProducts{}); }
 void wgmma_wait_group(int pending) { issue(AwaitProducts{pending}); }

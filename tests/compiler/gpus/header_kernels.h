@@ -51,7 +51,7 @@ KERNEL(WAVE) transposed_product(const half* a, const half* b, float* c) {
 #if GROUP_CORES
 // c = a b', for a of 64 x 64 and b of N x 64. Only the first `Awaited` 16s of k reach c.
 template <int N, int Awaited = 4> DEVICE void group_product(const half* a, const half* b, float* c) {
-  using Core = GroupCore<N>;
+  using Core = GroupCore<half, N>;
   char* tiles = shared_memory();
   for (int i = thread_index(); i < (64 + N) * 8; i += 128) {
     int row = i / 8, chunk = i % 8;

@@ -51,7 +51,8 @@ FAULTS = {
     ),
     "release_before_wgmma_ends": (
         f"{START} mbarrier_wait(FULL, 0); float d[4]; u64 tile = 1ull << 62;"
-        "isa::wgmma_fence(); isa::wgmma_m64k16(d, tile, tile); isa::wgmma_commit_group();"
+        "isa::wgmma_fence(); isa::wgmma_m64k16<half>(d, tile, tile);"
+        "isa::wgmma_commit_group();"
         "barrier(); load(map, 8);",
         "may still be using",
     ),

@@ -9,6 +9,8 @@ from compiler.ir import primitives as p
 from compiler.ir.types import BF16
 from tests.compiler import blocks
 from tests.compiler.checks import VERIFY, assert_right, launches, noise, optimized
+from tests.compiler.gpus.matrix import inspect
+from tests.compiler.gpus.toolchains import real_toolchain
 from tests.compiler.network import Network
 from tests.compiler.passes.test_range import rms_norm
 from tests.compiler.passes.test_widening import retyped
@@ -42,6 +44,21 @@ def test_convolutions_and_attention_are_right(target):
     tokens = net.Transpose(net.Reshape(x, [1, 32, 36]), perm=[0, 2, 1])
     model = net.model(blocks.encoder_layer(net, tokens, np.arange(36) < 30))
     assert_right(model, target, "bf16", {"x": noise(1, 3, 24, 24)})
+
+
+def layer_with_attention():
+    net = Network()
+    x = net.input("x", [1, 136, 128], width=128)
+    return net.model(blocks.self_attention(net, x, np.arange(136) < 130, blocks.scaled_scores))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "gfx90a", "gfx1100", "gfx1201"])
+def test_each_cards_matrix_instructions_compile_and_are_right(card):
+    real_toolchain(card)
+    found = inspect(layer_with_attention(), card, "bf16")
+    assert (found.problems, found.on_matrix_cores) == ([], 3)
+    assert_right(layer_with_attention(), f"sim:{card}", "bf16", {"x": noise(1, 136, 128)})
 
 
 def test_operands_and_stored_activations_are_bf16():

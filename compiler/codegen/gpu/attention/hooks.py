@@ -8,7 +8,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.indexing import aligned
-from compiler.ir.types import F16, F32
+from compiler.ir.types import F32, SHORT_FLOATS
 
 OUTPUT_RUN = 4
 """The neighbouring channels that the epilogue takes at once, as in `gpu/attention/mma.h`."""
@@ -87,7 +87,7 @@ class AttentionHooks(GemmHooks):
             body, score = hook.elements.body, hook.accumulator
             for step, others in steps:
                 operands = [hook.elements.at(x, aligned(hook.index, x)) for x in others]
-                fast = scalars.FAST_MATH.get(step.op) if self.gemm.dtype == F16 else None
+                fast = scalars.FAST_MATH.get(step.op) if self.gemm.dtype in SHORT_FLOATS else None
                 template = fast or scalars.operation(step.op, F32)
                 score = body.let("float", template, *step.arrange(score, operands))
             lane = "l" if run > 1 else 0

@@ -9,7 +9,7 @@ from compiler.codegen.gpu.gemm_hooks import cpp_bool
 from compiler.hardware.architectures import Architecture, MmaKind, Vendor
 from compiler.ir import dims
 from compiler.ir.dims import Dim
-from compiler.ir.types import F16
+from compiler.ir.types import SHORT_FLOATS
 
 
 class AttentionMma(Enum):
@@ -26,9 +26,9 @@ class AttentionMma(Enum):
 
     @classmethod
     def available(cls, problem: Problem, architecture: Architecture) -> list["AttentionMma"]:
-        """Those that use the card's matrix instructions for fp16, or else multiply-adds."""
+        """Those that use the card's matrix instructions for 16 bits, or else multiply-adds."""
         kinds = {each.kind for each in architecture.mma_for(problem.dtype.name)}
-        if problem.dtype != F16 or MmaKind.SIMT in kinds:
+        if problem.dtype not in SHORT_FLOATS or MmaKind.SIMT in kinds:
             return [cls.SIMT]
         if architecture.vendor is Vendor.AMD:
             return [cls.TRANSPOSED]

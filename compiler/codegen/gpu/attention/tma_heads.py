@@ -7,7 +7,7 @@ from compiler.ir import dims
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.gemm import Gemm
 from compiler.ir.graph import Value
-from compiler.ir.types import F16
+from compiler.ir.types import F16, SHORT_FLOATS
 from compiler.plan import TensorMap
 from compiler.schedule.addressing import Addressing, Axes, Strided, any_index
 
@@ -34,7 +34,7 @@ class Heads:
 
 def tma_heads(layouts: Addressing, attention: Gemm) -> tuple[Heads, Heads] | None:
     """K and V, if each of their axes has one stride that TMA can take."""
-    if attention.dtype != F16:
+    if attention.dtype not in SHORT_FLOATS:
         return None
     _, k, v = attention.node.inputs[:3]
     keys, values = _heads(layouts, k, key_axis=-1), _heads(layouts, v, key_axis=-2)

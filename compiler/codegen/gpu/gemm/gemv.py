@@ -8,7 +8,7 @@ from compiler.codegen.gpu.gemm_hooks import GemmHooks
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture
 from compiler.ir import dims
-from compiler.ir.types import F16, F32
+from compiler.ir.types import F32, SHORT_FLOATS
 
 _MOST_ROWS = 8
 """With more, tiles in shared memory are always quicker."""
@@ -67,6 +67,5 @@ _CONFIGS = (
 
 def candidates(problem: Problem, architecture: Architecture) -> tuple[GemvConfig, ...]:
     has_few_rows = problem.m <= _MOST_ROWS or not problem.is_m_known
-    return (
-        _CONFIGS if has_few_rows and problem.dtype in (F16, F32) and not problem.padded_axes else ()
-    )
+    has_type = problem.dtype in (*SHORT_FLOATS, F32)
+    return _CONFIGS if has_few_rows and has_type and not problem.padded_axes else ()

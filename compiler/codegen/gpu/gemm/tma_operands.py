@@ -8,7 +8,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.gemm import Gemm
 from compiler.ir.graph import Value
-from compiler.ir.types import F16, Shape
+from compiler.ir.types import SHORT_FLOATS, Shape
 from compiler.plan import Im2col, TensorMap
 from compiler.schedule.addressing import Addressing, any_index
 
@@ -122,7 +122,11 @@ def _step_channels(channels: Dim) -> int:
 
 def tma_operands(layouts: Addressing, gemm: Gemm) -> TmaOperands | None:
     """None unless tensor maps describe both operands, and B's rows can be permuted in eights."""
-    if gemm.dtype != F16 or not dims.is_multiple(gemm.n, 8) or not dims.is_at_most(1, gemm.k):
+    if (
+        gemm.dtype not in SHORT_FLOATS
+        or not dims.is_multiple(gemm.n, 8)
+        or not dims.is_at_most(1, gemm.k)
+    ):
         return None
     b = _matrix(layouts, gemm, is_a=False)
     if b and not gemm.padded_axes and (a := _matrix(layouts, gemm, is_a=True)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.expressions.function import Function
+from compiler.codegen.expressions.scalars import stored_as
 from compiler.codegen.gpu.gemm.problem import Problem, overlapped
 from compiler.codegen.gpu.gemm.tma_operands import TILE_K, Images, Matrix, tma_operands
 from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
@@ -159,7 +160,8 @@ class WarpSpecializedConfig:
         text = hooks.two_stage_epilogue(gemm.n, lanes) + (
             f"  auto a = {_loader(a, map_a, function)};\n"
             f"  auto b = PermutedLoader{{&{map_b}, {cpp_bool(b.is_batched)}}};\n"
-            f"  warp_specialized_gemm<{self}, {lanes}>(a, b, {{{shape}}}, {epilogue});\n"
+            f"  warp_specialized_gemm<{stored_as(gemm.dtype)}, {self}, {lanes}>"
+            f"(a, b, {{{shape}}}, {epilogue});\n"
         )
         work = gemm.batches * dims.ceil_div(rows, self.tile_m * self.cluster_m)
         work *= dims.ceil_div(gemm.n, self.tile_n * self.cluster_n)
