@@ -50,6 +50,7 @@ def seeded_slice(suite, quick, slow):
         *seeded_slice("sums", 3, 9),
         *seeded_slice("ranges", 3, 6),
         *seeded_slice("fp16-models", 2, 4),
+        *seeded_slice("masks", 4, 6),
     ],
 )
 def test_extreme_models_are_right_with_each_pass_on_and_off(suite, seed, target, precision):
