@@ -25,7 +25,8 @@ _FITS_FP16 = 6e4
 
 def wide_range_model(g, precision):
     """An fp32 model."""
-    x = g.choice(_plain, _guarded, _guarded, _guarded, _tiny, _integers, _features, _audio)(g)
+    guards = (_guarded, _guarded, _guarded, _barely_guarded)
+    x = g.choice(_plain, *guards, _tiny, _integers, _features, _audio)(g)
     for _ in range(g.choice(0, 1, 1, 2)):
         x = g.choice(ordinary_layer, _large_scores, _guarded_product, _outliers)(g, x)
     return g.finish(linear(g, x) if g.chance(0.8) else x, precision)
@@ -65,6 +66,16 @@ def _guarded(g):
         case "clip":
             x = g.Clip(x, -3e4, 3e4)
     return linear(g, rearranged(g, x))
+
+
+def _barely_guarded(g):
+    """A small factor, which a rewrite might move, is all that brings the input into range."""
+    divisor = g.choice(8, 16, 32, 50, 64)
+    x = g.input(g.numbers.uniform(-1, 1, random_shape(g)) * 2.5e4 * divisor, F32)
+    x = g.Transpose(x, perm=[1, 0, 2]) if g.chance(0.5) else g.Reshape(x, [1, -1, x.shape[-1]])
+    x = g.Div(x, float(divisor)) if g.chance(0.5) else g.Mul(x, 1 / divisor)
+    # Weights of an ordinary size give no other sign that the input is large.
+    return g.Div(_fitting(linear(g, x, size=1000)), 1000.0)
 
 
 def _tiny(g):

@@ -133,7 +133,8 @@ def _scan(g, net):
 
 def _dot_product(g, net):
     """A mean that is spelled as a matrix product."""
-    (length,), (rows, columns) = _shape(g, 1, 2)
+    rows, columns = (g.choice(1, 1, 2, 3, 17) for _ in "mn")
+    length = int(g.magnitude(0.25, 1) * _MAX_ELEMENTS / max(rows, columns))
     x, tensor, exact = _input(g, net, (rows, length), mean=g.magnitude(0.1, 10))
     is_constant = g.chance(0.5)
     if is_constant:
