@@ -47,7 +47,7 @@ def _scan_segments(context: KernelContext, enabled: Dim) -> list[RenderedLaunch]
     nothing = scalars.literal(p.identity(op.op, root.dtype), root.dtype)
 
     def start() -> tuple[TemplateCall, str]:
-        call = TemplateCall(context)
+        call = TemplateCall(context, has_flat_indices=False)
         with call.hook("load", rows, length) as hook:
             row, at = hook.index
             hook.result = hook.elements.at(root.inputs[0], (*unflatten(row, outer), at)).text

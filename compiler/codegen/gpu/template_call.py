@@ -28,8 +28,10 @@ class Hook:
 
 
 class TemplateCall:
-    def __init__(self, context: KernelContext) -> None:
-        self._context = context
+    def __init__(self, context: KernelContext, has_flat_indices: bool = True) -> None:
+        """A template that `has_flat_indices` holds offsets into whole tensors in 32 bits. Any
+        other leaves those to its hooks, so its tensors may be of any size."""
+        self._context, self._has_flat_indices = context, has_flat_indices
         self.function = Function(context.architecture)
         self._text = ""
 
@@ -62,7 +64,8 @@ class TemplateCall:
     def launch(
         self, kind: str, header: str, call: str, blocks: Dim, threads: int, shared_bytes: int = 0
     ) -> RenderedLaunch:
-        self.function.limit_buffers()
+        if self._has_flat_indices:
+            self.function.limit_buffers()
         return self.function.launch(
             kind,
             f"{self._text}  {call};\n",

@@ -272,8 +272,7 @@ def _group_mean(d, x):
 
 def _running_sum(d, x):
     axis = d.axis(x)
-    # The scan kernels refuse tensors of 2**31 elements or more.
-    require(x.shape[axis] <= 128 and math.prod(x.shape) < 2**31)
+    require(x.shape[axis] <= 128)
     positions = np.arange(x.shape[axis])
 
     def at(index):
