@@ -33,10 +33,9 @@ struct WarpSpecializedConfig {
   // A multiprocessor has 512 for each thread of a warpgroup, to share among the groups.
   static constexpr bool REALLOCATES = CONSUMERS > 1;
   static constexpr int THREADS = 128 * CONSUMERS + (REALLOCATES ? 128 : 32);
-  // The producer makes do with the fewest only where the consumers have most accumulators.
-  static constexpr bool IS_CROWDED = CONSUMER_M * TILE_N > 128 * 128;
-  static constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : IS_CROWDED ? 240 : 232;
-  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 && !IS_CROWDED ? 40 : 24;
+  // With a halo the producer has more copies to start in each step, and needs more of them.
+  static constexpr int PRODUCER_REGISTERS = Step::HALO > 0 && CONSUMERS == 2 ? 40 : 24;
+  static constexpr int CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   static_assert(CLUSTER_M == 1 || CLUSTER_N == 1, "a multicast goes to the whole cluster");
 
   typedef PersistentTileScheduler<TILE_M, TILE_N, CLUSTER_M, CLUSTER_N> Scheduler;

@@ -77,8 +77,7 @@ class WarpSpecializedConfig:
     @property
     def consumer_registers(self) -> int:
         """What each of a consumer's threads may use."""
-        of_two = 240 if self.accumulators_per_thread > 128 else 232
-        return {1: 255, 2: of_two, 3: 160}[self.consumers]
+        return {1: 255, 2: 232 if self.step.halo else 240, 3: 160}[self.consumers]
 
     @property
     def runs_per_pass(self) -> int:
