@@ -97,6 +97,8 @@ class Architecture:
     """The widest load; on a CPU, the width of a register."""
     vector_registers: int = 16
     """On a CPU, how many of those registers there are."""
+    has_byte_dot: bool = False
+    """On a CPU, whether one instruction adds four products of uint8 and int8 to an int32."""
 
     @property
     def lanes(self) -> int:
@@ -120,13 +122,14 @@ class Architecture:
         return next(each for each in self.mma_for(dtype) if each.kind is kind)
 
 
-def cpu(name: str, vector_bytes: int, vector_registers: int) -> Architecture:
+def cpu(name: str, vector_bytes: int, vector_registers: int, has_byte_dot: bool = False) -> Architecture:
     return Architecture(
         name,
         Vendor.CPU,
         "cpu/cpu.h",
         vector_bytes=vector_bytes,
         vector_registers=vector_registers,
+        has_byte_dot=has_byte_dot,
     )
 
 

@@ -25,7 +25,8 @@ class Level:
 
     @property
     def architecture(self) -> Architecture:
-        return architectures.cpu(self.name, self.vector_bytes, self.vector_registers)
+        has_byte_dot = "avx512_vnni" in self.features
+        return architectures.cpu(self.name, self.vector_bytes, self.vector_registers, has_byte_dot)
 
     @property
     def is_available(self) -> bool:

@@ -8,7 +8,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Index, unflatten
-from compiler.ir.types import F16, F32, F64, I32, DType, Shape
+from compiler.ir.types import F16, F32, F64, I32, DType, Shape, is_integer
 
 SERIAL_PRODUCTS = 512
 """How many terms of a long contraction are added one after another, into one partial sum."""
@@ -21,6 +21,11 @@ def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
     if isinstance(op, p.Conv):
         return op.groups == 1 or w.shape[1] != 1
     return isinstance(op, p.MatMul | p.Attention)
+
+
+def cpu_k_step(operand_type: DType) -> int:
+    """How many elements of K a CPU multiplies in one 32-bit lane."""
+    return 4 // operand_type.itemsize if is_integer(operand_type) else 1
 
 
 def k_of(op: Primitive, w: Value) -> Dim:

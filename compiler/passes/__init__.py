@@ -13,6 +13,7 @@ from compiler.options import Options
 from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
+from compiler.passes.byte_products import multiply_bytes
 from compiler.passes.expansion import expand_primitives
 from compiler.passes.explicit_casts import obey_explicit_casts
 from compiler.passes.gates import split_gated_products
@@ -22,6 +23,7 @@ from compiler.passes.packed_weights import widen_weights_in_kernels
 from compiler.passes.precision import choose_precision
 from compiler.passes.qdq import multiply_quantised_integers
 from compiler.passes.reads import read_at_the_source
+from compiler.passes.requantisation import drop_requantisation
 from compiler.passes.rewriting import PassContext
 from compiler.passes.shared_heads import stack_queries_of_shared_heads
 from compiler.passes.siblings import merge_sibling_matmuls
@@ -37,6 +39,7 @@ _ALWAYS: tuple[Pass, ...] = (obey_explicit_casts,)
 """These record what the model asks for before any rewrite can hide it. They cannot be left out."""
 
 _OPTIONAL: tuple[Pass, ...] = (
+    drop_requantisation,
     multiply_quantised_integers,
     simplify_algebra,
     fold_into_weights,
@@ -50,6 +53,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     stack_what_loops_append,
     split_long_reductions,
     widen_short_floats,
+    multiply_bytes,
     shorten_integer_products,
     widen_weights_in_kernels,
 )

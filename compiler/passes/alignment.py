@@ -1,8 +1,10 @@
 """Gives contractions the shapes that their tiles need.
 
-A GPU copies tiles 16 bytes at a time along the summed axis, and a CPU multiplies integers in pairs,
-so that axis is padded with zeros. For weights this happens now; for activations it becomes part of
-the kernel that writes them. A CPU's tiles test no borders, so its images are padded too.
+A GPU copies tiles 16 bytes at a time along the summed axis, and a CPU multiplies integers in pairs
+or fours, so that axis is padded with zeros. For weights this happens now; for activations it
+becomes part of the kernel that writes them.
+
+A CPU's tiles test no borders, so its images are padded too.
 """
 
 import dataclasses
@@ -15,9 +17,9 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
-from compiler.ir.gemm import is_tiled
+from compiler.ir.gemm import cpu_k_step, is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import F16, F32, I32, replaced
+from compiler.ir.types import F16, F32, replaced
 from compiler.passes.rewriting import PassContext, Rewriter, downstream_of, rewrite
 
 _NARROWEST_GROUP = 16
@@ -41,9 +43,9 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
             # Until precision is chosen, any fp32 operand may still get the narrower type.
             may_round = x.dtype == F32 and op.operand_type is None
             dtype = context.precision.dtype if may_round else op.multiplied_as(x.dtype)
-            chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else 2 if x.dtype == I32 else 1
+            chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else cpu_k_step(dtype)
             if isinstance(op, p.Conv) and not context.gpu:
-                op, x = _pad_image(b, op, x)
+                op, x = pad_image(b, op, x, _zero(b, x))
             if isinstance(op, p.Conv) and dtype == F16 and _gains_from_tma(op, w, context):
                 chunk = _TMA_CHANNELS
             if isinstance(op, p.MatMul):
@@ -87,11 +89,11 @@ def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:
     return dataclasses.replace(op, groups=groups), b.constant(wide)
 
 
-def _pad_image(b: Rewriter, op: p.Conv, x: Value) -> tuple[p.Conv, Value]:
+def pad_image(b: Rewriter, op: p.Conv, x: Value, fill: Value) -> tuple[p.Conv, Value]:
     window, none = op.window, (0,) * len(op.window.size)
     if window.before == window.after == none:
         return op, x
-    x = b.emit(p.Pad((0, 0, *window.before), (0, 0, *window.after)), x, _zero(b, x))
+    x = b.emit(p.Pad((0, 0, *window.before), (0, 0, *window.after)), x, fill)
     return dataclasses.replace(op, window=dataclasses.replace(window, before=none, after=none)), x
 
 

@@ -35,7 +35,7 @@ def shorten_integer_products(graph: Graph, context: PassContext) -> Graph:
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         if not isinstance(op, p.Conv | p.MatMul) or inputs[0].dtype != I32:
             return None
-        if not is_tiled(op, *inputs):
+        if op.operand_type is not None or not is_tiled(op, *inputs):
             return None
         shorten = _on_matrix_cores if context.gpu else _in_pairs
         return shorten(

@@ -13,7 +13,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.graph import Node, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import Shape
+from compiler.ir.types import I8, U8, Shape, is_float
 from compiler.schedule.layouts import Copy, Layouts, weight_of
 
 MOST_NODES = 160
@@ -215,6 +215,10 @@ class _Fuser:
         (value,), op = node.outputs, node.op
         if value in self.synthetic:
             return self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT * 4
+        quantises = isinstance(op, p.Cast) and value.dtype in (I8, U8)
+        if quantises and is_float(node.inputs[0].dtype) and node.inputs[0] not in self.stored:
+            # Something has to be stored, and a quantised value is a quarter of what it came from.
+            return False
         simple = isinstance(op, p.Cast) or (isinstance(op, p.Elementwise) and op.op in CHEAP_OPS)
         loaded = {x for x in node.inputs if x not in self.synthetic}
         whole = {x for x in loaded if x.shape == value.shape}

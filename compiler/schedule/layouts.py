@@ -12,10 +12,10 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Symbol
 from compiler.ir.folding import array_of
-from compiler.ir.gemm import Gemm, Operand, is_tiled
+from compiler.ir.gemm import Gemm, Operand, cpu_k_step, is_tiled
 from compiler.ir.graph import Graph, Node, Primitive, Types, Value
 from compiler.ir.indexing import Order, reshape_groups
-from compiler.ir.types import I16, Array, DType
+from compiler.ir.types import Array, DType
 from compiler.schedule.addressing import Addressing, any_index, row_major, with_innermost
 from compiler.schedule.host_placement import Placement
 
@@ -167,16 +167,16 @@ class _Assigner:
     def _with_strides(self, gemm: Gemm, operand: Operand, is_a: bool) -> Value:
         """The operand as a CPU reads it. A is read in place, along K."""
         value, found = operand.value, self.layouts.strided(gemm, is_a)
-        in_pairs = gemm.dtype == I16
+        is_packed = cpu_k_step(gemm.dtype) > 1
         # Each tap of a window would convert an fp16 element again.
         is_read_once = dims.product(operand.k_shape[:-1]) == 1
-        if found and not in_pairs and not isinstance(found.source.op, p.Constant):
+        if found and not is_packed and not isinstance(found.source.op, p.Constant):
             in_order = not is_a or not found.k or found.k[-1][1] == 1
             if in_order and (is_read_once or found.source.storage == value.dtype):
                 self.layouts.stored.add(found.source)
                 return value
         order = with_innermost(value.rank, operand.k_axis) if is_a else row_major(value.rank)
-        storage = I16 if in_pairs else value.storage if is_read_once else value.dtype
+        storage = gemm.dtype if is_packed else value.storage if is_read_once else value.dtype
         return self._copy(value, order, storage)
 
     def _tileable(self, gemm: Gemm, operand: Operand) -> Value:

@@ -2,7 +2,7 @@
 //
 // This is a template: it is included once for each TILE_NAME, with
 //   TILE_ACCUMULATOR      the type of the sums
-//   TILE_WEIGHT   the type of the panels: that of the sums, `half`, `bf16` or `Pair`
+//   TILE_WEIGHT   the type of the panels: that of the sums, `half`, `bf16`, `Pair` or `Quad`
 //   TILE_ROWS     the tile's rows
 //   TILE_VECTORS  the tile's width, and so a panel's, in vectors
 #include "cpu/gemm.h"
@@ -15,6 +15,8 @@
 
 // Two neighbours along K, each an i16.
 typedef i32 Pair;
+// Four neighbours along K: each a u8 of the left operand, or an i8 of the weights.
+typedef i32 Quad;
 typedef double Doubles __attribute__((vector_size(VECTOR_BYTES), aligned(8), may_alias));
 
 #define Vector_float Floats
@@ -25,6 +27,7 @@ typedef double Doubles __attribute__((vector_size(VECTOR_BYTES), aligned(8), may
 #define weights_double(from) (*(const Doubles *)(from))
 #define weights_i32(from) (*(const Ints *)(from))
 #define weights_Pair weights_i32
+#define weights_Quad weights_i32
 #define weights_half(from) load_half(from, LANES).all
 #define weights_bf16(from) load_bf16(from, LANES).all
 
@@ -33,6 +36,13 @@ typedef double Doubles __attribute__((vector_size(VECTOR_BYTES), aligned(8), may
 #define add_product_i32 add_product_float
 #define add_product_half add_product_float
 #define add_product_bf16 add_product_float
+
+#if defined(__AVX512VNNI__)
+DEVICE Ints add_product_Quad(Ints sums, Quad x, Ints weights) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x - (Ints){0}), "v"(weights));
+  return sums;
+}
+#endif
 
 DEVICE Ints add_product_Pair(Ints sums, Pair x, Ints weights) {
   Ints each = x - (Ints){0};

@@ -11,12 +11,13 @@ from compiler.codegen.rendered import BufferRef
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Dim
-from compiler.ir.gemm import Gemm
+from compiler.ir.gemm import Gemm, cpu_k_step
 from compiler.ir.primitives.block_weights import PANEL
 from compiler.ir.types import (
     BF16,
     F16,
-    I16,
+    I8,
+    U8,
     Array,
     DType,
     arithmetic_type,
@@ -44,7 +45,7 @@ class Microkernel:
     @property
     def k_step(self) -> int:
         """How many elements of K one instruction multiplies."""
-        return 2 if self.weights == I16 else 1
+        return cpu_k_step(self.weights)
 
     @property
     def name(self) -> str:
@@ -55,7 +56,7 @@ class Microkernel:
         settings = {
             "NAME": self.name,
             "ACCUMULATOR": scalars.stored_as(self.accumulator),
-            "WEIGHT": "Pair" if self.k_step == 2 else scalars.stored_as(self.weights),
+            "WEIGHT": {2: "Pair", 4: "Quad"}.get(self.k_step) or scalars.stored_as(self.weights),
             "ROWS": self.rows,
             "VECTORS": self.vectors,
         }
@@ -74,6 +75,7 @@ def microkernels_for(gemm: Gemm, architecture: Architecture) -> list[Microkernel
     """Those that fit the registers. One or two rows of A are quicker one at a time."""
     accumulator = arithmetic_type(gemm.node.inputs[0].dtype)
     weights = gemm.dtype if packs_weights(gemm) else accumulator
+    weights = I8 if weights == U8 else weights
     many = architecture.vector_registers >= 32
     shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if many else [(6, 2), (8, 1)]
     if gemm.block_weights:

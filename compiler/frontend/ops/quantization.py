@@ -136,7 +136,14 @@ def rounded_to_uint8(b: Builder, x: Value, axes: Iterable[int]) -> Value:
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(b: Builder, node: Node) -> list[Value]:
     x = node.input(0)
+    # The range is quickest to find in the order in which the elements lie.
+    views = []
+    while isinstance(x.op, p.Reshape | p.Transpose):
+        views.append(x.op)
+        (x,) = x.inputs
     y, scale, zero = dynamically_quantized(b, x, range(x.rank))
+    for view in reversed(views):
+        y = b.emit(view, y)
     return [y, b.reshape(scale, ()), b.reshape(zero, ())]
 
 

@@ -38,7 +38,8 @@ class Contraction(Primitive):
 
     operand_type: DType | None = None
     """The type in which the inputs are multiplied. Floats are rounded to it, and integers are known
-    to fit it. None means the inputs' own type, until a pass chooses one. A choice is final."""
+    to fit it. None means the inputs' own type, until a pass chooses one. A choice is final.
+    With uint8, the second input fits int8 instead."""
 
     accumulator_type: DType | None = None
     """The type of the sums, which is then the type of the result too. None means that the sums have

@@ -5,9 +5,18 @@ import numpy as np
 import pytest
 
 import compiler
+from compiler.hardware.processors import LEVELS
 from compiler.ir import primitives as p
 from compiler.ir.gemm import Gemm
-from tests.compiler.checks import VERIFY, assert_right, kernel_counts, launches, noise, optimized
+from tests.compiler.checks import (
+    VERIFY,
+    assert_right,
+    kernel_counts,
+    launches,
+    noise,
+    optimized,
+    optimized_for,
+)
 from tests.compiler.network import Network
 from tests.compiler.references import open_session
 
@@ -218,3 +227,58 @@ def test_integers_that_fp16_cannot_hold_stay_off_the_matrix_cores():
     net = Network()
     x = net.Cast(net.input("x", [3, 4], np.int16), to=6)
     assert operand_types(net.model(net.MatMul(x, np.eye(4, dtype=np.int32))), "sm_80") == ["int32"]
+
+
+VNNI = LEVELS["avx512-vnni"].architecture
+
+
+def types_with_vnni(model):
+    nodes = optimized_for(model, "fp32", VNNI).nodes
+    return [Gemm(node).dtype.name for node in nodes if isinstance(node.op, p.Contraction)]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(
+    ("operator", "weights_zero", "multiplied"),
+    [
+        ("MatMulInteger", 0, "uint8"),
+        ("MatMulInteger", 9, "uint8"),
+        ("ConvInteger", 0, "uint8"),
+        ("ConvInteger", 9, "int16"),
+    ],
+)
+def test_bytes_are_multiplied_exactly_whatever_the_zero_points(
+    operator, weights_zero, multiplied, dtype
+):
+    """The input's zero point is known only to the run, and is what a convolution pads with."""
+    net, is_conv = Network(), operator == "ConvInteger"
+    x, zero = net.input("x", ["N", 6, 5, 203], dtype), net.input("zero", [], dtype)
+    w = steps(10, 3, 3, 31) if is_conv else steps(203, 21)
+    options = {"pads": [1, 0, 1, 2], "group": 2} if is_conv else {}
+    model = net.model(getattr(net, operator)(x, w, zero, np.int8(weights_zero), **options))
+    assert types_with_vnni(model) == [multiplied]
+    feed = {"x": steps(2, 6, 5, 203, dtype=dtype), "zero": np.array(77, dtype)}
+    expected = compiler.compile(model, "ref").run(feed)
+    np.testing.assert_array_equal(
+        compiler.compile(model, "cpu", options=VERIFY).run(feed), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero", "roundings"), [(0.03, 120, 1), (0.04, 120, 2), (0.03, 9, 2)]
+)
+def test_a_view_between_equal_quantisers_moves_the_integers(scale, zero, roundings):
+    net = Network()
+    moved = net.Transpose(through_uint8(net, net.input("x", [4, 96])))
+    model = net.model(net.QuantizeLinear(moved, scale, np.uint8(zero)))
+    nodes = optimized(model, "fp32", None).nodes
+    assert [node.op for node in nodes].count(p.Elementwise(p.Op.ROUND)) == roundings
+    assert_right(model, "ref", "fp32", {"x": 3 * noise(4, 96)})
+
+
+def test_the_parts_of_a_concat_are_quantised_before_it():
+    net = Network()
+    joined = net.Concat(net.input("x", [4, 5]), net.input("y", [4, 3]), axis=1)
+    model = net.model(net.QuantizeLinear(joined, 0.03, np.uint8(120)))
+    assert isinstance(optimized(model, "fp32", None).results[0].op, p.Concat)
+    assert_right(model, "cpu", "fp32", {"x": noise(4, 5), "y": noise(4, 3)})
