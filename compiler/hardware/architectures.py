@@ -122,7 +122,9 @@ class Architecture:
         return next(each for each in self.mma_for(dtype) if each.kind is kind)
 
 
-def cpu(name: str, vector_bytes: int, vector_registers: int, has_byte_dot: bool = False) -> Architecture:
+def cpu(
+    name: str, vector_bytes: int, vector_registers: int, has_byte_dot: bool = False
+) -> Architecture:
     return Architecture(
         name,
         Vendor.CPU,

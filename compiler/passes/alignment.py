@@ -52,6 +52,9 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
                 x, w = pad_axis(b, x, -1, chunk), pad_axis(b, w, -2, chunk)
             else:
                 x, w = _pad_groups(b, x, op.groups, chunk), pad_axis(b, w, 1, chunk)
+        if _is_decoded_apart(op, w):
+            reason = "their blocks do not run along K, or K is not a multiple of 16 bytes"
+            context.missed.add(b.origin, "quantised weights are decoded in every run", reason)
         return b.emit(op, x, w)
 
     return graph if context.architecture is None else rewrite(graph, align)
@@ -66,6 +69,15 @@ def _gains_from_tma(op: p.Conv, w: Value, context: PassContext) -> bool:
     has_tma = context.architecture is not None and context.architecture.tma is not None
     has_few = op.groups == 1 and dims.is_at_most(w.shape[1], 7) and dims.is_multiple(w.shape[0], 8)
     return bool(has_tma and has_few and op.window.strides[-1] == 1 and op.window.size[-1] != 1)
+
+
+def _is_decoded_apart(op: Primitive, w: Value) -> bool:
+    """Whether `w` comes from packed blocks in a way that the GEMM's loader cannot follow."""
+    source = w
+    while isinstance(source.op, (*p.VIEWS, p.Pad, p.Cast)):
+        source = source.inputs[0]
+    is_direct = isinstance(op, p.MatMul) and p.block_weights_of(w) is not None
+    return isinstance(source.op, p.BlockDecode) and not is_direct
 
 
 def _widen_groups(b: Rewriter, op: p.Conv, w: Value) -> tuple[p.Conv, Value]:

@@ -1,5 +1,6 @@
 """Operators that choose each element by comparing its position with something."""
 
+from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import clip, of_rank, unstack
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import read_one, read_shape, scalar
@@ -21,6 +22,7 @@ def _diagonals(b: Builder, x: Value) -> Value:
 
 
 @operator("Trilu", since=14)
+@contrib("Trilu(X: T; k?: int64) -> Y", upper=1)
 def trilu(b: Builder, node: Node) -> Value:
     x, k = node.input(0), node.optional(1)
     ends = (0 if k is None else scalar(b, k), _diagonals(b, x))

@@ -3,17 +3,20 @@
 A quantised operand is three inputs in a row: the integers, their scale and their zero point.
 """
 
+from dataclasses import replace
+
 from compiler.frontend.contrib import contrib
 from compiler.frontend.idioms import of_rank
 from compiler.frontend.node import Node, invalid
-from compiler.frontend.ops.convolution import WINDOW_ATTRIBUTES
-from compiler.frontend.ops.pooling import average_pool
+from compiler.frontend.ops.convolution import CONV_ATTRIBUTES, WINDOW_ATTRIBUTES
+from compiler.frontend.ops.pooling import average_pool, max_pool
 from compiler.frontend.ops.quantization import (
     dequantized,
     dynamically_quantized,
     integer_matmul,
     per_row,
     per_tensor,
+    qlinear_conv,
     quantized,
     requantized,
 )
@@ -101,6 +104,25 @@ def pool(b: Builder, node: Node) -> Value:
         else average_pool(b, node, x, counts_overhang=True)
     )
     return _result(b, node, b.move_axis(y, 1, channels), 3)
+
+
+@contrib(
+    """QLinearConv(x: Q1; x_scale: F; x_zero_point: Q1; w: Q2; w_scale: F; w_zero_point: Q2;
+    y_scale: F; y_zero_point: Q3; B?: int32) -> y""",
+    **CONV_ATTRIBUTES,
+    channels_last=0,
+)
+def conv_in_either_layout(b: Builder, node: Node) -> Value:
+    channels = -1 if node.flag("channels_last") else 1
+    x = b.move_axis(node.input(0), channels, 1)
+    return b.move_axis(qlinear_conv(b, replace(node, items=(x, *node.items[1:]))), 1, channels)
+
+
+@contrib("NhwcMaxPool(x: Q) -> y", **WINDOW_ATTRIBUTES, ceil_mode=0)
+def max_pool_with_channels_last(b: Builder, node: Node) -> Value:
+    y, _ = max_pool(b, replace(node, items=[b.move_axis(node.input(0), -1, 1)]))
+    assert y is not None
+    return b.move_axis(y, 1, -1)
 
 
 @contrib(

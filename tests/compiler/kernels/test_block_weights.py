@@ -144,3 +144,11 @@ def test_weights_stay_packed_in_a_saved_program(name, target, tmp_path):
     # Half as much again leaves room for the code. A byte for each weight would be 1.8 times.
     assert (tmp_path / "program").stat().st_size < 1.5 * (CODES.nbytes + SCALES.nbytes)
     assert compiler.load(tmp_path / "program").run({"x": x})[0].shape == (2, N)
+
+
+@pytest.mark.parametrize(("axis", "missed"), [(0, 0), (1, 1)])
+def test_weights_whose_blocks_run_along_n_are_decoded_apart_with_a_note(axis, missed):
+    text = f"""(float[rows, 64] x) => (float[] y) {{
+        real = DequantizeLinear<axis = {axis}, block_size = 32>(w, s) y = MatMul(x, real) }}"""
+    model = graph(text, w=integers(64, 64, dtype=np.int8), s=floats(2, 64).swapaxes(0, axis))
+    assert len(assert_right(model, "cpu", "fp32", {"x": floats(2, 64)}).missed_fast_paths) == missed

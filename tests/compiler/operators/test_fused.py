@@ -128,3 +128,15 @@ def test_biases_of_a_diffusion_block():
 )
 def test_a_malformed_node_is_invalid(operator, operands, attributes, cause):
     OneNode(operator, *operands, **attributes, **MICROSOFT).is_invalid(cause)
+
+
+def test_quantised_images_with_channels_last():
+    x, scale = integers(1, 6, 5, 4), stored(0.02, np.float32)
+    zero, w = stored(128, np.uint8), stored(integers(8, 4, 3, 3))
+    operands = x, scale, zero, w, scale, zero, stored(0.3, np.float32), zero
+    OneNode("QLinearConv", *operands, channels_last=1, pads=[1] * 4, **MICROSOFT).matches_runtime()
+    OneNode("NhwcMaxPool", x, kernel_shape=[2, 2], strides=[2, 1], **MICROSOFT).matches_runtime()
+
+
+def test_trilu_from_before_the_standard():
+    OneNode("Trilu", X, np.int64(1), upper=0, **MICROSOFT).matches_runtime()
