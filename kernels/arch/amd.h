@@ -16,17 +16,6 @@ DEVICE u32 shuffle_xor_word(u32 word, int mask) {
   return shuffle_word(word, thread_index() ^ mask);
 }
 
-// Halves of one column, from row `first` down, two to a register.
-template <int N, class At> DEVICE Words<N> load_column(At at, int first, int column) {
-  Words<N> words;
-  column = opaque(column); // Or every element's address is kept in a register through the loop.
-  UNROLL for (int i = 0; i < N; i++) {
-    u32 low = at(first + 2 * i, column)->bits, high = at(first + 2 * i + 1, column)->bits;
-    words.v[i] = low | high << 16;
-  }
-  return words;
-}
-
 FARM_DEVICE_DATA Words<4> zeros = {};
 
 } // namespace isa

@@ -101,12 +101,6 @@ DEVICE u32 ds_bpermute_b32(int address, u32 word) {
   return __builtin_amdgcn_ds_bpermute(address, word);
 }
 
-// The same value, of which the optimiser knows nothing.
-DEVICE int opaque(int value) {
-  asm volatile("" : "+v"(value));
-  return value;
-}
-
 template <class T, int N> using Native = T __attribute__((ext_vector_type(N)));
 
 template <int N> DEVICE Native<_Float16, 2 * N> native(Words<N> halves) {

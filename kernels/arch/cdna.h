@@ -27,10 +27,6 @@ template <class Operand, int K_ = 16> struct Mfma {
 } // namespace isa
 
 template <class T> struct MatrixCore : isa::Mfma<isa::Words<2>> {
-  template <class At> static DEVICE B load_b_transposed(At at, int lane) {
-    return isa::load_column<2>(at, (lane >> 4) * 4, lane & 15);
-  }
-
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     c = isa::mfma_f32_16x16x16<T>(a, b, c);
   }

@@ -19,9 +19,6 @@ template <class T> struct MatrixCore {
     return {{low.v[0], low.v[1], low.v[2], low.v[3], high.v[0], high.v[1], high.v[2], high.v[3]}};
   }
   template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }
-  template <class At> static DEVICE B load_b_transposed(At at, int lane) {
-    return isa::load_column<8>(at, 0, lane & 15);
-  }
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     c = isa::wmma_f32_16x16x16_gfx11<T>(a, b, c);

@@ -19,9 +19,6 @@ template <class T> struct MatrixCore {
     return isa::lds_read<A>(at(lane & 15, (lane >> 4) * 8));
   }
   template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }
-  template <class At> static DEVICE B load_b_transposed(At at, int lane) {
-    return isa::load_column<4>(at, (lane >> 4) * 8, lane & 15);
-  }
 
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     c = isa::wmma_f32_16x16x16_gfx12<T>(a, b, c);

@@ -12,8 +12,6 @@ inline u32 ds_bpermute_b32(int address, u32 word) {
   return sim::read_lane(word, static_cast<u32>(address) / 4 % WAVE);
 }
 
-inline int opaque(int value) { return value; }
-
 template <class R> R lds_read(const void* address) {
   sim::note_lds_access(address, sizeof(R), sim::Access::read);
   return *static_cast<const R*>(address);

@@ -46,7 +46,7 @@ struct TransposedMma : SynchronousMma {
   };
 
   struct ValueRows {
-    Pack<u32, V_RUN / 2> of_key[DEPTH];
+    isa::Words<V_RUN / 2> of_key[DEPTH];
   };
   // The reads of shared memory that are in flight while another is multiplied. Wide fragments leave
   // registers for fewer.
@@ -112,7 +112,7 @@ struct TransposedMma : SynchronousMma {
       ValueRows rows;
       UNROLL for (int k = 0; k < DEPTH; k++) {
         Element* from = panel.at(lane_group() * DEPTH, channel % 64 + row_of_a() * V_RUN, k);
-        rows.of_key[k] = load_pack<V_RUN / 2>(reinterpret_cast<u32*>(from));
+        rows.of_key[k] = isa::lds_read<isa::Words<V_RUN / 2>>(from);
       }
       return rows;
     };
@@ -153,7 +153,7 @@ private:
     Read result;
     UNROLL for (int word = 0; word < STEPS_PER_READ * WORDS; word += 4) {
       Element* from = tile.panel(channel / 64).at(row, channel % 64 + lane_group() * 8 + word * 2);
-      auto chunk = load_pack<4>(reinterpret_cast<u32*>(from));
+      auto chunk = isa::lds_read<isa::Words<4>>(from);
       UNROLL for (int i = 0; i < 4; i++)
         result.steps[(word + i) / WORDS].v[(word + i) % WORDS] = chunk.v[i];
     }

@@ -43,8 +43,8 @@ struct ChunkAssignment {
 };
 
 // Both loaders work in two steps. `fetch` starts to read the rows from `first` on, of an operand
-// that has `count`. They are in the tile after `copy_wait`, `store` and a barrier. Channels past the
-// head's size are zeros.
+// that has `count`. They are in the tile after `copy_wait`, `store` and a barrier. Rows past the
+// end and channels past the head's size are zeros.
 
 // Copies straight into shared memory, without the help of registers.
 template <class Destination, int THREADS>
@@ -87,30 +87,25 @@ template <class Destination, int THREADS>
 struct RegisterLoader {
   typedef ChunkAssignment<Destination, THREADS> Chunks;
   static constexpr bool IS_ASYNCHRONOUS = false;
-  Pack<u32, 4> chunks[Chunks::PASSES][Destination::PANELS];
+  isa::Words<4> chunks[Chunks::PASSES][Destination::PANELS];
 
-  // Rows past the end repeat the last one, which keeps the loads free of branches.
   template <class Source>
   DEVICE void fetch(const Source& source, int batch, int first, int count, Destination) {
     UNROLL for (int pass = 0; pass < Chunks::PASSES; pass++) {
-      int row = smaller(first + Chunks::first_row() + pass * Chunks::ROWS_PER_PASS, count - 1);
-      auto from = source.data + source.of_row(batch, row).offset;
-      UNROLL for (int panel = 0; panel < Destination::PANELS; panel++) {
-        int chunk = Chunks::is_in_head(panel) ? Chunks::chunk(panel) : 0;
-        chunks[pass][panel] =
-            load_pack<4>(reinterpret_cast<const u32*>(from + source.of_chunk(chunk).offset));
-      }
+      int row = first + Chunks::first_row() + pass * Chunks::ROWS_PER_PASS;
+      auto offset = source.of_row(batch, smaller(row, count - 1)).offset;
+      UNROLL for (int panel = 0; panel < Destination::PANELS; panel++)
+        chunks[pass][panel] = load_chunk<Source::IS_UNDER_2_GIB>(
+            source.data, offset + source.of_chunk(Chunks::chunk(panel)).offset,
+            row < count && Chunks::is_in_head(panel));
     }
   }
 
   DEVICE void store(Destination tile) const {
     UNROLL for (int pass = 0; pass < Chunks::PASSES; pass++)
-      UNROLL for (int panel = 0; panel < Destination::PANELS; panel++) {
-        Pack<u32, 4> chunk = chunks[pass][panel];
-        UNROLL for (int i = 0; i < 4; i++) chunk.v[i] = Chunks::is_in_head(panel) ? chunk.v[i] : 0;
+      UNROLL for (int panel = 0; panel < Destination::PANELS; panel++)
         if (Chunks::is_in_tile(pass))
-          store_pack(reinterpret_cast<u32*>(Chunks::place(tile, pass, panel)), chunk);
-      }
+          store_chunk(Chunks::place(tile, pass, panel), chunks[pass][panel]);
   }
 };
 

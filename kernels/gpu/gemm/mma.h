@@ -59,14 +59,6 @@ template <class T, int M, int N> struct WarpMma : SynchronousMma {
     }
   }
 
-  // For a tile of 16 rows, where lane r has the factor of row r.
-  DEVICE void scale_rows(float factor, int lane) {
-    UNROLL for (int e = 0; e < Atom::COUNT; e++) {
-      float mine = shuffle(factor, Atom::row(lane, e));
-      UNROLL for (int j = 0; j < ATOMS_N; j++) accumulators[0][j].v[e] *= mine;
-    }
-  }
-
   template <int SLICES = 1> DEVICE void store(float* to, int stride, int lane, int slice = 0) const {
     constexpr int ATOMS = ATOMS_M / SLICES;
     UNROLL for (int i = 0; i < ATOMS_M; i++)

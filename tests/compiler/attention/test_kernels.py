@@ -8,6 +8,7 @@ import pytest
 from compiler.codegen.family import Variant, by_cost
 from compiler.codegen.gpu import attention
 from compiler.pipeline import compile_with
+from compiler.runtime.sim import counting_bank_conflicts
 from farm.verdicts import TOLERANCES, compare
 from tests.compiler.attention import spellings
 from tests.compiler.attention.spellings import attention_model, padded_causal_model, random_feed
@@ -155,3 +156,12 @@ def test_ranges_that_are_found_when_the_program_runs(gpu):
     model, position = padded_causal_model(1024, -1e30), np.arange(1024).reshape(1, 1, 1, -1)
     feed = random_feed((1, 2, 1024, 8)) | {"present": (position > 140) & (position != 900)}
     assert_right(model, gpu, "fp16", feed)
+
+
+def test_cdna_reads_and_writes_its_tiles_without_bank_conflicts():
+    shape = (1, 1, 64, 128)
+    model = attention_model(spellings.plain, shape, dtype=np.float16)
+    with counting_bank_conflicts() as cycles:
+        assert_right(model, "sim:gfx942", "fp16", random_feed(shape, dtype=np.float16))
+    assert cycles.needed > 0
+    assert cycles.lost_to_conflicts == 0

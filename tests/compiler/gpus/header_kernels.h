@@ -11,11 +11,9 @@ template <class T> DEVICE void product(const T* a, const T* b, float* c) {
   int lane = thread_index();
   for (int i = lane; i < 16 * CHUNKS; i += WAVE) {
     int row = i / CHUNKS, k = i % CHUNKS * CHUNK;
-    copy16(at(row, k), a + row * DEPTH + k, true);
-    copy16(at(16 + row, k), b + row * DEPTH + k, row < 15);
+    store_chunk(at(row, k), load_chunk<false>(a, row * DEPTH + k, true));
+    store_chunk(at(16 + row, k), load_chunk<false>(b, row * DEPTH + k, row < 15));
   }
-  copy_commit();
-  copy_wait<0>();
   barrier();
   typename Core::C sum = {};
   UNROLL for (int step = 0; step < DEPTH; step += Core::K) {
@@ -29,7 +27,9 @@ template <class T> DEVICE void product(const T* a, const T* b, float* c) {
 
 #if HALF_CORES
 KERNEL(WAVE) half_product(const half* a, const half* b, float* c) { product(a, b, c); }
+#endif
 
+#if TRANSPOSING_LOADS
 // c = a b, for 16 x 16 operands.
 KERNEL(WAVE) transposed_product(const half* a, const half* b, float* c) {
   using Core = MatrixCore<half>;

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler.hardware.architectures import GPUS, MmaKind
+from compiler.hardware.architectures import GPUS, MmaKind, Vendor
 from tests.compiler.gpus.kernels import AMD, kernels_of, simulate
 from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
 from tests.compiler.gpus.matrix import has_matrix_cores
@@ -23,7 +23,8 @@ def unit(architecture):
     has_warpgroups = any(each.kind is MmaKind.WARPGROUP for each in card.matrix_instructions)
     names, macros = ["exchange", "count", "convert", "functions"], ""
     for macro, present, kernels in (
-        ("HALF_CORES", card.matrix_cores, ["half", "transposed"]),
+        ("HALF_CORES", card.matrix_cores, ["half"]),
+        ("TRANSPOSING_LOADS", card.vendor is Vendor.NVIDIA, ["transposed"]),
         ("FLOAT_CORES", has_matrix_cores(card, "float32"), ["float"]),
         ("GROUP_CORES", has_warpgroups, ["early", *(f"n{n}" for n in GROUP_WIDTHS)]),
     ):
@@ -57,7 +58,9 @@ def test_matrix_cores_multiply(architecture, dtype):
     np.testing.assert_array_equal(product(architecture, a, b), expected)
 
 
-@pytest.mark.parametrize("architecture", [a for a in ARCHITECTURES if GPUS[a].matrix_cores])
+@pytest.mark.parametrize(
+    "architecture", [a for a in ARCHITECTURES if GPUS[a].vendor is Vendor.NVIDIA]
+)
 def test_the_right_operand_may_be_stored_transposed(architecture):
     a, b = np.random.default_rng(0).integers(-9, 10, (2, 16, 16)).astype(np.float16)
     c, wave = np.empty((16, 16), np.float32), GPUS[architecture].warp_size

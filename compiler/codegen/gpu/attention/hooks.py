@@ -55,12 +55,16 @@ class AttentionHooks(GemmHooks):
         return f"{text}  auto problem = attention::make_problem<{run}>({{{settings}}}, {hooks});\n"
 
     def _heads_together(self) -> Dim:
-        """Without key ranges all tiles of queries take equally long, so any order will do."""
-        gemm = self.gemm
+        """Without key ranges all tiles of queries take equally long, so heads go one by one.
+
+        A card with several dies deals blocks to them in turn. It takes a multiple of that many
+        heads, so that each head's keys and values stay in the L2 cache of one die.
+        """
+        gemm, dies = self.gemm, self.context.architecture.dies
         if not self.op.has_key_ranges:
-            return 1
+            return dies
         head_bytes = dims.maximum(gemm.n, 1) * (gemm.k + self.v_size) * gemm.dtype.itemsize
-        return dims.maximum(_CACHED_BYTES // head_bytes, 1)
+        return dies * dims.maximum(_CACHED_BYTES // dies // head_bytes, 1)
 
     def _key_range(self) -> str:
         gemm, body = self.gemm, Body(self.function)
