@@ -7,6 +7,8 @@ import pytest
 
 from compiler.codegen.family import Variant, by_cost
 from compiler.codegen.gpu import attention
+from compiler.ir import dims
+from compiler.ir.dims import Bindings
 from compiler.pipeline import compile_with
 from compiler.runtime.sim import counting_bank_conflicts
 from farm.verdicts import TOLERANCES, compare
@@ -165,3 +167,17 @@ def test_cdna_reads_and_writes_its_tiles_without_bank_conflicts():
         assert_right(model, "sim:gfx942", "fp16", random_feed(shape, dtype=np.float16))
     assert cycles.needed > 0
     assert cycles.lost_to_conflicts == 0
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"), [(128, "double_buffered"), (4096, "warp_specialized")]
+)
+def test_open_sizes_launch_the_main_loop_that_suits_their_length(length, expected):
+    net = Network()
+    x = net.input("x", [2, 16, "length", 128], np.float16)
+    found = launches(net.model(spellings.upcast_softmax(net, x, x, x, np.float16)))
+    sizes = Bindings()
+    for symbol in dims.symbols_of(*(each.blocks for each in found)):
+        sizes.bind(symbol, length)
+    (launched,) = (each for each in found if sizes(each.blocks))
+    assert f"attention::{expected}<" in launched.kernel.source

@@ -17,7 +17,7 @@ _PROBES = (
 )
 """The values that stand for open numbers of batches, queries and keys."""
 
-_CLEAR_GAIN = math.log(1.3)
+_CLEAR_GAIN = math.log(1.15)
 """What a second kernel must save, over all the probes together, to be worth building."""
 
 

@@ -14,7 +14,9 @@ from compiler.ir import dims
 from compiler.ir.dims import Dim
 
 _BARRIER_BYTES = 256
-_CONSUMER_REGISTERS = {2: 232, 3: 160}
+_LARGEST_ESTIMATE = {2: 232, 3: 176}
+"""Of `Tiling.registers`, by the number of consumers. Three have 160 registers each, but the
+estimate includes the addresses of K and V, which they do not need."""
 _STAGES = ((2, 4), (2, 3), (2, 2), (1, 2))
 """The stages of Q, and those of K and V, in order of preference."""
 _TILINGS = tuple(
@@ -90,7 +92,7 @@ def candidates(problem: Problem, architecture: Architecture) -> list[WarpSpecial
         return []
     configs = []
     for tiling in _TILINGS if problem.fits_tma else ():
-        if tiling.registers(problem, architecture) > _CONSUMER_REGISTERS[tiling.groups]:
+        if tiling.registers(problem, architecture) > _LARGEST_ESTIMATE[tiling.groups]:
             continue
         deepest = (WarpSpecializedConfig(tiling, *stages) for stages in _STAGES)
         configs += [x for x in deepest if x.shared_bytes(problem) <= architecture.shared_bytes][:1]
