@@ -86,21 +86,32 @@ private:
         visit(channel, runs[i]);
   }
 
-  // Applies the model's own arithmetic. Past the last query or key, it reads the last one's operands.
+  // Applies the model's own arithmetic. In a whole tile, a lane's keys are at constant distances
+  // from its first, so the loads of a mask share one address for each row.
   template <class Score> DEVICE void modify_scores(const Score& score, int tile_start) {
+    if (problem_.keys % Config::TILE_N == 0 || tile_start + Config::TILE_N <= problem_.keys)
+      modify_runs<true>(score, tile_start + Mma::first_key());
+    else
+      modify_runs<false>(score, tile_start + Mma::first_key());
+  }
+  DEVICE void modify_scores(PlainScores, int) {}
+
+  // Past the last query or key, it reads the last one's operands.
+  template <bool IS_WHOLE, class Score> DEVICE void modify_runs(const Score& score, u32 first_key) {
     constexpr int RUN = Problem::SCORE_RUN;
     static_assert(Mma::KEY_RUN % RUN == 0, "a run of scores lies in one lane");
+    int first_run = first_key / RUN, last_run = problem_.keys / RUN - 1;
     UNROLL for (int k = 0; k < Mma::KEYS_PER_LANE; k += RUN) {
-      int key = smaller(tile_start + Mma::first_key() + Mma::key_offset(k), problem_.keys - RUN);
+      int number = first_run + Mma::key_offset(k) / RUN;
+      if (!IS_WHOLE) number = smaller(number, last_run);
       UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
         Pack<float, RUN> run;
         UNROLL for (int i = 0; i < RUN; i++) run.v[i] = mma.score(r, k + i);
-        score(work_.batch, smaller(query_of(r), problem_.queries - 1), (u32)key / RUN, run);
+        score(work_.batch, smaller(query_of(r), problem_.queries - 1), number, run);
         UNROLL for (int i = 0; i < RUN; i++) mma.score(r, k + i) = run.v[i];
       }
     }
   }
-  DEVICE void modify_scores(PlainScores, int) {}
 
   // This is a selection, so whatever a hidden key holds has no effect. Tiles that lie inside the
   // range of each of the warp's rows skip it.
