@@ -2,6 +2,8 @@
 // not find by itself. The portable forms serve the other vendor and the simulator.
 #pragma once
 
+#include "gpu/gpu.h"
+
 // Rounds two floats to the 16-bit type T and puts them in one register, the first in its low half.
 template <class T> DEVICE u32 pack_halves(float low, float high) {
 #if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
