@@ -20,7 +20,7 @@ from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
 from compiler.ir.primitives.block_weights import PANEL
-from compiler.ir.types import F16, F32, I32, U32, DType, replaced, value_range
+from compiler.ir.types import F32, I32, SHORT_FLOATS, U32, DType, replaced, value_range
 from compiler.schedule.layouts import Copy
 from compiler.schedule.spec import Input, Weight
 
@@ -58,15 +58,15 @@ class Elements:
         self.store_outputs(scope, index)
 
     def _may_be_fast(self, value: Value, op: Op) -> bool:
-        """Whether a GPU rounds the result to fp16, at once or at the end of a GEMM's epilogue.
+        """Whether a GPU rounds the result to 16 bits, at once or at the end of a GEMM's epilogue.
 
         The second case is GELU in an fp16 model, which is computed in fp32.
         """
         graph = self.context.graph
         is_epilogue = graph.anchor is not None and isinstance(graph.anchor.op, p.Contraction)
         is_activation = is_epilogue and op in (Op.ERF, Op.TANH) and value.dtype == F32
-        is_rounded_later = is_activation and all(each.storage == F16 for each in graph.outputs)
-        return self.body.gpu and (value.storage == F16 or is_rounded_later)
+        is_rounded_later = is_activation and all(x.storage in SHORT_FLOATS for x in graph.outputs)
+        return self.body.gpu and (value.storage in SHORT_FLOATS or is_rounded_later)
 
     def at(self, value: Value, index: Index, guard: Guard = True) -> Term:
         if value in self._given:

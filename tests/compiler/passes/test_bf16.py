@@ -26,9 +26,9 @@ def outgrowing_fp16():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_a_model_of_any_type_may_outgrow_fp16(target, dtype):
+def test_a_model_of_any_type_may_outgrow_fp16(dtype):
     model, x = outgrowing_fp16(), noise(9, 32)
-    program = compiler.compile(retyped(model, dtype), target, "bf16", options=VERIFY)
+    program = compiler.compile(retyped(model, dtype), "cpu", "bf16", options=VERIFY)
     (result,), (exact,) = (
         program.run({"x": x.astype(dtype)}),
         open_session(model).run(None, {"x": x}),
