@@ -156,7 +156,7 @@ def heavy(case: Case, setup: Setup) -> Subject:
     torch.onnx.export(model, tuple(inputs), str(path), **options)
     wide = (x.float() if x.is_floating_point() else x for x in inputs)
     outputs = tree_leaves(copy.deepcopy(model).float()(*wide))
-    expected = [y.half().cpu().numpy() for y in outputs]
+    expected = [y.cpu().numpy() for y in outputs]
     return Subject(replace(workload, inputs=inputs), path, feed, expected)
 
 
@@ -180,7 +180,7 @@ def first_result(case: Case, subject: Subject) -> tuple[float, compiler.Program]
 def measure_ours(case: Case, subject: Subject, program: compiler.Program) -> list[np.ndarray]:
     case.ours_ms = median_ms(lambda: program.run(subject.feed))
     case.ours_mb = program.peak_device_bytes / 1e6 - case.weights_mb
-    outputs = [y.numpy() for y in program.run(subject.feed)]
+    outputs = [y.numpy().astype(np.float32) for y in program.run(subject.feed)]
     case.launches = program.profile(subject.feed)
     case.missed_fast_paths = list(map(str, program.missed_fast_paths))
     return outputs
