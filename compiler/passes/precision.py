@@ -30,6 +30,10 @@ def choose_precision(graph: Graph, context: PassContext) -> Graph:
         return graph
     analysis = RangeAnalysis(graph, context.precision)
     rounded = {node for node in graph.walk() if _may_round_operands(node, analysis)}
+    for node in graph.walk():
+        if _is_fp32_attention(node) and node not in rounded:
+            reason = f"its operands may not fit {context.precision.name}"
+            context.missed.add(node.origin, "attention multiplies in fp32", reason)
     narrowed = _values_to_narrow(graph, rounded, analysis)
     return _with_types(graph, rounded, narrowed, context.precision.dtype)
 
@@ -49,6 +53,12 @@ def _may_round_operands(node: Node, analysis: RangeAnalysis) -> bool:
         return False
     fits = all(x.fits(precision) for x in operands)
     return fits and not expects_raw_features(node, operands[0], precision)
+
+
+def _is_fp32_attention(node: Node) -> bool:
+    """Whether its inputs are fp32, without the model having asked for that."""
+    is_undecided = isinstance(node.op, p.Attention) and node.op.operand_type is None
+    return is_undecided and node.inputs[0].dtype == F32
 
 
 def _is_shallow(node: Node) -> bool:

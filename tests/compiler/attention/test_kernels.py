@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+import compiler
 from compiler.codegen.family import Variant, by_cost
 from compiler.codegen.gpu import attention
 from compiler.ir import dims
@@ -70,7 +71,7 @@ def check_every_candidate(gpu, precision):
     assert len(used) > 1
 
 
-@on("sm_90", "gfx942")
+@on("sm_90", "sm_80", "gfx942")
 def test_every_candidate_on_matrix_cores_is_right_at_awkward_sizes(gpu):
     check_every_candidate(gpu, "fp16")
 
@@ -110,6 +111,27 @@ def test_the_largest_heads(gpu):
 def test_bf16(gpu):
     shape = (1, 2, 45, 72)
     assert_right(attention_model(spellings.sdpa_causal, shape), gpu, "bf16", random_feed(shape))
+
+
+@on(quick=["gfx942"])
+def test_the_largest_heads_with_operands_that_do_not_fit_fp16(gpu):
+    def spelling(net, q, k, v, dtype):
+        return spellings.plain(net, q, k, net.Exp(v * 5.0), dtype)
+
+    shape = (1, 1, 19, 256)
+    program = assert_right(attention_model(spelling, shape), gpu, "fp16", random_feed(shape))
+    (note,) = program.missed_fast_paths
+    assert note.startswith("attention multiplies in fp32, because its operands may not fit fp16")
+
+
+@on("sm_90")
+def test_no_keys_give_zeros_and_no_queries_give_nothing(gpu):
+    net = Network()
+    q, k = net.input("q", ["batch", 2, "queries", 8]), net.input("k", ["batch", 2, "keys", 8])
+    program = compiler.compile(net.model(spellings.plain(net, q, k, k, np.float32)), gpu, "fp16")
+    for batch, queries, keys in [(1, 3, 0), (1, 0, 300), (0, 3, 300)]:
+        (y,) = program.run({"q": noise(batch, 2, queries, 8), "k": noise(batch, 2, keys, 8)})
+        np.testing.assert_array_equal(y, np.zeros((batch, 2, queries, 8)))
 
 
 @on("gfx1030")

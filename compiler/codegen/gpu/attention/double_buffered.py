@@ -155,23 +155,38 @@ _TILINGS = (
     Tiling(AttentionMma.SIMT, 4, 16, 32),
     Tiling(AttentionMma.SIMT, 4, 8, 64),
 )
-_SMALLEST_TILINGS = {
-    AttentionMma.WARP: Tiling(AttentionMma.WARP, 4, 16, 16),
-    AttentionMma.TRANSPOSED: Tiling(AttentionMma.TRANSPOSED, 4, 16, 16),
-    AttentionMma.SIMT: Tiling(AttentionMma.SIMT, 4, 8, 16),
-}
+_LAST_RESORTS = (
+    Tiling(AttentionMma.WARP, 4, 16, 16),
+    Tiling(AttentionMma.TRANSPOSED, 4, 16, 16),
+    Tiling(AttentionMma.SIMT, 4, 8, 16),
+    Tiling(AttentionMma.SIMT, 2, 8, 8),
+)
 """For heads so large that no other tiling fits the card."""
 
 
 def candidates(problem: Problem, architecture: Architecture) -> list[DoubleBufferedConfig]:
     """Those that use the card's quickest instructions, and fit its registers and shared memory."""
     available = AttentionMma.available(problem, architecture)
-    usual = [(x, _resident(x, problem, architecture)) for x in _TILINGS if x.mma in available]
+    tilings = [each for each in _TILINGS if each.mma in available]
+    if AttentionMma.WARPGROUP in available:
+        # mma.sync is of use beside it only for fewer rows than a warpgroup takes.
+        tilings = [x for x in tilings if x.mma is AttentionMma.WARPGROUP or x.tile_m < 64]
+    usual = [(tiling, _resident(tiling, problem, architecture)) for tiling in tilings]
     fitting = [DoubleBufferedConfig(tiling, resident) for tiling, resident in usual if resident]
-    configs = fitting or [DoubleBufferedConfig(_SMALLEST_TILINGS[available[0]], 1)]
+    configs = fitting or [DoubleBufferedConfig(_last_resort(problem, architecture), 1)]
     splitting = (dataclasses.replace(config, splits_keys=True) for config in configs)
     sizes = problem.batches, problem.queries, problem.keys
     return [*configs, *(x for x in splitting if x.splits(*sizes, architecture) != 1)]
+
+
+def _last_resort(problem: Problem, architecture: Architecture) -> Tiling:
+    """It fits shared memory for every head size that is fused, but it may spill registers."""
+    return next(
+        tiling
+        for tiling in _LAST_RESORTS
+        if tiling.mma in AttentionMma.available(problem, architecture)
+        and _shared_bytes(tiling, problem, architecture) <= architecture.shared_bytes
+    )
 
 
 def _resident(tiling: Tiling, problem: Problem, architecture: Architecture) -> int:
