@@ -211,7 +211,7 @@ def test_a_program_keeps_its_missed_fast_paths_when_it_is_saved(tmp_path):
     program = compiler.compile(attention_model(spellings.plain, (1, 1, 4, 8)), "sim:gfx942")
     program.save(tmp_path / "saved")
     (note,) = compiler.load(tmp_path / "saved").missed_fast_paths
-    assert "matrix instructions for float32" in note
+    assert "fp32 matrix instructions" in note
 
 
 def projected(spelling, dtype):
