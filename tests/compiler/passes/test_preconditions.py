@@ -78,6 +78,18 @@ def test_a_nan_stays_in_its_group_of_an_input(target):
     assert np.isnan(y).any((0, 2, 3)).tolist() == [True] * 2 + [False] * 6
 
 
+@pytest.mark.parametrize("guard", ["Slice", "IsNaN"])
+def test_a_nan_stays_under_the_windows_of_a_strided_convolution(guard):
+    net = Network()
+    image = net.input("x", [1, 3, 8, 8], width=3)
+    y = net.Relu(net.conv(image, 8, 3, 2, pad=False))
+    outputs = [net.cut(y, 0, 2)] if guard == "Slice" else [y, net.IsNaN(image)]
+    x = noise(1, 3, 8, 8)
+    x[..., 5:] = np.nan
+    result, *_ = compiler.compile(net.model(*outputs), "sim:sm_90").run({"x": x})
+    assert np.isfinite(result[..., :2]).all()
+
+
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_a_sample_outside_the_image_is_zero_whatever_is_at_its_edge(mode):
     net = Network()
