@@ -258,6 +258,24 @@ def test_publishing_again_replaces_the_site_and_keeps_other_files(farm, tmp_path
     assert tmp_path / "www/data/notes.js" in after
 
 
+def test_a_filter_or_a_window_that_leaves_a_branch_empty_still_makes_a_site(farm, read, tmp_path):
+    farm.load([row(0, branch="main"), row(1, "other", branch="fix"), row(2, branch="main")])
+    farm("publish", "www", "--model", "net", "--since", "1h")
+    reader = read(tmp_path / "www/index.html")
+    assert reader.texts("h1")[0].startswith("No runs")
+    assert reader.open(branch="fix").texts("h1")[0].startswith("No runs")
+    assert reader.open(view="model", name="net").names("history") == ["n2", "n0"]
+
+
+@pytest.mark.slow
+def test_dragging_zooms_a_chart_and_opens_no_run(site):
+    over = site.find("#trend .u-over")
+    drag = ActionChains(site.driver, 0).click_and_hold(over).move_by_offset(100, 0).release()
+    drag.perform()
+    assert site.settled().tip("#trend", 0.01).startswith(("n6", "ort6", "rerun5"))
+    assert site.click("Reset zoom").tip("#trend", 0.01).startswith(("n0", "ort0"))
+
+
 def test_publish_says_why_it_cannot(farm, tmp_path):
     farm.load([row(0)])
     (tmp_path / "index.html").write_text("<h1>Mine</h1>")
