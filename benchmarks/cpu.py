@@ -127,6 +127,20 @@ def report(name: str, case: Case) -> float:
     return peer.ms / fp32.ms
 
 
+def print_heading(threads: int) -> None:
+    from compiler.hardware import processors  # See `main`.
+
+    print(f"{processors.processor_name()}, {threads} threads\n")
+    columns = ["Model", "ONNX Runtime, ms", "fp32, ms", "Ratio", "fp16 / fp32", "Cold, s"]
+    columns += ["Warm, s", "Peak, MB", "Peak / theirs", "Difference"]
+    print(f"| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
+
+
+def print_mean(ratios: list[float]) -> None:
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nRatio: geometric mean {mean:.2f}, least {min(ratios):.2f}")
+
+
 def main() -> None:
     # Imported here, because each contender's process imports this file too.
     import model_zoo
@@ -137,27 +151,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=processors.usable_cores())
     parser.add_argument("--target", default="cpu")
     arguments = parser.parse_args()
-    print(f"{processors.processor_name()}, {arguments.threads} threads\n")
-    columns = [
-        "Model",
-        "ONNX Runtime, ms",
-        "fp32, ms",
-        "Ratio",
-        "fp16 / fp32",
-        "Cold, s",
-        "Warm, s",
-    ]
-    columns += ["Peak, MB", "Peak / theirs", "Difference"]
-    print(f"| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
+    print_heading(arguments.threads)
     ratios = []
     for ref in model_zoo.resolve(arguments.sources):
         with model_zoo.fetch(ref) as model, tempfile.TemporaryDirectory() as cache:
             feed = model_zoo.sample_feed(model)
             case = Case(model.path, feed, arguments.target, arguments.threads, cache)
             ratios.append(report(ref.name, case))
-    print(
-        f"\nRatio: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
-    )
+    print_mean(ratios)
 
 
 if __name__ == "__main__":

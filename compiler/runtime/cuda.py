@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -73,7 +74,16 @@ def find_card() -> Card:
     )
 
 
+@dataclass(frozen=True)
+class _Graph:
+    executable: Handle
+    source: Handle
+    """It is kept for its nodes, by which an update names a launch."""
+    nodes: list[Handle]
+
+
 class CudaDriver(Driver):
+    can_update_graphs = True
     dlpack_device = (_DLPACK_CUDA, _ORDINAL)
 
     def __init__(self) -> None:
@@ -194,30 +204,40 @@ class CudaDriver(Driver):
         api = self._api
         graph = _check(api.cuGraphCreate(0), "to make a graph")
         try:
-            node = api.CUDA_KERNEL_NODE_PARAMS()
-            node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
             nodes: list[Handle] = []
             for call, blocks in launches:
-                node.func = call.function
-                node.gridDimX = blocks
-                node.blockDimX = call.threads
-                node.sharedMemBytes = call.shared_bytes
-                node.kernelParams = call.parameters
-                added = api.cuGraphAddKernelNode(graph, [], 0, node)
+                added = api.cuGraphAddKernelNode(graph, [], 0, self._node(call, blocks))
                 nodes.append(_check(added, "to add a kernel to a graph"))
             if count := len(nodes) - 1:
                 edges = [self._edge] * count
                 chained = api.cuGraphAddDependencies(graph, nodes[:-1], nodes[1:], edges, count)
                 _check(chained, "to order a graph's kernels")
-            return _check(api.cuGraphInstantiate(graph, 0), "to instantiate a graph")
-        finally:
+            executable = _check(api.cuGraphInstantiate(graph, 0), "to instantiate a graph")
+        except BaseException:
             api.cuGraphDestroy(graph)
+            raise
+        return _Graph(executable, graph, nodes)
+
+    def _node(self, call: Call, blocks: int) -> Handle:
+        node = self._api.CUDA_KERNEL_NODE_PARAMS()
+        node.func = call.function
+        node.gridDimX, node.blockDimX = blocks, call.threads
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        node.sharedMemBytes = call.shared_bytes
+        node.kernelParams = call.parameters
+        return node
+
+    def update(self, graph: Handle, index: int, call: Call, blocks: int) -> None:
+        node, parameters = graph.nodes[index], self._node(call, blocks)
+        updated = self._api.cuGraphExecKernelNodeSetParams(graph.executable, node, parameters)
+        _check(updated, "to update a graph")
 
     def replay(self, graph: Handle) -> None:
-        _check(self._api.cuGraphLaunch(graph, self._stream), "to launch a graph")
+        _check(self._api.cuGraphLaunch(graph.executable, self._stream), "to launch a graph")
 
     def destroy_graph(self, graph: Handle) -> None:
-        _check(self._api.cuGraphExecDestroy(graph), "to destroy a graph")
+        self._api.cuGraphDestroy(graph.source)
+        _check(self._api.cuGraphExecDestroy(graph.executable), "to destroy a graph")
 
     def mark(self) -> Handle:
         event = _check(self._api.cuEventCreate(0), "to make an event")

@@ -52,6 +52,7 @@ class Driver(ABC):
 
     dlpack_device: tuple[int, int]
     """DLPack's device type and number for the memory that `allocate` returns."""
+    can_update_graphs = False
     stream: int | None
     """What a producer's `__dlpack__` is given, so that its work comes before ours."""
 
@@ -128,6 +129,13 @@ class Driver(ABC):
     @abstractmethod
     def record(self, launches: Iterable[tuple[Call, int]]) -> Handle:
         """A graph of the launches, in order, with the arguments that they have now. None runs."""
+
+    def update(self, graph: Handle, index: int, call: Call, blocks: int) -> None:
+        """Gives one of a graph's launches new arguments, for the replays that are yet to be queued.
+
+        Only a driver that `can_update_graphs` has this.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def replay(self, graph: Handle) -> None: ...

@@ -7,13 +7,13 @@ import math
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from compiler.errors import Error
-from compiler.ir.types import I32, Array, DType
+from compiler.ir.types import I32, I64, Array, DType
 from compiler.locks import ProcessLock
 from compiler.plan import ALIGNMENT, Kernel, Launch
 from compiler.runtime.device import (
@@ -34,6 +34,8 @@ _STAGING_BYTES = 64 << 10
 # What the host may take to queue a launch and an event, and the most replays that hide it.
 _QUEUEING_SECONDS = 20e-6
 _MOST_REPLAYS_AHEAD = 32
+_UPDATE_COST = 3
+"""In launches. Unlike launches, the updates of a graph do not overlap the GPU's work."""
 
 
 class Gpu(Device):
@@ -147,17 +149,60 @@ class GpuRoutine(Routine):
             threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
             call = Call(function, threads, shared_bytes, *pointers.buffer_info(), len(maps))
             self._calls.append((call, launch.kernel, start))
+        self._starts = np.array(offsets[:-1], I64)
+        self._previous: Words | None = None
+        self._updated: _Graph | None = None
+        """A graph that holds the words in `_previous`."""
 
-    def launches(self, words: Words) -> list[tuple[Call, int]]:
-        """Those that have any blocks. They are valid until the next call of this."""
+    def _load(self, words: Words) -> None:
         memoryview(self._words)[:] = memoryview(words)
         for tensor_map in self._tensor_maps:
             tensor_map.update(words)
+
+    def launches(self, words: Words) -> list[tuple[Call, int]]:
+        """Those that have any blocks. They are valid until the next call of this."""
+        self._load(words)
         return [
             (_spread(call, kernel, words[at]), words[at])
             for call, kernel, at in self._calls
             if words[at] > 0
         ]
+
+    def start_unseen(self, words: Words) -> int:
+        """Starts the launches with words that they have not had lately. Returns their number.
+
+        A caller who brings new input tensors changes the words of only a few launches. Then those
+        are updated in one graph, which costs less than launching all of them.
+        """
+        driver, previous, self._previous = self.gpu.driver, self._previous, words
+        may_update = driver.can_update_graphs and words is not previous
+        if previous and may_update and len(words) == len(previous) == len(self._words):
+            running = np.frombuffer(words, I64)[self._starts] > 0
+            differs = np.frombuffer(words, I64) != np.frombuffer(previous, I64)
+            changed = np.flatnonzero(np.logical_or.reduceat(differs, self._starts)[running])
+            count = int(running.sum())
+            if not differs[self._starts].any() and 0 < len(changed) * _UPDATE_COST <= count:
+                self._replay_updated(words, np.flatnonzero(running), changed)
+                return count
+        self._updated, count = None, 0
+        for call, blocks in self.each_launch(words):
+            driver.launch(call, blocks)
+            count += 1
+        return count
+
+    def _replay_updated(self, words: Words, running: Array, changed: Array) -> None:
+        # An update that fails leaves no graph behind that holds a mixture of words.
+        graph, self._updated = self._updated, None
+        if graph is None:
+            graph = _Graph(self.gpu, self.launches(words))
+        else:
+            self._load(words)
+            for index in changed.tolist():
+                call, kernel, at = self._calls[running[index]]
+                call = _spread(call, kernel, words[at])
+                self.gpu.driver.update(graph.handle, index, call, words[at])
+        self._updated = graph
+        self.gpu.driver.replay(graph.handle)
 
     def each_launch(self, words: Words) -> Iterator[tuple[Call, int]]:
         """The same for several sets of words. Each is valid until the next is asked for."""
@@ -209,26 +254,26 @@ def _spread(call: Call, kernel: Kernel, blocks: int) -> Call:
     return dataclasses.replace(call, shared_bytes=kernel.launched_shared_bytes(blocks))
 
 
+class _Graph:
+    def __init__(self, gpu: Gpu, launches: Iterable[tuple[Call, int]]) -> None:
+        self.handle = gpu.driver.record(launches)
+        weakref.finalize(self, gpu.release, gpu.driver.destroy_graph, self.handle).atexit = False
+
+
 class _Bound:
-    """Launches one by one at first. A graph costs more than that to make, so it waits for reuse."""
+    """Gets a graph of its own when it is used again, since a graph costs more than its launches."""
 
     def __init__(self, routine: GpuRoutine, words: Words) -> None:
         self._routine = routine
         self._driver = routine.gpu.driver
         self._words = words
         self._launched = 0
-        self._graph: Handle | None = None
+        self._graph: _Graph | None = None
 
     def start(self) -> None:
         if self._graph is None:
-            launches = self._routine.each_launch(self._words)
             if self._launched < 2:
-                self._launched = 0
-                for call, blocks in launches:
-                    self._driver.launch(call, blocks)
-                    self._launched += 1
+                self._launched = self._routine.start_unseen(self._words)
                 return
-            self._graph = self._driver.record(launches)
-            release, destroy = self._routine.gpu.release, self._driver.destroy_graph
-            weakref.finalize(self, release, destroy, self._graph).atexit = False
-        self._driver.replay(self._graph)
+            self._graph = _Graph(self._routine.gpu, self._routine.each_launch(self._words))
+        self._driver.replay(self._graph.handle)

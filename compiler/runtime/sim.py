@@ -93,6 +93,8 @@ class _Launch:
 
 
 class SimDriver(Driver):
+    can_update_graphs = True
+
     dlpack_device = (_DLPACK_EXTENSION_DEVICE, 0)
     stream = None
 
@@ -233,6 +235,9 @@ class SimDriver(Driver):
 
     def record(self, launches: Iterable[tuple[Call, int]]) -> Handle:
         return [_Launch.capture(call, blocks) for call, blocks in launches]
+
+    def update(self, graph: Handle, index: int, call: Call, blocks: int) -> None:
+        graph[index] = _Launch.capture(call, blocks)
 
     def replay(self, graph: Handle) -> None:
         for launch in graph:

@@ -34,6 +34,15 @@ assert y.__dlpack_device__() == (2, 0)
 y.__dlpack__()
 np.testing.assert_array_equal(program.run({"x0": y})[0], 64 * x)
 
+# New inputs and outputs change two launches of nine, which are then updated in one graph.
+longer = Writer("cuda").doubling(100, 9)
+feeds = [longer.to_device({"x0": x + i}) for i in range(5)]
+launches = libcuda.launches()
+results = [longer.run(feed)[0] for feed in feeds]
+assert libcuda.launches() - launches == 9
+np.testing.assert_array_equal([each.numpy() for each in results], [512 * (x + i) for i in range(5)])
+del longer, feeds, results
+
 driver = CudaDriver()
 with driver, pytest.raises(compiler.Error, match="CUDA_ERROR_OUT_OF_MEMORY") as caught:
     driver.allocate(1 << 40)

@@ -13,7 +13,7 @@ typedef enum { NONE, MEMORY, PINNED, STREAM, MODULE, GRAPH, EXECUTABLE, EVENT } 
 
 typedef struct { int shared_limit; } Function;
 typedef struct { Function *function; unsigned grid[3], block[3], shared; void **parameters; } Node;
-typedef struct { int64_t threads, arguments[4]; } Work;
+typedef struct { int64_t threads, arguments[4]; int place; } Work;
 typedef struct { int count; Work work[1024]; } Graph;
 
 static struct { Kind kind; char *start; size_t size; } objects[4096];
@@ -141,7 +141,7 @@ int cuGraphAddKernelNode(Work **added, Graph *graph, Work **after, size_t count,
   NEED(GRAPH, graph, 1);
   *added = &graph->work[graph->count];
   if (count) return INVALID_VALUE;
-  graph->count++;
+  (*added)->place = graph->count++;
   return prepare(node, *added);
 }
 // The only graph that the runtime makes is a chain in the order of its nodes.
@@ -154,6 +154,10 @@ int cuGraphAddDependencies(Graph *graph, Work **from, Work **to, const void *edg
 int cuGraphInstantiateWithFlags(Graph **result, Graph *graph, uint64_t flags) {
   NEED(GRAPH, graph, 1);
   return make(EXECUTABLE, sizeof(Graph), result) ?: (**result = *graph, 0);
+}
+int cuGraphExecKernelNodeSetParams(Graph *graph, Work *added, const Node *node) {
+  NEED(EXECUTABLE, graph, 1);
+  return prepare(node, &graph->work[added->place]);
 }
 int cuGraphExecDestroy(void *graph) { return destroy(EXECUTABLE, graph); }
 int cuGraphLaunch(Graph *graph, void *stream) {
