@@ -5,14 +5,14 @@
 
 #define RESTRICT __restrict__
 
-#define DEFINE_BITCAST(name, From, To) \
-  DEVICE To name(From x) {             \
-    union {                            \
-      From from;                       \
-      To to;                           \
-    } both;                            \
-    both.from = x;                     \
-    return both.to;                    \
+#define DEFINE_BITCAST(name, From, To)                                                             \
+  DEVICE To name(From x) {                                                                         \
+    union {                                                                                        \
+      From from;                                                                                   \
+      To to;                                                                                       \
+    } both;                                                                                        \
+    both.from = x;                                                                                 \
+    return both.to;                                                                                \
   }
 DEFINE_BITCAST(f32_bits, float, u32)
 DEFINE_BITCAST(bits_f32, u32, float)
@@ -44,12 +44,12 @@ DEVICE i64 whole_power(i64 base, i64 exponent) {
 
 // Moves a partial sum into a total, and leaves in it what the total's rounding lost (Kahan
 // summation). An infinite total has no such error, and computing one would give NaN.
-#define CARRY_SUM(T, total, partial)               \
-  do {                                             \
-    T sum_ = (total) + (partial);                  \
-    T lost_ = (partial) - (sum_ - (total));        \
-    (partial) = lost_ - lost_ == 0 ? lost_ : (T)0; \
-    (total) = sum_;                                \
+#define CARRY_SUM(T, total, partial)                                                               \
+  do {                                                                                             \
+    T sum_ = (total) + (partial);                                                                  \
+    T lost_ = (partial) - (sum_ - (total));                                                        \
+    (partial) = lost_ - lost_ == 0 ? lost_ : (T)0;                                                 \
+    (total) = sum_;                                                                                \
   } while (0)
 
 DEVICE float bf16_to_float(bf16 x) { return bits_f32((u32)bf16_bits(x) << 16); }

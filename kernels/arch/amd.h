@@ -1,4 +1,4 @@
-// What all AMD architectures share. Each defines WAVE before it includes this.
+// What all AMD architectures share. Each defines WARP_SIZE before it includes this.
 #pragma once
 
 #ifdef FARM_SIMULATOR
@@ -10,7 +10,7 @@
 namespace isa {
 
 DEVICE u32 shuffle_word(u32 word, int lane) {
-  return ds_bpermute_b32((lane & (WAVE - 1)) * 4, word);
+  return ds_bpermute_b32((lane & (WARP_SIZE - 1)) * 4, word);
 }
 DEVICE u32 shuffle_xor_word(u32 word, int mask) {
   return shuffle_word(word, thread_index() ^ mask);
@@ -20,7 +20,7 @@ FARM_DEVICE_DATA Words<4> zeros = {};
 
 } // namespace isa
 
-#include "arch/wave.h"
+#include "arch/warp.h"
 
 // Loads 16 bytes from `data + offset`, or gives zeros. It has no branch, so the compiler can issue
 // all the loads of a tile before it waits for the first. A tensor that IS_UNDER_2_GIB gets a buffer
@@ -37,7 +37,8 @@ DEVICE void store_chunk(void* shared, isa::Words<4> chunk) { isa::lds_write(shar
 
 // These cards have no asynchronous copy. This stand-in waits for its load, so no main loop uses it.
 DEVICE void copy16(void* shared, const void* global, bool valid) {
-  *static_cast<isa::Words<4>*>(shared) = *static_cast<const isa::Words<4>*>(valid ? global : &isa::zeros);
+  *static_cast<isa::Words<4>*>(shared) =
+      *static_cast<const isa::Words<4>*>(valid ? global : &isa::zeros);
 }
 DEVICE void copy_commit() {}
 template <int Pending> DEVICE void copy_wait() {}

@@ -13,7 +13,8 @@
 // its accumulators in ordinary registers, where other instructions reach them without a copy.
 #define RESIDENT_KERNEL(threads, blocks)                                                           \
   KERNEL(threads)                                                                                  \
-  __attribute__((amdgpu_waves_per_eu(threads * blocks < 8 * WAVE ? 2 : threads * blocks / WAVE / 4)))
+  __attribute__((amdgpu_waves_per_eu(                                                              \
+      threads * blocks < 8 * WARP_SIZE ? 2 : threads * blocks / WARP_SIZE / 4)))
 #define DEVICE __attribute__((always_inline)) inline
 #define DEVICE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
@@ -113,8 +114,12 @@ template <int N> DEVICE Native<float, N> native(Floats<N> floats) {
   return __builtin_bit_cast(Native<float, N>, floats);
 }
 
-template <class R> DEVICE R lds_read(const void* address) { return *static_cast<const R*>(address); }
-template <class R> DEVICE void lds_write(void* address, R value) { *static_cast<R*>(address) = value; }
+template <class R> DEVICE R lds_read(const void* address) {
+  return *static_cast<const R*>(address);
+}
+template <class R> DEVICE void lds_write(void* address, R value) {
+  *static_cast<R*>(address) = value;
+}
 
 // The clang of ROCm 6.3 has no builtin for this.
 Native<u32, 4> raw_buffer_load(Native<u32, 4> resource, u32 offset, u32 scalar_offset,
@@ -142,8 +147,7 @@ template <class T> DEVICE Floats<4> mfma_f32_16x16x16(Words<2> a, Words<2> b, Fl
   auto d = native(c);
   if constexpr (IS_BF16<T>)
     d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(native_bf16(a), native_bf16(b), d, 0, 0, 0);
-  else
-    d = __builtin_amdgcn_mfma_f32_16x16x16f16(native(a), native(b), d, 0, 0, 0);
+  else d = __builtin_amdgcn_mfma_f32_16x16x16f16(native(a), native(b), d, 0, 0, 0);
   return __builtin_bit_cast(Floats<4>, d);
 }
 
@@ -156,8 +160,7 @@ template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx11(Words<8> a, Words<8>
   auto d = native(c);
   if constexpr (IS_BF16<T>)
     d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(native_bf16(a), native_bf16(b), d);
-  else
-    d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(native(a), native(b), d);
+  else d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(native(a), native(b), d);
   return __builtin_bit_cast(Floats<8>, d);
 }
 #elif defined(__GFX12__)
@@ -165,8 +168,7 @@ template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx12(Words<4> a, Words<4>
   auto d = native(c);
   if constexpr (IS_BF16<T>)
     d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(native_bf16(a), native_bf16(b), d);
-  else
-    d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(native(a), native(b), d);
+  else d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(native(a), native(b), d);
   return __builtin_bit_cast(Floats<8>, d);
 }
 #endif

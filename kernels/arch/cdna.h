@@ -1,7 +1,7 @@
 // AMD CDNA 1 to 4: waves of 64, and MFMA.
 #pragma once
 
-constexpr int WAVE = 64;
+constexpr int WARP_SIZE = 64;
 
 #include "arch/amd.h"
 
@@ -26,7 +26,7 @@ template <class Operand, int K_ = 16> struct Mfma {
 
 } // namespace isa
 
-template <class T> struct MatrixCore : isa::Mfma<isa::Words<2>> {
+template <class T> struct MmaAtom : isa::Mfma<isa::Words<2>> {
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     c = isa::mfma_f32_16x16x16<T>(a, b, c);
   }
@@ -44,7 +44,7 @@ template <> struct GemmAtom<half> : DeepAtom<half> {};
 template <> struct GemmAtom<bf16> : DeepAtom<bf16> {};
 
 // The instruction takes one k from each quarter, so step i sums over k = i, i + 4, i + 8, i + 12.
-template <> struct MatrixCore<float> : isa::Mfma<isa::Floats<4>> {
+template <> struct MmaAtom<float> : isa::Mfma<isa::Floats<4>> {
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
     UNROLL for (int i = 0; i < 4; i++) c = isa::mfma_f32_16x16x4_f32(a.v[i], b.v[i], c);
   }

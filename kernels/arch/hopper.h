@@ -1,4 +1,4 @@
-// NVIDIA sm_90: four waves multiply tiles straight from shared memory, asynchronously.
+// NVIDIA sm_90: four warps multiply tiles straight from shared memory, asynchronously.
 #pragma once
 
 #include "arch/nvidia.h"
@@ -17,8 +17,8 @@ DEVICE void group_begin() { isa::wgmma_fence(); }
 DEVICE void group_commit() { isa::wgmma_commit_group(); }
 template <int Pending> DEVICE void group_wait() { isa::wgmma_wait_group<Pending>(); }
 
-// Four neighbouring waves do 64 x N x 16, with 16-bit floats in and floats out.
-template <class T, int N> struct GroupCore {
+// Four neighbouring warps do 64 x N x 16, with 16-bit floats in and floats out.
+template <class T, int N> struct WarpgroupAtom {
   static constexpr int COUNT = N / 2;
   struct C {
     float v[COUNT];
@@ -33,7 +33,8 @@ template <class T, int N> struct GroupCore {
   }
 
   // Keeps the compiler from moving a use of the sums across a begin or a wait.
-  static DEVICE void pin(C& c) { UNROLL for (int i = 0; i < COUNT; i++) isa::pin(c.v[i]); }
+  static DEVICE void pin(C& c) {
+    UNROLL for (int i = 0; i < COUNT; i++) isa::pin(c.v[i]); }
 
   static DEVICE int row(int thread, int i) {
     return (thread >> 5) * 16 + (thread >> 2 & 7) + (i & 2) * 4;

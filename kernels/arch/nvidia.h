@@ -1,14 +1,14 @@
 // NVIDIA, from sm_80 on.
 #pragma once
 
-constexpr int WAVE = 32;
+constexpr int WARP_SIZE = 32;
 
 #ifdef FARM_SIMULATOR
 #include "sim/ptx.h"
 #else
 #include "arch/ptx.h"
 #endif
-#include "arch/wave.h"
+#include "arch/warp.h"
 
 DEVICE void copy16(void* shared, const void* global, bool valid) {
   isa::cp_async_16(shared, global, valid ? 16 : 0);
@@ -26,7 +26,7 @@ DEVICE void store_chunk(void* shared, isa::Words<4> chunk) {
 }
 
 // Two m16n8k16 instructions side by side.
-template <class T> struct MatrixCore {
+template <class T> struct MmaAtom {
   static constexpr int K = 16;
   static constexpr int COUNT = 8;
   using A = isa::Words<4>;

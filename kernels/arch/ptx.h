@@ -5,7 +5,8 @@
 
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 // The compiler keeps to few enough registers for `blocks` blocks to share a multiprocessor.
-#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define RESIDENT_KERNEL(threads, blocks)                                                           \
+  extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define DEVICE __device__ __forceinline__
 #define DEVICE_LAMBDA
 #define UNROLL _Pragma("unroll")
@@ -35,7 +36,7 @@ DEVICE void await_previous_kernel() {}
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // NVRTC still declares a ballot of its own, which no card since Volta has.
-#define ballot wave_ballot
+#define ballot warp_ballot
 DEVICE u64 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE int popcount(u64 bits) { return __popcll(bits); }
 
@@ -105,17 +106,16 @@ DEVICE Words<4> ldmatrix_x4_trans(const void* row) {
 }
 
 // A matrix instruction on operands of the type T. Their PTX types go between `name` and the rest.
-#define FARM_MATRIX_ASM(T, name, ...)            \
-  if constexpr (IS_BF16<T>)                      \
-    asm volatile(name ".bf16.bf16" __VA_ARGS__); \
-  else                                           \
-    asm volatile(name ".f16.f16" __VA_ARGS__)
+#define FARM_MATRIX_ASM(T, name, ...)                                                              \
+  if constexpr (IS_BF16<T>) asm volatile(name ".bf16.bf16" __VA_ARGS__);                           \
+  else asm volatile(name ".f16.f16" __VA_ARGS__)
 
 template <class T> DEVICE Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<4> c) {
-  FARM_MATRIX_ASM(T, "mma.sync.aligned.m16n8k16.row.col.f32",
-                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                  : "+f"(c.v[0]), "+f"(c.v[1]), "+f"(c.v[2]), "+f"(c.v[3])
-                  : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "r"(b.v[0]), "r"(b.v[1]));
+  FARM_MATRIX_ASM(
+      T, "mma.sync.aligned.m16n8k16.row.col.f32",
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c.v[0]),
+      "+f"(c.v[1]), "+f"(c.v[2]), "+f"(c.v[3]) : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]),
+      "r"(b.v[0]), "r"(b.v[1]));
   return c;
 }
 

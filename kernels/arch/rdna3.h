@@ -1,12 +1,12 @@
 // AMD RDNA 3: waves of 32, and WMMA.
 #pragma once
 
-constexpr int WAVE = 32;
+constexpr int WARP_SIZE = 32;
 
 #include "arch/amd.h"
 
 // Both halves of the wave hold each operand whole. One gets the result's even rows, one the odd.
-template <class T> struct MatrixCore {
+template <class T> struct MmaAtom {
   static constexpr int K = 16;
   static constexpr int COUNT = 8;
   using A = isa::Words<8>;

@@ -1,12 +1,12 @@
 // AMD RDNA 4: waves of 32, and WMMA without RDNA 3's duplicated operands.
 #pragma once
 
-constexpr int WAVE = 32;
+constexpr int WARP_SIZE = 32;
 
 #include "arch/amd.h"
 
 // Each half of the wave holds eight k of an operand, and eight rows of the result.
-template <class T> struct MatrixCore {
+template <class T> struct MmaAtom {
   static constexpr int K = 16;
   static constexpr int COUNT = 8;
   using A = isa::Words<4>;

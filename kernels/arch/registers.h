@@ -8,10 +8,8 @@
 template <class T> DEVICE u32 pack_halves(float low, float high) {
 #if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
   u32 word;
-  if constexpr (IS_BF16<T>)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #else
   if constexpr (IS_BF16<T>) return round_to_bf16(low) | round_to_bf16(high) << 16;

@@ -22,10 +22,11 @@ enum { ROW_VECTORS = 4 };
 // How far a single row prefetches ahead, in rows of a panel's words.
 enum { WORDS_AHEAD = 16 };
 
-DEVICE Floats floats_at(const void *from, enum Storage storage, ix at) {
-  if (storage == STORED_u8) return __builtin_convertvector(load_u8((const u8 *)from + at, LANES).all, Floats);
-  if (storage == STORED_half) return load_half((const half *)from + at, LANES).all;
-  return *(const Floats *)((const float *)from + at);
+DEVICE Floats floats_at(const void* from, enum Storage storage, ix at) {
+  if (storage == STORED_u8)
+    return __builtin_convertvector(load_u8((const u8*)from + at, LANES).all, Floats);
+  if (storage == STORED_half) return load_half((const half*)from + at, LANES).all;
+  return *(const Floats*)((const float*)from + at);
 }
 
 // Where a vector of columns has its element in a row of panels that are `rows` long.
@@ -33,45 +34,45 @@ DEVICE ix in_panels(ix column, ix row, ix rows) {
   return (column / BLOCK_PANEL * rows + row) * BLOCK_PANEL + column % BLOCK_PANEL;
 }
 
-DEVICE const u32 *words_at(struct BlockFormat f, const struct BlockCall *w, ix column, ix k) {
+DEVICE const u32* words_at(struct BlockFormat f, const struct BlockCall* w, ix column, ix k) {
   ix per_word = 32 / f.bits;
   return w->words + in_panels(column, k / per_word, (w->k + per_word - 1) / per_word);
 }
 
-DEVICE ix block_at(struct BlockFormat f, const struct BlockCall *w, ix column, ix k) {
+DEVICE ix block_at(struct BlockFormat f, const struct BlockCall* w, ix column, ix k) {
   return in_panels(column, k / f.block, (w->k + f.block - 1) / f.block);
 }
 
-DEVICE Floats zeros_at(struct BlockFormat f, const struct BlockCall *w, ix at) {
+DEVICE Floats zeros_at(struct BlockFormat f, const struct BlockCall* w, ix at) {
   if (f.zeros == NOT_STORED) return (float)f.zero - (Floats){0};
   return floats_at(w->zeros, f.zeros, at);
 }
 
 // What the lowest code of each word stands for, before the zero point and the scale.
-DEVICE Floats lowest_code(struct BlockFormat f, const struct BlockCall *w, Words words) {
+DEVICE Floats lowest_code(struct BlockFormat f, const struct BlockCall* w, Words words) {
   Ints codes = (Ints)words & ((1 << f.bits) - 1);
   if (!f.has_codebook) return __builtin_convertvector(codes, Floats);
   FloatLanes values;
 #if defined(__AVX512F__)
-  __asm__("vpermps %2, %1, %0" : "=v"(values.all) : "v"(codes), "m"(*(const Floats *)w->zeros));
+  __asm__("vpermps %2, %1, %0" : "=v"(values.all) : "v"(codes), "m"(*(const Floats*)w->zeros));
 #else
-  for (int l = 0; l < LANES; l++) values.v[l] = ((const float *)w->zeros)[codes[l]];
+  for (int l = 0; l < LANES; l++) values.v[l] = ((const float*)w->zeros)[codes[l]];
 #endif
   return values.all;
 }
 
 // See `DecodePanel`.
-DEVICE void decode_panel(struct BlockFormat f, const struct BlockCall *w, ix column, ix width, ix k,
-                         ix count, float *to) {
+DEVICE void decode_panel(struct BlockFormat f, const struct BlockCall* w, ix column, ix width, ix k,
+                         ix count, float* to) {
   int per_word = 32 / f.bits;
   for (ix end = k + count; k < end; k += per_word, to += per_word * width) {
     for (ix j = 0; j < width; j += LANES) {
-      const u32 *from = words_at(f, w, column + j, k);
+      const u32* from = words_at(f, w, column + j, k);
       __builtin_prefetch(from + WORDS_AHEAD * BLOCK_PANEL);
-      Words words = *(const Words *)from;
+      Words words = *(const Words*)from;
       ix at = block_at(f, w, column + j, k);
       Floats scales = floats_at(w->scales, f.scales, at), zeros = zeros_at(f, w, at);
-      UNROLL for (int i = 0; i < per_word; i++)
+  UNROLL for (int i = 0; i < per_word; i++)
         *(Floats *)(to + i * width + j) = (lowest_code(f, w, words >> i * f.bits) - zeros) * scales;
     }
   }

@@ -22,11 +22,11 @@ typedef u16 bf16;
 
 // No system header is parsed: that would be much of a small model's compile time.
 #include "arch/math_names.h"
-#define DECLARE_UNARY(name) \
-  double name(double);      \
+#define DECLARE_UNARY(name)                                                                        \
+  double name(double);                                                                             \
   float name##f(float);
-#define DECLARE_BINARY(name)   \
-  double name(double, double); \
+#define DECLARE_BINARY(name)                                                                       \
+  double name(double, double);                                                                     \
   float name##f(float, float);
 FARM_UNARY_MATH(DECLARE_UNARY)
 FARM_BINARY_MATH(DECLARE_BINARY)

@@ -16,8 +16,8 @@ struct Axes {
 };
 
 struct Job {
-  const struct DirectGemm *gemm;
-  const struct Call *call;
+  const struct DirectGemm* gemm;
+  const struct Call* call;
   const char *left, *right;
   const struct Axes *left_batches, *left_rows, *left_runs, *right_batches, *right_k;
   char *sums, *carried, *widened, *packed;
@@ -28,47 +28,46 @@ struct Block {
 };
 
 // Converts `count` elements, which are `stride` apart, to the type of the sums.
-typedef void Gather(void *to, const char *from, ix count, ix stride);
+typedef void Gather(void* to, const char* from, ix count, ix stride);
 
-#define DEFINE_GATHER(name, T)                                                       \
-  static void name(void *to, const char *from, ix count, ix stride) {                \
-    if (stride == sizeof(T))                                                         \
-      __builtin_memcpy(to, from, count * sizeof(T));                                 \
-    else                                                                             \
-      for (ix i = 0; i < count; i++) ((T *)to)[i] = *(const T *)(from + i * stride); \
+#define DEFINE_GATHER(name, T)                                                                     \
+  static void name(void* to, const char* from, ix count, ix stride) {                              \
+    if (stride == sizeof(T)) __builtin_memcpy(to, from, count * sizeof(T));                        \
+    else                                                                                           \
+      for (ix i = 0; i < count; i++) ((T*)to)[i] = *(const T*)(from + i * stride);                 \
   }
 DEFINE_GATHER(gather_u32, u32)
 DEFINE_GATHER(gather_u64, u64)
 #undef DEFINE_GATHER
 
 // A vector of 16-bit floats.
-DEVICE Floats load_short(const void *from, ix format) {
+DEVICE Floats load_short(const void* from, ix format) {
   return format == AS_HALF ? load_half(from, LANES).all : load_bf16(from, LANES).all;
 }
 
 // It may write up to a vector past the end.
-DEVICE void gather_short(void *to, const char *from, ix count, ix stride, ix format) {
-  float *wide = to;
+DEVICE void gather_short(void* to, const char* from, ix count, ix stride, ix format) {
+  float* wide = to;
   if (stride == sizeof(half) && count >= LANES) {
-    const half *run = (const half *)from;
+    const half* run = (const half*)from;
     ix last = count - LANES;
-    for (ix i = 0; i < last; i += LANES) *(Floats *)(wide + i) = load_short(run + i, format);
-    *(Floats *)(wide + last) = load_short(run + last, format);
+    for (ix i = 0; i < last; i += LANES) *(Floats*)(wide + i) = load_short(run + i, format);
+    *(Floats*)(wide + last) = load_short(run + last, format);
     return;
   }
   for (ix i = 0; i < count; i += LANES) {
     half apart[LANES] = {0};
     for (ix l = 0; l < smaller(LANES, count - i); l++)
-      apart[l] = *(const half *)(from + (i + l) * stride);
-    *(Floats *)(wide + i) = load_short(apart, format);
+      apart[l] = *(const half*)(from + (i + l) * stride);
+    *(Floats*)(wide + i) = load_short(apart, format);
   }
 }
 
-static inline void gather_half(void *to, const char *from, ix count, ix stride) {
+static inline void gather_half(void* to, const char* from, ix count, ix stride) {
   gather_short(to, from, count, stride, AS_HALF);
 }
 
-static inline void gather_bf16(void *to, const char *from, ix count, ix stride) {
+static inline void gather_bf16(void* to, const char* from, ix count, ix stride) {
   gather_short(to, from, count, stride, AS_BF16);
 }
 
@@ -80,15 +79,15 @@ static ix even_part(ix total, ix most) {
 }
 
 // The rows to take next, of those that remain. One or two are quicker alone than in a tile.
-static ix height_of(const struct Microkernel *microkernel, ix remaining) {
+static ix height_of(const struct Microkernel* microkernel, ix remaining) {
   return remaining > 2 ? smaller(microkernel->rows, remaining) : 1;
 }
 
-static const struct Axes *following(const struct Axes *axes) {
-  return (const struct Axes *)&axes->axis[axes->count];
+static const struct Axes* following(const struct Axes* axes) {
+  return (const struct Axes*)&axes->axis[axes->count];
 }
 
-static ix place(const struct Axes *axes, ix index) {
+static ix place(const struct Axes* axes, ix index) {
   ix offset = 0, last = axes->count - 1;
   for (ix i = 0; i < last; index /= axes->axis[i++].size)
     offset += index % axes->axis[i].size * axes->axis[i].stride;
@@ -96,7 +95,7 @@ static ix place(const struct Axes *axes, ix index) {
 }
 
 // The last row is repeated to fill a tile. The sums of the repeats are never read.
-static void find_rows(const struct Job *job, struct Block block, const char **rows) {
+static void find_rows(const struct Job* job, struct Block block, const char** rows) {
   const char *matrix = job->left + place(job->left_batches, block.batch), *row = 0;
   ix line = job->left_rows->axis[0].size, stride = job->left_rows->axis[0].stride;
   for (ix i = 0, in_line = 0; i < block.rows + MOST_TILE_ROWS; i++, in_line--) {
@@ -111,8 +110,8 @@ static void find_rows(const struct Job *job, struct Block block, const char **ro
 }
 
 // The runs that make up `count` steps of K from `k`. Returns their end.
-static struct Run *find_runs(const struct Job *job, ix k, ix count, struct Run *runs) {
-  const struct DirectGemm *p = job->gemm;
+static struct Run* find_runs(const struct Job* job, ix k, ix count, struct Run* runs) {
+  const struct DirectGemm* p = job->gemm;
   for (ix end = k + count, steps; k < end; k += steps, runs++) {
     steps = smaller(p->run - k % p->run, end - k);
     runs->first = place(job->left_runs, k / p->run) + k % p->run * p->left_step;
@@ -121,36 +120,37 @@ static struct Run *find_runs(const struct Job *job, ix k, ix count, struct Run *
   return runs;
 }
 
-// For 32-bit elements whose K is contiguous, as that of attention's keys is: writes `steps` lines of
-// a panel, a square of lanes at a time. Columns past `columns` repeat the last.
-static void transpose_into_panel(char *to, ix line, const char *from, ix columns, ix stride,
+// For 32-bit elements whose K is contiguous, as that of attention's keys is: writes `steps` lines
+// of a panel, a square of lanes at a time. Columns past `columns` repeat the last.
+static void transpose_into_panel(char* to, ix line, const char* from, ix columns, ix stride,
                                  ix steps) {
   for (ix j = 0; j < columns; j += LANES) {
     for (ix k = 0; k < steps; k += LANES) {
       Ints square[LANES];
-      _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
-        square[i] = *(const Ints *)(from + smaller(j + i, columns - 1) * stride + k * sizeof(i32));
+      _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) square[i] =
+          *(const Ints*)(from + smaller(j + i, columns - 1) * stride + k * sizeof(i32));
       transpose_lanes(square);
-      _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
-        *(Ints *)(to + (k + i) * line + j * sizeof(i32)) = square[i];
+      _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) *
+          (Ints*)(to + (k + i) * line + j * sizeof(i32)) = square[i];
     }
   }
 }
 
-static void pack_panels(const struct Job *job, struct Block block, ix k, ix count) {
-  const struct DirectGemm *p = job->gemm;
-  ix width = job->call->microkernel->width, line = width * job->call->microkernel->accumulator_bytes;
-  const char *matrix = job->right + place(job->right_batches, block.batch);
-  Gather *gather = p->right_bytes == 8 ? gather_u64 : gather_u32;
+static void pack_panels(const struct Job* job, struct Block block, ix k, ix count) {
+  const struct DirectGemm* p = job->gemm;
+  ix width = job->call->microkernel->width,
+     line = width * job->call->microkernel->accumulator_bytes;
+  const char* matrix = job->right + place(job->right_batches, block.batch);
+  Gather* gather = p->right_bytes == 8 ? gather_u64 : gather_u32;
   if (p->right_format != AS_SUMS) gather = p->right_format == AS_HALF ? gather_half : gather_bf16;
   int is_transposed = p->right_bytes == sizeof(i32) && job->right_k->axis[0].stride == sizeof(i32);
   ix squared = is_transposed && job->right_k->count == 1 ? count / LANES * LANES : 0;
-  char *to = job->packed;
+  char* to = job->packed;
   for (ix j = 0; j < block.columns; j += width) {
     ix columns = smaller(width, block.columns - j);
     // Stale bytes could be subnormal, and so slow.
     if (columns < width) __builtin_memset(to, 0, count * line);
-    const char *panel = matrix + (block.left + j) * p->right_column;
+    const char* panel = matrix + (block.left + j) * p->right_column;
     transpose_into_panel(to, line, panel + k * sizeof(i32), columns, p->right_column, squared);
     to += squared * line;
     for (ix i = squared; i < count; i++, to += line)
@@ -158,25 +158,24 @@ static void pack_panels(const struct Job *job, struct Block block, ix k, ix coun
   }
 }
 
-static void decode_panels(const struct Job *job, struct Block block, ix k, ix count) {
-  const struct BlockCall *weights = (const struct BlockCall *)job->call;
+static void decode_panels(const struct Job* job, struct Block block, ix k, ix count) {
+  const struct BlockCall* weights = (const struct BlockCall*)job->call;
   ix width = job->call->microkernel->width;
   for (ix j = 0; j < block.columns; j += width)
-    weights->decode(weights, block.left + j, width, k, count, (float *)job->packed + j * count);
+    weights->decode(weights, block.left + j, width, k, count, (float*)job->packed + j * count);
 }
 
 // Converts a tile's rows, each into one run.
-static void widen_rows(const struct Job *job, const char *const *rows, const struct Run *runs,
-                       const struct Run *end, const char **widened) {
+static void widen_rows(const struct Job* job, const char* const* rows, const struct Run* runs,
+                       const struct Run* end, const char** widened) {
   for (ix i = 0; i < job->call->microkernel->rows; i++) {
-    float *to = (float *)job->widened + i * WIDENED_LINE;
-    widened[i] = (const char *)to;
-    for (const struct Run *run = runs; run < end; run++) {
+    float* to = (float*)job->widened + i * WIDENED_LINE;
+    widened[i] = (const char*)to;
+    for (const struct Run* run = runs; run < end; run++) {
       ix count = (run->end - run->first) / (ix)sizeof(half);
       if (job->gemm->left_format == AS_HALF)
         gather_half(to, rows[i] + run->first, count, sizeof(half));
-      else
-        gather_bf16(to, rows[i] + run->first, count, sizeof(bf16));
+      else gather_bf16(to, rows[i] + run->first, count, sizeof(bf16));
       to += count;
     }
   }
@@ -184,17 +183,17 @@ static void widen_rows(const struct Job *job, const char *const *rows, const str
 
 // `count` steps of K from `k`. A tile's rows stay in the first cache while they meet each
 // panel, and the panels stay in the second.
-static void multiply_slab(const struct Job *job, struct Block block, const char *const *all_rows,
+static void multiply_slab(const struct Job* job, struct Block block, const char* const* all_rows,
                           ix k, ix count) {
-  const struct DirectGemm *p = job->gemm;
-  const struct Call *call = job->call;
+  const struct DirectGemm* p = job->gemm;
+  const struct Call* call = job->call;
   const struct Microkernel microkernel = *call->microkernel;
   struct Run found[MOST_BLOCK_K], whole = {0, count * microkernel.accumulator_bytes};
-  const struct Run *found_end = find_runs(job, k, count, found);
+  const struct Run* found_end = find_runs(job, k, count, found);
   int is_last = k + count == p->k;
 
   ix line = microkernel.width * microkernel.weight_bytes, panel_bytes = count * line, to_next = 0;
-  const char *panels = job->packed;
+  const char* panels = job->packed;
   if (p->method == BLOCK_WEIGHTS) {
     decode_panels(job, block, k, count);
   } else if (p->right_bytes) {
@@ -202,14 +201,15 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
   } else {
     ix across = ceil_div(p->n, microkernel.width);
     panel_bytes = p->k * line;
-    panels = job->right + (block.batch * across + block.left / microkernel.width) * panel_bytes + k * line;
+    panels = job->right + (block.batch * across + block.left / microkernel.width) * panel_bytes +
+             k * line;
     to_next = is_last ? (p->block_columns / microkernel.width * p->k - k) * line : count * line;
   }
 
   ix stride = p->block_columns * microkernel.accumulator_bytes;
   for (ix i = 0, fetched = 0, height; i < block.rows; i += height, fetched += count * CACHE_LINE) {
     height = height_of(&microkernel, block.rows - i);
-    Multiply *multiply = height == 1 ? microkernel.multiply_row : microkernel.multiply;
+    Multiply* multiply = height == 1 ? microkernel.multiply_row : microkernel.multiply;
     const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS], *panel = panels;
     const struct Run *runs = found, *end = found_end;
     if (p->left_format != AS_SUMS) {
@@ -219,25 +219,26 @@ static void multiply_slab(const struct Job *job, struct Block block, const char 
     }
     // The first tiles of a slab fetch the weights of the next.
     ix ahead = fetched < count * line ? to_next + fetched : 0;
-    char *sums = job->sums + (count == p->k ? 0 : i * stride);
+    char* sums = job->sums + (count == p->k ? 0 : i * stride);
     for (ix j = 0; j < block.columns; j += microkernel.width, panel += panel_bytes)
-      multiply(runs, end, rows, panel, sums + j * microkernel.accumulator_bytes, stride, k > 0, panel + ahead);
+      multiply(runs, end, rows, panel, sums + j * microkernel.accumulator_bytes, stride, k > 0,
+               panel + ahead);
     if (is_last)
       call->epilogue(call->arguments, block.batch, block.top + i, height, block.left, block.columns,
-                   sums, p->block_columns);
+                     sums, p->block_columns);
   }
 }
 
 // With so few rows, storing decoded weights would cost more than decoding them for each row.
 enum { MOST_PACKED_ROWS = 3 };
 
-static void multiply_packed_rows(const struct Job *job, struct Block block,
-                                 const char *const *rows) {
-  const struct DirectGemm *p = job->gemm;
-  const struct Call *call = job->call;
-  const struct BlockCall *weights = (const struct BlockCall *)call;
-  float *sums = (float *)job->sums, *x = (float *)job->widened;
-  Gather *gather = gather_u32;
+static void multiply_packed_rows(const struct Job* job, struct Block block,
+                                 const char* const* rows) {
+  const struct DirectGemm* p = job->gemm;
+  const struct Call* call = job->call;
+  const struct BlockCall* weights = (const struct BlockCall*)call;
+  float *sums = (float*)job->sums, *x = (float*)job->widened;
+  Gather* gather = gather_u32;
   if (p->left_format != AS_SUMS) gather = p->left_format == AS_HALF ? gather_half : gather_bf16;
   __builtin_memset(sums, 0, block.rows * BLOCK_PANEL * sizeof(float));
   for (ix k = 0; k < p->k; k += MOST_BLOCK_K) {
@@ -253,10 +254,10 @@ static void multiply_packed_rows(const struct Job *job, struct Block block,
 }
 
 // Carries `count` sums. After the last carry they get their totals back.
-#define DEFINE_CARRY(name, T)                                            \
-  static void name(T *carried, T *sums, ix count, int is_last) {         \
-    SIMD for (ix i = 0; i < count; i++) CARRY_SUM(T, carried[i], sums[i]); \
-    if (is_last) __builtin_memcpy(sums, carried, count * sizeof(T));     \
+#define DEFINE_CARRY(name, T)                                                                      \
+  static void name(T* carried, T* sums, ix count, int is_last) {                                   \
+    SIMD for (ix i = 0; i < count; i++) CARRY_SUM(T, carried[i], sums[i]);                         \
+    if (is_last) __builtin_memcpy(sums, carried, count * sizeof(T));                               \
   }
 DEFINE_CARRY(carry_floats, float)
 DEFINE_CARRY(carry_doubles, double)
@@ -264,11 +265,11 @@ DEFINE_CARRY(carry_doubles, double)
 
 // All of K, a slab at a time. The sums of a long K are carried after every SERIAL_SLABS, so that
 // their rounding error does not grow with K.
-static void multiply_block(const struct Job *job, struct Block block) {
+static void multiply_block(const struct Job* job, struct Block block) {
   enum { SERIAL_SLABS = 32 };
-  const struct DirectGemm *p = job->gemm;
-  const struct Microkernel *microkernel = job->call->microkernel;
-  const char *rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
+  const struct DirectGemm* p = job->gemm;
+  const struct Microkernel* microkernel = job->call->microkernel;
+  const char* rows[(MOST_BLOCK_TILES + 1) * MOST_TILE_ROWS];
   find_rows(job, block, rows);
   ix block_k = even_part(p->k, MOST_BLOCK_K), count = block.rows * p->block_columns;
   if (p->method == BLOCK_WEIGHTS) {
@@ -285,23 +286,23 @@ static void multiply_block(const struct Job *job, struct Block block) {
     int is_last = k + block_k >= p->k;
     if (carries && slab && (is_last || slab % SERIAL_SLABS == 0)) {
       if (microkernel->accumulator_bytes == sizeof(float))
-        carry_floats((float *)job->carried, (float *)job->sums, count, is_last);
-      else
-        carry_doubles((double *)job->carried, (double *)job->sums, count, is_last);
+        carry_floats((float*)job->carried, (float*)job->sums, count, is_last);
+      else carry_doubles((double*)job->carried, (double*)job->sums, count, is_last);
     }
     multiply_slab(job, block, rows, k, smaller(block_k, p->k - k));
   }
 }
 
 // The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
-// The workspace holds a tile's converted rows, a block's sums, a slab of panels and the carried sums.
-static void run_directly(const struct Call *call, ix first, ix end, char *workspace) {
-  const struct DirectGemm *p = (const struct DirectGemm *)call->gemm;
-  const struct Microkernel *microkernel = call->microkernel;
+// The workspace holds a tile's converted rows, a block's sums, a slab of panels and the carried
+// sums.
+static void run_directly(const struct Call* call, ix first, ix end, char* workspace) {
+  const struct DirectGemm* p = (const struct DirectGemm*)call->gemm;
+  const struct Microkernel* microkernel = call->microkernel;
   struct Job job = {.gemm = p, .call = call};
-  job.left = (const char *)call->left + p->left_start;
-  job.right = (const char *)call->right + p->right_start;
-  job.left_batches = (const struct Axes *)p->axes;
+  job.left = (const char*)call->left + p->left_start;
+  job.right = (const char*)call->right + p->right_start;
+  job.left_batches = (const struct Axes*)p->axes;
   job.left_rows = following(job.left_batches);
   job.left_runs = following(job.left_rows);
   job.right_batches = following(job.left_runs);
@@ -331,9 +332,7 @@ static void run_directly(const struct Call *call, ix first, ix end, char *worksp
 
 #include "cpu/winograd.h"
 
-void farm_product(const struct Call *call, ix first, ix end, char *workspace) {
-  if (call->gemm[0] == WINOGRAD)
-    run_winograd(call, first, end, (float *)workspace);
-  else
-    run_directly(call, first, end, workspace);
+void farm_product(const struct Call* call, ix first, ix end, char* workspace) {
+  if (call->gemm[0] == WINOGRAD) run_winograd(call, first, end, (float*)workspace);
+  else run_directly(call, first, end, workspace);
 }

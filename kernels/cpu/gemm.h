@@ -40,8 +40,8 @@ struct Run {
 };
 
 // Adds to `sums`, or starts them. Meanwhile it prefetches a cache line from `ahead` for each step.
-typedef void Multiply(const struct Run *runs, const struct Run *end, const char *const *rows,
-                      const void *panel, void *sums, ix stride, int adds, const char *ahead);
+typedef void Multiply(const struct Run* runs, const struct Run* end, const char* const* rows,
+                      const void* panel, void* sums, ix stride, int adds, const char* ahead);
 
 struct Microkernel {
   ix rows, width, accumulator_bytes, weight_bytes;
@@ -51,12 +51,12 @@ struct Microkernel {
 };
 
 // The epilogue, on `count` by `width` sums. This `stride` is in elements.
-typedef void Epilogue(const i64 *arguments, ix batch, ix top, ix count, ix left, ix width,
-                    const void *sums, ix stride);
+typedef void Epilogue(const i64* arguments, ix batch, ix top, ix count, ix left, ix width,
+                      const void* sums, ix stride);
 
 struct Call {
-  const struct Microkernel *microkernel;
-  Epilogue *epilogue;
+  const struct Microkernel* microkernel;
+  Epilogue* epilogue;
   // The kernel's arguments, and the description of the product at their end.
   const i64 *arguments, *gemm;
   const void *left, *right;
@@ -69,28 +69,28 @@ struct BlockCall;
 
 // Writes the floats [count][width] of the weights from `k` and `column` on. It starts and ends with
 // a whole word.
-typedef void DecodePanel(const struct BlockCall *weights, ix column, ix width, ix k, ix count,
-                         float *to);
+typedef void DecodePanel(const struct BlockCall* weights, ix column, ix width, ix k, ix count,
+                         float* to);
 
 // Adds to `sums` the product of `x` with `count` rows of the panel that starts at `column`. `x` is
 // filled up with zeros to a multiple of MOST_CODES_IN_WORD.
-typedef void MultiplyPacked(const struct BlockCall *weights, ix column, ix k, ix count,
-                            const float *x, float *sums);
+typedef void MultiplyPacked(const struct BlockCall* weights, ix column, ix k, ix count,
+                            const float* x, float* sums);
 
 // What `call` points to if the method is BLOCK_WEIGHTS. The description is a `DirectGemm` of one
 // batch, whose blocks of columns are the panels.
 struct BlockCall {
   struct Call call;
-  DecodePanel *decode;
-  MultiplyPacked *multiply;
+  DecodePanel* decode;
+  MultiplyPacked* multiply;
   ix k;
-  const u32 *words;
+  const u32* words;
   const void *scales, *zeros;
 };
 
-typedef void RunProduct(const struct Call *call, ix first, ix end, char *workspace);
+typedef void RunProduct(const struct Call* call, ix first, ix end, char* workspace);
 
 // The loader sets it to `farm_product`. Saved programs hold both names, so neither may change.
-RunProduct *run_product __attribute__((weak));
+RunProduct* run_product __attribute__((weak));
 
 #endif

@@ -23,9 +23,9 @@ typedef double Doubles __attribute__((vector_size(VECTOR_BYTES), aligned(8), may
 #define Vector_double Doubles
 #define Vector_i32 Ints
 
-#define weights_float(from) (*(const Floats *)(from))
-#define weights_double(from) (*(const Doubles *)(from))
-#define weights_i32(from) (*(const Ints *)(from))
+#define weights_float(from) (*(const Floats*)(from))
+#define weights_double(from) (*(const Doubles*)(from))
+#define weights_i32(from) (*(const Ints*)(from))
 #define weights_Pair weights_i32
 #define weights_Quad weights_i32
 #define weights_half(from) load_half(from, LANES).all
@@ -65,37 +65,39 @@ DEVICE Ints add_product_Pair(Ints sums, Pair x, Ints weights) {
 #define Vector JOIN(Vector_, TILE_ACCUMULATOR)
 #define STEP (VECTOR_BYTES / (int)sizeof(TILE_ACCUMULATOR))
 
-#define DEFINE_MULTIPLY(name, height)                                                            \
-  static void name(const struct Run *run, const struct Run *end, const char *const *rows,        \
-                   const void *weights, void *sums, ix stride, int adds, const char *ahead) {    \
-    const TILE_WEIGHT *panel = weights;                                                          \
-    const char *row[height];                                                                     \
-    Vector tile[height][TILE_VECTORS];                                                           \
-    UNROLL for (int i = 0; i < height; i++) {                                                    \
-      row[i] = rows[i];                                                                          \
-      UNROLL for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = (Vector){0};                    \
-    }                                                                                            \
-    for (; run < end; run++) {                                                                   \
-      ix k = run->first;                                                                         \
-      do {                                                                                       \
-        Vector line[TILE_VECTORS];                                                               \
-        UNROLL for (int j = 0; j < TILE_VECTORS; j++)                                            \
-          line[j] = JOIN(weights_, TILE_WEIGHT)(panel + j * STEP);                               \
-        if (height > 1) __builtin_prefetch(ahead, 0, 2);                                         \
-        UNROLL for (int i = 0; i < height; i++) {                                                \
-          TILE_ACCUMULATOR x = *(const TILE_ACCUMULATOR *)(row[i] + k);                                          \
-          UNROLL for (int j = 0; j < TILE_VECTORS; j++)                                          \
-            tile[i][j] = JOIN(add_product_, TILE_WEIGHT)(tile[i][j], x, line[j]);                \
-        }                                                                                        \
-        panel += TILE_VECTORS * STEP, ahead += CACHE_LINE, k += sizeof(TILE_ACCUMULATOR);                \
-      } while (k < run->end);                                                                    \
-    }                                                                                            \
-    if (adds) {                                                                                  \
-      UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < TILE_VECTORS; j++)      \
-        tile[i][j] += ((Vector *)((char *)sums + i * stride))[j];                                \
-    }                                                                                            \
-    UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < TILE_VECTORS; j++)        \
-      ((Vector *)((char *)sums + i * stride))[j] = tile[i][j];                                   \
+#define DEFINE_MULTIPLY(name, height)                                                              \
+  static void name(const struct Run* run, const struct Run* end, const char* const* rows,          \
+                   const void* weights, void* sums, ix stride, int adds, const char* ahead) {      \
+    const TILE_WEIGHT* panel = weights;                                                            \
+    const char* row[height];                                                                       \
+    Vector tile[height][TILE_VECTORS];                                                             \
+    UNROLL for (int i = 0; i < height; i++) {                                                      \
+      row[i] = rows[i];                                                                            \
+      UNROLL for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = (Vector){0};                      \
+    }                                                                                              \
+    for (; run < end; run++) {                                                                     \
+      ix k = run->first;                                                                           \
+      do {                                                                                         \
+        Vector line[TILE_VECTORS];                                                                 \
+        UNROLL for (int j = 0; j < TILE_VECTORS; j++) line[j] =                                    \
+            JOIN(weights_, TILE_WEIGHT)(panel + j * STEP);                                         \
+        if (height > 1) __builtin_prefetch(ahead, 0, 2);                                           \
+        UNROLL for (int i = 0; i < height; i++) {                                                  \
+          TILE_ACCUMULATOR x = *(const TILE_ACCUMULATOR*)(row[i] + k);                             \
+          UNROLL for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] =                               \
+              JOIN(add_product_, TILE_WEIGHT)(tile[i][j], x, line[j]);                             \
+        }                                                                                          \
+        panel += TILE_VECTORS * STEP, ahead += CACHE_LINE, k += sizeof(TILE_ACCUMULATOR);          \
+      } while (k < run->end);                                                                      \
+    }                                                                                              \
+    if (adds) {                                                                                    \
+      UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < TILE_VECTORS; j++)        \
+          tile[i][j] += ((Vector*)((char*)sums + i * stride))[j];                                  \
+    }                                                                                              \
+    UNROLL for (int i = 0; i < height; i++) {                                                      \
+      Vector* line = (Vector*)((char*)sums + i * stride);                                          \
+      UNROLL for (int j = 0; j < TILE_VECTORS; j++) line[j] = tile[i][j];                          \
+    }                                                                                              \
   }
 
 DEFINE_MULTIPLY(JOIN(TILE_NAME, _row), 1)

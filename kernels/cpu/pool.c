@@ -1,4 +1,4 @@
-// The CPU target's thread pool. One call runs a whole stretch of kernels.
+// The CPU target's thread pool. One call runs a whole launch sequence.
 //
 // A kernel's tasks are cut into chunks, and each thread is dealt an equal run of them, so that it
 // meets the same rows in layer after layer. A thread that runs out steals from the others. The
@@ -22,15 +22,15 @@ enum {
   // How long a waiting thread spins before it starts to offer its core to others.
   WORKER_SPIN_NS = 20 * 1000,
   CALLER_SPIN_NS = 200 * 1000,
-  // Long enough to bridge the host's work between two stretches.
+  // Long enough to bridge the host's work between two launch sequences.
   WORKER_AWAKE_NS = 1000 * 1000,
 };
 
-typedef void Kernel(const int64_t *arguments, int64_t first, int64_t end, void *workspace);
+typedef void Kernel(const int64_t* arguments, int64_t first, int64_t end, void* workspace);
 
 typedef struct {
-  Kernel *kernel;
-  int64_t at;  // Where its number of tasks stands among the words. Its arguments follow.
+  Kernel* kernel;
+  int64_t at; // Where its number of tasks stands among the words. Its arguments follow.
 } Launch;
 
 // Unclaimed chunks. With `threads` in the same word, a claim cannot succeed for a thread that the
@@ -51,15 +51,15 @@ typedef struct {
 
 // Written before the shares are dealt, and read only by a thread that holds a claim.
 static struct {
-  _Alignas(128) Kernel *kernel;
-  const int64_t *arguments;
+  _Alignas(128) Kernel* kernel;
+  const int64_t* arguments;
   int64_t tasks, chunks;
-  char *workspace;
+  char* workspace;
   int64_t workspace_bytes;
   _Alignas(128) _Atomic int64_t unfinished;
 } job;
 
-static Thread pool[MAX_THREADS];  // The caller is thread 0.
+static Thread pool[MAX_THREADS]; // The caller is thread 0.
 static int started = 1;
 static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER;
 
@@ -130,7 +130,7 @@ static bool await(bool ready(int), int self, int64_t spin_ns, int64_t patience_n
 // The worker sets `asleep` and then looks at its share; the caller does the two in the other
 // order. So at least one of them sees the other.
 static void sleep_until_dealt(int self) {
-  Thread *thread = &pool[self];
+  Thread* thread = &pool[self];
   pthread_mutex_lock(&thread->lock);
   atomic_store(&thread->asleep, true);
   if (!has_share(self)) pthread_cond_wait(&thread->wake, &thread->lock);
@@ -138,20 +138,19 @@ static void sleep_until_dealt(int self) {
   pthread_mutex_unlock(&thread->lock);
 }
 
-static void wake(Thread *thread) {
+static void wake(Thread* thread) {
   if (!atomic_load(&thread->asleep) || !atomic_exchange(&thread->asleep, false)) return;
   pthread_mutex_lock(&thread->lock);
   pthread_mutex_unlock(&thread->lock);
   pthread_cond_signal(&thread->wake);
 }
 
-static void *worker(void *argument) {
+static void* worker(void* argument) {
   int self = (int)(intptr_t)argument;
   for (;;) {
     if (await(has_share, self, WORKER_SPIN_NS, WORKER_AWAKE_NS))
       work(self, claim_and_run(self, self));
-    else
-      sleep_until_dealt(self);
+    else sleep_until_dealt(self);
   }
   return NULL;
 }
@@ -160,7 +159,7 @@ static void *worker(void *argument) {
 static void start_workers(int threads) {
   sigset_t all, previous;
   sigfillset(&all);
-  sigdelset(&all, SIGSEGV);  // A kernel's own faults must still reach their handlers.
+  sigdelset(&all, SIGSEGV); // A kernel's own faults must still reach their handlers.
   sigdelset(&all, SIGBUS);
   sigdelset(&all, SIGFPE);
   sigdelset(&all, SIGILL);
@@ -169,13 +168,13 @@ static void start_workers(int threads) {
     pthread_mutex_init(&pool[started].lock, NULL);
     pthread_cond_init(&pool[started].wake, NULL);
     pthread_t thread;
-    if (pthread_create(&thread, NULL, worker, (void *)(intptr_t)started)) break;
+    if (pthread_create(&thread, NULL, worker, (void*)(intptr_t)started)) break;
     pthread_detach(thread);
   }
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-static void share_out(Kernel *kernel, const int64_t *arguments, int64_t tasks, int threads) {
+static void share_out(Kernel* kernel, const int64_t* arguments, int64_t tasks, int threads) {
   if (threads > tasks) threads = (int)tasks;
   int chunks = tasks < threads * CHUNKS_PER_THREAD ? (int)tasks : threads * CHUNKS_PER_THREAD;
   job.kernel = kernel;
@@ -197,8 +196,8 @@ static void share_out(Kernel *kernel, const int64_t *arguments, int64_t tasks, i
 
 // `workspace` has `workspace_bytes` for each thread. `elapsed_ns`, unless null, receives each
 // launch's time. Callers that want more than one thread take turns.
-void farm_run(const Launch *launches, int64_t count, const int64_t *words, int64_t threads,
-              char *workspace, int64_t workspace_bytes, int64_t *elapsed_ns) {
+void farm_run(const Launch* launches, int64_t count, const int64_t* words, int64_t threads,
+              char* workspace, int64_t workspace_bytes, int64_t* elapsed_ns) {
   bool pooled = threads > 1;
   if (pooled) {
     pthread_mutex_lock(&in_use);
@@ -211,11 +210,9 @@ void farm_run(const Launch *launches, int64_t count, const int64_t *words, int64
   for (int64_t i = 0; i < count; i++) {
     int64_t start = elapsed_ns ? now_ns() : 0;
     int64_t tasks = words[launches[i].at];
-    const int64_t *arguments = words + launches[i].at + 1;
-    if (tasks > 1 && threads > 1)
-      share_out(launches[i].kernel, arguments, tasks, (int)threads);
-    else if (tasks > 0)
-      launches[i].kernel(arguments, 0, tasks, workspace);
+    const int64_t* arguments = words + launches[i].at + 1;
+    if (tasks > 1 && threads > 1) share_out(launches[i].kernel, arguments, tasks, (int)threads);
+    else if (tasks > 0) launches[i].kernel(arguments, 0, tasks, workspace);
     if (elapsed_ns) elapsed_ns[i] = now_ns() - start;
   }
   if (pooled) pthread_mutex_unlock(&in_use);

@@ -29,8 +29,9 @@ typedef union {
 } IntLanes;
 
 #if VECTOR_BYTES == 64
-#define INTERLEAVED(i) i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, \
-                       i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23
+#define INTERLEAVED(i)                                                                             \
+  i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, i + 4, i + 20, i + 5, i + 21, i + 6,     \
+      i + 22, i + 7, i + 23
 #elif VECTOR_BYTES == 32
 #define INTERLEAVED(i) i, i + 8, i + 1, i + 9, i + 2, i + 10, i + 3, i + 11
 #else

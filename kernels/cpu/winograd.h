@@ -12,7 +12,7 @@ struct Strip {
   ix image, y, x, pixel, patches;
 };
 
-static struct Strip strip_at(const struct WinogradConv *w, ix patch, ix most) {
+static struct Strip strip_at(const struct WinogradConv* w, ix patch, ix most) {
   ix down = ceil_div(w->height, 2), across = ceil_div(w->width, 2);
   struct Strip strip = {patch / across / down, patch / across % down * 2, patch % across * 2};
   strip.pixel = (strip.image * w->height + strip.y) * w->width + strip.x;
@@ -24,8 +24,8 @@ static struct Strip strip_at(const struct WinogradConv *w, ix patch, ix most) {
 static ix plane_of(ix width) { return MOST_BAND * width + CACHE_LINE / sizeof(float); }
 
 // Where a size is odd, the last inputs are repeated, for outputs that are then dropped.
-DEVICE void transform_inputs(const struct WinogradConv *w, const void *input, struct Strip strip,
-                             ix format, float *points) {
+DEVICE void transform_inputs(const struct WinogradConv* w, const void* input, struct Strip strip,
+                             ix format, float* points) {
   ix channels = w->channels, plane = plane_of(channels), line[4], column[4];
   UNROLL for (int i = 0; i < 4; i++) {
     ix y = strip.image * (w->height + 2) + smaller(strip.y + i, w->height + 1);

@@ -83,15 +83,15 @@ DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
 template <int THREADS_PER_ROW, int ROWS = 1, class T, class Combine>
 DEVICE T all_reduce(T x, Combine combine) {
   constexpr int THREADS = THREADS_PER_ROW * ROWS;
-  UNROLL for (int step = (THREADS < WAVE ? THREADS : WAVE) / 2; step >= ROWS; step /= 2)
+  UNROLL for (int step = (THREADS < WARP_SIZE ? THREADS : WARP_SIZE) / 2; step >= ROWS; step /= 2)
     x = combine(x, shuffle_xor(x, step));
-  if constexpr (THREADS > WAVE) {
+  if constexpr (THREADS > WARP_SIZE) {
     T* partial = reinterpret_cast<T*>(shared_memory()) + (u32)thread_index() % ROWS;
-    if (thread_index() % WAVE < ROWS) partial[thread_index() / WAVE * ROWS] = x;
+    if (thread_index() % WARP_SIZE < ROWS) partial[thread_index() / WARP_SIZE * ROWS] = x;
     barrier();
     x = partial[0];
-    UNROLL for (int wave = 1; wave < THREADS / WAVE; wave++)
-      x = combine(x, partial[wave * ROWS]);
+    UNROLL for (int warp = 1; warp < THREADS / WARP_SIZE; warp++)
+      x = combine(x, partial[warp * ROWS]);
     barrier();
   }
   return x;

@@ -8,10 +8,10 @@ template <class T> struct Scanned {
   T total;
 };
 
-template <class T, class Combine> DEVICE T wave_scan(T x, Combine combine) {
-  int lane = thread_index() % WAVE;
-  UNROLL for (int step = 1; step < WAVE; step *= 2) {
-    T earlier = shuffle(x, (lane - step) & (WAVE - 1));
+template <class T, class Combine> DEVICE T warp_scan(T x, Combine combine) {
+  int lane = thread_index() % WARP_SIZE;
+  UNROLL for (int step = 1; step < WARP_SIZE; step *= 2) {
+    T earlier = shuffle(x, (lane - step) & (WARP_SIZE - 1));
     if (lane >= step) x = combine(earlier, x);
   }
   return x;
@@ -22,17 +22,17 @@ constexpr int SCAN_BYTES = 256;
 
 template <int THREADS, class T, class Combine>
 DEVICE Scanned<T> block_scan(T x, T nothing, Combine combine) {
-  constexpr int WAVES = THREADS / WAVE;
+  constexpr int WAVES = THREADS / WARP_SIZE;
   T* totals = reinterpret_cast<T*>(shared_memory());
-  int lane = thread_index() % WAVE, wave = thread_index() / WAVE;
-  T through = wave_scan(x, combine);
-  if (lane == WAVE - 1) totals[wave] = through;
+  int lane = thread_index() % WARP_SIZE, warp = thread_index() / WARP_SIZE;
+  T through = warp_scan(x, combine);
+  if (lane == WARP_SIZE - 1) totals[warp] = through;
   barrier();
-  T waves = wave_scan(lane < WAVES ? totals[lane] : nothing, combine);
+  T warps = warp_scan(lane < WAVES ? totals[lane] : nothing, combine);
   barrier();
-  T outside = shuffle(waves, (wave - 1) & (WAVE - 1));
-  T inside = shuffle(through, (lane - 1) & (WAVE - 1));
-  return {combine(wave ? outside : nothing, lane ? inside : nothing), shuffle(waves, WAVES - 1)};
+  T outside = shuffle(warps, (warp - 1) & (WARP_SIZE - 1));
+  T inside = shuffle(through, (lane - 1) & (WARP_SIZE - 1));
+  return {combine(warp ? outside : nothing, lane ? inside : nothing), shuffle(warps, WAVES - 1)};
 }
 
 template <int THREADS> DEVICE Scanned<int> block_sum(int x) {
@@ -103,8 +103,8 @@ DEVICE void compact(Bits bits, Count count, ix runs, i64* positions) {
   ix place = block_sum<THREADS>(earlier).total;
   place += block_sum<THREADS>(popcount(word)).before;
 
-  // The wave writes each lane's word together, so that its stores are neighbours.
-  int lane = thread_index() % WAVE;
+  // The warp writes each lane's word together, so that its stores are neighbours.
+  int lane = thread_index() % WARP_SIZE;
   for (u64 left = ballot(word != 0); left; left &= left - 1) {
     int owner = popcount(~left & (left - 1));
     u64 theirs = shuffle(word, owner);

@@ -22,7 +22,8 @@ template <class Key> struct Cut {
 };
 
 constexpr int DIGIT_BITS = 11;
-// After the memory of `block_scan`, a selection has an int for each value of a digit, and three more.
+// After the memory of `block_scan`, a selection has an int for each value of a digit, and three
+// more.
 constexpr int SELECT_BYTES = SCAN_BYTES + sizeof(int) * ((1 << DIGIT_BITS) + 3);
 
 // Narrows the cut by a digit in each pass over the entries.
@@ -34,7 +35,7 @@ template <int THREADS, class Key, class Load> DEVICE Cut<Key> find_cut(Load load
   Cut<Key> cut = {0, 0, k};
   for (int top = 8 * sizeof(Key), tied = count; top > 0 && tied > cut.ties; top -= DIGIT_BITS) {
     int shift = top > DIGIT_BITS ? top - DIGIT_BITS : 0;
-    UNROLL for (int i = 0; i < OWN; i++) bins[own + i] = 0;
+  UNROLL for (int i = 0; i < OWN; i++) bins[own + i] = 0;
     barrier();
     _Pragma("unroll 4") for (ix i = thread_index(); i < count; i += THREADS) {
       Key key = load(i).key;

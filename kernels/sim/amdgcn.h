@@ -9,7 +9,7 @@ namespace isa {
 
 // The address counts bytes, in a row that has one word for each lane.
 inline u32 ds_bpermute_b32(int address, u32 word) {
-  return sim::read_lane(word, static_cast<u32>(address) / 4 % WAVE);
+  return sim::read_lane(word, static_cast<u32>(address) / 4 % WARP_SIZE);
 }
 
 template <class R> R lds_read(const void* address) {

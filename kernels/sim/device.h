@@ -45,7 +45,7 @@ inline float half_to_float(half x) {
 }
 inline half float_to_half(float x) { return {sim::float_to_half(x)}; }
 
-// Threads change places only at barriers and wave instructions, so these are atomic as they stand.
+// Threads change places only at barriers and warp instructions, so these are atomic as they stand.
 template <class T> FARM_UNCHECKED T atomic_add(T* address, T value) {
   sim::check<sizeof(T), sim::Access::atomic>(address);
   T old = *address;
@@ -89,8 +89,8 @@ template <class... Parameters> struct Signature {
   static_assert(((sizeof(Parameters) == 8 || __is_same(Parameters, TensorMap)) && ...),
                 "a kernel's parameters are tensor maps, and then others of 8 bytes");
 
-  template <int... I> FARM_UNCHECKED static void call(void (*kernel)(), const u64* arguments,
-                                                      Indices<I...>) {
+  template <int... I>
+  FARM_UNCHECKED static void call(void (*kernel)(), const u64* arguments, Indices<I...>) {
     reinterpret_cast<void (*)(Parameters...)>(kernel)(*reinterpret_cast<const Parameters*>(
         arguments + I + (I < TENSOR_MAPS ? I : TENSOR_MAPS) * (sizeof(TensorMap) / 8 - 1))...);
   }
@@ -110,10 +110,13 @@ inline float fast_reciprocal(float x) { return sim::flush_subnormal(1 / sim::flu
 
 // The toolchain writes this after the source, once for each kernel.
 #define FARM_ENTRY(name)                                                                           \
-  extern "C" __attribute__((visibility("default"))) const sim::Entry name##_entry = {              \
-      decltype(sim::signature(name))::run, reinterpret_cast<void (*)()>(name),                     \
-      decltype(sim::signature(name))::WORDS, decltype(sim::signature(name))::TENSOR_MAPS, WAVE,    \
-      sim::CLUSTER_BLOCKS<struct name##_tag>};
+  extern "C" __attribute__((visibility("default")))                                                \
+  const sim::Entry name##_entry = {decltype(sim::signature(name))::run,                            \
+                                   reinterpret_cast<void (*)()>(name),                             \
+                                   decltype(sim::signature(name))::WORDS,                          \
+                                   decltype(sim::signature(name))::TENSOR_MAPS,                    \
+                                   WARP_SIZE,                                                      \
+                                   sim::CLUSTER_BLOCKS<struct name##_tag>};
 
 // -fsanitize=thread makes the compiler call these before every access to memory that is not a
 // plain local variable. The sanitizer's own library is not linked.

@@ -11,7 +11,7 @@ struct Entry {
   void (*kernel)();
   int words;       // of all its parameters
   int tensor_maps; // Its first parameters are these.
-  int wave;
+  int warp_size;
   int cluster; // blocks in each
 };
 
@@ -48,17 +48,20 @@ void note_lds_access(const void* address, int bytes, Access);
 __attribute__((const)) float half_to_float(u16 bits);
 __attribute__((const)) u16 float_to_half(float value);
 
-// Instructions that the whole wave executes together.
+// Instructions that the whole warp executes together.
 u64 ballot(bool vote);
 u32 read_lane(u32 word, int lane);
 isa::Words<4> ldmatrix_x4(const void* row);
 isa::Words<4> ldmatrix_x4_trans(const void* row);
 isa::Floats<4> mma_m16n8k16(bool is_bf16, isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c);
 isa::Floats<4> mfma_f32_16x16x16(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
-isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c);
+isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words<2> b,
+                                       isa::Floats<4> c);
 isa::Floats<4> mfma_f32_16x16x4_f32(float a, float b, isa::Floats<4> c);
-isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c);
-isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c);
+isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b,
+                                       isa::Floats<8> c);
+isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b,
+                                       isa::Floats<8> c);
 
 void wgmma_fence();
 void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b);

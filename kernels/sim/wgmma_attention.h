@@ -5,13 +5,11 @@
 
 namespace isa {
 
-template <class T, int Count>
-void wgmma_overwrite(float (&d)[Count], u64 a, u64 b) {
+template <class T, int Count> void wgmma_overwrite(float (&d)[Count], u64 a, u64 b) {
   sim::wgmma_overwrite(IS_BF16<T>, 2 * Count, d, a, b);
 }
 
-template <class T, int Count>
-void wgmma_transposed_b(float (&d)[Count], const Words<4>& a, u64 b) {
+template <class T, int Count> void wgmma_transposed_b(float (&d)[Count], const Words<4>& a, u64 b) {
   sim::wgmma_transposed_b(IS_BF16<T>, 2 * Count, d, &a, b);
 }
 

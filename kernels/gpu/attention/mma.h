@@ -28,11 +28,11 @@ namespace attention {
 constexpr int OUTPUT_RUN = 4;
 typedef Pack<float, OUTPUT_RUN> OutputRun;
 
-DEVICE int lane_index() { return (u32)thread_index() % WAVE; }
+DEVICE int lane_index() { return (u32)thread_index() % WARP_SIZE; }
 
 // The part of that interface for instructions whose results are there when they return.
 struct SynchronousMma {
-  static constexpr int THREADS = WAVE;
+  static constexpr int THREADS = WARP_SIZE;
   static constexpr bool IS_ASYNCHRONOUS = false;
   static DEVICE void publish_tiles() {}
   DEVICE void wait() {}

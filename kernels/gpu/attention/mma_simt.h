@@ -9,12 +9,11 @@
 
 namespace attention {
 
-template <class Config>
-struct SimtMma : SynchronousMma {
+template <class Config> struct SimtMma : SynchronousMma {
   static_assert(!Config::Q_IN_REGISTERS, "a lane needs whole rows of Q");
   typedef typename Config::ValueTile ValueTile;
   typedef Pack<typename ValueTile::Element, ValueTile::CHUNK> Chunk;
-  static constexpr int CHUNK = ValueTile::CHUNK, ROW_STEP = WAVE / 8;
+  static constexpr int CHUNK = ValueTile::CHUNK, ROW_STEP = WARP_SIZE / 8;
   static constexpr int ROWS_PER_LANE = Config::GROUP_M / ROW_STEP;
   static constexpr int KEY_RUN = 1, KEYS_PER_LANE = Config::TILE_N / 8;
   static constexpr int CHANNELS_PER_LANE = ValueTile::PANELS * CHUNK;

@@ -25,7 +25,7 @@ DEVICE void pipeline_reads(Load load, Multiply multiply) {
 template <class Config>
 struct TransposedMma : SynchronousMma {
   typedef typename Config::ValueTile::Element Element;
-  typedef MatrixCore<Element> Atom;
+  typedef MmaAtom<Element> Atom;
   typedef typename Atom::A Fragment;
   // Of a block of 16 x 16, a lane has COUNT accumulators and DEPTH elements of each operand. On
   // RDNA 3 both halves of a warp hold the whole operand.
@@ -65,7 +65,7 @@ struct TransposedMma : SynchronousMma {
   static constexpr int key_offset(int k) { return k / COUNT * 16 + k % COUNT; }
 
   template <class Combine> static DEVICE float reduce_row(float x, Combine combine) {
-    UNROLL for (int by = 16; by < WAVE; by *= 2) x = combine(x, shuffle_xor(x, by));
+    UNROLL for (int by = 16; by < WARP_SIZE; by *= 2) x = combine(x, shuffle_xor(x, by));
     return x;
   }
 

@@ -5,10 +5,9 @@
 
 namespace attention {
 
-template <class Config>
-struct WarpMma : SynchronousMma, NvidiaLayout {
+template <class Config> struct WarpMma : SynchronousMma, NvidiaLayout {
   typedef typename Config::ValueTile::Element Element;
-  typedef MatrixCore<Element> Atom;
+  typedef MmaAtom<Element> Atom;
   static constexpr int STRIPS = Config::GROUP_M / 16, KEY_BLOCKS = Config::TILE_N / 16;
   static constexpr int QK_STEPS = (Config::QK_SIZE + 15) / 16;
   static constexpr int V_BLOCKS = (Config::V_SIZE + 15) / 16;

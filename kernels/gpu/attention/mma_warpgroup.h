@@ -11,13 +11,12 @@
 
 namespace attention {
 
-template <class Config>
-struct WarpgroupMma : NvidiaLayout {
+template <class Config> struct WarpgroupMma : NvidiaLayout {
   static_assert(Config::GROUP_M == 64, "a warpgroup multiplies 64 rows");
   // Keeping it in registers is no faster, and the assembler of CUDA 13.0 may overwrite it there.
   static_assert(!Config::Q_IN_REGISTERS, "wgmma reads Q from shared memory");
   typedef typename Config::ValueTile::Element Element;
-  static constexpr int THREADS = 4 * WAVE;
+  static constexpr int THREADS = 4 * WARP_SIZE;
   static constexpr bool IS_ASYNCHRONOUS = true;
   static constexpr int QK_STEPS = (Config::QK_SIZE + 15) / 16, KEY_BLOCKS = Config::TILE_N / 16;
   // The narrowest instruction that covers a head of V.
@@ -69,7 +68,7 @@ struct WarpgroupMma : NvidiaLayout {
   DEVICE OutputRun output_run(int r, int index) { return exchange_run(*this, r, index); }
 
 private:
-  static DEVICE int warp() { return (u32)thread_index() / WAVE % 4; }
+  static DEVICE int warp() { return (u32)thread_index() / WARP_SIZE % 4; }
 
   // Keeps the compiler from moving a use of an accumulator across a fence or a wait.
   template <int N> static DEVICE void pin(float (&registers)[N]) {

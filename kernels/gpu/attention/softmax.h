@@ -24,8 +24,7 @@ DEVICE float normalizer(float total, bool zero_if_masked) {
 // A SPECULATIVE softmax does not even look for a tile's maximum. It computes the weights, and does
 // so again if they turn out too large. That saves a fifth of its instructions, but it needs
 // registers for the scores and the weights at once.
-template <class Mma, bool SPECULATIVE>
-struct OnlineSoftmax {
+template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
   static constexpr int ROWS = Mma::ROWS_PER_LANE, KEYS = Mma::KEYS_PER_LANE;
   static constexpr int HEADROOM_LOG2 = 12;
   // Beyond this, rounding `reference * scale` could by itself move a weight out of range.

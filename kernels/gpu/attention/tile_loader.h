@@ -8,10 +8,9 @@
 
 namespace attention {
 
-// ROWS rows of HEAD_SIZE channels, stored as panels whose rows have 128 bytes. Each panel is an ordinary
-// swizzled tile, which is the layout that wgmma reads both as it is and transposed.
-template <class T, int ROWS_, int HEAD_SIZE_>
-struct HeadTile {
+// ROWS rows of HEAD_SIZE channels, stored as panels whose rows have 128 bytes. Each panel is an
+// ordinary swizzled tile, which is the layout that wgmma reads both as it is and transposed.
+template <class T, int ROWS_, int HEAD_SIZE_> struct HeadTile {
   typedef T Element;
   static constexpr int ROWS = ROWS_, HEAD_SIZE = HEAD_SIZE_;
   static constexpr int CHUNK = 16 / sizeof(T), PANELS = (HEAD_SIZE / CHUNK + 7) / 8;
@@ -24,8 +23,7 @@ struct HeadTile {
 };
 
 // Which 16-byte chunks of a tile a thread copies: eight threads take one row of a panel.
-template <class Destination, int THREADS>
-struct ChunkAssignment {
+template <class Destination, int THREADS> struct ChunkAssignment {
   static constexpr int ROWS_PER_PASS = THREADS / 8;
   static constexpr int PASSES = (Destination::ROWS + ROWS_PER_PASS - 1) / ROWS_PER_PASS;
   static constexpr int HEAD_CHUNKS = Destination::HEAD_SIZE / Destination::CHUNK;
@@ -47,13 +45,13 @@ struct ChunkAssignment {
 // end and channels past the head's size are zeros.
 
 // Copies straight into shared memory, without the help of registers.
-template <class Destination, int THREADS>
-struct AsyncCopyLoader {
+template <class Destination, int THREADS> struct AsyncCopyLoader {
   typedef ChunkAssignment<Destination, THREADS> Chunks;
   static constexpr bool IS_ASYNCHRONOUS = true;
 
   template <class Source>
-  static DEVICE void fetch(const Source& source, int batch, int first, int count, Destination tile) {
+  static DEVICE void fetch(const Source& source, int batch, int first, int count,
+                           Destination tile) {
     UNROLL for (int pass = 0; pass < Chunks::PASSES; pass++)
       fetch_pass(source, batch, first, count, tile, pass);
   }

@@ -42,13 +42,13 @@ DEVICE Work work_numbered(const Problem& problem, u32 number) {
   if constexpr (Problem::HAS_KEY_RANGES) {
     // Each warp finds the union of the block's ranges for itself, which needs no barrier.
     keys = {problem.keys, 0};
-    UNROLL for (int row = 0; row < Config::TILE_M; row += WAVE) {
+  UNROLL for (int row = 0; row < Config::TILE_M; row += WARP_SIZE) {
       int query = first_query + smaller(row + lane_index(), Config::TILE_M - 1);
       KeyRange own = problem.keys_of(batch, query);
       keys = {smaller(keys.first, own.first), larger(keys.end, own.end)};
     }
-    keys.first = warp_uniform(all_reduce<WAVE>(keys.first, smaller));
-    keys.end = warp_uniform(all_reduce<WAVE>(keys.end, larger));
+    keys.first = warp_uniform(all_reduce<WARP_SIZE>(keys.first, smaller));
+    keys.end = warp_uniform(all_reduce<WARP_SIZE>(keys.end, larger));
   }
   int first = (u32)keys.first / Config::TILE_N;
   int end = (u32)(keys.end + Config::TILE_N - 1) / Config::TILE_N;

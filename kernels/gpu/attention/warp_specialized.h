@@ -66,7 +66,7 @@ template <class Tile, int STAGES> struct TileRing {
 };
 
 template <class Config, int Q_STAGES, int STAGES> struct WarpSpecializedStorage {
-  static constexpr int Q_COPYING_THREADS = 2 * WAVE;
+  static constexpr int Q_COPYING_THREADS = 2 * WARP_SIZE;
   typedef typename Config::QueryTile QueryTile;
   typedef typename Config::KeyTile KeyTile;
   typedef typename Config::ValueTile ValueTile;
@@ -169,7 +169,7 @@ DEVICE void warp_specialized(const Problem& problem, Q q, TmaHeads k, TmaHeads v
   static_assert(Config::GROUPS == 2 || Config::GROUPS == 3, "no share of the registers is set");
 
   auto& shared = *reinterpret_cast<Storage*>(shared_memory());
-  int warp = warp_uniform((u32)thread_index() / WAVE), producer_warp = warp - 4 * Config::GROUPS;
+  int warp = warp_uniform((u32)thread_index() / WARP_SIZE), producer_warp = warp - 4 * Config::GROUPS;
   if (thread_index() == 0) {
     isa::prefetch_tensor_map(k.map);
     isa::prefetch_tensor_map(v.map);
@@ -180,7 +180,7 @@ DEVICE void warp_specialized(const Problem& problem, Q q, TmaHeads k, TmaHeads v
 
   if (producer_warp >= 0) {
     isa::setmaxnreg_decrease<PRODUCER_REGISTERS>();
-    if (producer_warp < Storage::Q_COPYING_THREADS / WAVE) produce_queries<Config>(shared, problem, q);
+    if (producer_warp < Storage::Q_COPYING_THREADS / WARP_SIZE) produce_queries<Config>(shared, problem, q);
     else if (producer_warp == 3) produce_keys_and_values<Config>(shared, problem, k, v);
   } else {
     isa::setmaxnreg_increase<CONSUMER_REGISTERS>();

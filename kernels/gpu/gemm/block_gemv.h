@@ -4,8 +4,9 @@
 #include "gpu/gemm/block_operand.h"
 
 // A block computes ROWS x COLUMNS results. A thread takes four columns, whose words are one 16-byte
-// load, and the threads with the same columns share K. Each has DEPTH such loads in flight, of which
-// the first start while the previous kernel is still running. The hook takes one result at a time.
+// load, and the threads with the same columns share K. Each has DEPTH such loads in flight, of
+// which the first start while the previous kernel is still running. The hook takes one result at a
+// time.
 template <int ROWS, int COLUMNS, int THREADS, int DEPTH, class A, class B, class Hook>
 DEVICE void block_gemv(A a, B b, int m, int n, int chunks, Hook hook) {
   constexpr int CHUNK = 16 / sizeof *a.data, RUN = CHUNK > B::PER_WORD ? CHUNK : B::PER_WORD;
@@ -51,13 +52,13 @@ DEVICE void block_gemv(A a, B b, int m, int n, int chunks, Hook hook) {
   float* partial = reinterpret_cast<float*>(shared_memory());
   UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < OWN; j++) {
     float sum = accumulators[i][j];
-    UNROLL for (int lanes = ACROSS; lanes < WAVE; lanes *= 2) sum += shuffle_xor(sum, lanes);
-    if (thread % WAVE < ACROSS) partial[thread / WAVE * COUNT + i * COLUMNS + own + j] = sum;
+    UNROLL for (int lanes = ACROSS; lanes < WARP_SIZE; lanes *= 2) sum += shuffle_xor(sum, lanes);
+    if (thread % WARP_SIZE < ACROSS) partial[thread / WARP_SIZE * COUNT + i * COLUMNS + own + j] = sum;
   }
   barrier();
   row += thread / COLUMNS, column += thread % COLUMNS;
   if (thread >= COUNT || row >= m || column >= n) return;
   Pack<float, 1> total = {};
-  UNROLL for (int warp = 0; warp < THREADS / WAVE; warp++) total.v[0] += partial[warp * COUNT + thread];
+  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++) total.v[0] += partial[warp * COUNT + thread];
   hook(0, row, column, total);
 }

@@ -1,9 +1,9 @@
 // The epilogue: hands a block's accumulators to the generated code that finishes and stores them.
 //
-// The accumulators pass through shared memory. So the generated code gets LANES neighbouring columns
-// at a time, and its loads and stores are wide and coalesced whatever the MMA's fragment layout.
-// They pass in EPILOGUE_SLICES turns, so that a large tile needs no more memory than its main loop.
-// In each turn, every warp stages the same share of its rows.
+// The accumulators pass through shared memory. So the generated code gets LANES neighbouring
+// columns at a time, and its loads and stores are wide and coalesced whatever the MMA's fragment
+// layout. They pass in EPILOGUE_SLICES turns, so that a large tile needs no more memory than its
+// main loop. In each turn, every warp stages the same share of its rows.
 #pragma once
 
 #include "gpu/gemm/epilogue_hook.h"
@@ -12,7 +12,8 @@
 // Staged rows are this many elements longer than the tile, which spreads them over the banks.
 constexpr int STAGING_PAD = 8;
 
-template <class Config, class Accumulator, int THREADS, int LANES, class Hook> class StagedEpilogue {
+template <class Config, class Accumulator, int THREADS, int LANES, class Hook>
+class StagedEpilogue {
   static constexpr int SLICES = Config::EPILOGUE_SLICES, STRIDE = Config::TILE_N + STAGING_PAD;
   static constexpr int ROWS = Config::TILE_M / SLICES, WARP_ROWS = ROWS / Config::WARPS_M;
   // In a pass each thread finishes LANES results. It keeps its columns from pass to pass.

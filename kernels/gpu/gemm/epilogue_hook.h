@@ -2,13 +2,14 @@
 //
 // The hook has two stages. `hook(batch, row, column / LANES)` loads what LANES neighbouring results
 // need, such as a bias and a residual. It returns a function that takes their accumulators, and
-// computes and stores them. The assembler moves no load above a store, so an epilogue starts several
-// first stages before it calls a second. Otherwise each would wait for memory in turn.
+// computes and stores them. The assembler moves no load above a store, so an epilogue starts
+// several first stages before it calls a second. Otherwise each would wait for memory in turn.
 #pragma once
 
 #include "gpu/gpu.h"
 
-// Holds a hook's second stage. That is a lambda, which has no default constructor and no assignment.
+// Holds a hook's second stage. That is a lambda, which has no default constructor and no
+// assignment.
 template <class Hook> union LoadedHook {
   typedef decltype((*static_cast<Hook*>(nullptr))(0, 0, 0)) Lambda;
   Lambda finish;

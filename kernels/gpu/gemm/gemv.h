@@ -8,7 +8,7 @@
 // Adds up each of COUNT values over the warp, and gives lane l the total of value l % COUNT.
 // Each exchange halves the values that a lane keeps, so it takes about COUNT shuffles in all.
 template <int COUNT, class T> DEVICE T warp_reduce_scatter(T (&values)[COUNT], int lane) {
-  static_assert(COUNT <= WAVE && (COUNT & (COUNT - 1)) == 0, "each lane ends with one value");
+  static_assert(COUNT <= WARP_SIZE && (COUNT & (COUNT - 1)) == 0, "each lane ends with one value");
   UNROLL for (int kept = COUNT / 2; kept > 0; kept /= 2)
     UNROLL for (int i = 0; i < COUNT / 2; i++)
       if (i < kept) {
@@ -16,7 +16,7 @@ template <int COUNT, class T> DEVICE T warp_reduce_scatter(T (&values)[COUNT], i
         values[i] = (lane & kept ? high : low) + shuffle_xor(lane & kept ? low : high, kept);
       }
   T total = values[0];
-  UNROLL for (int step = COUNT; step < WAVE; step *= 2) total += shuffle_xor(total, step);
+  UNROLL for (int step = COUNT; step < WARP_SIZE; step *= 2) total += shuffle_xor(total, step);
   return total;
 }
 
@@ -55,12 +55,12 @@ DEVICE void gemv(A a, B b, int m, int n, int chunks, Hook hook) {
   }
 
   Accumulator* partial = reinterpret_cast<Accumulator*>(shared_memory());
-  Accumulator of_warp = warp_reduce_scatter(accumulators, thread % WAVE);
-  if (thread % WAVE < COUNT) partial[thread / WAVE * COUNT + thread % WAVE] = of_warp;
+  Accumulator of_warp = warp_reduce_scatter(accumulators, thread % WARP_SIZE);
+  if (thread % WARP_SIZE < COUNT) partial[thread / WARP_SIZE * COUNT + thread % WARP_SIZE] = of_warp;
   barrier();
   row += thread / COLUMNS, column += thread % COLUMNS;
   if (thread >= COUNT || row >= m || column >= n) return;
   Pack<Accumulator, 1> total = {};
-  UNROLL for (int warp = 0; warp < THREADS / WAVE; warp++) total.v[0] += partial[warp * COUNT + thread];
+  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++) total.v[0] += partial[warp * COUNT + thread];
   hook(batch, row, column, total);
 }

@@ -1,15 +1,16 @@
 // Lets the taps along a convolution's innermost axis share one tile of A.
 //
-// At stride 1, what an output pixel has under its second tap, the next pixel has under its first. So
-// the second tap's tile is the first tap's, one row further down. That fails at the end of an image's
-// row. Each row of the image therefore gets a halo: a few more pixels, which are loaded and multiplied
-// like the others but never stored. A 3 x 3 convolution then loads a third as much of A.
+// At stride 1, what an output pixel has under its second tap, the next pixel has under its first.
+// So the second tap's tile is the first tap's, one row further down. That fails at the end of an
+// image's row. Each row of the image therefore gets a halo: a few more pixels, which are loaded and
+// multiplied like the others but never stored. A 3 x 3 convolution then loads a third as much of A.
 #pragma once
 
 #include "gpu/gemm/tma_loader.h"
 
-// What one step of the main loop multiplies: CHANNELS channels under each of TAPS neighbouring taps.
-// CHANNELS is 64, or else 16 or 32 if a tap has no more than that. B's taps then share its tiles.
+// What one step of the main loop multiplies: CHANNELS channels under each of TAPS neighbouring
+// taps. CHANNELS is 64, or else 16 or 32 if a tap has no more than that. B's taps then share its
+// tiles.
 template <int CHANNELS_, int TAPS_, int DILATION> struct KStep {
   static constexpr int CHANNELS = CHANNELS_, TAPS = TAPS_, K = TAPS * CHANNELS;
   static constexpr int HALO = (TAPS - 1) * DILATION;

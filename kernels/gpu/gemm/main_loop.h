@@ -21,8 +21,8 @@ template <class Config, int THREADS> struct WarpPosition {
         k_slice(warp / (Config::WARPS_N * Config::WARPS_M)) {}
 };
 
-// A block's share of the work: its tile of an m x n result, over `k_tiles` K tiles from `first_k_tile`
-// on. The 16-byte chunks of K from `end_chunk` on count as zeros.
+// A block's share of the work: its tile of an m x n result, over `k_tiles` K tiles from
+// `first_k_tile` on. The 16-byte chunks of K from `end_chunk` on count as zeros.
 struct BlockWork {
   TileCoordinate tile;
   int m, n;
@@ -48,8 +48,8 @@ template <class Config, class T> struct Stage {
 
 // For cards with asynchronous copies, which run several K tiles ahead.
 //
-// MMA_IN_FLIGHT is the number of asynchronous MMA groups that may be outstanding when the next K tile
-// starts. Each holds one stage, so the loaders run `STAGES - 1 - MMA_IN_FLIGHT` tiles ahead.
+// MMA_IN_FLIGHT is the number of asynchronous MMA groups that may be outstanding when the next K
+// tile starts. Each holds one stage, so the loaders run `STAGES - 1 - MMA_IN_FLIGHT` tiles ahead.
 template <int STAGES_, int MMA_IN_FLIGHT> struct Multistage {
   static constexpr int STAGES = STAGES_, AHEAD = STAGES - 1 - MMA_IN_FLIGHT;
 

@@ -31,7 +31,7 @@ DEVICE float widen(bf16 x) { return bf16_to_float(x); }
 DEVICE u32 widen(i32 x) { return x; }
 
 struct SynchronousMma {
-  static constexpr int THREADS = WAVE;
+  static constexpr int THREADS = WARP_SIZE;
   static constexpr bool ASYNCHRONOUS = false;
   static DEVICE void fence_tiles() {}
   template <int PENDING> DEVICE void wait() {}
@@ -43,7 +43,8 @@ template <class T, int M, int N> struct WarpMma : SynchronousMma {
   static constexpr int ATOMS_M = M / 16, ATOMS_N = N / 16;
   typename Atom::C accumulators[ATOMS_M][ATOMS_N] = {};
 
-  template <int K, class Tile> DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
+  template <int K, class Tile>
+  DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
     UNROLL for (int step = 0; step < K; step += Atom::K) {
       int k = first + step;
       typename Atom::B b[ATOMS_N];
@@ -83,7 +84,7 @@ DEVICE void avoid_register_bank_conflicts(Pack<float, 4>& b) { b.v[1] += 0.0f, b
 // lanes lie side by side along N, so that each load of a chunk is free of bank conflicts.
 template <class T, int M, int N> struct SimtMma : SynchronousMma {
   typedef typename AccumulatorOf<T>::Type Accumulator;
-  static constexpr int STEP = 16 / sizeof(T), LANES_M = WAVE / 8;
+  static constexpr int STEP = 16 / sizeof(T), LANES_M = WARP_SIZE / 8;
   static constexpr int THREAD_M = M / LANES_M, THREAD_N = N / 8;
   Accumulator accumulators[THREAD_M][THREAD_N] = {};
 

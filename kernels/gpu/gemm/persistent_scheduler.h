@@ -6,8 +6,8 @@
 // A tile's place along M or N, where the matrix has `size` rows or columns.
 //
 // TMA takes several times longer to fill a row outside the tensor with zeros than to copy one. So a
-// tile that would reach past the edge is moved back, and overlaps its neighbour. Both store the same
-// bits there. Only a tile that is larger than the whole matrix has rows or columns outside it.
+// tile that would reach past the edge is moved back, and overlaps its neighbour. Both store the
+// same bits there. Only a tile that is larger than the whole matrix has rows or columns outside it.
 template <int TILE> struct TileRange {
   int size, start;
 
@@ -18,8 +18,8 @@ template <int TILE> struct TileRange {
   DEVICE int clamp(int at) const { return size >= TILE ? at : smaller(at, size - 1); }
 };
 
-// A cluster of CLUSTER_M x CLUSTER_N blocks computes as many neighbouring tiles. Clusters take their
-// work in `banded_order`.
+// A cluster of CLUSTER_M x CLUSTER_N blocks computes as many neighbouring tiles. Clusters take
+// their work in `banded_order`.
 template <int TILE_M, int TILE_N, int CLUSTER_M, int CLUSTER_N> struct PersistentTileScheduler {
   static constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
   static constexpr int SPAN_M = TILE_M * CLUSTER_M, SPAN_N = TILE_N * CLUSTER_N;

@@ -4,8 +4,8 @@
 
 #include "gpu/gemm/epilogue_hook.h"
 
-// It starts the hook's loads one pass of PASS_N columns early, and those of the first pass while the
-// last MMAs still run.
+// It starts the hook's loads one pass of PASS_N columns early, and those of the first pass while
+// the last MMAs still run.
 //
 // With UNROLL_PASSES off the passes are a loop, which makes a long hook much quicker to build.
 template <int ROWS, int COLUMNS, int PASS_N, bool UNROLL_PASSES, int LANES, class WorkTile,

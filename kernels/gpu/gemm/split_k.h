@@ -1,5 +1,6 @@
-// Split-K, for a GEMM with too few tiles to fill the card. Several blocks share the K of each tile and
-// store their partial sums. A second kernel adds them, always in the same order, and runs the epilogue.
+// Split-K, for a GEMM with too few tiles to fill the card. Several blocks share the K of each tile
+// and store their partial sums. A second kernel adds them, always in the same order, and runs the
+// epilogue.
 #pragma once
 
 #include "gpu/gpu.h"

@@ -4,8 +4,8 @@
 #include "gpu/gemm/operand.h"
 #include "gpu/gemm/shared_tile.h"
 
-// One thread's part in loading ROWS rows: the same 16-byte chunk of every few rows. The rows' places
-// are computed once, so that each K tile costs only the place of one chunk.
+// One thread's part in loading ROWS rows: the same 16-byte chunk of every few rows. The rows'
+// places are computed once, so that each K tile costs only the place of one chunk.
 template <int ROWS, int ROW_BYTES, int THREADS, class Source> class ThreadChunks {
 public:
   // The operand has `count` rows. Rows past its end repeat the last, and their results are dropped.

@@ -1,5 +1,6 @@
 // Tile loaders that copy by TMA. One thread starts each copy, and the hardware computes the
-// addresses, swizzles the rows as `SharedTile` does, and fills what lies outside the tensor with zeros.
+// addresses, swizzles the rows as `SharedTile` does, and fills what lies outside the tensor with
+// zeros.
 //
 // `loader.tile<ROWS, SHARERS>(batch, row, rank)` gives a function that loads one K tile of ROWS
 // rows. SHARERS blocks of the cluster need the same rows, so each loads a part for them all.
@@ -44,7 +45,7 @@ struct PermutedLoader {
 
   template <int ROWS, int SHARERS> DEVICE auto tile(int batch, int row, int rank) const {
     return [=, *this](char* stage, u64* barrier, KTile at) {
-      UNROLL for (int next = 0; next < ROWS; next += SHARERS * BOX_ROWS)
+    UNROLL for (int next = 0; next < ROWS; next += SHARERS * BOX_ROWS)
         if (int first = next + rank * BOX_ROWS; next + SHARERS * BOX_ROWS <= ROWS || first < ROWS)
           isa::tma_load<SHARERS>(stage + first * TMA_ROW_BYTES, map, barrier,
                                  {at.k, 0, int(u32(row + first) / 8), 0, is_batched ? batch : 0});

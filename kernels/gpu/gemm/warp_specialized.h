@@ -8,10 +8,10 @@
 #include "gpu/gemm/tma_loader.h"
 #include "gpu/gemm/warpgroup_mma.h"
 
-// A block has CONSUMERS warpgroups that multiply. They are either cooperative, and split the rows of
-// each TILE_M x TILE_N tile, or play PING_PONG: each has tiles of its own, and one runs its epilogue
-// while the other has the tensor cores. The ring holds STAGES K tiles. Two blocks may form a cluster
-// along M or along N, and then each loads half of the operand that they share, for both.
+// A block has CONSUMERS warpgroups that multiply. They are either cooperative, and split the rows
+// of each TILE_M x TILE_N tile, or play PING_PONG: each has tiles of its own, and one runs its
+// epilogue while the other has the tensor cores. The ring holds STAGES K tiles. Two blocks may form
+// a cluster along M or along N, and then each loads half of the operand that they share, for both.
 // `register_epilogue.h` explains PASS_N and UNROLL_PASSES, and `halo.h` explains Step.
 template <int TILE_M_, int TILE_N_, int CONSUMERS_, bool PING_PONG_, int STAGES_, int CLUSTER_M_,
           int CLUSTER_N_, int PASS_N_, bool UNROLL_PASSES_, class Step_>

@@ -5,8 +5,8 @@
 #include "gpu/gemm/mma.h"
 
 template <class T, int M, int N> struct WarpgroupMma {
-  typedef GroupCore<T, N> Atom;
-  static constexpr int THREADS = 4 * WAVE, ATOMS_M = M / 64;
+  typedef WarpgroupAtom<T, N> Atom;
+  static constexpr int THREADS = 4 * WARP_SIZE, ATOMS_M = M / 64;
   static constexpr bool ASYNCHRONOUS = true;
   typename Atom::C accumulators[ATOMS_M] = {};
 

@@ -1,8 +1,8 @@
-// Counts bank conflicts in the LDS of CDNA 1 to 3, by the rules in Composable Kernel's "Understanding
-// AMD GPU LDS and Bank Conflicts".
+// Counts bank conflicts in the LDS of CDNA 1 to 3, by the rules in Composable Kernel's
+// "Understanding AMD GPU LDS and Bank Conflicts".
 //
-// There are 32 banks of 4 bytes. An instruction serves its lanes in phases of 128 bytes. A phase takes
-// one cycle, and one more for each further word that its lanes want from the busiest bank.
+// There are 32 banks of 4 bytes. An instruction serves its lanes in phases of 128 bytes. A phase
+// takes one cycle, and one more for each further word that its lanes want from the busiest bank.
 #pragma once
 
 #include <set>
@@ -23,7 +23,7 @@ struct LdsAccess {
 };
 
 static LdsCycles* lds_cycles; // null unless they are being counted
-// What each lane has done since its wave last met. The n-th of each are taken for one instruction.
+// What each lane has done since its warp last met. The n-th of each are taken for one instruction.
 static std::vector<LdsAccess> lds_accesses[MAX_LANES];
 
 static void start_counting(LdsCycles* into) {
@@ -61,7 +61,7 @@ static void count_bank_conflicts() {
 void note_lds_access(const void* address, int bytes, Access access) {
   if (!lds_cycles) return;
   int offset = static_cast<const char*>(address) - shared;
-  lds_accesses[current->index % launch.entry->wave].push_back({offset, bytes, access});
+  lds_accesses[current->index % launch.entry->warp_size].push_back({offset, bytes, access});
 }
 
 } // namespace sim

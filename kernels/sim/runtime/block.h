@@ -1,5 +1,5 @@
 // The threads of a cluster of blocks, which is usually a single block. Each thread is a fiber, and
-// the lanes of a wave take turns from one wave instruction to the next.
+// the lanes of a warp take turns from one warp instruction to the next.
 #pragma once
 
 #include <csetjmp>
@@ -23,7 +23,7 @@ struct Thread;
 struct Instruction {
   const char* name;
   void (*execute)(Thread* lanes);
-  bool (*is_ready)(Thread* lanes); // for one that may have to wait for other waves
+  bool (*is_ready)(Thread* lanes); // for one that may have to wait for other warps
 };
 
 constexpr Instruction BARRIER = {"a barrier", nullptr};
@@ -35,8 +35,8 @@ struct Thread {
   int index;
   int rank;                    // of its block in the cluster
   const Instruction* waits_at; // null if it is free to run
-  void* operands;   // of a wave instruction
-  const char* file; // of a barrier
+  void* operands;              // of a warp instruction
+  const char* file;            // of a barrier
   int line;
 };
 
@@ -52,7 +52,7 @@ struct Launch {
 static Launch launch;
 static Thread threads[MAX_THREADS];
 static Thread* current;
-static Thread* wave_end;
+static Thread* warp_end;
 static Fiber scheduler;
 static char* stacks;
 
@@ -75,7 +75,8 @@ static bool map_stacks() {
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) return false;
   stacks = static_cast<char*>(memory);
-  for (int i = 0; i < MAX_THREADS; i++) mprotect(stacks + i * STACK_BYTES, getpagesize(), PROT_NONE);
+  for (int i = 0; i < MAX_THREADS; i++)
+    mprotect(stacks + i * STACK_BYTES, getpagesize(), PROT_NONE);
   return true;
 }
 
@@ -87,7 +88,7 @@ static void wait_at(const Instruction& instruction, void* operands = nullptr) {
   Thread* self = current;
   self->waits_at = &instruction;
   self->operands = operands;
-  if (self + 1 == wave_end) return self->fiber.switch_to(scheduler);
+  if (self + 1 == warp_end) return self->fiber.switch_to(scheduler);
   current = self + 1;
   self->fiber.switch_to(current->fiber);
 }
@@ -121,15 +122,15 @@ static void require_convergence(Thread& thread, const Thread& other) {
 
 static void count_bank_conflicts();
 
-// Runs a wave until it has to wait for others or has ended. Returns whether it moved at all.
-static bool run_wave(Thread* lanes, int count) {
-  wave_end = lanes + count;
+// Runs a warp until it has to wait for others or has ended. Returns whether it moved at all.
+static bool run_warp(Thread* lanes, int count) {
+  warp_end = lanes + count;
   for (bool moved = false;; moved = true) {
     current = lanes;
     if (const Instruction* at = lanes->waits_at) {
       if (!at->execute || (at->is_ready && !at->is_ready(lanes))) return moved;
-      if (count < launch.entry->wave)
-        trap("is at %s with %d of its wave's %d lanes", at->name, count, launch.entry->wave);
+      if (count < launch.entry->warp_size)
+        trap("is at %s with %d of its warp's %d lanes", at->name, count, launch.entry->warp_size);
       at->execute(lanes);
     }
     current = lanes;

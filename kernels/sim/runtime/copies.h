@@ -24,13 +24,13 @@ static void forget_copies() {
     copy_queues[i].pending.clear(), copy_queues[i].groups = 0;
 }
 
-// In a kernel with mbarriers, a wave's copies are held to the order that they promise, as TMA's are.
-// That check is by lines, so two waves must not fill parts of one.
+// In a kernel with mbarriers, a warp's copies are held to the order that they promise, as TMA's
+// are. That check is by lines, so two warps must not fill parts of one.
 static void check_destination(void* destination) {
   u64 offset = static_cast<char*>(destination) - shared;
   if (!clocks_run || offset % 16) return check<16, Access::write>(destination);
-  int wave = wave_number(*current);
-  note_copy(current->rank, offset, wave, own_clock()[wave]);
+  int warp = warp_number(*current);
+  note_copy(current->rank, offset, warp, own_clock()[warp]);
 }
 
 void cp_async_16(void* destination, const void* source, int source_bytes) {

@@ -1,4 +1,4 @@
-// The instructions that a wave executes together.
+// The instructions that a warp executes together.
 //
 // A matrix instruction is described as its manual does it, by the place of each matrix element.
 // The headers in arch/ go the other way, from a lane to its elements, and share no code with this.
@@ -28,9 +28,9 @@ struct Ballot {
 
   static void execute(Thread* lanes) {
     u64 votes = 0;
-    int wave = launch.entry->wave;
-    for (int i = 0; i < wave; i++) votes |= u64{operands_of<Ballot>(lanes[i]).vote} << i;
-    for (int i = 0; i < wave; i++) operands_of<Ballot>(lanes[i]).result = votes;
+    int warp = launch.entry->warp_size;
+    for (int i = 0; i < warp; i++) votes |= u64{operands_of<Ballot>(lanes[i]).vote} << i;
+    for (int i = 0; i < warp; i++) operands_of<Ballot>(lanes[i]).result = votes;
   }
 };
 
@@ -41,7 +41,7 @@ struct Shuffle {
   u32 result;
 
   static void execute(Thread* lanes) {
-    for (int i = 0; i < launch.entry->wave; i++) {
+    for (int i = 0; i < launch.entry->warp_size; i++) {
       Shuffle& own = operands_of<Shuffle>(lanes[i]);
       own.result = operands_of<Shuffle>(lanes[own.source]).word;
     }
@@ -84,7 +84,7 @@ struct Place {
 // PTX ISA: the fragments of mma.m16n8k16 with floating-point types.
 struct MmaSync {
   static constexpr const char* NAME = "mma.sync";
-  static constexpr int WAVE = 32, N = 8, K = 16;
+  static constexpr int WARP_SIZE = 32, N = 8, K = 16;
   static constexpr Place a(int i, int k) {
     return {4 * (i % 8) + k % 8 / 2, 4 * (k / 8) + 2 * (i / 8) + k % 2};
   }
@@ -95,25 +95,25 @@ struct MmaSync {
 // CDNA: the MFMA instructions of one 16 x 16 block.
 template <int Depth> struct Mfma {
   static constexpr const char* NAME = "v_mfma";
-  static constexpr int WAVE = 64, N = 16, K = Depth, PER_LANE = K / 4;
+  static constexpr int WARP_SIZE = 64, N = 16, K = Depth, PER_LANE = K / 4;
   static constexpr Place a(int i, int k) { return {16 * (k / PER_LANE) + i, k % PER_LANE}; }
   static constexpr Place b(int k, int j) { return {16 * (k / PER_LANE) + j, k % PER_LANE}; }
   static constexpr Place d(int i, int j) { return {16 * (i / 4) + j, i % 4}; }
 };
 
-// RDNA 3, wave 32. Lanes 16 to 31 must repeat the A and B of lanes 0 to 15.
+// RDNA 3, in wave32 mode. Lanes 16 to 31 must repeat the A and B of lanes 0 to 15.
 struct WmmaRdna3 {
   static constexpr const char* NAME = "v_wmma";
-  static constexpr int WAVE = 32, N = 16, K = 16;
+  static constexpr int WARP_SIZE = 32, N = 16, K = 16;
   static constexpr Place a(int i, int k) { return {i, k}; }
   static constexpr Place b(int k, int j) { return {j, k}; }
   static constexpr Place d(int i, int j) { return {16 * (i % 2) + j, i / 2}; }
 };
 
-// RDNA 4, wave 32.
+// RDNA 4, in wave32 mode.
 struct WmmaRdna4 {
   static constexpr const char* NAME = "v_wmma";
-  static constexpr int WAVE = 32, N = 16, K = 16;
+  static constexpr int WARP_SIZE = 32, N = 16, K = 16;
   static constexpr Place a(int i, int k) { return {16 * (k / 4 % 2) + i, 4 * (k / 8) + k % 4}; }
   static constexpr Place b(int k, int j) { return {16 * (k / 4 % 2) + j, 4 * (k / 8) + k % 4}; }
   static constexpr Place d(int i, int j) { return {16 * (i / 8) + j, i % 8}; }
@@ -135,7 +135,8 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
   C c;
 
   static void execute(Thread* lanes) {
-    if (launch.entry->wave != Layout::WAVE) trap("is at %s in a wave of the wrong size", NAME);
+    if (launch.entry->warp_size != Layout::WARP_SIZE)
+      trap("is at %s in a warp of the wrong size", NAME);
     auto in = [=](Place place) -> auto& { return operands_of<MatrixProduct>(lanes[place.lane]); };
     if constexpr (std::is_same_v<Layout, WmmaRdna3>)
       for (int lane = 0; lane < 16; lane++) {
@@ -149,7 +150,8 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
     float b[K][N];
     for (int j = 0; j < N; j++)
 #pragma GCC unroll 16
-      for (int k = 0; k < K; k++) b[k][j] = element(in(Layout::b(k, j)).b, Layout::b(k, j).item, is_bf16);
+      for (int k = 0; k < K; k++)
+        b[k][j] = element(in(Layout::b(k, j)).b, Layout::b(k, j).item, is_bf16);
     for (int i = 0; i < 16; i++) {
       float sum[N] = {};
 #pragma GCC unroll 16
@@ -163,7 +165,8 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
   }
 };
 
-template <class Layout, class A, class B, class C> static C multiply_add(bool is_bf16, A a, B b, C c) {
+template <class Layout, class A, class B, class C>
+static C multiply_add(bool is_bf16, A a, B b, C c) {
   return issue(MatrixProduct<Layout, A, B, C>{is_bf16, a, b, c}).c;
 }
 
@@ -182,7 +185,8 @@ isa::Floats<4> mfma_f32_16x16x16(bool is_bf16, isa::Words<2> a, isa::Words<2> b,
 }
 
 // CDNA 2's matrix cores take subnormal 16-bit floats for zero.
-isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c) {
+isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words<2> b,
+                                       isa::Floats<4> c) {
   for (u32* word : {&a.v[0], &a.v[1], &b.v[0], &b.v[1]})
     for (int shift : {0, 16})
       if (!(*word >> shift & (is_bf16 ? 0x7f80 : 0x7c00))) *word &= ~(0x7fffu << shift);
@@ -193,11 +197,13 @@ isa::Floats<4> mfma_f32_16x16x4_f32(float a, float b, isa::Floats<4> c) {
   return multiply_add<Mfma<4>>(false, a, b, c);
 }
 
-isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b, isa::Floats<8> c) {
+isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b,
+                                       isa::Floats<8> c) {
   return multiply_add<WmmaRdna3>(is_bf16, a, b, c);
 }
 
-isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b, isa::Floats<8> c) {
+isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b,
+                                       isa::Floats<8> c) {
   return multiply_add<WmmaRdna4>(is_bf16, a, b, c);
 }
 

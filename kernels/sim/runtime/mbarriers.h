@@ -1,4 +1,4 @@
-// mbarriers and setmaxnreg, from the PTX ISA: the instructions at which a wave waits for others.
+// mbarriers and setmaxnreg, from the PTX ISA: the instructions at which a warp waits for others.
 #pragma once
 
 #include "sim/runtime/instructions.h"
@@ -10,8 +10,8 @@ struct Mbarrier {
   const u64* address;
   int rank;
   int arrivals, pending_arrivals, pending_bytes;
-  int creator;      // a wave
-  u32 created_at;   // in that wave's clock entry
+  int creator;      // a warp
+  u32 created_at;   // in that warp's clock entry
   u32 phases;       // completed
   u32 remote_until; // the number of phases that holds every arrival and copy from other blocks
   Clock gathered, completed;
@@ -19,7 +19,7 @@ struct Mbarrier {
 
 static std::vector<Mbarrier> mbarriers;
 
-static int clock_entry(const Mbarrier& barrier) { return MAX_WAVES + (&barrier - &mbarriers[0]); }
+static int clock_entry(const Mbarrier& barrier) { return MAX_WARPS + (&barrier - &mbarriers[0]); }
 
 // The mbarrier of a block of the cluster, from the address that it has in the current block.
 static Mbarrier& mbarrier_at(const u64* address, int rank) {
@@ -54,7 +54,7 @@ static void require_remote_accesses_awaited() {
     current = block_threads(barrier.rank);
     u32 seen = 0;
     for (int first = 0; first < launch.threads; first += 32)
-      seen = std::max(seen, clocks[wave_number(current[first])][clock_entry(barrier)]);
+      seen = std::max(seen, clocks[warp_number(current[first])][clock_entry(barrier)]);
     if (seen < barrier.remote_until)
       trap("ends while another block of its cluster may still use one of its mbarriers");
   }
@@ -81,8 +81,8 @@ struct AwaitPhase {
   }
 };
 
-// Each wave starts with an equal share of the registers, and takes only what others have given up.
-static int registers_gained[MAX_WAVES];
+// Each warp starts with an equal share of the registers, and takes only what others have given up.
+static int registers_gained[MAX_WARPS];
 
 struct SetRegisters {
   static constexpr const char* NAME = "setmaxnreg";
@@ -93,13 +93,13 @@ struct SetRegisters {
   }
 
   static bool is_ready(Thread* lanes) {
-    int total = gain(lanes) - registers_gained[wave_number(*lanes)];
+    int total = gain(lanes) - registers_gained[warp_number(*lanes)];
     for (int first = 0; first < launch.threads; first += 32)
-      total += registers_gained[wave_number(block_threads(lanes->rank)[first])];
+      total += registers_gained[warp_number(block_threads(lanes->rank)[first])];
     return total <= 0;
   }
 
-  static void execute(Thread* lanes) { registers_gained[wave_number(*lanes)] = gain(lanes); }
+  static void execute(Thread* lanes) { registers_gained[warp_number(*lanes)] = gain(lanes); }
 };
 
 static void forget_mbarriers() {
@@ -113,8 +113,8 @@ void mbarrier_init(u64* address, int arrivals) {
   check<8, Access::write>(address);
   if (mbarriers.size() == MAX_MBARRIERS) trap("makes more mbarriers than the simulator holds");
   if (!clocks_run) start_clocks();
-  int wave = wave_number(*current);
-  mbarriers.push_back({address, current->rank, arrivals, arrivals, 0, wave, own_clock()[wave]});
+  int warp = warp_number(*current);
+  mbarriers.push_back({address, current->rank, arrivals, arrivals, 0, warp, own_clock()[warp]});
 }
 
 void mbarrier_arrive_expect_tx(u64* address, int bytes) {

@@ -58,10 +58,8 @@ static void* allocate(u64 bytes) {
 static bool release(void* memory) {
   auto allocation = allocations.extract(reinterpret_cast<u64>(memory));
   if (!allocation) return false;
-  if (allocation.mapped() >= SPARSE_BYTES)
-    munmap(memory, padded(allocation.mapped()));
-  else
-    free(memory);
+  if (allocation.mapped() >= SPARSE_BYTES) munmap(memory, padded(allocation.mapped()));
+  else free(memory);
   return true;
 }
 
@@ -87,7 +85,8 @@ static void grant_regions(const Extent* extents, int count) {
       continue;
     }
     u64 size = std::min(extents[i].bytes, whole.start + whole.readable - address);
-    regions.push_back({address, size, padded(address + size) - address, !!extents[i].is_written, i});
+    regions.push_back(
+        {address, size, padded(address + size) - address, !!extents[i].is_written, i});
   }
 }
 

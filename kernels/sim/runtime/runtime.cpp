@@ -52,12 +52,12 @@ private:
   static inline char handler_stack[128 << 10];
 };
 
-// The instruction at which all of these threads wait, or null if one of their waves may yet be
+// The instruction at which all of these threads wait, or null if one of their warps may yet be
 // released by another block.
 static const Instruction* meeting_point(Thread* first, int count) {
-  for (int i = 0; i < count; i += launch.entry->wave)
+  for (int i = 0; i < count; i += launch.entry->warp_size)
     if (first[i].waits_at->execute) return nullptr;
-  for (int i = 0; i < count; i += launch.entry->wave) require_convergence(first[i], *first);
+  for (int i = 0; i < count; i += launch.entry->warp_size) require_convergence(first[i], *first);
   return first->waits_at;
 }
 
@@ -70,13 +70,13 @@ static void pass_barrier(Thread* first, int count) {
   for (int i = 0; i < count; i++) first[i].waits_at = nullptr;
 }
 
-// Each wave goes as far as it can before the next one starts. Returns whether any moved.
+// Each warp goes as far as it can before the next one starts. Returns whether any moved.
 static bool run_block(int rank) {
   Thread* block = block_threads(rank);
   enter_block(rank);
   bool moved = false;
-  for (int first = 0; first < launch.threads; first += launch.entry->wave)
-    moved |= run_wave(block + first, std::min(launch.threads - first, launch.entry->wave));
+  for (int first = 0; first < launch.threads; first += launch.entry->warp_size)
+    moved |= run_warp(block + first, std::min(launch.threads - first, launch.entry->warp_size));
   if (meeting_point(block, launch.threads) == &BARRIER) pass_barrier(block, launch.threads);
   return moved;
 }
@@ -91,7 +91,7 @@ static void run_cluster() {
     if (point == &END) return require_remote_accesses_awaited();
     if (!point) {
       for (current = threads; !current->waits_at->execute;) current++;
-      trap("is deadlocked: it waits at %s, and no wave can move", current->waits_at->name);
+      trap("is deadlocked: it waits at %s, and no warp can move", current->waits_at->name);
     }
     pass_barrier(threads, count);
   }
@@ -138,8 +138,7 @@ const char* farm_sim_launch(const sim::Entry* entry, int blocks, int threads, in
                             const u64* arguments, int count, int extents) {
   if (count != entry->words) return "the number of arguments is not the kernel's";
   if (blocks < 1 || threads < 1 || threads * entry->cluster > sim::MAX_THREADS ||
-      entry->cluster > sim::MAX_CLUSTER || shared_bytes < 0 ||
-      shared_bytes > sim::MAX_SHARED_BYTES)
+      entry->cluster > sim::MAX_CLUSTER || shared_bytes < 0 || shared_bytes > sim::MAX_SHARED_BYTES)
     return "the launch is outside the limits of any GPU";
   if (blocks % entry->cluster) return "the blocks do not make whole clusters";
   if (!sim::map_stacks()) return "there is no memory for the threads' stacks";

@@ -1,4 +1,4 @@
-// wgmma, from the PTX ISA. Each wave does its 16 rows of a product as late as it may: at the wait.
+// wgmma, from the PTX ISA. Each warp does its 16 rows of a product as late as it may: at the wait.
 #pragma once
 
 #include <optional>
@@ -26,9 +26,10 @@ public:
     // In a transposed matrix a chunk holds one k of eight rows, so two of those fall to each row.
     for (int chunk = 0; chunk < 2; chunk++) {
       int k = row % 8 * 2 + chunk;
-      u64 offset = start_ + (is_transposed_ ? row / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 +
-                                                  row % 64 / 8 * 16
-                                            : row / 8 * stride_ + row % 8 * row_bytes_ + chunk * 16);
+      u64 offset =
+          start_ + (is_transposed_
+                        ? row / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 + row % 64 / 8 * 16
+                        : row / 8 * stride_ + row % 8 * row_bytes_ + chunk * 16);
       offset = swizzled(offset, row_bytes_);
       if (offset + 16 > shared_bytes)
         trap_bounds(reinterpret_cast<u64>(shared) + offset, 16, Access::read);
@@ -71,7 +72,7 @@ struct GroupProduct {
     for (int j = 0; j < n; j++) b.read_row(j, &right[0][j], WIDEST, is_bf16);
     for (int i = 0; i < 16; i++) {
       if (a) a->read_row(first_row + i, left, 1, is_bf16);
-      // In registers, a wave's rows of A lie as they do for mma.m16n8k16.
+      // In registers, a warp's rows of A lie as they do for mma.m16n8k16.
       for (int k = 0; !a && k < 16; k++)
         left[k] = element(*a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item, is_bf16);
       float row[WIDEST] = {};
@@ -93,7 +94,9 @@ struct ProductQueue {
 
 static ProductQueue product_queues[MAX_THREADS / 32];
 
-static ProductQueue& products_of(const Thread& thread) { return product_queues[wave_number(thread)]; }
+static ProductQueue& products_of(const Thread& thread) {
+  return product_queues[warp_number(thread)];
+}
 
 static void forget_products() {
   for (int first = 0; first < launch.cluster * launch.threads; first += 32)
@@ -117,7 +120,8 @@ struct IssueProduct {
     const IssueProduct& first = operands_of<IssueProduct>(*lanes);
     int first_row = lanes->index % 128 / 32 * 16;
     SharedMatrix b(first.b, first.is_b_transposed);
-    GroupProduct product = {first.is_bf16, first.n, {}, b, first_row, queue.groups, first.accumulate, {}, {}};
+    GroupProduct product = {first.is_bf16, first.n,          {}, b, first_row,
+                            queue.groups,  first.accumulate, {}, {}};
     if (!first.a_registers) product.a.emplace(first.a);
     for (int lane = 0; lane < 32; lane++) {
       const IssueProduct& own = operands_of<IssueProduct>(lanes[lane]);
@@ -149,7 +153,9 @@ struct CommitProducts {
 };
 
 void wgmma_fence() { products_of(*current).is_fenced = true; }
-void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b) { issue(IssueProduct{is_bf16, n, sums, a, b}); }
+void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b) {
+  issue(IssueProduct{is_bf16, n, sums, a, b});
+}
 void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b) {
   issue(IssueProduct{is_bf16, n, sums, a, b, nullptr, false});
 }

@@ -2,14 +2,14 @@
 
 // c = a b', for 16 x 32 operands that go through shared memory with their chunks swizzled.
 template <class T> DEVICE void product(const T* a, const T* b, float* c) {
-  using Core = MatrixCore<T>;
+  using Core = MmaAtom<T>;
   constexpr int DEPTH = 32, CHUNK = 16 / sizeof(T), CHUNKS = DEPTH / CHUNK;
   T* tiles = reinterpret_cast<T*>(shared_memory());
   auto at = [=](int row, int k) DEVICE_LAMBDA {
     return tiles + row * DEPTH + (k / CHUNK ^ row % CHUNKS) * CHUNK + k % CHUNK;
   };
   int lane = thread_index();
-  for (int i = lane; i < 16 * CHUNKS; i += WAVE) {
+  for (int i = lane; i < 16 * CHUNKS; i += WARP_SIZE) {
     int row = i / CHUNKS, k = i % CHUNKS * CHUNK;
     store_chunk(at(row, k), load_chunk<false>(a, row * DEPTH + k, true));
     store_chunk(at(16 + row, k), load_chunk<false>(b, row * DEPTH + k, row < 15));
@@ -26,18 +26,18 @@ template <class T> DEVICE void product(const T* a, const T* b, float* c) {
 }
 
 #if HALF_CORES
-KERNEL(WAVE) half_product(const half* a, const half* b, float* c) { product(a, b, c); }
+KERNEL(WARP_SIZE) half_product(const half* a, const half* b, float* c) { product(a, b, c); }
 #endif
 
 #if TRANSPOSING_LOADS
 // c = a b, for 16 x 16 operands.
-KERNEL(WAVE) transposed_product(const half* a, const half* b, float* c) {
-  using Core = MatrixCore<half>;
+KERNEL(WARP_SIZE) transposed_product(const half* a, const half* b, float* c) {
+  using Core = MmaAtom<half>;
   half* tiles = reinterpret_cast<half*>(shared_memory());
   int lane = thread_index();
   await_previous_kernel();
   allow_next_kernel();
-  for (int i = lane; i < 256; i += WAVE) tiles[i] = a[i], tiles[256 + i] = b[i];
+  for (int i = lane; i < 256; i += WARP_SIZE) tiles[i] = a[i], tiles[256 + i] = b[i];
   barrier();
   Core::C sum = {};
   auto left = Core::load_a([=](int row, int k) { return tiles + row * 16 + k; }, lane);
@@ -51,7 +51,7 @@ KERNEL(WAVE) transposed_product(const half* a, const half* b, float* c) {
 #if GROUP_CORES
 // c = a b', for a of 64 x 64 and b of N x 64. Only the first `Awaited` 16s of k reach c.
 template <int N, int Awaited = 4> DEVICE void group_product(const half* a, const half* b, float* c) {
-  using Core = GroupCore<half, N>;
+  using Core = WarpgroupAtom<half, N>;
   char* tiles = shared_memory();
   for (int i = thread_index(); i < (64 + N) * 8; i += 128) {
     int row = i / 8, chunk = i % 8;
@@ -87,12 +87,12 @@ GROUP_PRODUCT(early_product, 32, 3)
 #endif
 
 #if FLOAT_CORES
-KERNEL(WAVE) float_product(const float* a, const float* b, float* c) { product(a, b, c); }
+KERNEL(WARP_SIZE) float_product(const float* a, const float* b, float* c) { product(a, b, c); }
 #endif
 
 KERNEL(128) exchange(i64* wide, u8* narrow, u64* votes) {
   int i = thread_index();
-  wide[i] = shuffle_xor(wide[i], WAVE / 2 + 1);
+  wide[i] = shuffle_xor(wide[i], WARP_SIZE / 2 + 1);
   narrow[i] = shuffle(narrow[i], 5);
   u64 mask = ballot(i % 3 == 0);
   votes[2 * i] = mask;

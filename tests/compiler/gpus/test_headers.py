@@ -63,8 +63,8 @@ def test_matrix_cores_multiply(architecture, dtype):
 )
 def test_the_right_operand_may_be_stored_transposed(architecture):
     a, b = np.random.default_rng(0).integers(-9, 10, (2, 16, 16)).astype(np.float16)
-    c, wave = np.empty((16, 16), np.float32), GPUS[architecture].warp_size
-    module(architecture).run("transposed_product", a, b, c, threads=wave, shared_bytes=1024)
+    c, warp = np.empty((16, 16), np.float32), GPUS[architecture].warp_size
+    module(architecture).run("transposed_product", a, b, c, threads=warp, shared_bytes=1024)
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b)
 
 
@@ -85,15 +85,15 @@ def test_only_cdna2_flushes_subnormal_halves(architecture, expected):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_shuffles_and_ballots_stay_within_a_wave(architecture):
-    wave, threads = GPUS[architecture].warp_size, np.arange(128)
+def test_shuffles_and_ballots_stay_within_a_warp(architecture):
+    warp, threads = GPUS[architecture].warp_size, np.arange(128)
     wide, narrow = threads * (2**40 + 1), threads.astype(np.uint8)
     votes = np.zeros((128, 2), np.uint64)
     module(architecture).run("exchange", wide, narrow, votes, threads=128)
-    np.testing.assert_array_equal(wide, (threads ^ (wave // 2 + 1)) * (2**40 + 1))
-    np.testing.assert_array_equal(narrow, threads // wave * wave + 5)
+    np.testing.assert_array_equal(wide, (threads ^ (warp // 2 + 1)) * (2**40 + 1))
+    np.testing.assert_array_equal(narrow, threads // warp * warp + 5)
     for thread, (mask, count) in enumerate(votes.tolist()):
-        lanes = [lane for lane in range(wave) if (thread // wave * wave + lane) % 3 == 0]
+        lanes = [lane for lane in range(warp) if (thread // warp * warp + lane) % 3 == 0]
         assert (mask, count) == (sum(1 << lane for lane in lanes), len(lanes))
 
 

@@ -23,7 +23,7 @@ template <int BLOCKS = 1> DEVICE void load(const TensorMap& map, int row, int by
   isa::mbarrier_arrive_expect_tx(FULL, bytes);
   if (block_index() == 0) isa::tma_load<BLOCKS>(TILE, &map, FULL, {0, row, 0});
 }
-// The second wave writes out the tile, with the swizzle undone.
+// The second warp writes out the tile, with the swizzle undone.
 DEVICE void read(u16* y) {
   for (int i = T - 32; i >= 0 && i < 512; i += 32)
     y[block_index() * 512 + i] = reinterpret_cast<u16*>(TILE)[i ^ i / 64 * 8];

@@ -28,7 +28,7 @@ FAULTS = {
     "atomic_past_end": ("atomic_add(x + n, 1.f);", "out of bounds: it updates"),
     "misaligned": ("*(Four*)(x + 8) = *(Four*)(x + n / 100);", "misaligned: it reads 16 bytes"),
     "barrier_skipped": ("if (T != 40) barrier();", "thread 40 .* at the end of the kernel"),
-    "barrier_skipped_by_wave": ("if (T < 32) barrier();", "thread 32 .* diverges"),
+    "barrier_skipped_by_warp": ("if (T < 32) barrier();", "thread 32 .* diverges"),
     "two_barriers": ("if (T & 1) barrier();\nelse barrier();", "at a barrier .* at a barrier"),
     "shuffle_by_some": ("if (T & 1) x[T] = shuffle(1.f, 1);", "diverges: it is at a shuffle"),
     "read_after_write": ("S[T] = 1; x[T] = S[T ^ 1];", "races: it writes .* thread 0 has read"),
@@ -54,7 +54,7 @@ SOUND = {
     "barrier(); x[T] = S[T % 4];",
     "two_groups": "if (T) return; copy16(S, x, true); copy_commit(); copy16(S + 4, x, true);"
     "copy_commit(); copy_wait<1>(); x[10] = S[1]; x[11] = S[5];",
-    "whole_wave": "x[T] = shuffle(1.f, 0);",
+    "whole_warp": "x[T] = shuffle(1.f, 0);",
 }
 
 
@@ -96,9 +96,9 @@ def test_a_copy_lands_only_when_its_group_is_waited_for(run):
     np.testing.assert_array_equal(run("two_groups")[10:12], [1, np.nan])
 
 
-def test_a_wave_instruction_needs_a_whole_wave(run):
-    with pytest.raises(Error, match="a shuffle with 16 of its wave's 32 lanes"):
-        run("whole_wave", threads=48)
+def test_a_warp_instruction_needs_a_whole_warp(run):
+    with pytest.raises(Error, match="a shuffle with 16 of its warp's 32 lanes"):
+        run("whole_warp", threads=48)
 
 
 def test_a_launch_is_held_to_the_card_and_to_the_kernel(run):

@@ -1,4 +1,4 @@
-// Shuffles of any scalar, from the 32-bit ones of an architecture. The whole wave takes part.
+// Shuffles of any scalar, from the 32-bit ones of an architecture. The whole warp takes part.
 #pragma once
 
 namespace isa {
@@ -25,9 +25,10 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
   return isa::move_words(value, [=](u32 word) { return isa::shuffle_xor_word(word, mask); });
 }
 
-// One wave's 16 x 16 x K product. An architecture with matrix cores defines it for `half` and
+// One warp's 16 x 16 x K product. An architecture with matrix cores defines it for `half` and
 // `bf16`, and specialises it for any other type that they multiply.
-template <class T> struct MatrixCore;
+template <class T> struct MmaAtom;
 
-// The atom of a GEMM. An architecture defines a deeper one where that makes its loads 16 bytes wide.
-template <class T> struct GemmAtom : MatrixCore<T> {};
+// The atom of a GEMM. An architecture defines a deeper one where that makes its loads 16 bytes
+// wide.
+template <class T> struct GemmAtom : MmaAtom<T> {};
