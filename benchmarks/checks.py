@@ -100,7 +100,7 @@ def lose_pass(name: str, model: str) -> int:
             sys.exit(f"{name} is not in the list of passes")
         file.write_text("".join(text.rsplit(f"    {name},\n", 1)))
         command = [sys.executable, "-m", "farm", "check", model, "--base", "main"]
-        command += ["--target", "cpu", "--precision", "fp32"]
+        command += ["--target", "cpu", "--precision", "fp32", "--cores", "1"]
         done = subprocess.run(command, cwd=project.path, env=project.environment)
     return done.returncode != 1
 
