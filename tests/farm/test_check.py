@@ -41,7 +41,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def change(*lines):
-    Path("mine.py").write_text("\n".join([ENGINE, *lines]))
+    Path("mine.py").write_text("\n".join([ENGINE, *lines, ""]))
 
 
 def take_snapshots(build=None, engine="mine.py"):
