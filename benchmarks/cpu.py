@@ -35,6 +35,7 @@ class Case:
     target: str
     threads: int
     cache: str
+    clock: Callable[[], float] = time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,10 @@ def serve(case: Case, contender: str, parent: Connection) -> None:
     while parent.recv():
         run()
         until = time.perf_counter() + _TURN_SECONDS
-        while (started := time.perf_counter()) < until:
+        while time.perf_counter() < until:
+            started = case.clock()
             run()
-            samples.append(time.perf_counter() - started)
+            samples.append(case.clock() - started)
         parent.send(None)
     ms = statistics.median(samples or [0]) * 1e3
     parent.send(Measured(load_seconds, ms, peak_bytes(), output))
@@ -150,13 +152,17 @@ def main() -> None:
     parser.add_argument("sources", nargs="*", help="as for `farm sweep`; by default, starter")
     parser.add_argument("--threads", type=int, default=processors.usable_cores())
     parser.add_argument("--target", default="cpu")
+    parser.add_argument(
+        "--processor-time", action="store_true", help="for one thread on a machine that is busy"
+    )
     arguments = parser.parse_args()
+    clock = time.thread_time if arguments.processor_time else time.perf_counter
     print_heading(arguments.threads)
     ratios = []
     for ref in model_zoo.resolve(arguments.sources):
         with model_zoo.fetch(ref) as model, tempfile.TemporaryDirectory() as cache:
             feed = model_zoo.sample_feed(model)
-            case = Case(model.path, feed, arguments.target, arguments.threads, cache)
+            case = Case(model.path, feed, arguments.target, arguments.threads, cache, clock)
             ratios.append(report(ref.name, case))
     print_mean(ratios)
 

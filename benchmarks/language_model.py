@@ -11,7 +11,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -19,9 +19,11 @@ from tokenizers import Tokenizer
 import compiler
 from examples.generate import Run, chat_prompt, empty_cache, greedy_tokens
 
+Clock = Callable[[], float]
+
 _QUESTION = "Explain in detail how a compiler turns source code into a program."
 _STEPS = 64
-_TURNS = 5
+_TURNS = 3
 _PAUSE_SECONDS = 0.1
 """Idle workers spin for a while, on the cores that the next contender needs."""
 
@@ -38,14 +40,14 @@ def peer(model: Path, threads: int, is_exact: bool = False) -> Run:
     return lambda feed: session.run(None, feed)
 
 
-def timed(tokens: Iterator[int]) -> tuple[list[int], list[float]]:
+def timed(tokens: Iterator[int], clock: Clock) -> tuple[list[int], list[float]]:
     """The tokens, and the seconds for each. The first is the prompt's."""
     time.sleep(_PAUSE_SECONDS)
     chosen, seconds = [], []
     for _ in range(_STEPS):
-        started = time.perf_counter()
+        started = clock()
         chosen.append(next(tokens))
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     return chosen, seconds
 
 
@@ -55,7 +57,7 @@ def saved_bytes(program: compiler.Program) -> int:
         return path.stat().st_size
 
 
-def compare(folder: Path, target: str, threads: int) -> list[str]:
+def compare(folder: Path, target: str, threads: int, clock: Clock) -> list[str]:
     config = json.loads((folder / "genai_config.json").read_bytes())["model"]["decoder"]
     model = folder / config["filename"]
     prompt = chat_prompt(
@@ -63,9 +65,11 @@ def compare(folder: Path, target: str, threads: int) -> list[str]:
     )
     program = compiler.compile(model, target, options=compiler.Options(threads=threads))
     cache, runs = empty_cache(program, config), (program.run, peer(model, threads))
-    turns = [[timed(greedy_tokens(run, prompt, cache)) for run in runs] for _ in range(_TURNS)]
+    turns = [
+        [timed(greedy_tokens(run, prompt, cache), clock) for run in runs] for _ in range(_TURNS)
+    ]
     ours, _ = turns[0][0]
-    theirs, _ = timed(greedy_tokens(peer(model, threads, is_exact=True), prompt, cache))
+    theirs, _ = timed(greedy_tokens(peer(model, threads, is_exact=True), prompt, cache), clock)
     equal = next((at for at in range(_STEPS) if ours[at] != theirs[at]), _STEPS)
     times = [[seconds for _, seconds in each] for each in zip(*turns, strict=True)]
     prefill = (min(seconds[0] for seconds in each) for each in times)
@@ -85,13 +89,20 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument(
+        "--processor-time", action="store_true", help="for one thread on a machine that is busy"
+    )
     arguments = parser.parse_args()
+    clock = time.thread_time if arguments.processor_time else time.perf_counter
     rates = [f"{name} tokens/s: ours / ONNX Runtime" for name in ("Decoding", "Prompt")]
     print("|", " | ".join(["Model", "Equal tokens", *rates, "Saved program / model file"]), "|")
     print("|---" * 5 + "|")
     for folder in arguments.folders:
         print(
-            "|", " | ".join(compare(folder, arguments.target, arguments.threads)), "|", flush=True
+            "|",
+            " | ".join(compare(folder, arguments.target, arguments.threads, clock)),
+            "|",
+            flush=True,
         )
 
 
