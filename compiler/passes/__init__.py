@@ -30,6 +30,7 @@ from compiler.passes.siblings import merge_sibling_matmuls
 from compiler.passes.split_k import split_long_matmuls
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
+from compiler.passes.variance import take_variances_in_one_pass
 from compiler.passes.weights import fold_into_weights
 from compiler.passes.widening import widen_short_floats
 
@@ -51,6 +52,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     count_on_the_host,
     read_at_the_source,
     stack_what_loops_append,
+    take_variances_in_one_pass,
     split_long_reductions,
     widen_short_floats,
     multiply_bytes,

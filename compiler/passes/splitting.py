@@ -11,7 +11,7 @@ from typing import TypeVar
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
-from compiler.ir.graph import Graph, Primitive, Value
+from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.types import arithmetic_type, replaced, static
 from compiler.passes.ranges import guess_size
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
@@ -54,6 +54,16 @@ def _along(window: p.Window, axis: int) -> p.Window:
     return p.Window(alone(window.size, 1), *steps, alone(window.before, 0), alone(window.after, 0))
 
 
+def has_few_long_rows(reduction: Node) -> bool:
+    """Whether a block for each row would leave most of a GPU idle."""
+    assert isinstance(reduction.op, p.Reduce)
+    (x,), rows = reduction.inputs, reduction.outputs[0].size
+    length = dims.product(x.shape[axis] for axis in reduction.op.axes)
+    # One symbol among the rows is taken for a batch of 1.
+    few = len(dims.symbols_of(rows)) <= 1 and guess_size(rows, 1) <= _FEW_ROWS
+    return few and (dims.bounds(length)[1] if rows == 1 else guess_size(length)) >= _LONG_ROW
+
+
 def _split(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
     """Reduces a few long rows in two steps, so that many blocks share each row.
 
@@ -62,12 +72,9 @@ def _split(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
     """
     if not isinstance(op, p.Reduce):
         return None
-    (x,), rows = inputs, b.node.outputs[0].size
+    (x,) = inputs
     length = dims.product(x.shape[axis] for axis in op.axes)
-    # One symbol among the rows is taken for a batch of 1.
-    few = len(dims.symbols_of(rows)) <= 1 and guess_size(rows, 1) <= _FEW_ROWS
-    long = (dims.bounds(length)[1] if rows == 1 else guess_size(length)) >= _LONG_ROW
-    if not (few and long) or x.dtype != arithmetic_type(x.dtype):
+    if not has_few_long_rows(b.node) or x.dtype != arithmetic_type(x.dtype):
         return None
     axis = max(op.axes, key=lambda each: guess_size(x.shape[each]))
     others = [each for each in op.axes if each != axis]

@@ -1,14 +1,16 @@
-"""Merges neighbouring elementwise kernels into one that has several outputs.
+"""Merges neighbouring kernels into one that has several outputs.
 
 Fusion gives each stored value its own kernel. An LSTM's step stores its cell state, and then its
-output, which is computed from that state. One kernel can store both.
+output, which is computed from that state. One kernel can store both. So it can a
+row's sum and its variance.
 """
 
 from collections.abc import Mapping, Sequence
 
+from compiler.ir import primitives as p
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Order
-from compiler.schedule.fusion import MOST_NODES, POINTWISE, Group
+from compiler.schedule.fusion import MOST_NODES, POINTWISE, Group, Rows
 
 
 def merge_neighbours(groups: Sequence[Group], orders: Mapping[Value, Order]) -> list[Group]:
@@ -20,6 +22,7 @@ def merge_neighbours(groups: Sequence[Group], orders: Mapping[Value, Order]) -> 
                 group.root,
                 nodes=list(dict.fromkeys([*first.nodes[::-1], *group.nodes[::-1]]))[::-1],
                 reads=first.reads | {x: None for x in group.reads if x not in first.outputs},
+                rows=_reduced_rows(first),
                 other_outputs=first.outputs,
             )
         else:
@@ -27,8 +30,15 @@ def merge_neighbours(groups: Sequence[Group], orders: Mapping[Value, Order]) -> 
     return merged
 
 
+def _reduced_rows(group: Group) -> Rows | None:
+    return group.rows if group.reduction else None
+
+
 def _can_merge(first: Group, second: Group, orders: Mapping[Value, Order]) -> bool:
-    if any(each.anchor or each.reduction for each in (first, second)):
+    if first.anchor or second.anchor or _reduced_rows(first) != _reduced_rows(second):
+        return False
+    # Kernels over the same rows merge if each stores one value for each row.
+    if first.reduction and first.root.shape != first.reduction.outputs[0].shape:
         return False
     if first.root.shape != second.root.shape or orders[first.root] != orders[second.root]:
         return False
@@ -37,11 +47,17 @@ def _can_merge(first: Group, second: Group, orders: Mapping[Value, Order]) -> bo
 
 
 def _reads_in_place(group: Group, values: Sequence[Value]) -> bool:
-    """Whether `group` needs of each of `values` only the element at the index that it stores."""
+    """Whether `group` needs of each of `values` only the element at the index that it stores.
+
+    A kernel over rows may use that element anywhere in its own row.
+    """
     derived = set(values)
+    rows = _reduced_rows(group)
+    kinds = (*POINTWISE, p.Reduce) if rows else POINTWISE
+    shapes = (group.root.shape, rows.shape) if rows else (group.root.shape,)
     for node in reversed(group.nodes):
         if not derived.isdisjoint(node.inputs):
-            if not isinstance(node.op, POINTWISE) or node.outputs[0].shape != group.root.shape:
+            if not isinstance(node.op, kinds) or node.outputs[0].shape not in shapes:
                 return False
             derived.update(node.outputs)
     return True
