@@ -63,8 +63,8 @@ def test_a_cluster_runs_the_drivers_code_and_sets_a_broken_node_aside(farm):
     code = signed_copy(farm.folder / "driver")
     shutil.copy(FAULTY, code)
     (farm.folder / "model_zoo.py").write_text("raise ImportError('a stale checkout')")
-    sweep = ("sweep", "models", "--address", head.address, *WITH_FAULTY)
-    sweep += ("--engine", code / "faulty_engine.py")
+    sweep = ("sweep", "models", "--address", head.address, "--precision", "fp32")
+    sweep += ("--engine", code / "faulty_engine.py", "--commit", "c0ffee")
 
     rows = farm.json(*sweep, PYTHONPATH=str(code))
     assert [(row["status"], row["hardware"]) for row in rows] == [("pass", "shipped")] * 30
