@@ -99,7 +99,7 @@ static bool grant_constants(u64 address) {
       const auto& segment = library->dlpi_phdr[i];
       if (segment.p_type != PT_LOAD) continue;
       Region region = {library->dlpi_addr + segment.p_vaddr, 0, segment.p_memsz, false, -1};
-      holds_kernel |= region.allows(reinterpret_cast<u64>(launch.entry), 1, Access::read);
+      holds_kernel |= region.allows(reinterpret_cast<u64>(launch.entry->kernel), 1, Access::read);
       if (region.allows(*static_cast<u64*>(wanted), 1, Access::read)) found = region;
     }
     if (!holds_kernel || !found.readable) return 0;

@@ -7,6 +7,7 @@
 
 #include "sim/runtime/banks.h"
 #include "sim/runtime/copies.h"
+#include "sim/runtime/format_1.h"
 #include "sim/runtime/tma.h"
 #include "sim/runtime/warpgroups.h"
 
@@ -134,15 +135,16 @@ bool farm_sim_is_allocated(u64 address, u64 bytes) {
 // The arguments are `count` words: the tensor maps, the buffers and the sizes. After them come the
 // extents of the buffers.
 // Returns what went wrong, or null. The text lasts until the next launch.
-const char* farm_sim_launch(const sim::Entry* entry, int blocks, int threads, int shared_bytes,
+const char* farm_sim_launch(const void* exported, int blocks, int threads, int shared_bytes,
                             const u64* arguments, int count, int extents) {
-  if (count != entry->words) return "the number of arguments is not the kernel's";
-  if (blocks < 1 || threads < 1 || threads * entry->cluster > sim::MAX_THREADS ||
-      entry->cluster > sim::MAX_CLUSTER || shared_bytes < 0 || shared_bytes > sim::MAX_SHARED_BYTES)
+  const sim::Entry entry = sim::upgraded_entry(exported);
+  if (count != entry.words) return "the number of arguments is not the kernel's";
+  if (blocks < 1 || threads < 1 || threads * entry.cluster > sim::MAX_THREADS ||
+      entry.cluster > sim::MAX_CLUSTER || shared_bytes < 0 || shared_bytes > sim::MAX_SHARED_BYTES)
     return "the launch is outside the limits of any GPU";
-  if (blocks % entry->cluster) return "the blocks do not make whole clusters";
+  if (blocks % entry.cluster) return "the blocks do not make whole clusters";
   if (!sim::map_stacks()) return "there is no memory for the threads' stacks";
-  sim::launch = {entry, arguments, blocks, threads, entry->cluster, 0};
+  sim::launch = {&entry, arguments, blocks, threads, entry.cluster, 0};
   sim::shared_bytes = shared_bytes;
   sim::grant_regions(reinterpret_cast<const sim::Extent*>(arguments + count), extents);
   sim::SignalGuard guard;

@@ -3,6 +3,8 @@
 import numpy as np
 import onnx.parser
 
+from tests.compiler.network import Network
+
 
 def layer():
     return onnx.parser.parse_model("""
@@ -48,3 +50,9 @@ def control_feed(flag):
 def control_oracle(flag):
     chosen = [1, 0, 3, 3, 0, 9] if flag else [-1, 0, -3]
     return [[[2, 0, 6], [3, 0, 9]], chosen, [[0, 2]], ["a", "naïve"]]
+
+
+def product():
+    """At fp16, a GPU multiplies it with its matrix instructions."""
+    net = Network()
+    return net.model(net.MatMul(net.input("a", [256, 128]), net.input("b", [128, 256])))

@@ -17,6 +17,7 @@ from tests.compiler.runtime import models
 from tests.compiler.runtime.plans import Writer, weight
 
 RELEASED = sorted((Path(__file__).parent / "released").glob("*.farm"))
+RELEASED_SIMULATED = sorted((Path(__file__).parent / "released" / "simulated").glob("*.farm"))
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,15 @@ def test_what_earlier_releases_saved_still_runs(path):
     if "x86-64" in path.stem and not processors.LEVELS["x86-64"].is_available:
         pytest.skip("its code is for x86-64")
     check_control(compiler.load(path))
+
+
+@pytest.mark.parametrize("path", RELEASED_SIMULATED, ids=lambda path: path.stem)
+def test_what_earlier_releases_saved_for_the_simulator_still_links_and_runs(path):
+    if not processors.LEVELS["avx2"].is_available:
+        pytest.skip("its code is for x86-64 with AVX2")
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, shape).astype(F32) for shape in ((256, 128), (128, 256)))
+    np.testing.assert_array_equal(compiler.load(path).run({"a": a, "b": b})[0], a @ b)
 
 
 def test_weights_are_saved_as_the_device_has_them_and_are_not_in_the_size(tmp_path):
