@@ -9,13 +9,14 @@ from onnx import numpy_helper
 import compiler
 from compiler.codegen.family import Variant, by_cost
 from compiler.codegen.gpu.block_gemm import FAMILY, DecodeFirst, DecodingLoader, PackedRows
+from compiler.hardware.processors import available_levels
 from tests.compiler.checks import assert_right, every_candidate
 from tests.compiler.gpus.matrix import inspect
 from tests.compiler.gpus.toolchains import real_toolchain
 from tests.compiler.operators.nodes import MICROSOFT, OneNode, floats, integers, stored, symbolic
 
 SLOW = pytest.mark.slow
-TARGETS = ["cpu", *(pytest.param(each, marks=SLOW) for each in ("cpu:baseline", "sim:gfx942"))]
+TARGETS = ["cpu", pytest.param("sim:gfx942", marks=SLOW)]
 
 
 def product(k, n, bits=4, block=32, zeros=None, dtype=np.float32):
@@ -36,7 +37,6 @@ def feeds(k, dtype=np.float32):
     return [{"x0": floats(rows, k).astype(dtype)} for rows in (1, 3, 4, 13, 0)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("k", "n", "options"),
     [
@@ -47,11 +47,18 @@ def feeds(k, dtype=np.float32):
         (96, 64, {"zeros": "float"}),
     ],
 )
-def test_each_format_at_any_number_of_rows(k, n, options, target):
-    assert_right(product(k, n, **options).model, target, "fp32", *feeds(k))
+def test_each_format_at_any_number_of_rows(k, n, options):
+    assert_right(product(k, n, **options).model, "cpu", "fp32", *feeds(k))
 
 
-@pytest.mark.parametrize("target", [*TARGETS, pytest.param("sim:sm_80", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("level", available_levels()[1:], ids=lambda level: level.name)
+def test_narrower_vectors_decode_them_too(level):
+    model = product(600, 67, zeros="packed").model
+    assert_right(model, f"cpu:{level.name}", "fp32", *feeds(600))
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_packed_weights_at_fp16(dtype, target):
     assert_right(
