@@ -30,12 +30,14 @@ class OwnCompiler(Engine):
         options = compiler.Options(
             cache=not request.cold,
             threads=request.threads,
-            tune=request.tune,
             verify=request.verify_passes,
             skip_passes=request.skip_passes,
             on_stage=lambda stage: request.on_stage(Stage(stage)),
         )
-        if request.before_device:  # Never in `farm check`, whose base may be an older compiler.
+        # `farm check` and `farm bisect` drive older compilers, which lack the newer options.
+        if request.tune:
+            options = replace(options, tune=request.tune)
+        if request.before_device:
             options = replace(options, before_device=request.before_device)
         with _classified():
             return CompiledProgram(

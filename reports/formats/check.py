@@ -117,6 +117,8 @@ def _summary(check: Check) -> Section:
         return Section(f"Nothing could be compared {against}", notes, tone=Tone.DOUBTFUL)
     doubts = [f"{counted(counts['unsettled'], 'timing')} unsettled"] * bool(counts["unsettled"])
     doubts += [f"{counted(len(check.missing), 'job')} with no verdict"] * bool(check.missing)
+    if all(pair.base["status"] not in WORKING for pair in check.pairs):
+        doubts.append("every job fails at the base")
     if doubts:
         title = f"No regressions {against}, but {' and '.join(doubts)}"
         return Section(title, notes, tone=Tone.DOUBTFUL)

@@ -1,11 +1,17 @@
 """What a job learns beyond its verdict: from the engine, at a batch size, and on labelled data."""
 
 import importlib.util
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import compiler
+import model_zoo
+from farm.engines import Device, own
 from farm.jobs.job import Duplicate
+from farm.jobs.steps import Steps
 from tests.environment import need
 from tests.farm.harness import write_model
 from tests.farm.test_jobs import job_for, start_supervisor
@@ -48,6 +54,21 @@ def test_a_job_passes_tune_to_our_compiler_and_its_row_says_so(run):
     result = run("Abs", engine="compiler", tune=True)
     assert (result.tuned, result.category) == (True, "device")
     assert "cannot tune for 'cpu'" in result.message
+
+
+def test_a_plain_job_asks_only_for_options_that_the_first_release_has(tmp_path, monkeypatch):
+    """A check or a bisection may drive a compiler as old as that."""
+    released = ["cache", "threads", "verify", "skip_passes", "on_stage"]
+    monkeypatch.setattr(compiler, "Options", make_dataclass("Options", released))
+    asked = []
+    monkeypatch.setattr(compiler, "compile", lambda *_, options: asked.append(options))
+    monkeypatch.setattr(own, "CompiledProgram", lambda _: SimpleNamespace(facts=dict))
+    job = job_for(write_model(tmp_path / "m.onnx"), "compiler")
+    zoo = model_zoo.Settings(cache=tmp_path / "cache")
+    steps = Steps(job, zoo, Device(target="cpu", hardware="h"), cores=1)
+    with steps.model() as model:
+        steps.compile(model, lambda **_: None)
+    assert [options.threads for options in asked] == [1]
 
 
 @pytest.mark.slow
