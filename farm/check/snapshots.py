@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.diagnose.git import git
+from farm.diagnose.git import environment, git
 from farm.engines import ONNXRUNTIME, OPENVINO
 from farm.errors import FarmError, GateFailed, UsageError
 from farm.jobs.trees import SHIPPED_PACKAGE, Tree
@@ -119,6 +119,10 @@ def _borrow_objects(repository: Path, folder: Path) -> None:
 
 
 def _check_out(repository: Path, commit: str, folder: Path) -> None:
+    if git(repository, "config", "--get-regexp", r"^remote\..*\.promisor$").stdout:
+        # Only a partial clone itself can fetch the files that it lacks. A diff makes it do so.
+        nothing = _git(repository, "hash-object", "-t", "tree", os.devnull).strip()
+        _git(repository, "diff", "--shortstat", nothing, commit)
     _borrow_objects(repository, folder)
     _git(folder, "reset", "--quiet", "--hard", commit)
     for entry in _git(folder, "ls-files", "--stage", "-z").split("\0"):
@@ -155,7 +159,9 @@ def _copy(source: Path, destination: Path) -> None:
 
 
 def _build(command: str, folder: Path, failure: type[FarmError], side: str) -> None:
-    built = subprocess.run(command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, stdout=2)
+    built = subprocess.run(
+        command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, stdout=2, env=environment()
+    )
     if built.returncode:
         raise failure(f"{side} does not build: --build ended with code {built.returncode}")
 

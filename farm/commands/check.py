@@ -52,6 +52,7 @@ def check(
     batch: flags.Batch = None,
     engine: flags.Engine = None,
     engine_option: flags.EngineOption = None,
+    tune: flags.Tune = None,
     dataset: flags.Dataset = None,
     tolerance: flags.Tolerance = None,
     timeout: flags.Timeout = None,
@@ -90,7 +91,9 @@ def check(
     """
     given = flags.settings_among(locals())
     config, engines = find_engines(load_config(config_file).with_flags(given))
-    form = form or {f".{each}": each for each in Format}.get(output.suffix if output else "")
+    form = form or {f".{each}": each for each in Format}.get(
+        output.suffix.lower() if output else ""
+    )
     if output is not None and (output.is_dir() or not output.parent.is_dir()):
         raise UsageError(f"cannot write {output}: give a file in a folder that exists")
     repository = snapshots.find_repository(engines, repo)

@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 
 import model_zoo
-from farm.diagnose.git import Answer, git, resolve
+from farm.diagnose.git import Answer, environment, git, resolve
 from farm.diagnose.trials import Tell, causes_of, checked, shows, works
 from farm.errors import FarmError, GateFailed, UsageError
 from farm.jobs import Job, Supervisor
@@ -138,7 +138,9 @@ class _Tree:
         self.git("clean", "-fxq", "--", "*.pyc")
         try:
             if self._build:
-                built = subprocess.run(self._build, shell=True, cwd=self._path, stdout=2)
+                built = subprocess.run(
+                    self._build, shell=True, cwd=self._path, stdout=2, env=environment()
+                )
                 if built.returncode:
                     raise _Untestable(f"--build ended with code {built.returncode}")
             with self._supervisor(job.engine) as supervisor:

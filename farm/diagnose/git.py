@@ -15,12 +15,16 @@ Answer: TypeAlias = subprocess.CompletedProcess[str]
 _REDIRECTIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
+def environment() -> dict[str, str]:
+    """This process's, but such that git works on the repository that it is started in."""
+    return {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
+
+
 def git(folder: Path, *arguments: str) -> Answer:
-    environment = {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
     command = ["git", "-C", str(folder), *arguments]
     try:
         return subprocess.run(
-            command, capture_output=True, errors="surrogateescape", env=environment
+            command, capture_output=True, errors="surrogateescape", env=environment()
         )
     except FileNotFoundError:
         raise UsageError("this needs git, which is not on the PATH") from None

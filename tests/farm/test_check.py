@@ -142,6 +142,23 @@ def test_snapshots_have_new_files_lack_deleted_ones_and_keep_builds_apart(reposi
     assert not Path("version").exists()
 
 
+def test_a_build_that_a_git_hook_starts_cannot_reach_the_repository(repository, monkeypatch):
+    monkeypatch.setenv("GIT_DIR", str(repository / ".git"))
+    take_snapshots("git tag built")
+    assert git("tag") == ""
+
+
+def test_the_base_of_a_partial_clone_is_fetched(repository):
+    change("# New.")
+    git("commit", "-am", "Change")
+    git("config", "uploadpack.allowFilter", "true")
+    git("clone", "--filter=blob:none", repository.as_uri(), "partial")
+    clone, base = repository / "partial", git("rev-parse", "main")
+    engine = find_engine("partial/mine.py")
+    sides = snapshots.take_snapshots(clone, base, [engine], None, repository / "scratch")
+    assert Path(sides.base.folder, "mine.py").read_text() == ENGINE
+
+
 def test_each_side_has_its_own_commit_of_a_submodule(repository):
     git("init", "library")
     for text in ("old", "new"):
