@@ -117,15 +117,19 @@ class _Program:
         self._calls = Calls()
         self._calls.keep_first(self._compiled.to_host(self._compiled.run(self._feed)))
         for _ in range(self._compiled.warm_up_calls):
-            self._compiled.run(self._feed)
+            self._call()
+
+    def _call(self) -> tuple[list[Any], float]:
+        self._compiled.restore(self._feed, self._expectation.cases[0].feed)
+        return self._compiled.run_timed(self._feed)
 
     def turn(self) -> float:
         """The median milliseconds of a few calls."""
         deadline = perf_counter() + _TURN_S
-        outputs, first_ms = self._compiled.run_timed(self._feed)
+        outputs, first_ms = self._call()
         samples = [first_ms] if first_ms > _COLD_CALL_MS else []
         while not samples or perf_counter() < deadline:
-            outputs, ms = self._compiled.run_timed(self._feed)
+            outputs, ms = self._call()
             samples.append(ms)
         self._calls.note(0, "a timed call", self._compiled.to_host(outputs))
         return statistics.median(samples)

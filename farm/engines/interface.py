@@ -100,6 +100,12 @@ class Compiled(ABC):
             else:
                 placed[name] = copy.deepcopy(value)
 
+    def restore(self, placed: dict[str, Any], feed: Feed) -> None:
+        """Undo what a call has written over its placed inputs, as an in-place engine may."""
+        for name, value in feed.items():
+            if isinstance(value, np.ndarray) and not np.array_equal(placed[name], value):
+                np.copyto(placed[name], value)
+
     def to_host(self, outputs: list[Any]) -> list[Any]:
         """The outputs of a call on placed inputs, in host memory."""
         return outputs

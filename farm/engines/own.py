@@ -78,6 +78,9 @@ class CompiledProgram(Compiled):
         placed.clear()
         placed.update(self.place(feed))
 
+    def restore(self, placed: dict[str, Any], feed: Feed) -> None:
+        """Our programs must leave their inputs alone, so one that does not is to fail."""
+
     def to_host(self, outputs: list[Any]) -> list[Any]:
         with _classified():
             return [

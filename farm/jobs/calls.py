@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from farm.engines import Compiled, Feed
+from farm.engines import Compiled
 from farm.verdicts import Call, Case, compare
 
 _FEWEST_SAMPLES = 3
@@ -28,12 +28,12 @@ class Calls:
     """The outputs of the first call for each case."""
 
     samples_ms: list[float] = field(default_factory=list)
-    _farthest: dict[tuple[int, str], tuple[float, Call]] = field(default_factory=dict)
+    _farthest: dict[tuple[int, str, str], tuple[float, Call]] = field(default_factory=dict)
 
     @property
     def later(self) -> list[Call]:
-        """For each case and kind of call, the one that differed most from the first, if any did."""
-        return [call for _, call in self._farthest.values()]
+        """For each case and kind of call, those that differed most from the first, if any did."""
+        return list({id(call): call for _, call in self._farthest.values()}.values())
 
     def keep_first(self, outputs: list[Any]) -> None:
         self.first.append(copy.deepcopy(outputs))
@@ -42,9 +42,17 @@ class Calls:
         if _identical(outputs, self.first[case]):
             return
         difference = compare(outputs, self.first[case], 0)
-        distance = difference.max_error or math.inf
-        if difference.problem and distance > self._farthest.get((case, kind), (0, None))[0]:
-            self._farthest[case, kind] = distance, Call(case, copy.deepcopy(outputs), kind)
+        if not difference.problem:
+            return
+        # In an engine that is not deterministic, noise in boxes would outweigh a fault in scores.
+        distances = {
+            "absolute": difference.max_error or math.inf,
+            "by slice": max(map(_slice_distance, outputs, self.first[case]), default=0),
+        }
+        call = Call(case, copy.deepcopy(outputs), kind)
+        for measure, distance in distances.items():
+            if distance > self._farthest.get((case, kind, measure), (0, None))[0]:
+                self._farthest[case, kind, measure] = distance, call
 
 
 def make_calls(
@@ -65,9 +73,10 @@ def make_calls(
 
     placed = compiled.place(cases[0].feed)
 
-    def repeat(case: int, feed: Feed, kind: str) -> float:
+    def repeat(case: int, feed: dict[str, Any], kind: str) -> float:
         outputs, milliseconds = compiled.run_timed(feed)
         calls.note(case, kind, compiled.to_host(outputs))
+        compiled.restore(feed, cases[case].feed)
         return float(f"{milliseconds:.5g}")
 
     if seconds[0] > slow_s:
@@ -96,6 +105,25 @@ def _needs_more(samples_ms: Sequence[float]) -> bool:
         return True
     affordable = _SAMPLING_S * 1e3 / max(statistics.median(samples_ms), 1e-3)
     return len(samples_ms) + 1 <= min(affordable, _MOST_SAMPLES)
+
+
+def _slice_distance(output: Any, first: Any) -> float:
+    """The largest difference in any index of any axis, as a share of that slice's largest value."""
+    output, first = (np.atleast_1d(a) if hasattr(a, "shape") else None for a in (output, first))
+    if output is None or first is None or output.shape != first.shape:
+        return 0
+    if not output.dtype.kind == first.dtype.kind == "f":
+        return 0
+    finite = np.isfinite(first)
+    scale = np.where(finite, first, 0).astype(np.float64)
+    error = np.nan_to_num(np.abs(np.where(finite, output, 0) - scale), nan=np.inf)
+
+    def worst(axis: int) -> float:
+        others = tuple(each for each in range(first.ndim) if each != axis)
+        errors, scales = (np.abs(each).max(others, initial=0) for each in (error, scale))
+        return float(np.max(errors / np.maximum(scales, errors).clip(min=1e-300), initial=0))
+
+    return max(map(worst, range(first.ndim)))
 
 
 def _identical(outputs: Sequence[Any], first: Sequence[Any]) -> bool:

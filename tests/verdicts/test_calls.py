@@ -5,7 +5,7 @@ import pytest
 
 from farm import verdicts
 from farm.engines import Compiled
-from farm.jobs.calls import make_calls
+from farm.jobs.calls import Calls, make_calls
 from tests.model_zoo.samples import fetched, save, save_data, weights
 
 
@@ -40,6 +40,11 @@ def reuses_its_buffers(engine, x, y):
     return buffer
 
 
+def writes_over_its_input(engine, x, y):
+    np.copyto(x, y)
+    return x
+
+
 @pytest.mark.parametrize("timed", [True, False])
 @pytest.mark.parametrize(
     ("fault", "words"),
@@ -49,6 +54,7 @@ def reuses_its_buffers(engine, x, y):
         (cached_by_address, "new values in the same input buffers"),
         (wrong_on_return_to_a_later_shape, "in a repeated call"),
         (reuses_its_buffers, None),
+        (writes_over_its_input, None),
     ],
 )
 def test_later_calls_are_judged_even_with_one_stored_data_set(tmp_path, fault, words, timed):
@@ -59,3 +65,11 @@ def test_later_calls_are_judged_even_with_one_stored_data_set(tmp_path, fault, w
     verdict = verdicts.judge(expectation, calls.first, "fp32", later_calls=calls.later)
     assert bool(calls.samples_ms) == timed
     assert words in verdict.message if words else verdict.status == "pass"
+
+
+def test_noise_in_large_values_hides_no_wrong_call_in_small_ones():
+    calls = Calls()
+    calls.keep_first([first := np.array([[640, 1e-3], [320, 2e-3]])])
+    for factors in ([1 + 1e-5, 1], [1, 1.5], [1 + 2e-5, 1]):
+        calls.note(0, "a timed call", [first * factors])
+    assert 3e-3 in [call.outputs[0][1, 1] for call in calls.later]
