@@ -93,9 +93,7 @@ class History:
         report = self._report(whole, chosen, since, only)
 
         if branch is None and chosen != self._branches.main:
-            main = self._report(whole, self._branches.main, since, only)
-            remark = f"The regressions of branch {self._branches.main} are listed too."
-            report = report.with_regressions(main, remark) if main.regressions else report
+            report = self._with_main(report, self._report(whole, self._branches.main, since, only))
         if until is None and (future := self._every[len(runs) :]):
             later = self._report(self._choose(self._every, since, None), chosen, since, only)
             remark = (
@@ -184,7 +182,12 @@ class History:
         names = [run.name for run in (*listed.before, *listed.inside)]
         rows = rows[only.matches(rows) & rows["run"].isin(names)]
         inside = rows["run"].isin([run.name for run in listed.inside])
-        return replace(report, history=rows.assign(inside=inside))
+        report = replace(
+            report, history=rows.assign(inside=inside), window=self._named(report.window, chosen)
+        )
+        if branch is None and chosen != self._branches.main:
+            return self._with_main(report, self.of_model(model, since, only, self._branches.main))
+        return report
 
     def models(self) -> set[str]:
         """The models of the latest runs."""
@@ -260,11 +263,17 @@ class History:
         window = self._branches.select(whole, branch)
         if since is None:
             window = self._latest_runs([*window.before, *window.inside], only)
-        if branch is not None and len(self._branches.names) > 1:
-            window = replace(window, label=f"{window.label} on branch {branch}")
-        report = self._analyse(window, only)
+        report = self._analyse(self._named(window, branch), only)
         missing = [*report.missing, *self._not_yet_run(report, only)]
         return replace(report, missing=sorted(missing, key=lambda notice: notice.series))
+
+    def _named(self, window: Window, branch: str | None) -> Window:
+        several = branch is not None and len(self._branches.names) > 1
+        return replace(window, label=f"{window.label} on branch {branch}") if several else window
+
+    def _with_main(self, report: Report, main: Report) -> Report:
+        remark = f"The regressions of branch {self._branches.main} are listed too."
+        return report.with_regressions(main, remark) if main.regressions else report
 
     def _not_yet_run(self, report: Report, only: Filter) -> list[Notice]:
         """The jobs that the window's last run has still to do, unless they are listed already."""
@@ -320,11 +329,15 @@ class History:
             return choose_window(runs, self._swept(since), self._swept(until), self.now)
 
     def _swept(self, when: str | None) -> str | None:
-        """A git revision that was never swept stands for its nearest ancestor that was."""
+        """A git revision that was never swept stands for its nearest ancestor that was.
+
+        A branch that git does not know here stands for its last run.
+        """
         if when is None or find_runs(self._every, when) or is_time(when, self.now):
             return when
         swept = {run.commit[:7]: run.commit for run in self.runs if run.commit}
-        return next((swept[sha[:7]] for sha in lineage(when) if sha[:7] in swept), when)
+        last_run = next((run.name for run in reversed(self.runs) if run.branch == when), when)
+        return next((swept[sha[:7]] for sha in lineage(when) if sha[:7] in swept), last_run)
 
     def _latest_run(self, runs: Sequence[Run], only: Filter) -> Window:
         """The latest run that matches, with the reruns that repeat it in part."""

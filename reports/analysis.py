@@ -9,7 +9,7 @@ import pandas as pd
 from reports.environment import common_causes, mark_changes
 from reports.findings import Change, CommonCause, Notice, Run
 from reports.known import KnownFailures
-from reports.measurements import measurement_changes
+from reports.measurements import measurement_changes, uncompared
 from reports.metrics import METRICS, Kind
 from reports.rows import FAMILY, Filter, Series, current_rows, latest, records
 from reports.statuses import status_changes
@@ -40,7 +40,7 @@ class Report:
     flaky: Sequence[Notice]
     failures: Sequence[Group]
     remarks: Sequence[str] = ()
-    """What the reader should know about runs that are not in the window."""
+    """What the reader should know about other runs, and about what was not compared."""
 
     @property
     def common_causes(self) -> Sequence[CommonCause]:
@@ -109,6 +109,7 @@ def analyse(
         missing=sorted(_missing(live), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
+        remarks=list(uncompared(verdicts)),
     )
 
 

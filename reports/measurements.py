@@ -21,6 +21,13 @@ _DEVICE = ["engine", "target", "hardware"]
 _LOOKBACK = 10
 """The number of runs before a short window in which a step may have been waiting for evidence."""
 
+_SETTINGS = {
+    "cores": "another number of cores",
+    "tuned": "--tune newly on or off",
+    "dataset_sha256": "another data set",
+}
+"""The conditions of metrics that a user or a machine sets, and how to say that one changed."""
+
 
 def measurement_changes(frame: pd.DataFrame) -> Iterator[Change]:
     """At most one change for each job and metric. `frame` has the verdicts, indexed from 0."""
@@ -33,6 +40,16 @@ def measurement_changes(frame: pd.DataFrame) -> Iterator[Change]:
         usable = usable & np.isfinite(frame[metric.column]) & (frame[metric.column] >= 0)
         if usable.any():
             yield from _metric_changes(frame, usable, metric)
+
+
+def uncompared(frame: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each setting whose new value left jobs with nothing to be compared with."""
+    for condition, words in _SETTINGS.items():
+        rows = frame.loc[~frame["failed"] & frame[condition].notna(), ["series", condition]]
+        began = rows.duplicated("series") & ~rows.duplicated() & frame.loc[rows.index, "inside"]
+        if jobs := rows.loc[began, "series"].nunique():
+            labels = ", ".join(m.label for m in METRICS.values() if condition in m.conditions)
+            yield f"{counted(jobs, 'job')} ran with {words}. Not compared across that: {labels}."
 
 
 def _metric_changes(frame: pd.DataFrame, usable: "pd.Series[bool]", metric: Metric) -> list[Change]:

@@ -64,7 +64,7 @@ def accept(
                 store.replace_acceptances(old=entries)
         else:
             history = History(store)
-            report = history.report(since, None, only, branch or history.runs[-1].branch)
+            report = history.report(since, None, only, branch)
             candidates = _candidates(report, history.runs[-1].started, reason or "")
             entries = [each for each in candidates if each.kind in (kinds or METRICS)]
             if not entries:
@@ -84,7 +84,10 @@ def _stored(store: Store, only: Filter, kinds: Sequence[str]) -> list[Acceptance
 def _candidates(report: Report, since: datetime, reason: str) -> Iterator[Acceptance]:
     """Every measurement that got worse, and every refusal. A wrong answer or a crash is neither."""
     entry = partial(Acceptance, since=since, reason=reason)
-    for change in (*report.regressions, *report.suspects, *report.known):
+    changes = (*report.regressions, *report.suspects, *report.known)
+    # A job may have got worse on the main branch and on another. The later change gives the level.
+    by_time = sorted(changes, key=lambda change: change.first_changed.started)
+    for change in {(each.series, each.kind): each for each in by_time}.values():
         if change.kind in METRICS:
             yield entry(**vars(change.series), kind=change.kind, level=float(change.after))
     for row in records(report.current):

@@ -1,6 +1,7 @@
 """`farm rerun --regressed`."""
 
 import dataclasses
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated
@@ -47,7 +48,7 @@ def rerun(
     with Store.open(config.db, create=False) as store:
         before = suspect_jobs(store, since, branch)
         if not before:
-            print("Nothing has regressed, so there is nothing to run again.")
+            print(_nothing_to_do(store, since, branch))
             return
         batches = _batches(store, before)
         if not batches:
@@ -73,6 +74,18 @@ def rerun(
     emit([Section("Run again", header=header, rows=rows)])
     if fail_on_regression and confirmed:
         raise GateFailed(f"{counted(confirmed, 'regression')} confirmed")
+
+
+def _nothing_to_do(store: Store, since: str | None, branch: str | None) -> str:
+    """A report lists the main branch's regressions too, but the code here may not be main's."""
+    if elsewhere := History(store).report(since, branch=branch).regressions:
+        main = elsewhere[0].first_changed.branch or "NAME"
+        return (
+            f"Nothing has regressed on the latest run's branch. For the "
+            f"{counted(len(elsewhere), 'regression')} of the main branch, check that out and add "
+            f"--branch {shlex.quote(main)}."
+        )
+    return "Nothing has regressed, so there is nothing to run again."
 
 
 def rerun_verdict(change: Change, now: Change | None, result: Row | None) -> str:

@@ -79,9 +79,14 @@ def _cell(value: object) -> object:
 
 
 def _table(run: str, rows: list[dict[str, Any]]) -> Section:
-    header = ["model", "target", "precision", "status"]
-    cells = [[*(row[key] for key in header), outcome(row)] for row in rows if row["run"] == run]
-    return Section(f"Run {run}", header=[*header, "result"], rows=cells)
+    """Engine, hardware and batch get a column only where they tell the run's jobs apart."""
+    rows = [row for row in rows if row["run"] == run]
+    optional = ("engine", "hardware", "series_batch")
+    varying = [key for key in optional if len({row[key] for row in rows} - {"unknown"}) > 1]
+    keys = ["model", "target", "precision", *varying, "status"]
+    header = [*(key.removeprefix("series_") for key in keys), "result"]
+    cells = [[*(str(row[key]) for key in keys), outcome(row)] for row in rows]
+    return Section(f"Run {run}", header=header, rows=cells)
 
 
 def import_(

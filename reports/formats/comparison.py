@@ -30,6 +30,8 @@ class Pair:
     batch: int
     a: Row | None
     b: Row | None
+    setup: tuple[str, ...] = ()
+    """Its target, engine and hardware, as far as they differ between the jobs of a side."""
 
     @property
     def unlike(self) -> str | None:
@@ -58,7 +60,7 @@ def pair_up(a: pd.DataFrame, b: pd.DataFrame) -> list[Pair]:
         {tuple(row[name] or "" for name in keys): row for row in records(side)} for side in (a, b)
     )
     return [
-        Pair(key[0], key[1], int(key[2]), left.get(key), right.get(key))
+        Pair(key[0], key[1], int(key[2]), left.get(key), right.get(key), key[3:])
         for key in sorted({*left, *right})
     ]
 
@@ -120,7 +122,7 @@ def comparison_sections(a: str, b: str, pairs: Sequence[Pair]) -> list[Section]:
         ratio, count = _mean_ratio(pairs, column)
         if ratio:
             notes.append(f"B's {what} is {ratio:.2f}x A's (geometric mean of {count:,}).")
-    header = ["model", "precision", "A", "B", "A ms", "B ms", "B/A", "A compile s", "B compile s"]
+    header = ["model", "job", "A", "B", "A ms", "B ms", "B/A", "A compile s", "B compile s"]
     header += ["A error", "B error", "note"]
     # Where the verdicts differ comes first, then from B's worst showing to its best.
     ordered = sorted(
@@ -144,7 +146,7 @@ def _cells(pair: Pair) -> list[str]:
 
     return [
         pair.model,
-        pair.precision + f" batch {pair.batch}" * (pair.batch != 1),
+        " ".join([pair.precision, *pair.setup]) + f" batch {pair.batch}" * (pair.batch != 1),
         *(row["status"] if row else "-" for row in (pair.a, pair.b)),
         *map(figure, both("latency_ms")),
         figure(pair.ratio("latency_ms"), "x"),

@@ -40,7 +40,7 @@ def model_sections(model: str, report: Report, last: int) -> list[Section]:
     rows = _rows(report)
     label = labeller([Series.of(row) for row in rows])
     return [
-        Section(f"{model}: {counted(len(rows), 'result')} {report.window.label}"),
+        Section(f"{model}: {counted(len(rows), 'result')} {report.window.label}", report.remarks),
         *(section for section in change_sections(report, label) if section.rows),
         *(group_section(rank, group) for rank, group in enumerate(report.failures, 1)),
         *(

@@ -91,7 +91,7 @@ def issue_sections(group: Group, row: Row, reduced: str, is_reduced: bool) -> li
     """`row` is the example's whole result. `reduced` is where its reduced model is, or will be."""
     cause, label = group.cause, labeller(group.jobs)
     notes = [
-        f"{counted(len(group.jobs), 'job')} of {counted(len(group.models), 'model')} fail at the "
+        f"{counted(len(group.jobs), 'job')} of {counted(len(group.models), 'model')} failed at the "
         f"stage {cause.stage}, with the signature {cause.signature}.",
         f"First seen in run {name_run(group.first_seen)}.",
         f"Last seen in run {name_run(group.last_seen)}.",

@@ -165,6 +165,36 @@ def test_a_branch_is_compared_with_its_own_runs(two_branches):
     assert "the branches are main, topic" in two_branches("report", "--branch", "mian", code=2)
 
 
+def test_what_a_report_lists_of_the_main_branch_is_known_to_the_other_commands(farm):
+    rows = fleet(1, 9, lambda n, _: 1 + (n == 7), code_hash=lambda n: str(n == 7))
+    farm.load([each | {"branch": "topic" if each["run"] == "n8" else "main"} for each in rows])
+    assert farm.json("show", "m0")["regressions"] == farm.json("report")["regressions"] != []
+    assert "on branch topic" in farm("show", "m0")
+    assert "--branch main" in farm("rerun", "--regressed")
+    farm("accept", "m0", "--since", "n0", "--reason", "It is worth it.")
+    farm("report", GATE)
+
+
+def test_a_swept_branch_that_git_does_not_know_bounds_a_window(two_branches):
+    by_branch, by_run = (two_branches.json("report", "--until", end) for end in ("topic", "n5"))
+    assert by_branch["runs"] == by_run["runs"]
+
+
+@pytest.mark.parametrize(("setting", "old", "new"), [("cores", 2, 4), ("tuned", False, True)])
+def test_times_that_a_new_setting_keeps_from_being_compared_are_mentioned(farm, setting, old, new):
+    farm.load(fleet(3, 6, lambda n, _: 1 + (n > 3), **{setting: lambda n: new if n > 3 else old}))
+    assert "3 jobs ran with" in farm("report", "--since", "n3")
+    assert farm.json("report")["remarks"] == []
+
+
+def test_tables_tell_the_engines_and_batches_of_one_run_apart(farm):
+    farm.load([row(0, engine=engine, batch=batch) for engine in ("a", "b") for batch in (1, 16)])
+    lines = [line.split() for line in farm("results").splitlines()]
+    assert lines[1][3:5] == ["engine", "batch"]
+    assert len({tuple(line[3:5]) for line in lines[2:6]}) == 4
+    assert "fp32 b batch 16" in farm("compare", "n0", "n0")
+
+
 def test_triage_results_and_compare_select_a_branch(two_branches):
     (group,) = two_branches.json("triage", "--branch", "main")
     assert (group["first_run"], group["new"]) == ("n4", 1)
