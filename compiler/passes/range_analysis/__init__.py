@@ -6,6 +6,7 @@ backwards and finds what each value is used for.
 
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.precision import Precision
+from compiler.ir.primitives import Op
 from compiler.passes.range_analysis.magnitudes import (
     Source,
     estimate_ranges,
@@ -13,6 +14,7 @@ from compiler.passes.range_analysis.magnitudes import (
     is_embedding,
 )
 from compiler.passes.range_analysis.sensitivity import Use, find_uses, spectral_use
+from compiler.passes.rewriting import is_op
 
 __all__ = ["RangeAnalysis", "Source", "Use", "expects_raw_features", "is_embedding"]
 
@@ -30,9 +32,19 @@ class RangeAnalysis:
         found, uses = self.ranges[value], self.uses[value]
         if not found.fits(self.precision) or found.has_large_mean:
             return True
+        has_epsilon = 0 < found.bounds.low < self.precision.smallest
+        if has_epsilon and found.source > Source.SIZE:
+            return True
+        if Use.SUM in uses and self._multiplies_data(value):
+            return True
         if found.source is Source.ACTIVATION and uses & (Use.SCORES | Use.SCALED_DOWN):
             return True
         return found.source is Source.STATISTIC or bool(uses & (Use.LOGARITHM | Use.SPECTRUM))
+
+    def _multiplies_data(self, value: Value) -> bool:
+        """Whether it is a product in which neither factor is a constant, a mask or a gate."""
+        factors = [self.ranges[x] for x in value.inputs] if is_op(value.op, Op.MUL) else []
+        return bool(factors) and all(x.source >= Source.INPUT and x.estimate > 1 for x in factors)
 
     def tolerates_rounding(self, value: Value) -> bool:
         """Whether an fp32 value may be stored in the 16-bit type."""

@@ -206,7 +206,9 @@ class _Analysis:
         bounds = intervals.sum_of_many(intervals.apply(Op.MUL, [x.bounds, w.bounds]))
         # A sum of terms of one sign keeps their range: a filter bank's result is still a power.
         is_wide = (x.is_wide or w.is_wide) and bounds.low >= 0
-        if isinstance(node.op, p.MatMul) and min(x.source, w.source) >= Source.STATISTIC:
+        if bounds.low >= 0 and not _counts_steps(node):
+            is_wide = is_wide or _gain(node) * ORDINARY > _LONG_SUM
+        if isinstance(node.op, p.MatMul) and _multiplies_data(node, x, w):
             # Scores and Gram matrices grow as squares do. An average by probabilities does not.
             is_wide = is_wide or (min(x.estimate, w.estimate) > 1 and not _counts_steps(node))
         weights, is_first = array_of(node.inputs[1]), x.source <= Source.INPUT
@@ -227,6 +229,30 @@ class _Analysis:
             power = 1 if is_raw else 2
             estimate = x.estimate * constants.mean_magnitude(weights, power) * depth ** (1 / power)
         return Range(source, estimate, bounds, is_wide)
+
+
+def _multiplies_data(node: Node, x: Range, w: Range) -> bool:
+    """Whether neither operand of a matmul is a layer's weights.
+
+    A model may take its weights as inputs, but those are one matrix for the whole batch.
+    """
+    is_batched = all(map(_has_batch_axis, node.inputs))
+    return min(x.source, w.source) >= (Source.INPUT if is_batched else Source.STATISTIC)
+
+
+def _has_batch_axis(operand: Value) -> bool:
+    """The importer reshapes a batch of one matrix to that matrix."""
+    return (operand.inputs[0] if isinstance(operand.op, p.Reshape) else operand).rank > 2
+
+
+def _gain(node: Node) -> float:
+    """The mean sum of the constant factors in one result of a contraction, or 0 without any."""
+    x, w = node.inputs
+    factors = next((each for each in map(array_of, (w, x)) if each is not None), None)
+    if factors is None or not factors.size:
+        return 0
+    depth = dims.product(w.shape[1:]) if isinstance(node.op, p.Conv) else x.shape[-1]
+    return constants.mean_magnitude(factors) * _typical(depth)
 
 
 def _counts_steps(node: Node) -> bool:
@@ -380,7 +406,9 @@ def _quotient(node: Node, source: Source, bounds: Interval, x: Range, y: Range) 
         return Range(source, x.estimate / (y.estimate or 1), bounds)
     if y.source is Source.STATISTIC or y.is_wide:
         return _normalised(source, bounds, x, y.estimate or 1)
-    return Range(source, x.estimate, bounds, x.is_wide)
+    # A model that adds an epsilon to a divisor expects it to reach 0, as inverse distances do.
+    has_pole = x.source <= Source.SIZE and y.bounds.low > 0
+    return Range(source, x.estimate, bounds, x.is_wide or has_pole)
 
 
 def _normalised(source: Source, bounds: Interval, x: Range, divisor: float) -> Range:

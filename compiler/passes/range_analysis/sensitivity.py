@@ -23,6 +23,8 @@ class Use(Flag):
     logarithm or the box of a detector. Or something that the model explicitly computes in fp32."""
     SCORES = auto()
     """A softmax, whose result depends on differences between scores that may be large."""
+    SUM = auto()
+    """A Reduce that adds, through views and casts alone."""
     SCALED_DOWN = auto()
     """A constant factor so small that the value must be large for the result to be ordinary."""
     LOGARITHM = auto()
@@ -77,6 +79,10 @@ def _uses_of_inputs(
             use |= Use.LOGARITHM
         if _subtracts_peak(node, ranges) or (later & Use.SCORES and _keeps_scores(node, ranges)):
             use |= Use.SCORES
+        if isinstance(op, p.Reduce) and op.op is Op.ADD:
+            use |= Use.SUM
+        elif isinstance(op, (*p.VIEWS, p.Cast)):
+            use |= later & Use.SUM
         if _scales_down(node, ranges) or (Use.SCALED_DOWN in later and _keeps_magnitude(op)):
             use |= Use.SCALED_DOWN
     yield from ((value, use) for value in node.inputs)

@@ -93,6 +93,46 @@ def test_what_grows_faster_than_activations_does_not_overflow(target, dtype):
     assert_near_fp32(model, {"x": noise(24, 32).astype(dtype)}, target)
 
 
+def covariance(net, x):
+    other = net.linear(x.wide(32), 32)
+    return net.layer_norm(net.ReduceMean(x * other, axes=[0]).wide(32))
+
+
+def sum_by_a_matmul(net, x):
+    return net.layer_norm(net.MatMul(np.ones((8, 192), "f"), net.Tile(net.Relu(x), [8, 1])))
+
+
+def inverse_distance_weights(net, x):
+    weights = net.Reciprocal(net.Relu(x) + 1e-8)
+    return net.MatMul(weights, net.weights(32, 32)) / net.ReduceSum(weights, [1])
+
+
+def shares_of_two_gates(net, x):
+    first, second = (net.Relu(net.linear(x.wide(32), 32)) for _ in range(2))
+    return net.Transpose(net.Transpose(first) / net.Transpose(first + second + 1e-9))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_sums_and_epsilons_survive_in_other_spellings(target):
+    net = Network()
+    x = features(net, 2000)
+    spellings = [covariance, sum_by_a_matmul, inverse_distance_weights, shares_of_two_gates]
+    model = net.model(*(net.linear(each(net, x).wide(32), 8) for each in spellings))
+    assert_near_fp32(model, {"x": noise(24, 32)}, target)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("target", TARGETS)
+def test_linear_attention_on_inputs_does_not_overflow(target, batch, dtype):
+    net = Network()
+    q, k, v = (net.input(name, [batch, 64, 8]) for name in "qkv")
+    q, k = net.Relu(q), net.Transpose(net.Relu(k), perm=[0, 2, 1])
+    y = net.MatMul(q, net.MatMul(k, v)) / net.MatMul(q, net.ReduceSum(k, [2]))
+    feed = dict(zip("qkv", (60 + 20 * noise(3, batch, 64, 8)).astype(dtype), strict=True))
+    assert_near_fp32(retyped(net.model(y), dtype), feed, target)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_scores_of_fp16_inputs_are_not_rounded(target, precision):
