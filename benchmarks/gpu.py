@@ -235,7 +235,7 @@ def measure(case: Case, setup: Setup) -> None:
             case.warm_s, program = first_result(case, subject)
         outputs = measure_ours(case, subject, program)
         case.graph_ms = replayed_ms(lambda: workload.model(*workload.inputs))
-        if peer:
+        if peer is not None:
             case.peer_ms = replayed_ms(lambda: peer(*workload.inputs))
     pairs = zip(outputs, subject.expected, strict=True)
     compared = [compare(*pair, TOLERANCES[case.precision]) for pair in pairs]

@@ -83,7 +83,6 @@ private:
 DEVICE void narrow(float& to, float x) { to = x; }
 DEVICE void narrow(half& to, float x) { to = float_to_half(x); }
 DEVICE void narrow(bf16& to, float x) { to = float_to_bf16(x); }
-DEVICE void narrow(bf16& to, float x) { to = float_to_bf16(x); }
 
 // `fetch` loads packed codes, and `store` decodes them on their way to shared memory. Neighbouring
 // threads take neighbouring columns, because those are neighbours in memory.

@@ -17,11 +17,15 @@ TARGETS = [NAMED] if NAMED else ["cpu", *SLOW]
 LAYERS = {
     "convolution": ((1, 72, 15, 14), lambda net, x: net.conv(x, 104, 3)),
     "depthwise convolution": ((1, 24, 5, 19), lambda net, x: net.conv(x, 24, 7, groups=24)),
-    # The scans keep the copies apart, or they would share one launch.
-    "map": ((3, 37, 24), lambda net, x: net.Sin(net.CumSum(x, 2))),
-    "reduction of rows": ((5, 7, 1048), lambda net, x: net.ReduceMean(x, axes=[2])),
-    "reduction of columns": ((3, 523, 6), lambda net, x: net.ReduceMean(x, axes=[1])),
+    "map": ((3, 37, 24), lambda net, x: net.Sin(apart(net, x))),
+    "reduction of rows": ((5, 7, 1048), lambda net, x: net.ReduceMean(apart(net, x), axes=[2])),
+    "reduction of columns": ((3, 523, 6), lambda net, x: net.ReduceMean(apart(net, x), axes=[1])),
 }
+
+
+def apart(net, x):
+    """A kernel between two copies of a layer, which would otherwise share one launch."""
+    return net.CumSum(x, 2)
 
 
 class InTurn:
