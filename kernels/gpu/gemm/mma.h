@@ -46,6 +46,9 @@ template <class T, int M, int N> struct WarpMma : SynchronousMma {
   template <int K, class Tile>
   DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
     UNROLL for (int step = 0; step < K; step += Atom::K) {
+      // RDNA 3's fragments are twice as large. Loading all of a tile's at once would spill.
+      if constexpr (sizeof(typename Atom::A) > 16)
+        if (step == K / 2) scheduling_barrier();
       int k = first + step;
       typename Atom::B b[ATOMS_N];
       UNROLL for (int j = 0; j < ATOMS_N; j++) {
