@@ -13,7 +13,8 @@ def command(commits, flags=""):
     ("fault", "flags", "kind"),
     [
         ("y = y * 2", "", "status"),
-        pytest.param("y = y * 1.0005", "", "accuracy", marks=pytest.mark.slow),
+        # An error that has grown, and is still under the limit of a pass.
+        pytest.param("y = y * 1.00001", "", "accuracy", marks=pytest.mark.slow),
         pytest.param("time.sleep(0.25)", "--kind speed", "latency", marks=pytest.mark.slow),
     ],
 )

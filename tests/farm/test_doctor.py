@@ -108,7 +108,7 @@ def test_the_cases_use_every_template():
             plan = compiler.compile(make().model, target, "fp16")._compiled.body
             for launch in plan.main.launches():
                 used |= included_files(launch.kernel.source).keys()
-    assert {f"gpu/{path.name}" for path in (KERNELS / "gpu").iterdir()} <= used
+    assert {str(path.relative_to(KERNELS)) for path in (KERNELS / "gpu").rglob("*.h")} <= used
 
 
 @pytest.mark.slow

@@ -111,4 +111,6 @@ def test_whole_models_keep_their_launch_counts(name, most):
     shape = (1, 128) if name in ("bert-base", "gpt2") else (1, 3, 224, 224)
     graph = frontend.import_model(path, {"input": shape}).graph
     plan = plan_of(passes.optimize(graph, "fp16", GPUS["sm_90"], VERIFY))
-    assert len(list(plan.main.launches())) <= most
+    # Split-K gives a GEMM a second launch, and is chosen only where it saves time.
+    launches = [each for each in plan.main.launches() if "sums.reduce" not in each.kernel.source]
+    assert len(launches) <= most
