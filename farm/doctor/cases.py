@@ -1,5 +1,6 @@
-"""Small models that between them use every kernel template.
+"""Small models that between them use every kernel template but one.
 
+Hopper's warp-specialised attention is chosen only at sizes that take the simulator too long.
 Their sizes are not multiples of any tile size, and are large enough to need several blocks.
 """
 
@@ -131,6 +132,21 @@ def quantised() -> Case:
     )
 
 
+def packed_weights() -> Case:
+    """Weights that are scaled by blocks, times one row and times several."""
+    codes = np.random.default_rng(0).integers(-128, 128, (256, 1096), np.int8)
+    return _case(
+        """
+        weight = DequantizeLinear<axis = 0, block_size = 32>(codes, scales)
+        single = MatMul(vector, weight)
+        several = MatMul(x, weight)
+        """,
+        {"vector": _noise(1, 256), "x": _noise(70, 256)},
+        "single several",
+        {"codes": codes, "scales": _noise(8, 1096, scale=0.002)},
+    )
+
+
 def convolution() -> Case:
     return _case(
         """
@@ -211,6 +227,7 @@ CASES = (
     convolution,
     large_gemms,
     quantised,
+    packed_weights,
     attention,
     selection,
 )

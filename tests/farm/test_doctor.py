@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import time
@@ -10,8 +11,8 @@ from farm.doctor import checks, selftest
 from farm.doctor.cases import CASES, elementwise
 from farm.doctor.findings import State, examine
 from model_zoo import ZOO_REPO
+from tests.compiler.checks import launches
 from tests.compiler.gpus import standin
-from tests.compiler.gpus.toolchains import real_toolchain
 from tests.hub import serve_hub
 
 
@@ -102,13 +103,12 @@ def test_the_self_test_notices_a_wrong_answer(monkeypatch):
 @pytest.mark.slow
 def test_the_cases_use_every_template():
     used = set()
-    for target in ("hip:gfx942", "cuda:sm_90"):
-        real_toolchain(target.partition(":")[2])
+    for card, precision in itertools.product(("gfx942", "sm_80", "sm_90"), ("fp32", "fp16")):
         for make in CASES:
-            plan = compiler.compile(make().model, target, "fp16")._compiled.body
-            for launch in plan.main.launches():
+            for launch in launches(make().model, precision, card):
                 used |= included_files(launch.kernel.source).keys()
-    assert {str(path.relative_to(KERNELS)) for path in (KERNELS / "gpu").rglob("*.h")} <= used
+    templates = {str(path.relative_to(KERNELS)) for path in (KERNELS / "gpu").rglob("*.h")}
+    assert templates - used == {"gpu/attention/warp_specialized.h"}
 
 
 @pytest.mark.slow
