@@ -46,6 +46,7 @@ template <> struct GemmAtom<bf16> : DeepAtom<bf16> {};
 // The instruction takes one k from each quarter, so step i sums over k = i, i + 4, i + 8, i + 12.
 template <> struct MmaAtom<float> : isa::Mfma<isa::Floats<4>> {
   static DEVICE void multiply_add(C& c, const A& a, const B& b) {
-    UNROLL for (int i = 0; i < 4; i++) c = isa::mfma_f32_16x16x4_f32(a.v[i], b.v[i], c);
+    UNROLL for (int i = 0; i < 4; i++)
+      c = isa::mfma_f32_16x16x4_f32(a.v[i], b.v[i], c);
   }
 };

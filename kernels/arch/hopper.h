@@ -34,7 +34,9 @@ template <class T, int N> struct WarpgroupAtom {
 
   // Keeps the compiler from moving a use of the sums across a begin or a wait.
   static DEVICE void pin(C& c) {
-    UNROLL for (int i = 0; i < COUNT; i++) isa::pin(c.v[i]); }
+    UNROLL for (int i = 0; i < COUNT; i++)
+      isa::pin(c.v[i]);
+  }
 
   static DEVICE int row(int thread, int i) {
     return (thread >> 5) * 16 + (thread >> 2 & 7) + (i & 2) * 4;

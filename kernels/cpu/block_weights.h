@@ -56,7 +56,8 @@ DEVICE Floats lowest_code(struct BlockFormat f, const struct BlockCall* w, Words
 #if defined(__AVX512F__)
   __asm__("vpermps %2, %1, %0" : "=v"(values.all) : "v"(codes), "m"(*(const Floats*)w->zeros));
 #else
-  for (int l = 0; l < LANES; l++) values.v[l] = ((const float*)w->zeros)[codes[l]];
+  for (int l = 0; l < LANES; l++)
+    values.v[l] = ((const float*)w->zeros)[codes[l]];
 #endif
   return values.all;
 }
@@ -72,8 +73,8 @@ DEVICE void decode_panel(struct BlockFormat f, const struct BlockCall* w, ix col
       Words words = *(const Words*)from;
       ix at = block_at(f, w, column + j, k);
       Floats scales = floats_at(w->scales, f.scales, at), zeros = zeros_at(f, w, at);
-  UNROLL for (int i = 0; i < per_word; i++)
-        *(Floats *)(to + i * width + j) = (lowest_code(f, w, words >> i * f.bits) - zeros) * scales;
+      UNROLL for (int i = 0; i < per_word; i++)
+        *(Floats*)(to + i * width + j) = (lowest_code(f, w, words >> i * f.bits) - zeros) * scales;
     }
   }
 }
@@ -85,43 +86,45 @@ DEVICE int is_read_in_place(struct BlockFormat f, int code) {
   return !f.has_codebook && (code + 1) * f.bits < 32;
 }
 
-DEVICE Floats code_for_row(struct BlockFormat f, const struct BlockCall *w, Words words, int code) {
+DEVICE Floats code_for_row(struct BlockFormat f, const struct BlockCall* w, Words words, int code) {
   if (!is_read_in_place(f, code)) return lowest_code(f, w, words >> code * f.bits);
   return __builtin_convertvector((Ints)(words & ((1u << f.bits) - 1) << code * f.bits), Floats);
 }
 
 // See `MultiplyPacked`. A block adds `scale * (sum(code * x) - zero * sum(x))` to a column.
-DEVICE void multiply_packed(struct BlockFormat f, const struct BlockCall *w, ix column, ix k,
-                            ix count, const float *x, float *sums) {
+DEVICE void multiply_packed(struct BlockFormat f, const struct BlockCall* w, ix column, ix k,
+                            ix count, const float* x, float* sums) {
   int per_word = 32 / f.bits;
   float divisors[MOST_CODES_IN_WORD], scaled[MOST_BLOCK_K];
-  _Pragma("GCC unroll 16") for (int i = 0; i < MOST_CODES_IN_WORD; i++)
-    divisors[i] = is_read_in_place(f, i % per_word) ? 1.0f / (1u << i % per_word * f.bits) : 1;
-  for (ix i = 0; i < count; i += MOST_CODES_IN_WORD)
-    SIMD for (int l = 0; l < MOST_CODES_IN_WORD; l++) scaled[i + l] = x[i + l] * divisors[l];
+  _Pragma("GCC unroll 16") for (int i = 0; i < MOST_CODES_IN_WORD; i++) divisors[i] =
+      is_read_in_place(f, i % per_word) ? 1.0f / (1u << i % per_word * f.bits) : 1;
+  for (ix i = 0; i < count; i += MOST_CODES_IN_WORD) {
+    SIMD for (int l = 0; l < MOST_CODES_IN_WORD; l++)
+      scaled[i + l] = x[i + l] * divisors[l];
+  }
 
   for (ix first = 0, end; first < count; first = end) {
     end = smaller(first + f.block - (k + first) % f.block, count);
     float total = 0;
     _Pragma("omp simd reduction(+ : total)") for (ix i = first; i < end; i++) total += x[i];
     for (ix j = 0; j < BLOCK_PANEL; j += ROW_VECTORS * LANES) {
-      const u32 *from = words_at(f, w, column + j, k + first);
+      const u32* from = words_at(f, w, column + j, k + first);
       Floats products[ROW_VECTORS] = {0};
       for (ix i = first; i < end; i += per_word, from += BLOCK_PANEL) {
         Words words[ROW_VECTORS];
         UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
           if (v * VECTOR_BYTES % CACHE_LINE == 0)
             __builtin_prefetch(from + WORDS_AHEAD * BLOCK_PANEL + v * LANES);
-          words[v] = ((const Words *)from)[v];
+          words[v] = ((const Words*)from)[v];
         }
         _Pragma("GCC unroll 16") for (int code = 0; code < per_word; code++)
-          UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-            products[v] += code_for_row(f, w, words[v], code) * scaled[i + code];
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++) products[v] +=
+            code_for_row(f, w, words[v], code) * scaled[i + code];
       }
       UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
         ix at = block_at(f, w, column + j, k + first) + v * LANES;
         Floats centred = products[v] - zeros_at(f, w, at) * total;
-        ((Floats *)(sums + j))[v] += centred * floats_at(w->scales, f.scales, at);
+        ((Floats*)(sums + j))[v] += centred * floats_at(w->scales, f.scales, at);
       }
     }
   }

@@ -34,7 +34,8 @@ typedef void Gather(void* to, const char* from, ix count, ix stride);
   static void name(void* to, const char* from, ix count, ix stride) {                              \
     if (stride == sizeof(T)) __builtin_memcpy(to, from, count * sizeof(T));                        \
     else                                                                                           \
-      for (ix i = 0; i < count; i++) ((T*)to)[i] = *(const T*)(from + i * stride);                 \
+      for (ix i = 0; i < count; i++)                                                               \
+        ((T*)to)[i] = *(const T*)(from + i * stride);                                              \
   }
 DEFINE_GATHER(gather_u32, u32)
 DEFINE_GATHER(gather_u64, u64)
@@ -51,7 +52,8 @@ DEVICE void gather_short(void* to, const char* from, ix count, ix stride, ix for
   if (stride == sizeof(half) && count >= LANES) {
     const half* run = (const half*)from;
     ix last = count - LANES;
-    for (ix i = 0; i < last; i += LANES) *(Floats*)(wide + i) = load_short(run + i, format);
+    for (ix i = 0; i < last; i += LANES)
+      *(Floats*)(wide + i) = load_short(run + i, format);
     *(Floats*)(wide + last) = load_short(run + last, format);
     return;
   }

@@ -101,7 +101,8 @@ static int claim_and_run(int self, int owner) {
 
 static void work(int self, int threads) {
   for (int step = 0; step < threads; step++)
-    while (claim_and_run(self, (self + step) % threads)) continue;
+    while (claim_and_run(self, (self + step) % threads))
+      continue;
 }
 
 static bool has_share(int self) {
@@ -189,7 +190,8 @@ static void share_out(Kernel* kernel, const int64_t* arguments, int64_t tasks, i
     share.threads = threads;
     atomic_store(&pool[owner].share, share.word);
   }
-  for (int owner = 1; owner < threads; owner++) wake(&pool[owner]);
+  for (int owner = 1; owner < threads; owner++)
+    wake(&pool[owner]);
   work(0, threads);
   await(is_finished, 0, CALLER_SPIN_NS, INT64_MAX);
 }

@@ -31,7 +31,8 @@ static inline void sink(Entry* heap, ix count, ix at, Entry entry) {
 }
 
 static inline void make_heap(Entry* entries, ix count) {
-  for (ix at = count / 2; at-- > 0;) sink(entries, count, at, entries[at]);
+  for (ix at = count / 2; at-- > 0;)
+    sink(entries, count, at, entries[at]);
 }
 
 // Indices must rise from call to call, and the capacity must not be zero.

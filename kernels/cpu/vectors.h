@@ -59,38 +59,32 @@ DEVICE void transpose_lanes(Ints square[LANES]) {
 
 // `count` is a constant: 4, 8 or 16, and at most LANES. The modifiers x and t name the first 4 and
 // the first 8 lanes of a register.
-#define DEFINE_LOAD(T, Lanes, Wide, instruction)                                              \
-  DEVICE Lanes load_##T(const T *from, int count) {                                           \
-    Wide x;                                                                                   \
-    if (count == 4)                                                                           \
-      __asm__(instruction " %1, %x0" : "=v"(x) : "m"(*(const T(*)[4])from));                  \
-    else if (count == 8)                                                                      \
-      __asm__(instruction " %1, %t0" : "=v"(x) : "m"(*(const T(*)[8])from));                  \
-    else                                                                                      \
-      __asm__(instruction " %1, %0" : "=v"(x) : "m"(*(const T(*)[LANES])from));               \
-    return (Lanes){x};                                                                        \
+#define DEFINE_LOAD(T, Lanes, Wide, instruction)                                                   \
+  DEVICE Lanes load_##T(const T* from, int count) {                                                \
+    Wide x;                                                                                        \
+    if (count == 4) __asm__(instruction " %1, %x0" : "=v"(x) : "m"(*(const T(*)[4])from));         \
+    else if (count == 8) __asm__(instruction " %1, %t0" : "=v"(x) : "m"(*(const T(*)[8])from));    \
+    else __asm__(instruction " %1, %0" : "=v"(x) : "m"(*(const T(*)[LANES])from));                 \
+    return (Lanes){x};                                                                             \
   }
 
-#define DEFINE_STORE(T, Lanes, instruction)                                                   \
-  DEVICE void store_##T(T *to, Lanes x, int count) {                                          \
-    if (count == 4)                                                                           \
-      __asm__(instruction " %x1, %0" : "=m"(*(T(*)[4])to) : "v"(x.all));                      \
-    else if (count == 8)                                                                      \
-      __asm__(instruction " %t1, %0" : "=m"(*(T(*)[8])to) : "v"(x.all));                      \
-    else                                                                                      \
-      __asm__(instruction " %1, %0" : "=m"(*(T(*)[LANES])to) : "v"(x.all));                   \
+#define DEFINE_STORE(T, Lanes, instruction)                                                        \
+  DEVICE void store_##T(T* to, Lanes x, int count) {                                               \
+    if (count == 4) __asm__(instruction " %x1, %0" : "=m"(*(T(*)[4])to) : "v"(x.all));             \
+    else if (count == 8) __asm__(instruction " %t1, %0" : "=m"(*(T(*)[8])to) : "v"(x.all));        \
+    else __asm__(instruction " %1, %0" : "=m"(*(T(*)[LANES])to) : "v"(x.all));                     \
   }
 
-#define DEFINE_PLAIN_LOAD(T, Lanes, convert)                        \
-  DEVICE Lanes load_##T(const T *from, int count) {                 \
-    Lanes x = {0};                                                  \
-    SIMD for (int l = 0; l < count; l++) x.v[l] = convert(from[l]); \
-    return x;                                                       \
+#define DEFINE_PLAIN_LOAD(T, Lanes, convert)                                                       \
+  DEVICE Lanes load_##T(const T* from, int count) {                                                \
+    Lanes x = {0};                                                                                 \
+    SIMD for (int l = 0; l < count; l++) x.v[l] = convert(from[l]);                                \
+    return x;                                                                                      \
   }
 
-#define DEFINE_PLAIN_STORE(T, Lanes, convert)                     \
-  DEVICE void store_##T(T *to, Lanes x, int count) {              \
-    SIMD for (int l = 0; l < count; l++) to[l] = convert(x.v[l]); \
+#define DEFINE_PLAIN_STORE(T, Lanes, convert)                                                      \
+  DEVICE void store_##T(T* to, Lanes x, int count) {                                               \
+    SIMD for (int l = 0; l < count; l++) to[l] = convert(x.v[l]);                                  \
   }
 
 #if defined(__AVX2__)
@@ -118,14 +112,15 @@ DEFINE_PLAIN_STORE(i16, IntLanes, (i16))
 #endif
 
 // A bf16 is the upper half of a float.
-DEVICE FloatLanes load_bf16(const bf16 *from, int count) {
-  return (FloatLanes){(Floats)(load_i16((const i16 *)from, count).all << 16)};
+DEVICE FloatLanes load_bf16(const bf16* from, int count) {
+  return (FloatLanes){(Floats)(load_i16((const i16*)from, count).all << 16)};
 }
 
-DEVICE void store_bf16(bf16 *to, FloatLanes x, int count) {
+DEVICE void store_bf16(bf16* to, FloatLanes x, int count) {
   IntLanes rounded = {0};
-  SIMD for (int l = 0; l < count; l++) rounded.v[l] = round_to_bf16(x.v[l]);
-  store_i16((i16 *)to, rounded, count);
+  SIMD for (int l = 0; l < count; l++)
+    rounded.v[l] = round_to_bf16(x.v[l]);
+  store_i16((i16*)to, rounded, count);
 }
 
 #endif

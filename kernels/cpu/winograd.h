@@ -40,57 +40,58 @@ DEVICE void transform_inputs(const struct WinogradConv* w, const void* input, st
       UNROLL for (int j = 0; j < 4; j++) {
         UNROLL for (int i = 0; i < 4; i++) {
           ix at = line[i] + column[j] + channel;
-          d[i] = format == AS_SUMS ? *(const Floats *)((const float *)input + at)
-                                   : load_short((const u16 *)input + at, format);
+          d[i] = format == AS_SUMS ? *(const Floats*)((const float*)input + at)
+                                   : load_short((const u16*)input + at, format);
         }
         t[0][j] = d[0] - d[2], t[1][j] = d[1] + d[2], t[2][j] = d[2] - d[1], t[3][j] = d[1] - d[3];
       }
-      float *to = points + channel;
+      float* to = points + channel;
       UNROLL for (int i = 0; i < 4; i++, to += 4 * plane) {
-        *(Floats *)to = t[i][0] - t[i][2];
-        *(Floats *)(to + plane) = t[i][1] + t[i][2];
-        *(Floats *)(to + 2 * plane) = t[i][2] - t[i][1];
-        *(Floats *)(to + 3 * plane) = t[i][1] - t[i][3];
+        *(Floats*)to = t[i][0] - t[i][2];
+        *(Floats*)(to + plane) = t[i][1] + t[i][2];
+        *(Floats*)(to + 2 * plane) = t[i][2] - t[i][1];
+        *(Floats*)(to + 3 * plane) = t[i][1] - t[i][3];
       }
     }
   }
 }
 
 // Writes the strip's two lines of outputs, the second `2 * MOST_STRIP` pixels after the first.
-static void transform_sums(const float *sums, ix patches, ix columns, ix stride, float *outputs) {
+static void transform_sums(const float* sums, ix patches, ix columns, ix stride, float* outputs) {
   ix plane = plane_of(stride);
   for (ix patch = 0; patch < patches; patch++, sums += stride, outputs += 2 * stride) {
     for (ix column = 0; column < columns; column += LANES) {
       Floats m[4], t[4][2];
-      const float *from = sums + column;
+      const float* from = sums + column;
       UNROLL for (int i = 0; i < 4; i++) {
-        UNROLL for (int j = 0; j < 4; j++, from += plane) m[j] = *(const Floats *)from;
+        UNROLL for (int j = 0; j < 4; j++, from += plane)
+          m[j] = *(const Floats*)from;
         t[i][0] = m[0] + m[1] + m[2], t[i][1] = m[1] - m[2] - m[3];
       }
       UNROLL for (int j = 0; j < 2; j++) {
-        float *to = outputs + j * stride + column;
-        *(Floats *)to = t[0][j] + t[1][j] + t[2][j];
-        *(Floats *)(to + 2 * MOST_STRIP * stride) = t[1][j] - t[2][j] - t[3][j];
+        float* to = outputs + j * stride + column;
+        *(Floats*)to = t[0][j] + t[1][j] + t[2][j];
+        *(Floats*)(to + 2 * MOST_STRIP * stride) = t[1][j] - t[2][j] - t[3][j];
       }
     }
   }
 }
 
-static void multiply_points(const struct Call *call, struct Block block, const float *points,
-                            float *sums) {
-  const struct WinogradConv *w = (const struct WinogradConv *)call->gemm;
-  const struct Microkernel *microkernel = call->microkernel;
+static void multiply_points(const struct Call* call, struct Block block, const float* points,
+                            float* sums) {
+  const struct WinogradConv* w = (const struct WinogradConv*)call->gemm;
+  const struct Microkernel* microkernel = call->microkernel;
   const struct Run run = {0, w->channels * sizeof(float)};
   ix slab = w->channels * microkernel->width * microkernel->weight_bytes, stride = w->block_columns;
-  const char *panel = (const char *)call->right + block.left / microkernel->width * POINTS * slab;
+  const char* panel = (const char*)call->right + block.left / microkernel->width * POINTS * slab;
   for (ix j = 0; j < block.columns; j += microkernel->width) {
     for (ix point = 0; point < POINTS; point++, panel += slab) {
-      const float *matrix = points + point * plane_of(w->channels);
+      const float* matrix = points + point * plane_of(w->channels);
       for (ix i = 0, fetched = 0, height; i < block.rows; i += height) {
         height = height_of(microkernel, block.rows - i);
-        const char *rows[MOST_TILE_ROWS];
+        const char* rows[MOST_TILE_ROWS];
         for (ix r = 0; r < microkernel->rows; r++)
-          rows[r] = (const char *)(matrix + (i + smaller(r, height - 1)) * w->channels);
+          rows[r] = (const char*)(matrix + (i + smaller(r, height - 1)) * w->channels);
         (height == 1 ? microkernel->multiply_row : microkernel->multiply)(
             &run, &run + 1, rows, panel, sums + point * plane_of(stride) + i * stride + j,
             stride * sizeof(float), 0, panel + (fetched < slab ? slab + fetched : 0));
@@ -101,12 +102,12 @@ static void multiply_points(const struct Call *call, struct Block block, const f
 }
 
 // The workspace holds a band's points, its sums and a strip's outputs.
-static void run_winograd(const struct Call *call, ix first, ix end, float *points) {
-  const struct WinogradConv *w = (const struct WinogradConv *)call->gemm;
+static void run_winograd(const struct Call* call, ix first, ix end, float* points) {
+  const struct WinogradConv* w = (const struct WinogradConv*)call->gemm;
   ix patches = w->images * ceil_div(w->height, 2) * ceil_div(w->width, 2);
   ix stride = w->block_columns, across = ceil_div(w->columns, stride);
-  float *sums = points + POINTS * plane_of(w->channels);
-  float *outputs = sums + POINTS * plane_of(stride);
+  float* sums = points + POINTS * plane_of(w->channels);
+  float* outputs = sums + POINTS * plane_of(stride);
   ix height = call->microkernel->rows, tiles = ceil_div(patches, height);
   struct Strip strip;
   for (ix task = first; task < end; task++) {
@@ -122,8 +123,7 @@ static void run_winograd(const struct Call *call, ix first, ix end, float *point
         transform_inputs(w, call->left, strip, AS_HALF, points + i * w->channels);
       else if (w->left_format == AS_BF16)
         transform_inputs(w, call->left, strip, AS_BF16, points + i * w->channels);
-      else
-        transform_inputs(w, call->left, strip, AS_SUMS, points + i * w->channels);
+      else transform_inputs(w, call->left, strip, AS_SUMS, points + i * w->channels);
     }
     multiply_points(call, block, points, sums);
     for (ix i = 0; i < block.rows; i += strip.patches) {
@@ -132,7 +132,7 @@ static void run_winograd(const struct Call *call, ix first, ix end, float *point
       ix pixels = smaller(2 * strip.patches, w->width - strip.x);
       for (ix y = 0; y < smaller(2, w->height - strip.y); y++)
         call->epilogue(call->arguments, 0, strip.pixel + y * w->width, pixels, block.left,
-                     block.columns, outputs + y * 2 * MOST_STRIP * stride, stride);
+                       block.columns, outputs + y * 2 * MOST_STRIP * stride, stride);
     }
   }
 }

@@ -39,25 +39,29 @@ DEVICE void grid_dependency_sync() {
 // The grid's threads together ask the cache for a weight, ahead of its use.
 DEVICE void prefetch_weight(const void* weight, int bytes, int threads) {
   ROLLED for (int line = block_index() * threads + thread_index(); line < (bytes + 127) / 128;
-              line += block_count() * threads)
+                  line += block_count() * threads)
     prefetch(static_cast<const char*>(weight) + line * 128);
 }
 
 DEVICE int smaller(int a, int b) { return a < b ? a : b; }
 
 // N neighbouring elements, which move with the widest loads and stores.
-template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T v[N];
 };
 
 // Copying a pack as words keeps the compiler from splitting it into its elements.
-template <int BYTES> struct Word { typedef Pack<u32, BYTES / 4> Type; };
-template <> struct Word<2> { typedef u16 Type; };
-template <> struct Word<1> { typedef u8 Type; };
+template <int BYTES> struct Word {
+  typedef Pack<u32, BYTES / 4> Type;
+};
+template <> struct Word<2> {
+  typedef u16 Type;
+};
+template <> struct Word<1> {
+  typedef u8 Type;
+};
 
-template <int N, class T>
-DEVICE Pack<T, N> load_pack(const T* from, bool valid = true) {
+template <int N, class T> DEVICE Pack<T, N> load_pack(const T* from, bool valid = true) {
   typedef typename Word<sizeof(T) * N>::Type Raw;
   union {
     Raw raw;
@@ -67,8 +71,7 @@ DEVICE Pack<T, N> load_pack(const T* from, bool valid = true) {
   return both.pack;
 }
 
-template <int N, class T>
-DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
+template <int N, class T> DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
   typedef typename Word<sizeof(T) * N>::Type Raw;
   union {
     Pack<T, N> pack;
@@ -78,12 +81,14 @@ DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
 }
 
 // Combines `x` over the THREADS_PER_ROW threads that share a row, and gives all of them the result.
-// With several ROWS, neighbouring threads belong to different rows. Where the rows' threads are more
-// than a warp, they are the whole block, and each row needs 8 bytes of shared memory for each warp.
+// With several ROWS, neighbouring threads belong to different rows. Where the rows' threads are
+// more than a warp, they are the whole block, and each row needs 8 bytes of shared memory for each
+// warp.
 template <int THREADS_PER_ROW, int ROWS = 1, class T, class Combine>
 DEVICE T all_reduce(T x, Combine combine) {
   constexpr int THREADS = THREADS_PER_ROW * ROWS;
-  UNROLL for (int step = (THREADS < WARP_SIZE ? THREADS : WARP_SIZE) / 2; step >= ROWS; step /= 2)
+  UNROLL for (int step = (THREADS < WARP_SIZE ? THREADS : WARP_SIZE) / 2; step >= ROWS;
+                  step /= 2)
     x = combine(x, shuffle_xor(x, step));
   if constexpr (THREADS > WARP_SIZE) {
     T* partial = reinterpret_cast<T*>(shared_memory()) + (u32)thread_index() % ROWS;
@@ -97,12 +102,15 @@ DEVICE T all_reduce(T x, Combine combine) {
   return x;
 }
 
-template <int BYTES> struct AtomicWord { typedef u32 Type; };
-template <> struct AtomicWord<8> { typedef u64 Type; };
+template <int BYTES> struct AtomicWord {
+  typedef u32 Type;
+};
+template <> struct AtomicWord<8> {
+  typedef u64 Type;
+};
 
 // `*place = change(*place)`, atomically, for a type of any width.
-template <class T, class Change>
-DEVICE void atomic_change(T* place, Change change) {
+template <class T, class Change> DEVICE void atomic_change(T* place, Change change) {
   typedef typename AtomicWord<sizeof(T)>::Type Raw;
   int at = reinterpret_cast<u64>(place) % sizeof(Raw) / sizeof(T);
   Raw* word = reinterpret_cast<Raw*>(place - at);

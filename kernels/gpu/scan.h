@@ -54,8 +54,8 @@ template <int THREADS, class T, class Load, class Combine>
 DEVICE void total_segments(Load load, Combine combine, T nothing, ix length, ix each, T* totals) {
   Segment part(length, each);
   T total = nothing;
-  _Pragma("unroll 4") for (ix i = thread_index(); i < part.count; i += THREADS)
-    total = combine(total, load(part.row, part.first + i));
+  _Pragma("unroll 4") for (ix i = thread_index(); i < part.count; i += THREADS) total =
+      combine(total, load(part.row, part.first + i));
   total = all_reduce<THREADS>(total, combine);
   if (thread_index() == 0) totals[block_index()] = total;
 }
@@ -94,12 +94,13 @@ DEVICE void compact(Bits bits, Count count, ix runs, i64* positions) {
   constexpr int RUNS = 32 / LANES;
   if (count(block_index()) == 0) return;
   int earlier = 0;
-  for (ix tile = thread_index(); tile < block_index(); tile += THREADS) earlier += count(tile);
+  for (ix tile = thread_index(); tile < block_index(); tile += THREADS)
+    earlier += count(tile);
 
   ix first = (block_index() * THREADS + thread_index()) * RUNS;
   u32 word = 0;
-  _Pragma("unroll 8") for (int i = 0; i < RUNS; i++)
-    if (first + i < runs) word |= bits(first + i) << i * LANES;
+  _Pragma("unroll 8") for (int i = 0; i < RUNS; i++) if (first + i < runs) word |= bits(first + i)
+                                                                                   << i * LANES;
   ix place = block_sum<THREADS>(earlier).total;
   place += block_sum<THREADS>(popcount(word)).before;
 

@@ -35,7 +35,8 @@ template <int THREADS, class Key, class Load> DEVICE Cut<Key> find_cut(Load load
   Cut<Key> cut = {0, 0, k};
   for (int top = 8 * sizeof(Key), tied = count; top > 0 && tied > cut.ties; top -= DIGIT_BITS) {
     int shift = top > DIGIT_BITS ? top - DIGIT_BITS : 0;
-  UNROLL for (int i = 0; i < OWN; i++) bins[own + i] = 0;
+    UNROLL for (int i = 0; i < OWN; i++)
+      bins[own + i] = 0;
     barrier();
     _Pragma("unroll 4") for (ix i = thread_index(); i < count; i += THREADS) {
       Key key = load(i).key;
@@ -43,7 +44,8 @@ template <int THREADS, class Key, class Load> DEVICE Cut<Key> find_cut(Load load
     }
     barrier();
     int sum = 0;
-    UNROLL for (int i = 0; i < OWN; i++) sum += bins[own + i];
+    UNROLL for (int i = 0; i < OWN; i++)
+      sum += bins[own + i];
     int before = block_sum<THREADS>(sum).before;
     UNROLL for (int i = 0; i < OWN; before += bins[own + i++])
       if (before < cut.ties && cut.ties <= before + bins[own + i])
@@ -121,7 +123,8 @@ template <int THREADS, int TILE, class Key, class Load>
 DEVICE void sort_runs(Load load, ix rows, ix each, Sorted<Key> to) {
   Entry<Key>* tile = reinterpret_cast<Entry<Key>*>(shared_memory());
   int bits = 0;
-  while (1 << bits < smaller(to.length, TILE)) bits++;
+  while (1 << bits < smaller(to.length, TILE))
+    bits++;
   ix in_row = (to.length - 1) / TILE + 1, first = block_index() * each;
   int count = smaller(each, rows * in_row - first) << bits;
   auto visit = [=](auto action) {

@@ -56,7 +56,8 @@ DEVICE void sweep(BoxAt box, Passes passes, float threshold, const i64* orders, 
   int own = thread_index() / THREADS_PER_BOX, lane = thread_index() % THREADS_PER_BOX;
   kept += problem * limit;
   if (!table) kept_boxes += problem * limit;
-  for (ix i = thread_index(); i < length; i += THREADS) passing += passes(problem, i);
+  for (ix i = thread_index(); i < length; i += THREADS)
+    passing += passes(problem, i);
   passing = block_sum<THREADS>(passing).total;
 
   for (ix word = 0; word * WORD < passing && count < limit; word++) {
@@ -76,9 +77,11 @@ DEVICE void sweep(BoxAt box, Passes passes, float threshold, const i64* orders, 
     } else if (!out) {
       const u64* row = table + (problem * length + rank) * words;
       rivals = row[word];
-      _Pragma("unroll 4") for (ix i = lane; i < word; i += THREADS_PER_BOX) out |= (row[i] & chosen[i]) != 0;
+      _Pragma("unroll 4") for (ix i = lane; i < word; i += THREADS_PER_BOX) out |=
+          (row[i] & chosen[i]) != 0;
     }
-    rivals = all_reduce<THREADS_PER_BOX>(rivals | (u64)out << own, [](u64 a, u64 b) { return a | b; });
+    rivals =
+        all_reduce<THREADS_PER_BOX>(rivals | (u64)out << own, [](u64 a, u64 b) { return a | b; });
     if (lane == 0) shared.rivals[own] = rivals;
     barrier();
     u64& bits = chosen[table ? word : 0];
@@ -91,5 +94,6 @@ DEVICE void sweep(BoxAt box, Passes passes, float threshold, const i64* orders, 
     }
     count += popcount(bits);
   }
-  for (ix i = count + thread_index(); i < limit; i += THREADS) kept[i] = -1;
+  for (ix i = count + thread_index(); i < limit; i += THREADS)
+    kept[i] = -1;
 }

@@ -99,8 +99,8 @@ private:
 // each stores its part in `partials`, and the epilogue is left to `merge_partials`.
 template <class Config, template <class, int> class Loader, int SHARED_BYTES, class Problem,
           class Q, class K, class V, class Epilogue>
-DEVICE void double_buffered(const Problem& problem, Q q, K k, V v, u32 splits,
-                                      float* partials, Epilogue epilogue) {
+DEVICE void double_buffered(const Problem& problem, Q q, K k, V v, u32 splits, float* partials,
+                            Epilogue epilogue) {
   typedef DoubleBufferedLoop<Config, Loader, K, V> MainLoop;
   static_assert(SHARED_BYTES >= MainLoop::SHARED_BYTES, "the launch has too little shared memory");
   grid_dependency_sync();

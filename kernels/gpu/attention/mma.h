@@ -41,7 +41,8 @@ struct SynchronousMma {
 // `output_run` for a layout in which a lane's consecutive accumulators are neighbouring channels.
 template <class Mma> DEVICE OutputRun consecutive_outputs(Mma& mma, int r, int index) {
   OutputRun run;
-  UNROLL for (int i = 0; i < OUTPUT_RUN; i++) run.v[i] = mma.output(r, index * OUTPUT_RUN + i);
+  UNROLL for (int i = 0; i < OUTPUT_RUN; i++)
+    run.v[i] = mma.output(r, index * OUTPUT_RUN + i);
   return run;
 }
 

@@ -32,8 +32,10 @@ template <class Config> struct SimtMma : SynchronousMma {
   }
 
   DEVICE void multiply_keys(typename Config::QueryTile q, typename Config::KeyTile k) {
-    UNROLL for (auto& row : scores)
-      UNROLL for (float& each : row) each = 0;
+    UNROLL for (auto& row : scores) {
+      UNROLL for (float& each : row)
+        each = 0;
+    }
     ROLLED for (u32 chunk = 0; chunk < Config::QK_SIZE / CHUNK; chunk++) {
       int panel = chunk / 8, channel = chunk % 8 * CHUNK;
       Chunk keys[KEYS_PER_LANE];
@@ -41,20 +43,23 @@ template <class Config> struct SimtMma : SynchronousMma {
         keys[j] = load_pack<CHUNK>(k.panel(panel).at(first_key(), channel, key_offset(j)));
       UNROLL for (int r = 0; r < ROWS_PER_LANE; r++) {
         Chunk query = load_pack<CHUNK>(q.panel(panel).at(row_of(0), channel, r * ROW_STEP));
-        UNROLL for (int e = 0; e < CHUNK; e++)
+        UNROLL for (int e = 0; e < CHUNK; e++) {
           UNROLL for (int j = 0; j < KEYS_PER_LANE; j++)
             scores[r][j] += widen(query.v[e]) * widen(keys[j].v[e]);
+        }
       }
     }
   }
 
   template <class Weight> DEVICE void set_weights(Weight weight) {
-    UNROLL for (int r = 0; r < ROWS_PER_LANE; r++)
-      UNROLL for (int k = 0; k < KEYS_PER_LANE; k++) weights[r][k] = weight(r, k);
+    UNROLL for (int r = 0; r < ROWS_PER_LANE; r++) {
+      UNROLL for (int k = 0; k < KEYS_PER_LANE; k++)
+        weights[r][k] = weight(r, k);
+    }
   }
 
   DEVICE void multiply_values(ValueTile v) {
-    ROLLED for (int owner = 0; owner < 8; owner++)
+    ROLLED for (int owner = 0; owner < 8; owner++) {
       UNROLL for (int k = 0; k < KEYS_PER_LANE; k++) {
         Chunk values[ValueTile::PANELS];
         UNROLL for (int panel = 0; panel < ValueTile::PANELS; panel++)
@@ -65,6 +70,7 @@ template <class Config> struct SimtMma : SynchronousMma {
             outputs[r][c] += weight * widen(values[c / CHUNK].v[c % CHUNK]);
         }
       }
+    }
   }
 
   DEVICE OutputRun output_run(int r, int index) { return consecutive_outputs(*this, r, index); }

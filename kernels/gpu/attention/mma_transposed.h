@@ -22,8 +22,7 @@ DEVICE void pipeline_reads(Load load, Multiply multiply) {
   }
 }
 
-template <class Config>
-struct TransposedMma : SynchronousMma {
+template <class Config> struct TransposedMma : SynchronousMma {
   typedef typename Config::ValueTile::Element Element;
   typedef MmaAtom<Element> Atom;
   typedef typename Atom::A Fragment;
@@ -35,7 +34,8 @@ struct TransposedMma : SynchronousMma {
   static constexpr int STEPS_PER_READ = DEPTH == 4 ? 2 : 1, READ_CHANNELS = 16 * STEPS_PER_READ;
   static constexpr int QK_READS = (Config::QK_SIZE + READ_CHANNELS - 1) / READ_CHANNELS;
   // A lane reads V_RUN neighbouring channels of V at once, and gives one to each of V_RUN blocks.
-  static constexpr int V_RUN = Config::V_SIZE % 64 || (IS_DUPLICATED && Config::V_SIZE > 128) ? 2 : 4;
+  static constexpr int V_RUN =
+      Config::V_SIZE % 64 || (IS_DUPLICATED && Config::V_SIZE > 128) ? 2 : 4;
   static constexpr int V_READS = (Config::V_SIZE + 16 * V_RUN - 1) / (16 * V_RUN);
   static constexpr int ROWS_PER_LANE = Config::GROUP_M / 16, KEY_BLOCKS = Config::TILE_N / 16;
   static constexpr int KEY_RUN = 4, KEYS_PER_LANE = KEY_BLOCKS * COUNT;
@@ -65,12 +65,14 @@ struct TransposedMma : SynchronousMma {
   static constexpr int key_offset(int k) { return k / COUNT * 16 + k % COUNT; }
 
   template <class Combine> static DEVICE float reduce_row(float x, Combine combine) {
-    UNROLL for (int by = 16; by < WARP_SIZE; by *= 2) x = combine(x, shuffle_xor(x, by));
+    UNROLL for (int by = 16; by < WARP_SIZE; by *= 2)
+      x = combine(x, shuffle_xor(x, by));
     return x;
   }
 
   DEVICE void load_queries(typename Config::QueryTile q) {
-    UNROLL for (int read = 0; read < QK_READS; read++) load_query_read(q, read);
+    UNROLL for (int read = 0; read < QK_READS; read++)
+      load_query_read(q, read);
   }
 
   DEVICE void multiply_keys(typename Config::QueryTile q, typename Config::KeyTile k) {
@@ -82,7 +84,8 @@ struct TransposedMma : SynchronousMma {
     pipeline_reads<QK_READS * KEY_BLOCKS, K_READS_AHEAD>(load, [&](int i, Read keys) DEVICE_LAMBDA {
       int read = i / KEY_BLOCKS, j = i % KEY_BLOCKS;
       UNROLL for (int step = 0; step < STEPS_PER_READ; step++)
-        UNROLL for (int r = 0; r < ROWS_PER_LANE; r++) {
+        UNROLL
+        for (int r = 0; r < ROWS_PER_LANE; r++) {
           if (read == 0 && step == 0) scores[r][j] = {};
           Atom::multiply_add(scores[r][j], keys.steps[step], queries[r][read].steps[step]);
         }
@@ -90,8 +93,8 @@ struct TransposedMma : SynchronousMma {
   }
 
   template <class Weight> DEVICE void set_weights(Weight weight) {
-    UNROLL for (int r = 0; r < ROWS_PER_LANE; r++)
-      UNROLL for (int j = 0; j < KEY_BLOCKS; j++)
+    UNROLL for (int r = 0; r < ROWS_PER_LANE; r++) {
+      UNROLL for (int j = 0; j < KEY_BLOCKS; j++) {
         UNROLL for (int i = 0; i < COUNT / 2; i++) {
           float low = weight(r, j * COUNT + 2 * i), high = weight(r, j * COUNT + 2 * i + 1);
           u32 own = pack_halves<Element>(low, high);
@@ -103,6 +106,8 @@ struct TransposedMma : SynchronousMma {
             weights[r][j].v[i] = own;
           }
         }
+      }
+    }
   }
 
   DEVICE void multiply_values(typename Config::ValueTile v) {
@@ -120,7 +125,8 @@ struct TransposedMma : SynchronousMma {
       UNROLL for (int c = 0; c < V_RUN; c++) {
         Fragment values;
         UNROLL for (int k = 0; k < DEPTH; k += 2)
-          values.v[k / 2] = join_halves(rows.of_key[k].v[c / 2], rows.of_key[k + 1].v[c / 2], c % 2);
+          values.v[k / 2] =
+              join_halves(rows.of_key[k].v[c / 2], rows.of_key[k + 1].v[c / 2], c % 2);
         UNROLL for (int r = 0; r < ROWS_PER_LANE; r++)
           Atom::multiply_add(outputs[r][i % V_READS][c], values, weights[r][i / V_READS]);
       }

@@ -22,7 +22,8 @@ template <class Config> struct WarpMma : SynchronousMma, NvidiaLayout {
   static DEVICE int row_of(int r) { return r * 8 + lane_index() / 4; }
 
   DEVICE void load_queries(typename Config::QueryTile q) {
-    UNROLL for (int step = 0; step < QK_STEPS; step++) load_query_step(q, step);
+    UNROLL for (int step = 0; step < QK_STEPS; step++)
+      load_query_step(q, step);
   }
 
   DEVICE void multiply_keys(typename Config::QueryTile q, typename Config::KeyTile k) {
@@ -41,11 +42,12 @@ template <class Config> struct WarpMma : SynchronousMma, NvidiaLayout {
   }
 
   template <class Weight> DEVICE void set_weights(Weight weight) {
-    UNROLL for (int i = 0; i < STRIPS; i++) pack_strip<Element>(weights[i], 2 * i, weight);
+    UNROLL for (int i = 0; i < STRIPS; i++)
+      pack_strip<Element>(weights[i], 2 * i, weight);
   }
 
   DEVICE void multiply_values(typename Config::ValueTile v) {
-    UNROLL for (int step = 0; step < KEY_BLOCKS; step++)
+    UNROLL for (int step = 0; step < KEY_BLOCKS; step++) {
       UNROLL for (int j = 0; j < V_BLOCKS; j++) {
         auto panel = v.from_row(step * 16).panel(j / 4);
         auto at = [&](int r, int c) { return panel.at(r, j % 4 * 16 + c); };
@@ -53,6 +55,7 @@ template <class Config> struct WarpMma : SynchronousMma, NvidiaLayout {
         UNROLL for (int i = 0; i < STRIPS; i++)
           Atom::multiply_add(outputs[i][j], weights[i][step], values);
       }
+    }
   }
 
   DEVICE OutputRun output_run(int r, int index) { return exchange_run(*this, r, index); }

@@ -40,15 +40,15 @@ template <class Config> struct WarpgroupMma : NvidiaLayout {
     UNROLL for (int step = 0; step < QK_STEPS; step++) {
       u64 queries = describe(q, step / 4 * q.PANEL_BYTES + step % 4 * 32);
       u64 keys = describe(k, step / 4 * k.PANEL_BYTES + step % 4 * 32);
-      if (step == 0)
-        isa::wgmma_overwrite<Element>(scores, queries, keys);
-      else
-        isa::wgmma_m64k16<Element>(scores, queries, keys);
+      if (step == 0) isa::wgmma_overwrite<Element>(scores, queries, keys);
+      else isa::wgmma_m64k16<Element>(scores, queries, keys);
     }
     isa::wgmma_commit_group();
   }
 
-  template <class Weight> DEVICE void set_weights(Weight weight) { pack_strip<Element>(weights, 0, weight); }
+  template <class Weight> DEVICE void set_weights(Weight weight) {
+    pack_strip<Element>(weights, 0, weight);
+  }
 
   // V's rows are keys, which is this product's K, so the instruction reads the tile transposed.
   DEVICE void multiply_values(typename Config::ValueTile v) {
@@ -72,7 +72,8 @@ private:
 
   // Keeps the compiler from moving a use of an accumulator across a fence or a wait.
   template <int N> static DEVICE void pin(float (&registers)[N]) {
-    UNROLL for (int i = 0; i < N; i++) isa::pin(registers[i]);
+    UNROLL for (int i = 0; i < N; i++)
+      isa::pin(registers[i]);
   }
 
   // The matrix descriptor, in units of 16 bytes. Its stride offset leads to the next eight rows.

@@ -23,11 +23,12 @@ struct NvidiaLayout {
   // Sixteen columns of an accumulator are, pair by pair, the A operand of the next product.
   template <class T, int BLOCKS, class Weight>
   static DEVICE void pack_strip(isa::Words<4> (&operands)[BLOCKS], int first_row, Weight weight) {
-    UNROLL for (int k = 0; k < 4 * BLOCKS; k += 2)
+    UNROLL for (int k = 0; k < 4 * BLOCKS; k += 2) {
       UNROLL for (int r = 0; r < 2; r++) {
         float low = weight(first_row + r, k), high = weight(first_row + r, k + 1);
         operands[k / 4].v[k % 4 + r] = pack_halves<T>(low, high);
       }
+    }
   }
 
   // Two neighbouring lanes swap halves of each 16 columns, which leaves each with a run of four.

@@ -43,7 +43,8 @@ public:
     UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
       float factor = normalizer(softmax_.total(r), problem_.zero_if_masked || problem_.keys == 0);
       for_each_output_run(r, [&](int channel, OutputRun run) DEVICE_LAMBDA {
-        UNROLL for (float& each : run.v) each *= factor;
+        UNROLL for (float& each : run.v)
+          each *= factor;
         epilogue(work_.batch, query_of(r), (u32)channel / OUTPUT_RUN, run);
       });
     }
@@ -79,7 +80,8 @@ private:
     constexpr int RUNS = Mma::CHANNELS_PER_LANE / OUTPUT_RUN;
     constexpr bool IS_PADDED = Config::V_SIZE % 64 != 0;
     OutputRun runs[RUNS];
-    UNROLL for (int i = 0; i < RUNS; i++) runs[i] = mma.output_run(r, i);
+    UNROLL for (int i = 0; i < RUNS; i++)
+      runs[i] = mma.output_run(r, i);
     if (query_of(r) >= problem_.queries) return;
     UNROLL for (int i = 0; i < RUNS; i++)
       if (int channel = Mma::channel_of_run(i); !IS_PADDED || channel < Config::V_SIZE)
@@ -91,8 +93,7 @@ private:
   template <class Score> DEVICE void modify_scores(const Score& score, int tile_start) {
     if (problem_.keys % Config::TILE_N == 0 || tile_start + Config::TILE_N <= problem_.keys)
       modify_runs<true>(score, tile_start + Mma::first_key());
-    else
-      modify_runs<false>(score, tile_start + Mma::first_key());
+    else modify_runs<false>(score, tile_start + Mma::first_key());
   }
   DEVICE void modify_scores(PlainScores, int) {}
 
@@ -106,9 +107,11 @@ private:
       if (!IS_WHOLE) number = smaller(number, last_run);
       UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
         Pack<float, RUN> run;
-        UNROLL for (int i = 0; i < RUN; i++) run.v[i] = mma.score(r, k + i);
+        UNROLL for (int i = 0; i < RUN; i++)
+          run.v[i] = mma.score(r, k + i);
         score(work_.batch, smaller(query_of(r), problem_.queries - 1), number, run);
-        UNROLL for (int i = 0; i < RUN; i++) mma.score(r, k + i) = run.v[i];
+        UNROLL for (int i = 0; i < RUN; i++)
+          mma.score(r, k + i) = run.v[i];
       }
     }
   }

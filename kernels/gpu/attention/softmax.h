@@ -35,7 +35,8 @@ template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
   float sum[ROWS]; // of this lane's weights only
 
   DEVICE explicit OnlineSoftmax(float scale) : scale_log2(scale * LOG2_E) {
-    UNROLL for (int r = 0; r < ROWS; r++) reference[r] = minus_infinity(), sum[r] = 0;
+    UNROLL for (int r = 0; r < ROWS; r++)
+      reference[r] = minus_infinity(), sum[r] = 0;
   }
 
   // Computes the weights of a tile from its scores. The whole warp takes part.
@@ -50,7 +51,8 @@ template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
     // This runs twice at most: once the maximum is subtracted, no weight is above 1.
     ROLLED for (bool needs_maximum = ballot(is_unsafe);; needs_maximum = true) {
       if (needs_maximum) {
-        UNROLL for (int r = 0; r < ROWS; r++) subtract_maximum(mma, r), offset[r] = 0;
+        UNROLL for (int r = 0; r < ROWS; r++)
+          subtract_maximum(mma, r), offset[r] = 0;
       }
       mma.set_weights([&](int r, int k) DEVICE_LAMBDA {
         float weight = fast_exp2(fmaf(mma.score(r, k), scale_log2, offset[r]));
@@ -58,10 +60,12 @@ template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
         return weight;
       });
       bool is_too_large = false;
-      UNROLL for (float each : tile_sum) is_too_large |= each > (1 << HEADROOM_LOG2);
+      UNROLL for (float each : tile_sum)
+        is_too_large |= each > (1 << HEADROOM_LOG2);
       if (!SPECULATIVE || !ballot(is_too_large)) break;
     }
-    UNROLL for (int r = 0; r < ROWS; r++) sum[r] += tile_sum[r];
+    UNROLL for (int r = 0; r < ROWS; r++)
+      sum[r] += tile_sum[r];
   }
 
   // The sum of all of a row's weights. The whole warp takes part.
@@ -73,7 +77,8 @@ private:
   // Of this lane's scores. Two chains of maxima hide each other's latency.
   static DEVICE float largest(Mma& mma, int r) {
     float chains[2] = {mma.score(r, 0), mma.score(r, KEYS - 1)};
-    UNROLL for (int k = 1; k < KEYS - 1; k++) chains[k % 2] = fmaxf(chains[k % 2], mma.score(r, k));
+    UNROLL for (int k = 1; k < KEYS - 1; k++)
+      chains[k % 2] = fmaxf(chains[k % 2], mma.score(r, k));
     return fmaxf(chains[0], chains[1]);
   }
 
@@ -86,8 +91,10 @@ private:
     float correction = fast_exp2((reference[r] - base) * scale_log2);
     reference[r] = maximum;
     sum[r] *= correction;
-    UNROLL for (int c = 0; c < Mma::CHANNELS_PER_LANE; c++) mma.output(r, c) *= correction;
-    UNROLL for (int k = 0; k < KEYS; k++) mma.score(r, k) -= base;
+    UNROLL for (int c = 0; c < Mma::CHANNELS_PER_LANE; c++)
+      mma.output(r, c) *= correction;
+    UNROLL for (int k = 0; k < KEYS; k++)
+      mma.score(r, k) -= base;
   }
 };
 

@@ -25,14 +25,15 @@ struct PartialResult {
     float theirs = fast_exp2((other.reference - base) * scale_log2);
     reference = maximum;
     total = total * own + other.total * theirs;
-    UNROLL for (int i = 0; i < OUTPUT_RUN; i++) run.v[i] = run.v[i] * own + other.run.v[i] * theirs;
+    UNROLL for (int i = 0; i < OUTPUT_RUN; i++)
+      run.v[i] = run.v[i] * own + other.run.v[i] * theirs;
   }
 };
 
 // LANES neighbouring lanes share the splits of one run, so that few loads follow one another.
 template <int V_SIZE, int THREADS, int LANES, class Epilogue>
-DEVICE void merge_partials(const float* partials, int splits, int batches, int queries,
-                                     float scale, bool zero_if_masked, Epilogue epilogue) {
+DEVICE void merge_partials(const float* partials, int splits, int batches, int queries, float scale,
+                           bool zero_if_masked, Epilogue epilogue) {
   constexpr int RUNS = V_SIZE / OUTPUT_RUN;
   u32 item = (u32)block_index() * (THREADS / LANES) + (u32)thread_index() / LANES;
   int rows = batches * queries, row = smaller(item / RUNS, rows - 1), run = item % RUNS;
@@ -47,11 +48,13 @@ DEVICE void merge_partials(const float* partials, int splits, int batches, int q
   }
   UNROLL for (int by = 1; by < LANES; by *= 2) {
     PartialResult other = {shuffle_xor(result.reference, by), shuffle_xor(result.total, by), {}};
-    UNROLL for (int i = 0; i < OUTPUT_RUN; i++) other.run.v[i] = shuffle_xor(result.run.v[i], by);
+    UNROLL for (int i = 0; i < OUTPUT_RUN; i++)
+      other.run.v[i] = shuffle_xor(result.run.v[i], by);
     result.merge(other, scale * LOG2_E);
   }
   float factor = normalizer(result.total, zero_if_masked);
-  UNROLL for (float& each : result.run.v) each *= factor;
+  UNROLL for (float& each : result.run.v)
+    each *= factor;
   if (lane == 0 && item / RUNS < (u32)rows)
     epilogue((u32)row / queries, (u32)row % queries, run, result.run);
 }

@@ -61,7 +61,7 @@ template <class Destination, int THREADS> struct AsyncCopyLoader {
   static DEVICE void fetch_slowly(const Source& source, int batch, int first, int count,
                                   Destination tile) {
     _Pragma("unroll 2") for (int pass = 0; pass < Chunks::PASSES; pass++)
-      fetch_pass(source, batch, first, count, tile, pass);
+        fetch_pass(source, batch, first, count, tile, pass);
   }
 
   DEVICE void store(Destination) const {}
@@ -81,8 +81,7 @@ private:
 
 // For cards without asynchronous copies. One tile waits in registers while the one before it is
 // multiplied, so nothing waits for a load in the iteration that issued it.
-template <class Destination, int THREADS>
-struct RegisterLoader {
+template <class Destination, int THREADS> struct RegisterLoader {
   typedef ChunkAssignment<Destination, THREADS> Chunks;
   static constexpr bool IS_ASYNCHRONOUS = false;
   isa::Words<4> chunks[Chunks::PASSES][Destination::PANELS];
@@ -100,10 +99,11 @@ struct RegisterLoader {
   }
 
   DEVICE void store(Destination tile) const {
-    UNROLL for (int pass = 0; pass < Chunks::PASSES; pass++)
+    UNROLL for (int pass = 0; pass < Chunks::PASSES; pass++) {
       UNROLL for (int panel = 0; panel < Destination::PANELS; panel++)
         if (Chunks::is_in_tile(pass))
           store_chunk(Chunks::place(tile, pass, panel), chunks[pass][panel]);
+    }
   }
 };
 

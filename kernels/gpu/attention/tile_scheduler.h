@@ -42,7 +42,7 @@ DEVICE Work work_numbered(const Problem& problem, u32 number) {
   if constexpr (Problem::HAS_KEY_RANGES) {
     // Each warp finds the union of the block's ranges for itself, which needs no barrier.
     keys = {problem.keys, 0};
-  UNROLL for (int row = 0; row < Config::TILE_M; row += WARP_SIZE) {
+    UNROLL for (int row = 0; row < Config::TILE_M; row += WARP_SIZE) {
       int query = first_query + smaller(row + lane_index(), Config::TILE_M - 1);
       KeyRange own = problem.keys_of(batch, query);
       keys = {smaller(keys.first, own.first), larger(keys.end, own.end)};
@@ -61,7 +61,7 @@ template <class Config, class Problem, class Visit>
 DEVICE void for_each_work(const Problem& problem, Visit visit) {
   u32 count = problem.batches * query_tiles_of<Config>(problem), blocks = block_count();
   ROLLED for (u32 start = 0, place = block_index(); start + place < count;
-              start += blocks, place = blocks - 1 - place)
+                  start += blocks, place = blocks - 1 - place)
     visit(work_numbered<Config>(problem, start + place));
 }
 

@@ -115,8 +115,7 @@ DEVICE void produce_keys_and_values(Storage& shared, const Problem& problem, Tma
 }
 
 template <class Config, class Storage, class Problem, class Epilogue>
-DEVICE void consume(Storage& shared, int consumer, const Problem& problem,
-                              Epilogue epilogue) {
+DEVICE void consume(Storage& shared, int consumer, const Problem& problem, Epilogue epilogue) {
   auto queries = shared.queries();
   auto keys = shared.keys();
   auto values = shared.values();
@@ -160,7 +159,7 @@ DEVICE void consume(Storage& shared, int consumer, const Problem& problem,
 template <class Config, int Q_STAGES, int STAGES, int SHARED_BYTES, class Problem, class Q,
           class Epilogue>
 DEVICE void warp_specialized(const Problem& problem, Q q, TmaHeads k, TmaHeads v,
-                                       Epilogue epilogue) {
+                             Epilogue epilogue) {
   typedef WarpSpecializedStorage<Config, Q_STAGES, STAGES> Storage;
   static_assert(SHARED_BYTES >= sizeof(Storage), "the launch has too little shared memory");
   // A multiprocessor has 512 registers for each thread of a warpgroup, to share among the groups.
@@ -169,7 +168,8 @@ DEVICE void warp_specialized(const Problem& problem, Q q, TmaHeads k, TmaHeads v
   static_assert(Config::GROUPS == 2 || Config::GROUPS == 3, "no share of the registers is set");
 
   auto& shared = *reinterpret_cast<Storage*>(shared_memory());
-  int warp = warp_uniform((u32)thread_index() / WARP_SIZE), producer_warp = warp - 4 * Config::GROUPS;
+  int warp = warp_uniform((u32)thread_index() / WARP_SIZE),
+      producer_warp = warp - 4 * Config::GROUPS;
   if (thread_index() == 0) {
     isa::prefetch_tensor_map(k.map);
     isa::prefetch_tensor_map(v.map);
@@ -180,7 +180,8 @@ DEVICE void warp_specialized(const Problem& problem, Q q, TmaHeads k, TmaHeads v
 
   if (producer_warp >= 0) {
     isa::setmaxnreg_decrease<PRODUCER_REGISTERS>();
-    if (producer_warp < Storage::Q_COPYING_THREADS / WARP_SIZE) produce_queries<Config>(shared, problem, q);
+    if (producer_warp < Storage::Q_COPYING_THREADS / WARP_SIZE)
+      produce_queries<Config>(shared, problem, q);
     else if (producer_warp == 3) produce_keys_and_values<Config>(shared, problem, k, v);
   } else {
     isa::setmaxnreg_increase<CONSUMER_REGISTERS>();

@@ -40,9 +40,11 @@ DEVICE void block_gemv(A a, B b, int m, int n, int chunks, Hook hook) {
           }
         }
       }
-      UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < OWN; j++) {
-        if constexpr (B::Zeros::ARE_STORED) products[i][j] -= codes[d].zero(j) * totals[i];
-        accumulators[i][j] += products[i][j] * codes[d].scale(j);
+      UNROLL for (int i = 0; i < ROWS; i++) {
+        UNROLL for (int j = 0; j < OWN; j++) {
+          if constexpr (B::Zeros::ARE_STORED) products[i][j] -= codes[d].zero(j) * totals[i];
+          accumulators[i][j] += products[i][j] * codes[d].scale(j);
+        }
       }
       codes[d] = b.template load<RUN, OWN>(column + own, k + DEPTH * STEP);
     }
@@ -50,15 +52,20 @@ DEVICE void block_gemv(A a, B b, int m, int n, int chunks, Hook hook) {
 
   constexpr int COUNT = ROWS * COLUMNS;
   float* partial = reinterpret_cast<float*>(shared_memory());
-  UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < OWN; j++) {
-    float sum = accumulators[i][j];
-    UNROLL for (int lanes = ACROSS; lanes < WARP_SIZE; lanes *= 2) sum += shuffle_xor(sum, lanes);
-    if (thread % WARP_SIZE < ACROSS) partial[thread / WARP_SIZE * COUNT + i * COLUMNS + own + j] = sum;
+  UNROLL for (int i = 0; i < ROWS; i++) {
+    UNROLL for (int j = 0; j < OWN; j++) {
+      float sum = accumulators[i][j];
+      UNROLL for (int lanes = ACROSS; lanes < WARP_SIZE; lanes *= 2)
+        sum += shuffle_xor(sum, lanes);
+      if (thread % WARP_SIZE < ACROSS)
+        partial[thread / WARP_SIZE * COUNT + i * COLUMNS + own + j] = sum;
+    }
   }
   barrier();
   row += thread / COLUMNS, column += thread % COLUMNS;
   if (thread >= COUNT || row >= m || column >= n) return;
   Pack<float, 1> total = {};
-  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++) total.v[0] += partial[warp * COUNT + thread];
+  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++)
+    total.v[0] += partial[warp * COUNT + thread];
   hook(0, row, column, total);
 }

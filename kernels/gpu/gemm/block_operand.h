@@ -54,8 +54,10 @@ struct BlockOperand {
     UNROLL for (u32 part = 0; part < codes.PARTS; part++)
       codes.words[part] =
           load_pack<COLUMNS>(words + place(column, k / PER_WORD + part, WORDS), k < K);
-    if constexpr (COUNT < PER_WORD)
-      UNROLL for (int j = 0; j < COLUMNS; j++) codes.words[0].v[j] >>= k % PER_WORD * BITS;
+    if constexpr (COUNT < PER_WORD) {
+      UNROLL for (int j = 0; j < COLUMNS; j++)
+        codes.words[0].v[j] >>= k % PER_WORD * BITS;
+    }
     u32 block = place(column, k / BLOCK, BLOCKS);
     codes.scales = load_pack<COLUMNS>(scales + block, k < K);
     if constexpr (Zeros::ARE_STORED) codes.zeros = load_pack<COLUMNS>(zeros + block, k < K);
@@ -71,7 +73,8 @@ struct BlockOperand {
     u32 word = codes.words[i / PER_WORD].v[column], bit = i % PER_WORD * BITS;
     if constexpr (Zeros::IS_CODEBOOK) return zeros[word >> bit & MASK];
     if (bit >= 16) word >>= 16, bit -= 16;
-    return bits_f32((word & MASK << bit) | (127 + 23 - bit) << 23) - float((1 << (23 - bit)) + ZERO);
+    return bits_f32((word & MASK << bit) | (127 + 23 - bit) << 23) -
+           float((1 << (23 - bit)) + ZERO);
   }
 
 private:
@@ -88,7 +91,8 @@ DEVICE void narrow(bf16& to, float x) { to = float_to_bf16(x); }
 // threads take neighbouring columns, because those are neighbours in memory.
 template <int ROWS, int ROW_BYTES, int THREADS, class T, int K, int BITS, int BLOCK, int ZERO,
           class Scale, class Zero>
-class PrefetchingTileLoader<ROWS, ROW_BYTES, THREADS, BlockOperand<T, K, BITS, BLOCK, ZERO, Scale, Zero>> {
+class PrefetchingTileLoader<ROWS, ROW_BYTES, THREADS,
+                            BlockOperand<T, K, BITS, BLOCK, ZERO, Scale, Zero>> {
   typedef BlockOperand<T, K, BITS, BLOCK, ZERO, Scale, Zero> Source;
   static constexpr int CHUNK = 16 / sizeof(T), CHUNKS = ROW_BYTES / 16;
   static constexpr int PASSES = (ROWS * CHUNKS + THREADS - 1) / THREADS;

@@ -78,7 +78,8 @@ private:
       Pack<Accumulator, LANES> sums = load_pack<LANES>(staged() + row * STRIDE + column_);
       UNROLL for (int k_slice = 1; k_slice < Config::WARPS_K; k_slice++) {
         auto more = load_pack<LANES>(staged() + (k_slice * ROWS + row) * STRIDE + column_);
-        UNROLL for (int l = 0; l < LANES; l++) sums.v[l] += more.v[l];
+        UNROLL for (int l = 0; l < LANES; l++)
+          sums.v[l] += more.v[l];
       }
       loaded_[i].finish(sums);
     }

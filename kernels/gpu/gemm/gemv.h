@@ -9,14 +9,16 @@
 // Each exchange halves the values that a lane keeps, so it takes about COUNT shuffles in all.
 template <int COUNT, class T> DEVICE T warp_reduce_scatter(T (&values)[COUNT], int lane) {
   static_assert(COUNT <= WARP_SIZE && (COUNT & (COUNT - 1)) == 0, "each lane ends with one value");
-  UNROLL for (int kept = COUNT / 2; kept > 0; kept /= 2)
+  UNROLL for (int kept = COUNT / 2; kept > 0; kept /= 2) {
     UNROLL for (int i = 0; i < COUNT / 2; i++)
       if (i < kept) {
         T low = values[i], high = values[i + kept];
         values[i] = (lane & kept ? high : low) + shuffle_xor(lane & kept ? low : high, kept);
       }
+  }
   T total = values[0];
-  UNROLL for (int step = COUNT; step < WARP_SIZE; step *= 2) total += shuffle_xor(total, step);
+  UNROLL for (int step = COUNT; step < WARP_SIZE; step *= 2)
+    total += shuffle_xor(total, step);
   return total;
 }
 
@@ -35,32 +37,38 @@ DEVICE void gemv(A a, B b, int m, int n, int chunks, Hook hook) {
   // Rows past the end repeat the last one, and what is computed from them is dropped.
   auto load = [=](const auto& operand, int row, int rows, int chunk) {
     auto offset = operand.of_row(batch, smaller(row, rows - 1)).offset;
-    return load_pack<CHUNK>(operand.data + (offset + operand.of_chunk(chunk).offset), chunk < chunks);
+    return load_pack<CHUNK>(operand.data + (offset + operand.of_chunk(chunk).offset),
+                            chunk < chunks);
   };
   decltype(load(b, 0, 0, 0)) from_b[COLUMNS];
   if (!B_IS_WEIGHT) grid_dependency_sync();
-  UNROLL for (int j = 0; j < COLUMNS; j++) from_b[j] = load(b, column + j, n, thread);
+  UNROLL for (int j = 0; j < COLUMNS; j++)
+    from_b[j] = load(b, column + j, n, thread);
   if (B_IS_WEIGHT) grid_dependency_sync();
 
   Accumulator accumulators[COUNT] = {};
   ROLLED for (int chunk = thread; chunk < chunks; chunk += THREADS) {
     decltype(load(a, 0, 0, 0)) from_a[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++) from_a[i] = load(a, row + i, m, chunk);
+    UNROLL for (int i = 0; i < ROWS; i++)
+      from_a[i] = load(a, row + i, m, chunk);
     UNROLL for (int j = 0; j < COLUMNS; j++) {
-      UNROLL for (int e = 0; e < CHUNK; e++)
+      UNROLL for (int e = 0; e < CHUNK; e++) {
         UNROLL for (int i = 0; i < ROWS; i++)
           accumulators[i * COLUMNS + j] += widen(from_a[i].v[e]) * widen(from_b[j].v[e]);
+      }
       from_b[j] = load(b, column + j, n, chunk + THREADS);
     }
   }
 
   Accumulator* partial = reinterpret_cast<Accumulator*>(shared_memory());
   Accumulator of_warp = warp_reduce_scatter(accumulators, thread % WARP_SIZE);
-  if (thread % WARP_SIZE < COUNT) partial[thread / WARP_SIZE * COUNT + thread % WARP_SIZE] = of_warp;
+  if (thread % WARP_SIZE < COUNT)
+    partial[thread / WARP_SIZE * COUNT + thread % WARP_SIZE] = of_warp;
   barrier();
   row += thread / COLUMNS, column += thread % COLUMNS;
   if (thread >= COUNT || row >= m || column >= n) return;
   Pack<Accumulator, 1> total = {};
-  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++) total.v[0] += partial[warp * COUNT + thread];
+  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++)
+    total.v[0] += partial[warp * COUNT + thread];
   hook(batch, row, column, total);
 }

@@ -69,7 +69,8 @@ template <int STAGES_, int MMA_IN_FLIGHT> struct Multistage {
     };
 
     if (!B_IS_WEIGHT) grid_dependency_sync();
-    ROLLED for (int step = 0; step < smaller(AHEAD, work.k_tiles); step++) load_b(step);
+    ROLLED for (int step = 0; step < smaller(AHEAD, work.k_tiles); step++)
+      load_b(step);
     if (B_IS_WEIGHT) grid_dependency_sync();
     ROLLED for (int step = 0; step < AHEAD; step++) {
       if (step < work.k_tiles) load_a(step);

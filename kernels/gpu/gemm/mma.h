@@ -58,26 +58,31 @@ template <class T, int M, int N> struct WarpMma : SynchronousMma {
       UNROLL for (int i = 0; i < ATOMS_M; i++) {
         auto at = [&](int row, int c) { return a_tile.from_row(i * 16).at(row, k + c); };
         typename Atom::A a = Atom::load_a(at, lane);
-        UNROLL for (int j = 0; j < ATOMS_N; j++) Atom::multiply_add(accumulators[i][j], a, b[j]);
+        UNROLL for (int j = 0; j < ATOMS_N; j++)
+          Atom::multiply_add(accumulators[i][j], a, b[j]);
       }
     }
   }
 
-  template <int SLICES = 1> DEVICE void store(float* to, int stride, int lane, int slice = 0) const {
+  template <int SLICES = 1>
+  DEVICE void store(float* to, int stride, int lane, int slice = 0) const {
     constexpr int ATOMS = ATOMS_M / SLICES;
     UNROLL for (int i = 0; i < ATOMS_M; i++)
-      if (i / ATOMS == slice)
-        UNROLL for (int j = 0; j < ATOMS_N; j++)
+      if (i / ATOMS == slice) {
+        UNROLL for (int j = 0; j < ATOMS_N; j++) {
           UNROLL for (int e = 0; e < Atom::COUNT; e++) {
             int row = i % ATOMS * 16 + Atom::row(lane, e), column = j * 16 + Atom::column(lane, e);
             to[row * stride + column] = accumulators[i][j].v[e];
           }
+        }
+      }
   }
 };
 
-// NVIDIA's even and odd registers are two banks, and a 16-byte load fills both in turn. So half of the
-// multiply-adds would find their accumulator in the bank of their element of B, and wait a cycle.
-// Adding zero copies the odd elements, which lets the assembler give them all the other bank.
+// NVIDIA's even and odd registers are two banks, and a 16-byte load fills both in turn. So half of
+// the multiply-adds would find their accumulator in the bank of their element of B, and wait a
+// cycle. Adding zero copies the odd elements, which lets the assembler give them all the other
+// bank.
 template <class Chunk> DEVICE void avoid_register_bank_conflicts(Chunk&) {}
 #ifdef __CUDA_ARCH__
 DEVICE void avoid_register_bank_conflicts(Pack<float, 4>& b) { b.v[1] += 0.0f, b.v[3] += 0.0f; }
@@ -91,7 +96,8 @@ template <class T, int M, int N> struct SimtMma : SynchronousMma {
   static constexpr int THREAD_M = M / LANES_M, THREAD_N = N / 8;
   Accumulator accumulators[THREAD_M][THREAD_N] = {};
 
-  template <int K, class Tile> DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
+  template <int K, class Tile>
+  DEVICE void multiply_add(Tile a_tile, Tile b_tile, int first, int lane) {
     // A second step hides the first's loads. With a large tile, AMD's compiler would spill for it.
 #ifdef __CUDA_ARCH__
     constexpr int UNROLLED_STEPS = 2;
@@ -106,9 +112,10 @@ template <class T, int M, int N> struct SimtMma : SynchronousMma {
       }
       UNROLL for (int i = 0; i < THREAD_M; i++) {
         Pack<T, STEP> a = load_pack<STEP>(a_tile.at(lane / 8, k, i * LANES_M));
-        UNROLL for (int e = 0; e < STEP; e++)
+        UNROLL for (int e = 0; e < STEP; e++) {
           UNROLL for (int j = 0; j < THREAD_N; j++)
             accumulators[i][j] += widen(a.v[e]) * widen(b[j].v[e]);
+        }
       }
     }
   }
@@ -117,8 +124,9 @@ template <class T, int M, int N> struct SimtMma : SynchronousMma {
     constexpr int ROWS = THREAD_M / SLICES;
     to += lane / 8 * stride + lane % 8;
     UNROLL for (int i = 0; i < THREAD_M; i++)
-      if (i / ROWS == slice)
+      if (i / ROWS == slice) {
         UNROLL for (int j = 0; j < THREAD_N; j++)
           to[i % ROWS * LANES_M * stride + j * 8] = accumulators[i][j];
+      }
   }
 };

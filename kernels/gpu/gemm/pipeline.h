@@ -46,8 +46,10 @@ template <int STAGES, int CLUSTER> struct Pipeline {
 
   // Keeps the block alive until the other blocks have made their last arrivals at its mbarriers.
   DEVICE void producer_tail(State at) {
-    if constexpr (CLUSTER > 1)
-      ROLLED for (int i = 0; i < STAGES; i++, at.advance()) producer_acquire(at);
+    if constexpr (CLUSTER > 1) {
+      ROLLED for (int i = 0; i < STAGES; i++, at.advance())
+        producer_acquire(at);
+    }
   }
 
   DEVICE void consumer_wait(State at) { isa::mbarrier_wait(full + at.stage, at.phase); }
@@ -66,7 +68,8 @@ template <int GROUPS> struct OrderBarrier {
   u64 turn[GROUPS];
 
   DEVICE void initialize() {
-    UNROLL for (int group = 0; group < GROUPS; group++) isa::mbarrier_init(turn + group, 4);
+    UNROLL for (int group = 0; group < GROUPS; group++)
+      isa::mbarrier_init(turn + group, 4);
   }
 
   // `round` counts the turns that this warpgroup has already had.

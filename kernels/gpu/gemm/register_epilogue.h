@@ -22,7 +22,8 @@ public:
       : tile_(tile), hook_(hook),
         row_(tile.rows.start + first_row + thread / 32 * 16 + thread % 32 / 4),
         column_(tile.columns.start + thread % 4 * 8) {
-    UNROLL for (int run = 0; run < RUNS; run++) load(0, run);
+    UNROLL for (int run = 0; run < RUNS; run++)
+      load(0, run);
   }
 
   template <class Fragment> DEVICE void finish(const Fragment (&accumulators)[ROWS / 64]) {
@@ -32,12 +33,14 @@ public:
       // the choice of them one branch, and not a chain of selects for each.
       float values[ROWS / 64][PER_PASS];
       UNROLL for (int each = 0; each < PASSES; each++)
-        if (each == pass)
-          UNROLL for (int i = 0; i < ROWS / 64; i++)
+        if (each == pass) {
+          UNROLL for (int i = 0; i < ROWS / 64; i++) {
             UNROLL for (int e = 0; e < PER_PASS; e++) {
               values[i][e] = accumulators[i].v[each * PER_PASS + e];
               if (TOGETHER < PASSES) isa::pin(values[i][e]);
             }
+          }
+        }
 
       UNROLL for (int run = 0; run < RUNS; run++) {
         int down = run % THREAD_ROWS, first = run / THREAD_ROWS * LANES;

@@ -24,7 +24,8 @@ template <int SPLITS, int LANES, class Accumulator> struct PartialSums {
     Pack<Accumulator, LANES> total = {};
     _Pragma("unroll 8") for (int split = 0; split < SPLITS; split++) {
       auto sums = load_pack<LANES>(at(batch * SPLITS + split, row, vector));
-      UNROLL for (int l = 0; l < LANES; l++) total.v[l] += sums.v[l];
+      UNROLL for (int l = 0; l < LANES; l++)
+        total.v[l] += sums.v[l];
     }
     finish(total);
   }

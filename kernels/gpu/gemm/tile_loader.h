@@ -51,7 +51,8 @@ struct TileLoader : ThreadChunks<ROWS, ROW_BYTES, THREADS, Source> {
   typedef ThreadChunks<ROWS, ROW_BYTES, THREADS, Source> Chunks;
   using Chunks::Chunks;
 
-  template <class Tile> DEVICE void load(const Source& source, Tile tile, int k_tile, int end) const {
+  template <class Tile>
+  DEVICE void load(const Source& source, Tile tile, int k_tile, int end) const {
     this->for_each(source, k_tile, end, [&](int pass, auto offset, bool valid) {
       if (Chunks::is_in_tile(pass)) copy16(Chunks::place(tile, pass), source.data + offset, valid);
     });

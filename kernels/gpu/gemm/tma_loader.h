@@ -45,7 +45,7 @@ struct PermutedLoader {
 
   template <int ROWS, int SHARERS> DEVICE auto tile(int batch, int row, int rank) const {
     return [=, *this](char* stage, u64* barrier, KTile at) {
-    UNROLL for (int next = 0; next < ROWS; next += SHARERS * BOX_ROWS)
+      UNROLL for (int next = 0; next < ROWS; next += SHARERS * BOX_ROWS)
         if (int first = next + rank * BOX_ROWS; next + SHARERS * BOX_ROWS <= ROWS || first < ROWS)
           isa::tma_load<SHARERS>(stage + first * TMA_ROW_BYTES, map, barrier,
                                  {at.k, 0, int(u32(row + first) / 8), 0, is_batched ? batch : 0});

@@ -61,13 +61,14 @@ DEVICE void produce(typename Config::SharedStorage& shared, A a, B b, ProblemSha
   constexpr int LOADED_BYTES = Config::A_BYTES + Step::B_TILES * Config::B_BYTES;
   typename Config::Scheduler scheduler(shape.batches, shape.m, shape.n);
   PipelineState<Config::STAGES> write;
-  ROLLED for (u32 index = scheduler.first(); index < scheduler.count; index += scheduler.stride()) {
+  ROLLED for (u32 index = scheduler.first(); index < scheduler.count;
+                  index += scheduler.stride()) {
     auto tile = scheduler.tile(index);
-    auto load_a = a.template tile<Config::TILE_M, Config::CLUSTER_N>(
-        tile.batch, tile.rows.start, scheduler.rank_n());
-    auto load_b = b.template tile<Config::TILE_N, Config::CLUSTER_M>(
-        tile.batch, tile.columns.start, scheduler.rank_m());
-    ROLLED for (int tap = 0; tap < shape.taps; tap++)
+    auto load_a = a.template tile<Config::TILE_M, Config::CLUSTER_N>(tile.batch, tile.rows.start,
+                                                                     scheduler.rank_n());
+    auto load_b = b.template tile<Config::TILE_N, Config::CLUSTER_M>(tile.batch, tile.columns.start,
+                                                                     scheduler.rank_m());
+    ROLLED for (int tap = 0; tap < shape.taps; tap++) {
       ROLLED for (int channel = 0; channel < shape.channels; channel += TMA_TILE_K) {
         shared.pipeline.producer_acquire(write);
         if (isa::elect_one()) {
@@ -82,6 +83,7 @@ DEVICE void produce(typename Config::SharedStorage& shared, A a, B b, ProblemSha
         }
         write.advance();
       }
+    }
   }
   shared.pipeline.producer_tail(write);
 }
@@ -99,7 +101,8 @@ DEVICE void consume(typename Config::SharedStorage& shared, int consumer, Proble
   read.advance(turn * k_tiles);
 
   u32 index = scheduler.first() + turn * scheduler.stride();
-  ROLLED for (int round = 0; index < scheduler.count; round++, index += TURNS * scheduler.stride()) {
+  ROLLED for (int round = 0; index < scheduler.count;
+                  round++, index += TURNS * scheduler.stride()) {
     WarpgroupMma<T, Config::CONSUMER_M, Config::TILE_N> mma;
     if (Config::PING_PONG) shared.order.wait(consumer, round);
     // One K tile's MMAs stay in flight, so a stage is released one step after its last MMA.

@@ -21,25 +21,29 @@ template <class T, int M, int N> struct WarpgroupMma {
   // For operands that are not one tile each. `a_at(k)` and `b_at(k)` give the place of element k
   // in the first row, as the atom takes it.
   template <int K, int A_ROW_BYTES, class A, class B> DEVICE void multiply_add(A a_at, B b_at) {
-    UNROLL for (int i = 0; i < ATOMS_M; i++) Atom::pin(accumulators[i]);
+    UNROLL for (int i = 0; i < ATOMS_M; i++)
+      Atom::pin(accumulators[i]);
     group_begin();
-    UNROLL for (int k = 0; k < K; k += 16)
+    UNROLL for (int k = 0; k < K; k += 16) {
       UNROLL for (int i = 0; i < ATOMS_M; i++)
         Atom::template multiply_add<A_ROW_BYTES>(accumulators[i], a_at(k) + i * 64 * A_ROW_BYTES,
                                                  b_at(k));
+    }
     group_commit();
   }
 
   template <int PENDING> DEVICE void wait() {
     group_wait<PENDING>();
-    UNROLL for (int i = 0; i < ATOMS_M; i++) Atom::pin(accumulators[i]);
+    UNROLL for (int i = 0; i < ATOMS_M; i++)
+      Atom::pin(accumulators[i]);
   }
 
   template <int SLICES> DEVICE void store(float* to, int stride, int lane, int) const {
     static_assert(SLICES == 1, "a card with wgmma has room for the whole tile");
-    UNROLL for (int i = 0; i < ATOMS_M; i++)
+    UNROLL for (int i = 0; i < ATOMS_M; i++) {
       UNROLL for (int e = 0; e < Atom::COUNT; e += 2)
         store_pack(to + (i * 64 + Atom::row(lane, e)) * stride + Atom::column(lane, e),
                    Pack<float, 2>{{accumulators[i].v[e], accumulators[i].v[e + 1]}});
+    }
   }
 };

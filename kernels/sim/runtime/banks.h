@@ -16,6 +16,8 @@ constexpr int BANKS = 32, MAX_LANES = 64;
 struct LdsCycles {
   u64 needed, lost_to_conflicts;
 };
+static_assert(sizeof(LdsCycles) == 16 && offsetof(LdsCycles, lost_to_conflicts) == 8,
+              "compiler/runtime/sim.py has this layout too");
 
 struct LdsAccess {
   int offset, bytes;
@@ -28,7 +30,8 @@ static std::vector<LdsAccess> lds_accesses[MAX_LANES];
 
 static void start_counting(LdsCycles* into) {
   lds_cycles = into;
-  for (auto& of_lane : lds_accesses) of_lane.clear();
+  for (auto& of_lane : lds_accesses)
+    of_lane.clear();
 }
 
 // A phase is consecutive lanes, except that ds_read_b128 pairs lanes 0 to 3 with 20 to 23, lanes 4
@@ -51,7 +54,8 @@ static void count_bank_conflicts() {
     if (words.empty()) return start_counting(lds_cycles);
     for (const auto& [phase, banks] : words) {
       std::size_t busiest = 0;
-      for (const auto& bank : banks) busiest = std::max(busiest, bank.size());
+      for (const auto& bank : banks)
+        busiest = std::max(busiest, bank.size());
       lds_cycles->needed++;
       lds_cycles->lost_to_conflicts += busiest - 1;
     }

@@ -135,7 +135,8 @@ static bool run_warp(Thread* lanes, int count) {
     }
     current = lanes;
     scheduler.switch_to(lanes->fiber);
-    for (int lane = 1; lane < count; lane++) require_convergence(lanes[lane], lanes[0]);
+    for (int lane = 1; lane < count; lane++)
+      require_convergence(lanes[lane], lanes[0]);
     count_bank_conflicts();
   }
 }

@@ -17,7 +17,8 @@ constexpr int MAX_WARPS = MAX_THREADS / 32, MAX_MBARRIERS = 96;
 // and the others the phases that each mbarrier has completed.
 struct Clock : std::array<u32, MAX_WARPS + MAX_MBARRIERS> {
   void merge(const Clock& other) {
-    for (unsigned i = 0; i < size(); i++) (*this)[i] = std::max((*this)[i], other[i]);
+    for (unsigned i = 0; i < size(); i++)
+      (*this)[i] = std::max((*this)[i], other[i]);
   }
 };
 
@@ -40,7 +41,8 @@ static Clock& own_clock() { return clocks[warp_number(*current)]; }
 static void start_clocks() {
   clocks_run = true;
   memset(lines, 0, launch.cluster * sizeof *lines);
-  for (int warp = 0; warp < MAX_WARPS; warp++) clocks[warp] = {}, clocks[warp][warp] = 1;
+  for (int warp = 0; warp < MAX_WARPS; warp++)
+    clocks[warp] = {}, clocks[warp][warp] = 1;
 }
 
 // Passes on all that the current warp has done and seen so far.
@@ -54,8 +56,10 @@ static void join_clocks(const Thread* first, int count) {
   if (!clocks_run) return;
   int begin = warp_number(*first), end = warp_number(first[count - 1]) + 1;
   Clock all = {};
-  for (int warp = begin; warp < end; warp++) all.merge(clocks[warp]);
-  for (int warp = begin; warp < end; warp++) clocks[warp] = all, clocks[warp][warp]++;
+  for (int warp = begin; warp < end; warp++)
+    all.merge(clocks[warp]);
+  for (int warp = begin; warp < end; warp++)
+    clocks[warp] = all, clocks[warp][warp]++;
 }
 
 // The current warp reads or writes this byte, or with `is_finished` off starts a wgmma that does.

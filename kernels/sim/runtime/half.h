@@ -18,7 +18,8 @@ static float decode_half(u16 bits) {
 static const struct HalfTable {
   float values[1 << 16];
   HalfTable() {
-    for (int bits = 0; bits < 1 << 16; bits++) values[bits] = decode_half(bits);
+    for (int bits = 0; bits < 1 << 16; bits++)
+      values[bits] = decode_half(bits);
   }
 } HALVES;
 

@@ -29,8 +29,10 @@ struct Ballot {
   static void execute(Thread* lanes) {
     u64 votes = 0;
     int warp = launch.entry->warp_size;
-    for (int i = 0; i < warp; i++) votes |= u64{operands_of<Ballot>(lanes[i]).vote} << i;
-    for (int i = 0; i < warp; i++) operands_of<Ballot>(lanes[i]).result = votes;
+    for (int i = 0; i < warp; i++)
+      votes |= u64{operands_of<Ballot>(lanes[i]).vote} << i;
+    for (int i = 0; i < warp; i++)
+      operands_of<Ballot>(lanes[i]).result = votes;
   }
 };
 
@@ -157,10 +159,12 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
 #pragma GCC unroll 16
       for (int k = 0; k < K; k++) {
         float a = element(in(Layout::a(i, k)).a, Layout::a(i, k).item, is_bf16);
-        for (int j = 0; j < N; j++) sum[j] += a * b[k][j];
+        for (int j = 0; j < N; j++)
+          sum[j] += a * b[k][j];
       }
 #pragma GCC unroll 16
-      for (int j = 0; j < N; j++) in(Layout::d(i, j)).c.v[Layout::d(i, j).item] += sum[j];
+      for (int j = 0; j < N; j++)
+        in(Layout::d(i, j)).c.v[Layout::d(i, j).item] += sum[j];
     }
   }
 };

@@ -153,7 +153,8 @@ static bool races(u16 reader, u16 writer, u16 self, Access access) {
 }
 
 [[noreturn]] __attribute__((cold)) static void trap_race(u64 offset, Access access, u16 self) {
-  while (!races(readers[offset], writers[offset], self, access)) offset++;
+  while (!races(readers[offset], writers[offset], self, access))
+    offset++;
   bool written = races(NOBODY, writers[offset], self, access);
   int other = written ? writers[offset] & ~ATOMICALLY : readers[offset];
   char who[32] = "another thread";

@@ -23,11 +23,13 @@ public:
     struct sigaction action = {};
     action.sa_handler = handle;
     action.sa_flags = SA_ONSTACK | SA_NODEFER;
-    for (int number : SIGNALS) sigaction(number, &action, &saved[number]);
+    for (int number : SIGNALS)
+      sigaction(number, &action, &saved[number]);
   }
 
   ~SignalGuard() {
-    for (int number : SIGNALS) sigaction(number, &saved[number], nullptr);
+    for (int number : SIGNALS)
+      sigaction(number, &saved[number], nullptr);
     sigaltstack(&saved_stack, nullptr);
   }
 
@@ -58,7 +60,8 @@ private:
 static const Instruction* meeting_point(Thread* first, int count) {
   for (int i = 0; i < count; i += launch.entry->warp_size)
     if (first[i].waits_at->execute) return nullptr;
-  for (int i = 0; i < count; i += launch.entry->warp_size) require_convergence(first[i], *first);
+  for (int i = 0; i < count; i += launch.entry->warp_size)
+    require_convergence(first[i], *first);
   return first->waits_at;
 }
 
@@ -68,7 +71,8 @@ static void pass_barrier(Thread* first, int count) {
     forget_shared_accesses();
   }
   join_clocks(first, count);
-  for (int i = 0; i < count; i++) first[i].waits_at = nullptr;
+  for (int i = 0; i < count; i++)
+    first[i].waits_at = nullptr;
 }
 
 // Each warp goes as far as it can before the next one starts. Returns whether any moved.
@@ -86,12 +90,14 @@ static void run_cluster() {
   int count = launch.cluster * launch.threads;
   while (true) {
     bool moved = false;
-    for (int rank = 0; rank < launch.cluster; rank++) moved |= run_block(rank);
+    for (int rank = 0; rank < launch.cluster; rank++)
+      moved |= run_block(rank);
     if (moved) continue;
     const Instruction* point = meeting_point(threads, count);
     if (point == &END) return require_remote_accesses_awaited();
     if (!point) {
-      for (current = threads; !current->waits_at->execute;) current++;
+      for (current = threads; !current->waits_at->execute;)
+        current++;
       trap("is deadlocked: it waits at %s, and no warp can move", current->waits_at->name);
     }
     pass_barrier(threads, count);

@@ -20,7 +20,8 @@ public:
 
   int rows() const {
     int rows = map_.box[1];
-    for (int axis = 2; !tap_ && axis < map_.rank; axis++) rows *= map_.box[axis];
+    for (int axis = 2; !tap_ && axis < map_.rank; axis++)
+      rows *= map_.box[axis];
     return rows;
   }
 

@@ -62,14 +62,17 @@ struct GroupProduct {
   const isa::Words<4>* a_registers[32]; // likewise, where A is not in shared memory
 
   void mark_operands() const {
-    for (int i = 0; a && i < 16; i++) a->read_row(first_row + i);
-    for (int j = 0; j < n; j++) b.read_row(j);
+    for (int i = 0; a && i < 16; i++)
+      a->read_row(first_row + i);
+    for (int j = 0; j < n; j++)
+      b.read_row(j);
   }
 
   void carry_out() const {
     constexpr int WIDEST = 256;
     float left[16], right[16][WIDEST];
-    for (int j = 0; j < n; j++) b.read_row(j, &right[0][j], WIDEST, is_bf16);
+    for (int j = 0; j < n; j++)
+      b.read_row(j, &right[0][j], WIDEST, is_bf16);
     for (int i = 0; i < 16; i++) {
       if (a) a->read_row(first_row + i, left, 1, is_bf16);
       // In registers, a warp's rows of A lie as they do for mma.m16n8k16.
@@ -77,7 +80,8 @@ struct GroupProduct {
         left[k] = element(*a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item, is_bf16);
       float row[WIDEST] = {};
       for (int k = 0; k < 16; k++)
-        for (int j = 0; j < n; j++) row[j] += left[k] * right[k][j];
+        for (int j = 0; j < n; j++)
+          row[j] += left[k] * right[k][j];
       for (int j = 0; j < n; j++) {
         float& sum = sums[4 * (i % 8) + j % 8 / 2][4 * (j / 8) + 2 * (i / 8) + j % 2];
         sum = accumulate ? sum + row[j] : row[j];
@@ -142,7 +146,8 @@ struct AwaitProducts {
     ProductQueue& queue = products_of(*lanes);
     int due = queue.groups - operands_of<AwaitProducts>(*lanes).pending;
     auto product = queue.pending.begin();
-    for (; product != queue.pending.end() && product->group < due; ++product) product->carry_out();
+    for (; product != queue.pending.end() && product->group < due; ++product)
+      product->carry_out();
     queue.pending.erase(queue.pending.begin(), product);
   }
 };

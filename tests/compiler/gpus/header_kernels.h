@@ -37,11 +37,13 @@ KERNEL(WARP_SIZE) transposed_product(const half* a, const half* b, float* c) {
   int lane = thread_index();
   await_previous_kernel();
   allow_next_kernel();
-  for (int i = lane; i < 256; i += WARP_SIZE) tiles[i] = a[i], tiles[256 + i] = b[i];
+  for (int i = lane; i < 256; i += WARP_SIZE)
+    tiles[i] = a[i], tiles[256 + i] = b[i];
   barrier();
   Core::C sum = {};
   auto left = Core::load_a([=](int row, int k) { return tiles + row * 16 + k; }, lane);
-  auto right = Core::load_b_transposed([=](int k, int n) { return tiles + 256 + k * 16 + n; }, lane);
+  auto right =
+      Core::load_b_transposed([=](int k, int n) { return tiles + 256 + k * 16 + n; }, lane);
   Core::multiply_add(sum, left, right);
   UNROLL for (int i = 0; i < Core::COUNT; i++)
     c[Core::row(lane, i) * 16 + Core::column(lane, i)] = sum.v[i];
@@ -50,12 +52,14 @@ KERNEL(WARP_SIZE) transposed_product(const half* a, const half* b, float* c) {
 
 #if GROUP_CORES
 // c = a b', for a of 64 x 64 and b of N x 64. Only the first `Awaited` 16s of k reach c.
-template <int N, int Awaited = 4> DEVICE void group_product(const half* a, const half* b, float* c) {
+template <int N, int Awaited = 4>
+DEVICE void group_product(const half* a, const half* b, float* c) {
   using Core = WarpgroupAtom<half, N>;
   char* tiles = shared_memory();
   for (int i = thread_index(); i < (64 + N) * 8; i += 128) {
     int row = i / 8, chunk = i % 8;
-    copy16(tiles + row * 128 + (chunk ^ row % 8) * 16, i < 512 ? a + i * 8 : b + (i - 512) * 8, true);
+    copy16(tiles + row * 128 + (chunk ^ row % 8) * 16, i < 512 ? a + i * 8 : b + (i - 512) * 8,
+           true);
   }
   copy_commit();
   copy_wait<0>();

@@ -38,7 +38,8 @@ static int context, counts[3];
 
 int live_objects(void) {
   int live = 0;
-  for (int i = 0; i < 4096; i++) live += objects[i].kind != NONE;
+  for (int i = 0; i < 4096; i++)
+    live += objects[i].kind != NONE;
   return live;
 }
 int launches(void) { return counts[0]; }
@@ -50,7 +51,8 @@ static int make(Kind kind, size_t size, void* result) {
   if (!size) return INVALID_VALUE;
   if (size > 1 << 28) return OUT_OF_MEMORY;
   int i = 0;
-  while (objects[i].kind) i++;
+  while (objects[i].kind)
+    i++;
   objects[i].kind = kind;
   objects[i].size = size;
   objects[i].start = memset(aligned_alloc(256, (size + 255) & ~255), 0, size);
@@ -83,7 +85,8 @@ static int prepare(const Node* node, Work* work) {
       node->block[0] > 1024 || node->shared > (node->function->shared_limit ?: 48 << 10))
     return INVALID_VALUE;
   work->threads = (int64_t)node->grid[0] * node->block[0];
-  for (int i = 0; i < 4; i++) work->arguments[i] = *(int64_t*)node->parameters[i];
+  for (int i = 0; i < 4; i++)
+    work->arguments[i] = *(int64_t*)node->parameters[i];
   return 0;
 }
 
