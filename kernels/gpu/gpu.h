@@ -36,14 +36,16 @@ DEVICE void grid_dependency_sync() {
   allow_next_kernel();
 }
 
-// The grid's threads together ask the cache for a weight, ahead of its use.
+DEVICE int smaller(int a, int b) { return a < b ? a : b; }
+
+// The grid's threads together ask the cache for a weight, ahead of its use. Only the first blocks
+// take part, because a whole grid may have over 2**31 threads.
 DEVICE void prefetch_weight(const void* weight, int bytes, int threads) {
-  ROLLED for (int line = block_index() * threads + thread_index(); line < (bytes + 127) / 128;
-                  line += block_count() * threads)
+  int lines = (bytes + 127) / 128;
+  ROLLED for (int line = smaller(block_index(), lines) * threads + thread_index(); line < lines;
+                  line += smaller(block_count(), lines) * threads)
     prefetch(static_cast<const char*>(weight) + line * 128);
 }
-
-DEVICE int smaller(int a, int b) { return a < b ? a : b; }
 
 // N neighbouring elements, which move with the widest loads and stores.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

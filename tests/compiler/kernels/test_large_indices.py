@@ -7,6 +7,7 @@ import compiler
 from compiler import Category, Error
 from compiler.ir.dims import Symbol
 from tests.compiler.checks import assert_right, launches, noise
+from tests.compiler.differential.sparse import run_sparsely
 from tests.compiler.network import Network
 
 WIDE = "typedef i64 ix"
@@ -90,3 +91,10 @@ def test_a_sort_of_2_to_the_31_elements_is_refused_on_a_gpu():
     with pytest.raises(Error, match="limit is 2147483647") as raised:
         program.run({"x": noise(1, 4), "shape": np.array([2**30, 4])})
     assert raised.value.category is Category.LIMIT
+
+
+def test_a_grid_of_over_two_billion_threads_prefetches_its_weight():
+    net, shape = Network(), (2**29, 7)
+    model = net.model(net.input("x", shape) * net.weights(7))
+    result = run_sparsely(model, "sim:gfx942", "fp32", compiler.Options(), {"x": shape}, np.float32)
+    assert np.isfinite(result[-1]).all()
