@@ -1,8 +1,8 @@
 """Merges neighbouring kernels into one that has several outputs.
 
 Fusion gives each stored value its own kernel. An LSTM's step stores its cell state, and then its
-output, which is computed from that state. One kernel can store both. So it can a
-row's sum and its variance.
+output, which is computed from that state. One kernel can store both. The same goes for a row's sum
+and its variance.
 """
 
 from collections.abc import Mapping, Sequence
