@@ -1,7 +1,9 @@
 """A kernel family: three pure functions of a spec and an architecture."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from compiler.codegen.rendered import RenderedLaunch
@@ -37,6 +39,15 @@ class Family(Generic[Config]):
         """The candidates, the cheapest first."""
         candidates = self.candidates(spec, architecture)
         return sorted(candidates, key=lambda config: self.cost(spec, config, architecture))
+
+
+def varied(config: Config, **fields: object) -> Config:
+    """`dataclasses.replace`, remembered: the layers of a model try the same few hundred forms."""
+    result: Config = _replace(config, **fields)
+    return result
+
+
+_replace: Callable[..., Any] = cache(dataclasses.replace)
 
 
 def fixed_family(

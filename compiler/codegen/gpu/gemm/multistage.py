@@ -3,10 +3,10 @@
 Its main loop is `Multistage` in `kernels/gpu/gemm/main_loop.h`.
 """
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
+from compiler.codegen.family import varied
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.gpu.gemm.tiled import TiledConfig
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, Mma, MmaKind
@@ -28,12 +28,13 @@ class MultistageConfig(TiledConfig):
 
     def fits(self, problem: Problem, architecture: Architecture, mma: Mma) -> bool:
         """Also whether a thread's accumulators and its chunks' places leave it any registers."""
-        chunks = self.stage_bytes // (CHUNK_BYTES * self.threads(architecture))
-        places = chunks * (1 + problem.has_open_sizes + problem.padded_axes)
-        words = arithmetic_type(problem.dtype).itemsize // 4
-        held = words * self.accumulators_per_thread(architecture) + places
-        has_registers = self.mma is not MmaKind.SIMT or held <= _MOST_HELD_REGISTERS
-        return has_registers and super().fits(problem, architecture, mma)
+        if self.mma is MmaKind.SIMT:
+            chunks = self.stage_bytes // (CHUNK_BYTES * self.threads(architecture))
+            places = chunks * (1 + problem.has_open_sizes + problem.padded_axes)
+            words = arithmetic_type(problem.dtype).itemsize // 4
+            if words * self.accumulators_per_thread(architecture) + places > _MOST_HELD_REGISTERS:
+                return False
+        return super().fits(problem, architecture, mma)
 
     def spreading(self, dtype: DType, architecture: Architecture) -> tuple[tuple[int, int], ...]:
         """A grid that needs only one block or two on each multiprocessor has room for no more.
@@ -55,7 +56,7 @@ class MultistageConfig(TiledConfig):
         The rates come from the hardware table. They and the constants here are a least-squares fit
         to `benchmarks/tilings.py` on an H200.
         """
-        dtype, mma = problem.dtype, architecture.mma_of(self.mma, problem.dtype.name)
+        dtype, mma = problem.dtype, architecture.mma_of(self.mma, problem.dtype_name)
         area, threads = self.tile_m * self.tile_n, self.threads(architecture)
         average, k_tiles = self.average_blocks(problem, architecture), self.k_tiles(problem)
         blocks = math.ceil(average)
@@ -146,21 +147,23 @@ def candidates(problem: Problem, architecture: Architecture) -> list[MultistageC
     """The configurations that fit the card and use its quickest instructions for the type."""
     if not architecture.has_async_copy:
         return []
-    instructions = {each.kind: each for each in architecture.mma_for(problem.dtype.name)}
+    instructions = {each.kind: each for each in architecture.mma_for(problem.dtype_name)}
     configs = []
     for whole in _CONFIGS:
         if mma := instructions.get(whole.mma):
-            forms = (whole, *whole.split_along_k(problem, architecture))
-            staged = (_with_useful_stages(each, problem, architecture) for each in forms)
-            configs += [each for each in staged if each.fits(problem, architecture, mma)]
+            for k_splits in whole.useful_k_splits(problem, architecture):
+                stages = _useful_stages(whole, k_splits, problem, architecture)
+                config = varied(whole, k_splits=k_splits, stages=stages)
+                if config.fits(problem, architecture, mma):
+                    configs.append(config)
     return list(dict.fromkeys(configs))
 
 
-def _with_useful_stages(
-    config: MultistageConfig, problem: Problem, architecture: Architecture
-) -> MultistageConfig:
-    """With no more stages than shared memory can hold and than K, if it is known, can fill."""
-    stages = min(config.stages, architecture.shared_bytes // config.stage_bytes)
+def _useful_stages(
+    whole: MultistageConfig, k_splits: int, problem: Problem, architecture: Architecture
+) -> int:
+    """No more than shared memory can hold and than a block's share of K, if known, can fill."""
+    stages = min(whole.stages, architecture.shared_bytes // whole.stage_bytes)
     if problem.is_k_known:
-        stages = min(stages, config.k_tiles(problem) + 1 + config.mma_in_flight)
-    return dataclasses.replace(config, stages=max(stages, 2 + config.mma_in_flight))
+        stages = min(stages, -(-whole.k_tiles(problem) // k_splits) + 1 + whole.mma_in_flight)
+    return max(stages, 2 + whole.mma_in_flight)

@@ -11,6 +11,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Bindings, Dim
 from compiler.ir.gemm import Gemm
 from compiler.ir.types import DType
+from compiler.locks import cached_property
 from compiler.schedule.fusion import CHEAP_OPS
 from compiler.schedule.spec import KernelSpec, Subgraph
 
@@ -96,6 +97,11 @@ class Problem:
     tma: TmaShape | None
     """None unless TMA can load the operands."""
 
+    @cached_property
+    def dtype_name(self) -> str:
+        """NumPy builds a type's name anew each time, and every candidate's cost needs it."""
+        return self.dtype.name
+
     @property
     def outgrows_l2(self) -> bool:
         """Whether B is too large to stay in the cache while row after row of tiles reads it."""
@@ -125,7 +131,7 @@ class Problem:
 
 def overlapped(*times: float) -> float:
     """The time of activities that overlap, though never perfectly: a little over the longest."""
-    return float(sum(time**4 for time in times) ** 0.25)
+    return float(sum([time**4 for time in times]) ** 0.25)
 
 
 def _guess(dim: Dim) -> int:

@@ -3,10 +3,10 @@
 Its main loop is `RegisterPrefetch` in `kernels/gpu/gemm/main_loop.h`.
 """
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
+from compiler.codegen.family import varied
 from compiler.codegen.gpu.gemm.problem import Problem, overlapped
 from compiler.codegen.gpu.gemm.tiled import TiledConfig
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, MmaKind
@@ -63,7 +63,7 @@ class RegisterPrefetchConfig(TiledConfig):
 
     def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
         """A block stores a tile and then multiplies it. Only other blocks fill the gaps."""
-        mma, area = architecture.mma_of(self.mma, problem.dtype.name), self.tile_m * self.tile_n
+        mma, area = architecture.mma_of(self.mma, problem.dtype_name), self.tile_m * self.tile_n
         multiplying = area * self.tile_k_bytes / problem.dtype.itemsize / mma.products_per_cycle
         reading = self._read_bytes(architecture) / mma.shared_bytes_per_cycle
         storing = self.stage_bytes / mma.shared_bytes_per_cycle
@@ -107,7 +107,7 @@ def candidates(problem: Problem, architecture: Architecture) -> list[RegisterPre
 
 def fitting(problem: Problem, architecture: Architecture) -> list[RegisterPrefetchConfig]:
     """Those that fit the card's LDS and registers, and use its quickest instructions."""
-    instructions = {each.kind: each for each in architecture.mma_for(problem.dtype.name)}
+    instructions = {each.kind: each for each in architecture.mma_for(problem.dtype_name)}
     configs = []
     for config in _CONFIGS:
         if (mma := instructions.get(config.mma)) is None:
@@ -118,7 +118,8 @@ def fitting(problem: Problem, architecture: Architecture) -> list[RegisterPrefet
             and config.registers(problem, architecture) <= _MOST_REGISTERS
             and config.occupancy(problem, architecture) > 0
         ):
-            configs += [config, *config.split_along_k(problem, architecture)]
+            counts = config.useful_k_splits(problem, architecture)
+            configs += [varied(config, k_splits=count) for count in counts]
     return configs
 
 
@@ -128,5 +129,5 @@ def _with_epilogue_slices(config: RegisterPrefetchConfig, dtype: DType) -> Regis
         config.shared_bytes(dtype) > config.stages * config.stage_bytes
         and config.tile_m // config.warps_m // config.epilogue_slices > _ATOM_ROWS
     ):
-        config = dataclasses.replace(config, epilogue_slices=2 * config.epilogue_slices)
+        config = varied(config, epilogue_slices=2 * config.epilogue_slices)
     return config

@@ -1,9 +1,7 @@
 """What the kernels of `kernels/gpu/gemm/gemm.h` have in common, whichever their main loop."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Self
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.expressions.function import Function
@@ -14,6 +12,7 @@ from compiler.codegen.rendered import RenderedLaunch, Scratch
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, Mma, MmaKind
 from compiler.ir import dims
 from compiler.ir.types import DType, arithmetic_type
+from compiler.locks import cached_property
 
 STAGING_PAD = 8
 """The elements by which the epilogue pads a row of accumulators in shared memory."""
@@ -60,17 +59,21 @@ class TiledConfig(ABC):
         return None
 
     def threads(self, architecture: Architecture) -> int:
-        warps = self.warps_m * self.warps_n * self.warps_k
-        return warps * architecture.warp_size * (4 if self.mma is MmaKind.WARPGROUP else 1)
+        return self._warps * architecture.warp_size
+
+    @cached_property
+    def _warps(self) -> int:
+        groups = self.warps_m * self.warps_n * self.warps_k
+        return groups * (4 if self.mma is MmaKind.WARPGROUP else 1)
 
     def accumulators_per_thread(self, architecture: Architecture) -> int:
         return self.tile_m * self.tile_n * self.warps_k // self.threads(architecture)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return (self.tile_m + self.tile_n) * self.tile_k_bytes
 
-    @property
+    @cached_property
     def fragment_bytes(self) -> int:
         """What the block's warps read from shared memory in one step."""
         return (self.tile_m * self.warps_n + self.tile_n * self.warps_m) * self.tile_k_bytes
@@ -100,19 +103,19 @@ class TiledConfig(ABC):
             and self.tile_n // problem.epilogue.lanes <= self.threads(architecture)
         )
 
-    def split_along_k(self, problem: Problem, architecture: Architecture) -> list[Self]:
-        """Forms of it with more blocks, if it has too few to load the multiprocessors evenly.
+    def useful_k_splits(self, problem: Problem, architecture: Architecture) -> list[int]:
+        """1, and larger counts if there are too few blocks to load the multiprocessors evenly.
 
-        They need known sizes, since the partial sums take memory for each split.
+        Those need known sizes, since the partial sums take memory for each split.
         """
         tiles, k_tiles = self.tiles(problem), self.k_tiles(problem)
-        if problem.has_open_sizes or tiles >= _EVEN_WAVES * architecture.multiprocessors:
-            return []
-        filling = (waves * architecture.multiprocessors // tiles for waves in (1, 2))
-        wanted = {2, 3, *filter(None, filling)}
-        steps = {max(-(-k_tiles // splits), _FEWEST_K_TILES_OF_A_SPLIT) for splits in wanted}
-        counts = sorted({-(-k_tiles // each) for each in steps})
-        return [dataclasses.replace(self, k_splits=count) for count in counts if count > 1]
+        multiprocessors = architecture.multiprocessors
+        counts = {1}
+        if not problem.has_open_sizes and tiles < _EVEN_WAVES * multiprocessors:
+            for wanted in (2, 3, multiprocessors // tiles, 2 * multiprocessors // tiles):
+                steps = max(-(-k_tiles // max(wanted, 1)), _FEWEST_K_TILES_OF_A_SPLIT)
+                counts.add(-(-k_tiles // steps))
+        return sorted(counts)
 
     def __str__(self) -> str:
         shape = self.tile_m, self.tile_n, self.warps_m, self.warps_n, self.warps_k

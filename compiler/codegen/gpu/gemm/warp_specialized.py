@@ -3,16 +3,19 @@
 import dataclasses
 import itertools
 from dataclasses import dataclass
+from functools import lru_cache
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.expressions.function import Function
 from compiler.codegen.expressions.scalars import stored_as
-from compiler.codegen.gpu.gemm.problem import Problem, overlapped
+from compiler.codegen.family import varied
+from compiler.codegen.gpu.gemm.problem import Epilogue, Problem, overlapped
 from compiler.codegen.gpu.gemm.tma_operands import TILE_K, Images, Matrix, tma_operands
 from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
+from compiler.locks import cached_property
 
 _WARPGROUP = 128
 _ROW_BYTES = 2 * TILE_K
@@ -34,11 +37,11 @@ class KStep:
     taps: int = 1
     dilation: int = 1
 
-    @property
+    @cached_property
     def halo(self) -> int:
         return (self.taps - 1) * self.dilation
 
-    @property
+    @cached_property
     def b_tiles(self) -> int:
         return -(-self.taps * self.channels // TILE_K)
 
@@ -61,30 +64,30 @@ class WarpSpecializedConfig:
     unroll_passes: bool = True
     step: KStep = KStep()
 
-    @property
+    @cached_property
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n
 
-    @property
+    @cached_property
     def consumer_m(self) -> int:
         """The rows of a tile that one warpgroup computes."""
         return self.tile_m if self.ping_pong else self.tile_m // self.consumers
 
-    @property
+    @cached_property
     def accumulators_per_thread(self) -> int:
         return self.consumer_m * self.tile_n // _WARPGROUP
 
-    @property
+    @cached_property
     def consumer_registers(self) -> int:
         """What each of a consumer's threads may use."""
         return {1: 255, 2: 232 if self.step.halo else 240, 3: 160}[self.consumers]
 
-    @property
+    @cached_property
     def runs_per_pass(self) -> int:
         """The runs of eight columns that a thread has in one pass of the epilogue."""
         return self.consumer_m * self.pass_n // (8 * _WARPGROUP)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         a_bytes = (self.tile_m + self.step.halo) * 2 * self.step.channels
         return -(-a_bytes // 1024) * 1024 + self.step.b_tiles * self.tile_n * _ROW_BYTES
@@ -223,37 +226,39 @@ def candidates(problem: Problem, architecture: Architecture) -> list[WarpSpecial
     for step, config in itertools.product(steps, _CONFIGS):
         if config.cluster > 1 and (step != KStep() or architecture.multiprocessors == 1):
             continue
-        config = dataclasses.replace(config, step=step)
+        config = varied(config, step=step)
         stages = (architecture.shared_bytes - _BARRIER_BYTES) // config.stage_bytes
-        fits = stages >= _FEWEST_STAGES and step.halo <= config.tile_m
-        if fits and (fitted := _with_epilogue_passes(config, problem)):
-            configs.append(dataclasses.replace(fitted, stages=min(stages, _MOST_STAGES)))
+        if stages >= _FEWEST_STAGES and step.halo <= config.tile_m:
+            config = varied(config, stages=min(stages, _MOST_STAGES))
+            if fitted := _with_epilogue_passes(config, problem.epilogue, problem.has_open_sizes):
+                configs.append(fitted)
     return configs
 
 
+@lru_cache(maxsize=1024)
 def _with_epilogue_passes(
-    config: WarpSpecializedConfig, problem: Problem
+    config: WarpSpecializedConfig, epilogue: Epilogue, has_open_sizes: bool
 ) -> WarpSpecializedConfig | None:
     """With the widest pass that fits, since a pass's loads are all in flight together."""
-    instructions = config.accumulators_per_thread * (problem.epilogue.instructions + 4)
+    instructions = config.accumulators_per_thread * (epilogue.instructions + 4)
     unroll = instructions <= _MOST_UNROLLED_INSTRUCTIONS
     for pass_n in range(config.tile_n, 0, -_BOX_COLUMNS):
         if config.tile_n % pass_n == 0:
             fitted = dataclasses.replace(config, pass_n=pass_n, unroll_passes=unroll)
             is_short = fitted.runs_per_pass <= (10 if unroll else 4)
-            if is_short and _registers(fitted, problem) <= config.consumer_registers:
+            registers = _registers(fitted, epilogue, has_open_sizes)
+            if is_short and registers <= config.consumer_registers:
                 return fitted
     return None
 
 
-def _registers(config: WarpSpecializedConfig, problem: Problem) -> int:
+def _registers(config: WarpSpecializedConfig, epilogue: Epilogue, has_open_sizes: bool) -> int:
     """An estimate of what a consumer's thread needs in the epilogue. Tests hold it to no spills."""
-    epilogue = problem.epilogue
     # With open sizes an index takes two registers, and the sizes themselves take some.
-    index = 2 if problem.has_open_sizes else 1
+    index = 2 if has_open_sizes else 1
     copies = 0 if config.unroll_passes else 8
     for_residual = 2 * epilogue.matrix_bytes
-    if epilogue.matrix_bytes and problem.has_open_sizes:
+    if epilogue.matrix_bytes and has_open_sizes:
         for_residual += 7
     for_runs = config.runs_per_pass * (for_residual + index * epilogue.outputs + copies)
     for_columns = config.pass_n // _BOX_COLUMNS * 3 * epilogue.vector_bytes
