@@ -10,6 +10,7 @@ from compiler.ir.graph import Graph, Node, Origin, Primitive, Value
 from compiler.ir.types import DType
 
 _REMEMBERED_BYTES = 4096
+_SOURCES = (p.Constant, p.Sizes)
 
 
 class Emitter:
@@ -26,6 +27,8 @@ class Emitter:
         self._nodes: list[Node] = []
         self._known: dict[tuple[object, ...], Node] = {}
         """Nodes by primitive and inputs, and by storage type where a result is narrowed."""
+        self._unindexed: list[Node] = []
+        """Copied nodes that are not in `_known` yet. Most passes change nothing, and never look."""
         self._folded: dict[tuple[Primitive, tuple[Value, ...]], tuple[Value, ...]] = {}
 
     def region(self) -> Self:
@@ -46,6 +49,7 @@ class Emitter:
         return value
 
     def emit_all(self, op: Primitive, *inputs: Value) -> tuple[Value, ...]:
+        self._index()
         scope: Emitter | None = self
         while scope is not None:
             if node := scope._known.get((op, inputs)):
@@ -77,15 +81,39 @@ class Emitter:
         types = [value.type.stored_as(storage)]
         return self.adopt(Node.of(node.op, node.inputs, types, node.origin))[0]
 
+    def copy(self, node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Append a node of another graph. `inputs` replace its own, and have the same types."""
+        if inputs != node.inputs:
+            if all(value.node and _is_source(value.node) for value in inputs):
+                return self.emit_all(node.op, *inputs)
+            return self.adopt(Node.of(node.op, inputs, [x.type for x in node.outputs], node.origin))
+        if self._known:
+            return self.adopt(node)
+        self._unindexed.append(node)
+        return self._append(node)
+
     def adopt(self, node: Node) -> tuple[Value, ...]:
         """Append a typed node that is not to be folded, unless an equal one is already here."""
-        # `finish` puts constants in the node list, and only the live ones. A large constant is not
-        # remembered here either, so a weight that has been folded away is freed at once.
-        if not _is_large_constant(node.op):
-            narrowed = (x.storage for x in node.outputs if x.type.narrowed is not None)
-            twin = self._known.setdefault((node.op, node.inputs, *narrowed), node)
-            if twin is not node:
-                return twin.outputs
+        self._index()
+        twin = self._remember(node)
+        return self._append(node) if twin is node else twin.outputs
+
+    def _index(self) -> None:
+        if self._unindexed:
+            for node in self._unindexed:
+                self._remember(node)
+            self._unindexed.clear()
+
+    def _remember(self, node: Node) -> Node:
+        """The first node that is equal to it. A large constant is not remembered, so a weight that
+        has been folded away is freed at once."""
+        if _is_large_constant(node.op):
+            return node
+        narrowed = [x.storage for x in node.outputs if x.type.narrowed is not None]
+        return self._known.setdefault((node.op, node.inputs, *narrowed), node)
+
+    def _append(self, node: Node) -> tuple[Value, ...]:
+        # `finish` puts constants in the node list, and only the live ones.
         if not _is_source(node):
             self._nodes.append(node)
         return node.outputs
@@ -95,19 +123,20 @@ class Emitter:
         needed = set(results)
         symbols = set(symbols_of(*(dim for value in results for dim in value.shape)))
         symbols.update(_symbols_of_sizes(results))
+        defines_symbols = any(node.op.defines for node in self._nodes)
         live = []
         for node in reversed(self._nodes):
-            defines_needed = not symbols.isdisjoint(node.op.defines)
-            if defines_needed or not needed.isdisjoint(node.outputs) or _has_effect(node):
+            is_used = not needed.isdisjoint(node.outputs) or not symbols.isdisjoint(node.op.defines)
+            if is_used or _has_effect(node):
                 live.append(node)
                 needed.update(node.inputs)
-                symbols.update(node.symbols())
-                symbols.update(_symbols_of_sizes(node.inputs))
+                if defines_symbols:
+                    symbols.update(node.symbols(), _symbols_of_sizes(node.inputs))
         return Graph(tuple(params), _with_sources(live[::-1], results), tuple(results))
 
 
 def _is_source(node: Node) -> bool:
-    return isinstance(node.op, p.Constant | p.Sizes)
+    return isinstance(node.op, _SOURCES)
 
 
 def _is_large_constant(op: Primitive | None) -> bool:

@@ -145,7 +145,7 @@ class Node:
         cls, op: Primitive, inputs: Sequence[Value], types: Types, origin: Origin | None
     ) -> Node:
         node = cls(op, tuple(inputs), (), origin)
-        node.outputs = tuple(Value(each, node) for each in types)
+        node.outputs = tuple([Value(each, node) for each in types])
         return node
 
     def symbols(self) -> frozenset[Symbol]:

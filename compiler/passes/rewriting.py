@@ -14,6 +14,7 @@ from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.missed import MissedFastPaths
 from compiler.ir.precision import Precision
 from compiler.ir.primitives import Op
+from compiler.locks import cached_property
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,20 @@ class Rewriter(Builder):
 
     def __init__(self, old: Graph) -> None:
         super().__init__()
-        self.old_users = old.users()
-        self._uses: Counter[Value] = Counter()
+        self._old = old
+        self._gained_uses: Counter[Value] = Counter()
+
+    @cached_property
+    def old_users(self) -> dict[Value, list[Node | None]]:
+        return self._old.users()
 
     def used_once(self, value: Value) -> bool:
         """Whether a rule that looks through `value` makes it dead, rather than computed twice."""
-        return self._uses[value] <= 1
+        return len(self.old_users.get(value, ())) + self._gained_uses.get(value, 0) <= 1
 
     def transfer_uses(self, old: Value, new: Value, inputs: Sequence[Value]) -> None:
         """Records that `new` replaces `old`, which was computed from `inputs`."""
-        self._uses[new] += len(self.old_users.get(old, ())) - inputs.count(new)
+        self._gained_uses[new] += len(self.old_users.get(old, ())) - inputs.count(new)
 
     def emit_all(self, op: Primitive, *inputs: Value) -> tuple[Value, ...]:
         """A contraction that replaces one on inputs of the same type inherits its precision."""
@@ -86,7 +91,7 @@ def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Gr
     new: dict[Value, Value] = {}
     for node in graph.nodes:
         b.node, b.origin, op = node, node.origin, node.op
-        inputs = tuple(map(new.get, node.inputs, node.inputs))
+        inputs = tuple(map(new.get, node.inputs, node.inputs)) if new else node.inputs
         if op.regions:
             rewritten = tuple(rewrite(each, *rules, regions=regions) for each in op.regions)
             op = op if rewritten == op.regions else op.with_regions(rewritten)
@@ -94,20 +99,21 @@ def rewrite(graph: Graph, *rules: Rule, regions: RegionRule | None = None) -> Gr
             outputs = regions(b, op, inputs) if regions and op.regions else None
             outputs = outputs or _by_rule(b, op, inputs, rules)
             if outputs is None:
-                is_kept = op is node.op and inputs == node.inputs
-                outputs = b.adopt(node) if is_kept else b.emit_all(op, *inputs)
+                outputs = b.copy(node, inputs) if op is node.op else b.emit_all(op, *inputs)
         except Error as error:
             if node.origin and not error.operator:
                 error.operator, error.node = node.origin.operator, node.origin.name
             raise
+        if outputs is node.outputs:
+            continue
         for old, value in zip(node.outputs, outputs, strict=True):
-            if value is not old:
-                if value.type != old.type:
-                    value = b.stored_as(value, old.storage)
+            if value.type is not old.type:
+                value = b.stored_as(value, old.storage)
                 is_alike = (value.dtype, value.shape) == (old.dtype, old.shape)
                 assert is_alike, f"{old.type} from {node.origin} became {value.type}"
+            if value is not old:
                 new[old] = value
-            b.transfer_uses(old, value, inputs)
+                b.transfer_uses(old, value, inputs)
     return b.finish(graph.params, [new.get(v, v) for v in graph.results]) if new else graph
 
 
