@@ -16,14 +16,13 @@ from compiler.ir.types import Array
 
 
 @dataclass(eq=False)
-class Step:
-    """A node. With neither `importer` nor `callee`, its schema's function body defines it."""
+class Operation:
+    """What a node does. Nodes that differ only in their names may share one.
+
+    With neither `importer` nor `callee`, its schema's function body defines it.
+    """
 
     operator: str
-    origin: Origin | None
-    """None inside the function body of a standard operator. Errors there name the calling node."""
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
     opsets: Mapping[str, int] = field(default_factory=dict)
     opset: int = 0
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
@@ -35,9 +34,22 @@ class Step:
     decoded: dict[str, Array] = field(default_factory=dict)
     """Tensor attributes, so that importing the node again does not copy them again."""
 
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A node."""
+
+    operation: Operation
+    origin: Origin | None
+    """None inside the function body of a standard operator. Errors there name the calling node."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
     def uses(self) -> list[str]:
-        captured = [name for block in self.subgraphs.values() for name in block.free]
-        return [name for name in self.inputs if name] + captured
+        names = list(filter(None, self.inputs))
+        for block in self.operation.subgraphs.values():
+            names += block.free
+        return names
 
 
 class Block:
@@ -55,7 +67,8 @@ class Block:
         self.last_use.update(dict.fromkeys(outputs, len(steps)))
         self.free = [name for name in self.last_use if name not in producers]
         """The names that it takes from the graphs around it."""
-        inner = [b for s in steps for b in (*s.subgraphs.values(), s.callee) if b is not None]
+        operations = (step.operation for step in steps)
+        inner = [b for x in operations for b in (*x.subgraphs.values(), x.callee) if b is not None]
         self.size: int = len(steps) + sum(block.size for block in inner)
         self.depth: int = 1 + max((block.depth for block in inner), default=0)
 
@@ -67,7 +80,7 @@ class Block:
                 user = step.origin
                 if name in step.inputs:
                     break
-                block = next(each for each in step.subgraphs.values() if name in each.free)
+                block = next(x for x in step.operation.subgraphs.values() if name in x.free)
             kind = "input" if step else "output"
             raise attributed(invalid(f"{kind} {name!r} is never defined"), user)
 

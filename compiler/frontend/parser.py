@@ -1,5 +1,6 @@
 """From protobuf to blocks: everything that can be checked without knowing types and shapes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from onnx import OperatorSetIdProto as OpsetProto
 
 from compiler.errors import Category, Error
 from compiler.frontend import limits
-from compiler.frontend.blocks import Block, Step
+from compiler.frontend.blocks import Block, Operation, Step
 from compiler.frontend.external import ExternalData
 from compiler.frontend.node import attributed, invalid
 from compiler.frontend.registry import find_importer, has_body
@@ -20,6 +21,7 @@ from compiler.frontend.tensors import decode, decode_sparse
 from compiler.ir.graph import Origin, expect
 from compiler.ir.types import Array
 
+_MOST_COMPARED_ELEMENTS = 64
 _KINDS_BY_FIELD = {
     "f": AttributeProto.FLOAT,
     "i": AttributeProto.INT,
@@ -59,6 +61,7 @@ class Parser:
         self._main = model.graph
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._bodies: dict[object, Block] = {}
+        self._operations: dict[object, Operation] = {}
         self._read = 0
 
     def main(self) -> Block:
@@ -68,18 +71,19 @@ class Parser:
 
     def standard_body(self, step: Step, types: Sequence[TypeProto]) -> Block:
         """ONNX's definition of an operator that has no importer, for inputs of these types."""
-        assert step.schema is not None
-        node = NodeProto(op_type=step.operator, input=step.inputs, output=step.outputs)
-        for name, attribute in step.attributes.items():
+        operation = step.operation
+        assert operation.schema is not None
+        node = NodeProto(op_type=operation.operator, input=step.inputs, output=step.outputs)
+        for name, attribute in operation.attributes.items():
             node.attribute.append(attribute)
             node.attribute[-1].name = name
         body = FunctionProto.FromString(
-            _serialized_body(step.schema.proto, step.opset, node, types)
+            _serialized_body(operation.schema.proto, operation.opset, node, types)
         )
         if not body.node:
             message = "the operator is not supported with these inputs and attributes"
             raise Error(Category.UNSUPPORTED_ATTRIBUTE, message)
-        return self._function(body, step, _Setting(step.opsets, {}, standard=True))
+        return self._function(body, step, _Setting(operation.opsets, {}, standard=True))
 
     def _graph(self, graph: GraphProto, setting: _Setting) -> Block:
         constants: dict[str, Array] = {}
@@ -97,9 +101,10 @@ class Parser:
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
             counts = f"{len(function.input)} inputs and {len(function.output)} outputs"
             raise invalid(f"function {function.name!r} has only {counts}")
-        arguments = {**{each.name: each for each in function.attribute_proto}, **call.attributes}
+        defaults = {each.name: each for each in function.attribute_proto}
+        arguments = {**defaults, **call.operation.attributes}
         opsets = {**caller.opsets, **_opsets(function.opset_import)}
-        if caller.standard and call.subgraphs:
+        if caller.standard and call.operation.subgraphs:
             # The body holds the model's own nodes, as that of SequenceMap does.
             opsets |= caller.opsets
         setting = replace(caller, opsets=opsets, arguments=arguments, calls=(*caller.calls, name))
@@ -130,42 +135,63 @@ class Parser:
         operator, outputs = text_of(node.op_type), tuple(node.output)
         name = text_of(node.name or next(filter(None, outputs), ""))
         origin = None if setting.standard else Origin(operator, name, _domain(node.domain))
-        step = Step(operator, origin, tuple(node.input), outputs)
+        inputs = tuple(node.input)
+        # A function's nodes are left out, since their attributes and opsets depend on the call.
+        key = None if setting.calls else _without_names(node, inputs, outputs)
+        if operation := self._operations.get(key):
+            self.operators[operator] += 1
+            return Step(operation, origin, inputs, outputs)
+        step = Step(Operation(operator), origin, inputs, outputs)
         try:
             self._resolve(step, node, setting)
         except Error as error:
             if setting.standard or error.category is Category.LIMIT:
                 raise
             self._blockers.append(attributed(error, origin))
-            step.refused = True
+            step.operation.refused = True
+        if key and not step.operation.refused and not step.operation.callee:
+            self._operations[key] = step.operation
         return step
 
     def _resolve(self, step: Step, node: NodeProto, setting: _Setting) -> None:
-        domain = _domain(node.domain)
-        step.attributes = given = _attributes(node, setting.arguments)
+        domain, operation = _domain(node.domain), step.operation
+        operation.attributes = given = _attributes(node, setting.arguments)
         function = self._functions.get((domain, node.op_type, node.overload))
         if function is not None and not setting.standard:
             arguments = tuple((name, each.SerializeToString()) for name, each in given.items())
             key = (id(function), arguments, len(step.inputs), tuple(map(bool, step.outputs)))
             if key not in self._bodies:
                 self._bodies[key] = self._function(function, step, setting)
-            step.callee = self._bodies[key]
+            operation.callee = self._bodies[key]
             return
-        self.operators[step.operator] += not setting.standard
+        self.operators[operation.operator] += not setting.standard
         for name, attribute in given.items():
             if attribute.type == AttributeProto.GRAPH:
-                step.subgraphs[name] = self._graph(attribute.g, setting)
+                operation.subgraphs[name] = self._graph(attribute.g, setting)
         # ONNX Runtime takes its own operators from models that do not import their domain.
-        step.opsets, step.opset = setting.opsets, setting.opsets.get(domain, 1)
-        step.importer = find_importer(domain, step.operator, step.opset)
-        step.schema = find_schema(domain, step.operator, step.opset)
-        if step.importer is None and not (step.schema and has_body(step.schema.proto)):
-            place = f"domain {domain or 'ai.onnx'!r}, opset {step.opset}"
+        operation.opsets, operation.opset = setting.opsets, setting.opsets.get(domain, 1)
+        operation.importer = find_importer(domain, operation.operator, operation.opset)
+        operation.schema = schema = find_schema(domain, operation.operator, operation.opset)
+        if operation.importer is None and not (schema and has_body(schema.proto)):
+            place = f"domain {domain or 'ai.onnx'!r}, opset {operation.opset}"
             raise Error(Category.UNSUPPORTED_OPERATOR, f"the operator is not supported ({place})")
-        if step.schema:
+        if schema:
             if not setting.standard:
-                step.schema.check_node(node, given)
-            step.attributes = {**step.schema.defaults, **given}
+                schema.check_node(node, given)
+            operation.attributes = {**schema.defaults, **given}
+
+
+def _without_names(
+    node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]
+) -> tuple[object, ...] | None:
+    """A key that is equal for nodes that differ only in names. None if it would be large."""
+    key: list[object] = [node.domain, node.op_type, node.overload, len(inputs)]
+    key += map(bool, (*inputs, *outputs))
+    for attribute in node.attribute:
+        if attribute.HasField("g") or math.prod(attribute.t.dims) > _MOST_COMPARED_ELEMENTS:
+            return None
+        key.append(attribute.SerializeToString())
+    return tuple(key)
 
 
 def text_of(name: str | bytes) -> str:

@@ -32,6 +32,9 @@ class Path:
     """Its first map has the names that were defined on this path alone."""
     facts: dict[Dim, bool] = field(default_factory=dict)
     """The conditions of the forks that lead here."""
+    imported: dict[object, tuple[Item, ...]] = field(default_factory=dict)
+    """The results of nodes, by operation and inputs. Exporters repeat their shape arithmetic in
+    every layer."""
 
     def nested(self, builder: Builder | None = None) -> Path:
         """For a subgraph, in line or in a region of its own."""

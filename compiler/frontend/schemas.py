@@ -33,6 +33,8 @@ class Schema:
 
     def __init__(self, proto: OpSchema) -> None:
         self.proto = proto
+        determinism = proto.node_determinism  # type: ignore[attr-defined]
+        self.is_deterministic: bool = determinism == OpSchema.NodeDeterminism.Deterministic
         declared = proto.attributes
         self.defaults = {n: a.default_value for n, a in declared.items() if a.default_value.type}
         self._kinds = {name: int(each.type) for name, each in declared.items()}  # type: ignore[call-overload]

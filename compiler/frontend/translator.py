@@ -9,7 +9,7 @@ from onnx import TypeProto
 
 from compiler.errors import Category, Error
 from compiler.frontend import limits, paths
-from compiler.frontend.blocks import Block, Step
+from compiler.frontend.blocks import Block, Operation, Step
 from compiler.frontend.containers import Item, Maybe
 from compiler.frontend.node import Inline, Node, attributed, invalid
 from compiler.frontend.parser import Parser
@@ -117,44 +117,66 @@ class Translator:
         return paths.without_branch(fork, *errors.popitem()) if errors else fork
 
     def _import(self, path: Path, step: Step) -> Tree:
-        if step.refused:
+        operation = step.operation
+        if operation.refused:
             raise AlreadyRefused
         items = path.lookup(step.inputs)
-        if step.schema and step.origin:
-            step.schema.check_types(items)
-        if step.importer is None:
-            body = step.callee or self._parser.standard_body(step, list(map(_type_proto, items)))
+        key = (operation, *items) if _is_repeatable(operation, items) else None
+        if known := path.imported.get(key):
+            path.scope.update(zip(filter(None, step.outputs), known, strict=True))
+            return path
+        if operation.schema and step.origin:
+            operation.schema.check_types(items)
+        if operation.importer is None:
+            body = operation.callee or self._parser.standard_body(step, [*map(_type_proto, items)])
             names = list(filter(None, step.outputs))
             tree = self.run_on(repr(names), body, Path(path.builder, ChainMap(), path.facts), items)
             return paths.returned(tree, path, body.outputs, names)
         node = Node(
-            step.operator,
+            operation.operator,
             step.origin.name if step.origin else "",
-            step.opset,
+            operation.opset,
             items,
             step.outputs,
-            step.attributes,
+            operation.attributes,
             self._parser.external,
-            step.decoded,
+            operation.decoded,
             _Context(self, path, step),
         )
-        results = step.importer(path.builder, node)
+        results = operation.importer(path.builder, node)
         if isinstance(results, Inline):
-            branch = step.subgraphs[results.attribute]
+            branch = operation.subgraphs[results.attribute]
             tree = self.run(branch, path.nested(), _arguments(branch, ()))
             if len(branch.outputs) != len(step.outputs):
                 raise invalid(f"{results.attribute} and the node differ in their number of outputs")
             return paths.returned(tree, path, branch.outputs, step.outputs)
-        outputs = list(results) if isinstance(results, Sequence) else [results]
-        for index, name in enumerate(step.outputs):
-            if name:
-                if index >= len(outputs) or (item := outputs[index]) is None:
-                    raise invalid(f"the node has no output {index} to call {name!r}")
-                if isinstance(item, Value):
-                    limits.check_shape(item.shape, "a result")
-                    item = with_short_sizes(path.builder, item)
-                path.scope[name] = item
+        named = _named_outputs(path.builder, step, results)
+        path.scope.update(named)
+        if key:
+            path.imported[key] = tuple(named.values())
         return path
+
+
+def _is_repeatable(operation: Operation, items: Sequence[Item | None]) -> bool:
+    """Whether a second node with the same operation and inputs has the same results."""
+    is_deterministic = operation.schema is not None and operation.schema.is_deterministic
+    return is_deterministic and all(x is None or isinstance(x, Value) for x in items)
+
+
+def _named_outputs(
+    b: Builder, step: Step, results: Item | Sequence[Item | None]
+) -> dict[str, Item]:
+    outputs = list(results) if isinstance(results, Sequence) else [results]
+    named = {}
+    for index, name in enumerate(step.outputs):
+        if name:
+            if index >= len(outputs) or (item := outputs[index]) is None:
+                raise invalid(f"the node has no output {index} to call {name!r}")
+            if isinstance(item, Value):
+                limits.check_shape(item.shape, "a result")
+                item = with_short_sizes(b, item)
+            named[name] = item
+    return named
 
 
 @dataclass(frozen=True)
@@ -181,7 +203,7 @@ class _Context:
     def call(
         self, attribute: str, b: Builder, arguments: Sequence[Item], iteration: Dim
     ) -> list[Item]:
-        block = self.step.subgraphs[attribute]
+        block = self.step.operation.subgraphs[attribute]
         arguments = _arguments(block, arguments)
         tree = self.translator.run_on(iteration, block, self.path.nested(b), arguments)
         tree = paths.joined(tree, set(block.outputs).__contains__)
@@ -190,7 +212,7 @@ class _Context:
             # there is a loop for each way.
             if all(s.serial < self.start.serial for s in dims.symbols_of(tree.condition)):
                 raise _Undecided(tree.condition)
-            declared = self.step.attributes[attribute].g.output
+            declared = self.step.operation.attributes[attribute].g.output
             shapes = {x.name: x.type.tensor_type for x in declared}
             ranks = {name: len(t.shape.dim) for name, t in shapes.items() if t.HasField("shape")}
             tree = paths.with_ranks(tree, ranks)

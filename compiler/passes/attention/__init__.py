@@ -6,7 +6,8 @@ finds the cheapest way to read Q, K and V.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, MmaKind
 from compiler.ir import primitives as p
@@ -15,7 +16,7 @@ from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F16, F32
 from compiler.passes.alignment import pad_axis
-from compiler.passes.attention.masks import analyse_masks
+from compiler.passes.attention.masks import Masking, analyse_masks
 from compiler.passes.attention.matching import Match, Step, match_attention, mismatch
 from compiler.passes.attention.operands import HeadGroups, as_fp16, without_scale
 from compiler.passes.rewriting import PassContext, Rewriter, rewrite
@@ -44,6 +45,8 @@ def recognise_attention(graph: Graph, context: PassContext) -> Graph:
     architecture = context.architecture
     if architecture is None or not architecture.is_gpu:
         return graph
+    # A model's layers usually share their masks.
+    analyse = cache(analyse_masks)
 
     def rule(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         match = match_attention(b, op, inputs)
@@ -53,7 +56,7 @@ def recognise_attention(graph: Graph, context: PassContext) -> Graph:
         if obstacle or match is None:
             return None
         (old,) = b.node.outputs
-        result = _fuse(b, match, context)
+        result = _fuse(b, match, context, analyse)
         result = b.move_axis(result, -1, -2) if match.is_transposed else result
         return b.cast(b.reshape(result, old.shape), old.dtype)
 
@@ -75,12 +78,13 @@ def _obstacle(match: Match, context: PassContext, architecture: Architecture) ->
     return None
 
 
-def _fuse(b: Rewriter, match: Match, context: PassContext) -> Value:
+def _fuse(
+    b: Rewriter, match: Match, context: PassContext, analyse: Callable[..., Masking]
+) -> Value:
     """The result, in the shape of the match."""
     (q, q_scale), (k, k_scale) = without_scale(b, match.q), without_scale(b, match.k)
     scale, later = _take_factors(q_scale * k_scale, list(match.steps))
-    steps = [Step.scaling(b, scale), *later]
-    masking = analyse_masks(b, match.scores_shape, steps)
+    masking = analyse(b, match.scores_shape, (Step.scaling(b, scale), *later))
     # The kernel applies a last factor with the multiplication that its exponential needs anyway.
     scale, earlier = _take_factors(1, masking.steps[::-1])
     steps = earlier[::-1]
