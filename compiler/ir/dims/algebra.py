@@ -1,5 +1,6 @@
 """Functions of dimensions beyond the arithmetic operators. Each simplifies its result."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from compiler.ir.dims.expr import (
@@ -32,10 +33,7 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:

@@ -69,9 +69,9 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
             factor = operator.index(other)
-            if factor == 1:
-                return self
-            return from_terms({m: c * factor for m, c in self.terms.items()})
+            if factor in (0, 1):
+                return self if factor else 0
+            return _from_nonzero({m: c * factor for m, c in self.terms.items()})
         return from_terms(multiply(self.terms, other.terms))
 
     __rmul__ = __mul__
@@ -191,13 +191,18 @@ class Compound(Atom):
 
 
 def from_terms(terms: Terms) -> Dim:
-    kept = {monomial: c for monomial, c in terms.items() if c}
-    if len(kept) > 1:
-        return Expr(kept)
-    for monomial, coefficient in kept.items():
+    if not all(terms.values()):
+        terms = {monomial: c for monomial, c in terms.items() if c}
+    return _from_nonzero(terms)
+
+
+def _from_nonzero(terms: Terms) -> Dim:
+    if len(terms) > 1:
+        return Expr(terms)
+    for monomial, coefficient in terms.items():
         if not monomial:
             return coefficient
-        return monomial[0] if coefficient == 1 and len(monomial) == 1 else Expr(kept)
+        return monomial[0] if coefficient == 1 and len(monomial) == 1 else Expr(terms)
     return 0
 
 
@@ -207,9 +212,10 @@ def raw_terms(dim: Dim) -> Terms:
 
 def terms_of(dim: Dim) -> list[tuple[Monomial, int]]:
     """The terms in an order that is the same in every process, the constant last."""
-    return sorted(
-        raw_terms(dim).items(), key=lambda term: (not term[0], [a.serial for a in term[0]])
-    )
+    terms = list(raw_terms(dim).items())
+    if len(terms) > 1:
+        terms.sort(key=lambda term: (not term[0], *map(by_serial, term[0])))
+    return terms
 
 
 def symbols_of(*dims: Dim) -> frozenset[Symbol]:
@@ -273,10 +279,10 @@ def divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """
     if isinstance(divisor, int):
         terms = raw_terms(dividend)
-        return (
-            from_terms({m: c // divisor for m, c in terms.items() if c % divisor == 0}),
-            from_terms({m: c for m, c in terms.items() if c % divisor}),
-        )
+        whole = {m: c // divisor for m, c in terms.items() if c % divisor == 0}
+        if not whole:
+            return 0, dividend
+        return from_terms(whole), from_terms({m: c for m, c in terms.items() if c % divisor})
     quotient, rest = map(from_terms, long_division(raw_terms(dividend), divisor.terms))
     shorter = rest == 0 or len(raw_terms(rest)) < len(raw_terms(dividend))
     return (quotient, rest) if shorter else (0, dividend)
@@ -345,7 +351,8 @@ def _divide_remainders(dividend: Dim, divisor: int) -> Dim | None:
 
 def _within(dim: Dim, limit: Dim) -> bool:
     """Whether `0 <= dim < limit` is proved."""
-    return nonnegative(limit - 1 - dim) and nonnegative(dim)
+    (low, high), (least, _) = bounds(dim), bounds(limit)
+    return (high < least or nonnegative(limit - 1 - dim)) and (low >= 0 or nonnegative(dim))
 
 
 def _common_factors(dividend: Dim, divisor: Dim) -> Iterator[Dim]:
@@ -388,7 +395,7 @@ def _quotient(a: Dim, b: Dim) -> Dim:
 
 def nonnegative(dim: Dim) -> bool:
     """Whether `dim >= 0` is proved."""
-    return _prove(dim, iter(range(_PROOF_STEPS)))
+    return bounds(dim)[0] >= 0 or _prove(dim, iter(range(_PROOF_STEPS)))
 
 
 def _prove(dim: Dim, effort: Iterator[int]) -> bool:
