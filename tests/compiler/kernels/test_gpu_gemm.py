@@ -151,10 +151,10 @@ def test_neighbouring_taps_share_a_tile_at_any_width(small_hopper, shape, filter
 )
 def test_split_k_adds_uneven_shares_of_batched_products(card, precision, columns):
     net = Network()
-    a, b = net.input("a", [2, 20, 1000]), net.input("b", [2, 1000, columns])
+    a, b = net.input("a", [2, 20, 1064]), net.input("b", [2, 1064, columns])
     model = net.model(net.Relu(net.MatMul(a, b) + noise(columns)))
     choose = first(TiledConfig, lambda c: c.k_splits == 3 and c.tile_m == 64)
-    feed = {"a": noise(2, 20, 1000), "b": noise(2, 1000, columns) / 32}
+    feed = {"a": noise(2, 20, 1064), "b": noise(2, 1064, columns) / 32}
     check(choose, model, NAMED or f"sim:{card}", feed, precision=precision)
 
 

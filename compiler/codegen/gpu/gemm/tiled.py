@@ -21,6 +21,8 @@ _MMA_CLASSES = {MmaKind.SIMT: "SimtMma", MmaKind.WARP: "WarpMma", MmaKind.WARPGR
 _BAND_ROWS = 1024
 _REDUCE_THREADS = 128
 _FEWEST_K_TILES_OF_A_SPLIT = 2
+_SHORTEST_SPLIT_BYTES = 2048
+"""Splitting a shorter K saves less than the launch that adds the partial sums costs."""
 _EVEN_WAVES = 3
 """With this many blocks for each multiprocessor, evening them out gains less than it costs."""
 
@@ -108,10 +110,12 @@ class TiledConfig(ABC):
 
         Those need known sizes, since the partial sums take memory for each split.
         """
+        if problem.has_open_sizes or problem.k * problem.dtype.itemsize < _SHORTEST_SPLIT_BYTES:
+            return [1]
         tiles, k_tiles = self.tiles(problem), self.k_tiles(problem)
         multiprocessors = architecture.multiprocessors
         counts = {1}
-        if not problem.has_open_sizes and tiles < _EVEN_WAVES * multiprocessors:
+        if tiles < _EVEN_WAVES * multiprocessors:
             for wanted in (2, 3, multiprocessors // tiles, 2 * multiprocessors // tiles):
                 steps = max(-(-k_tiles // max(wanted, 1)), _FEWEST_K_TILES_OF_A_SPLIT)
                 counts.add(-(-k_tiles // steps))
