@@ -109,13 +109,13 @@ class Setup:
             yield
 
 
-def median_ms(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(110):
+def median_ms(step: Callable[[], object], calls: int = 100) -> float:
+    times, warm_up = [], max(calls // 10, 3)
+    for _ in range(warm_up + calls):
         started = time.perf_counter()
         step()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[10:]) * 1e3
+    return statistics.median(times[warm_up:]) * 1e3
 
 
 def replayed_ms(step: Callable[[], object]) -> float:
