@@ -42,7 +42,7 @@ def _may_round_operands(node: Node, analysis: RangeAnalysis) -> bool:
     op = node.op
     if not isinstance(op, p.Contraction) or node.inputs[0].dtype != F32:
         return False
-    if op.operand_type is not None or _is_shallow(node) or analysis.is_spectral(node):
+    if op.operand_type is not None or _is_shallow(node) or analysis.needs_exact_operands(node):
         return False
     operands, precision = [analysis.ranges[x] for x in node.inputs[:3]], analysis.precision
     if isinstance(op, p.Attention):

@@ -81,19 +81,19 @@ class _Widener:
         """The fp32 result, or None where the contraction stays as it is."""
         analysis, dtype = self._analysis, inputs[0].dtype
         ranges = [analysis.ranges[x] for x in b.node.inputs]
-        is_spectral, has_carried = analysis.is_spectral(b.node), operands != list(inputs)
+        is_exact, has_carried = analysis.needs_exact_operands(b.node), operands != list(inputs)
         if dtype not in self._context.precision.widened:
             # The model itself multiplies in 16 bits, so a square is reason enough only where the
             # result grows as fast, as a variance and the terms of linear attention do.
             fits = all(x.fits(analysis.precision) for x in ranges)
             stays_wide = not fits and analysis.ranges[b.node.outputs[0]].is_wide
             overflows = any(x.estimate > 2 * analysis.precision.largest for x in ranges)
-            if has_carried and (overflows or stays_wide or is_spectral):
+            if has_carried and (overflows or stays_wide or is_exact):
                 return b.emit(dataclasses.replace(op, operand_type=F32), *_in_fp32(b, operands))
         elif has_carried or dtype != F16:
             # In fp32, fp16 weights would take twice the memory and gain no digit.
             has_fp16_weights = isinstance(operands[1].op, p.Constant) and dtype == F16
-            may_round = analysis.precision is FP16 and ranges[0].fits(FP16) and not is_spectral
+            may_round = analysis.precision is FP16 and ranges[0].fits(FP16) and not is_exact
             if self._context.architecture and has_fp16_weights and may_round:
                 op = dataclasses.replace(op, operand_type=F16)
             return b.emit(op, *_in_fp32(b, operands))

@@ -18,6 +18,9 @@ from compiler.passes.rewriting import is_op
 
 __all__ = ["RangeAnalysis", "Source", "Use", "expects_raw_features", "is_embedding"]
 
+_LARGE_RESULTS = Use.SCORES | Use.SCALED_DOWN | Use.DISTANCE
+"""The uses which show that a layer's result may be much larger than what is made of it."""
+
 
 class RangeAnalysis:
     """What is known of a graph's values, judged against the 16-bit type of `precision`."""
@@ -35,9 +38,9 @@ class RangeAnalysis:
         has_epsilon = 0 < found.bounds.low < self.precision.smallest
         if has_epsilon and found.source > Source.SIZE:
             return True
-        if Use.SUM in uses and self._multiplies_data(value):
+        if Use.SUM_OR_RATIO in uses and self._multiplies_data(value):
             return True
-        if found.source is Source.ACTIVATION and uses & (Use.SCORES | Use.SCALED_DOWN):
+        if found.source is Source.ACTIVATION and uses & _LARGE_RESULTS:
             return True
         return found.source is Source.STATISTIC or bool(uses & (Use.LOGARITHM | Use.SPECTRUM))
 
@@ -50,6 +53,9 @@ class RangeAnalysis:
         """Whether an fp32 value may be stored in the 16-bit type."""
         return not self.needs_fp32(value) and Use.DIGITS not in self.uses[value]
 
-    def is_spectral(self, contraction: Node) -> bool:
-        """Whether it is a Fourier transform or a filter bank on the way to a logarithm."""
-        return bool(spectral_use(contraction, self.uses[contraction.outputs[0]], self.ranges))
+    def needs_exact_operands(self, contraction: Node) -> bool:
+        """Whether its users look at what is small beside its largest terms. That is so for a
+        Fourier transform or a filter bank on the way to a logarithm, and for the cross term of a
+        squared distance."""
+        uses = self.uses[contraction.outputs[0]]
+        return Use.DISTANCE in uses or bool(spectral_use(contraction, uses, self.ranges))

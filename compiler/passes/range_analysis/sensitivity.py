@@ -23,12 +23,15 @@ class Use(Flag):
     logarithm or the box of a detector. Or something that the model explicitly computes in fp32."""
     SCORES = auto()
     """A softmax, whose result depends on differences between scores that may be large."""
-    SUM = auto()
-    """A Reduce that adds, through views and casts alone."""
+    SUM_OR_RATIO = auto()
+    """A reduction that adds, or a division by a square, through views and casts alone."""
+    DISTANCE = auto()
+    """A sum or difference with a squared norm, through sums and scales alone. In
+    `|x|**2 - 2 * x @ c + |c|**2` the terms nearly cancel where `x` is near `c`."""
     SCALED_DOWN = auto()
     """A constant factor so small that the value must be large for the result to be ordinary."""
     LOGARITHM = auto()
-    """A logarithm, through sums and scales alone, so that its smallest elements matter too."""
+    """A logarithm, through sums, scales and ratios alone, so that its small elements matter too."""
     SPECTRUM = auto()
     """A logarithm of its power or amplitude, through linear steps alone. A rounding error in a
     large element would then drown the quiet bins."""
@@ -79,10 +82,12 @@ def _uses_of_inputs(
             use |= Use.LOGARITHM
         if _subtracts_peak(node, ranges) or (later & Use.SCORES and _keeps_scores(node, ranges)):
             use |= Use.SCORES
-        if isinstance(op, p.Reduce) and op.op is Op.ADD:
-            use |= Use.SUM
+        if _sums_or_divides(node, ranges):
+            use |= Use.SUM_OR_RATIO
         elif isinstance(op, (*p.VIEWS, p.Cast)):
-            use |= later & Use.SUM
+            use |= later & Use.SUM_OR_RATIO
+        if _adds_squared_norm(node, ranges) or (Use.DISTANCE in later and _is_linear(node, ranges)):
+            use |= Use.DISTANCE
         if _scales_down(node, ranges) or (Use.SCALED_DOWN in later and _keeps_magnitude(op)):
             use |= Use.SCALED_DOWN
     yield from ((value, use) for value in node.inputs)
@@ -91,6 +96,26 @@ def _uses_of_inputs(
 def _magnifies(node: Node) -> bool:
     to_integer = isinstance(node.op, p.Cast) and not is_float(node.op.dtype)
     return to_integer or isinstance(node.op, p.Bitcast) or is_op(node.op, *_MAGNIFYING)
+
+
+def _sums_or_divides(node: Node, ranges: Mapping[Value, Range]) -> bool:
+    if isinstance(node.op, p.Reduce | p.WindowReduce):
+        return node.op.op is Op.ADD
+    return is_op(node.op, Op.DIV) and ranges[node.inputs[1]].is_wide
+
+
+def _adds_squared_norm(node: Node, ranges: Mapping[Value, Range]) -> bool:
+    """Whether it adds a sum of squares to a layer's result, or subtracts one from the other."""
+    if not is_op(node.op, Op.ADD, Op.SUB):
+        return False
+    norm, other = sorted((ranges[x] for x in node.inputs), key=lambda x: x.source)
+    return norm.source is Source.STATISTIC and norm.is_wide and other.source is Source.ACTIVATION
+
+
+def _is_linear(node: Node, ranges: Mapping[Value, Range]) -> bool:
+    if is_op(node.op, Op.MUL, Op.DIV):
+        return any(ranges[x].source <= Source.SIZE for x in node.inputs)
+    return isinstance(node.op, _MOVES) or is_op(node.op, Op.ADD, Op.SUB, Op.NEG)
 
 
 def _scales_down(node: Node, ranges: Mapping[Value, Range]) -> bool:
@@ -126,17 +151,14 @@ def spectral_use(node: Node, later: Use, ranges: Mapping[Value, Range]) -> Use:
     """Carries a logarithm's needs back to the squares under it, and those on to the signal."""
     op, operands = node.op, [ranges[value] for value in node.inputs]
     use = later & (Use.LOGARITHM | Use.SPECTRUM)
-    has_constant = any(x.source <= Source.SIZE for x in operands)
     if is_square(node) or is_op(op, Op.ABS):
         return Use.SPECTRUM if Use.LOGARITHM in use else Use.NONE
-    if isinstance(op, _MOVES) or is_op(op, Op.ADD, Op.SUB, Op.NEG):
+    if _is_linear(node, ranges):
         return use
-    if is_op(op, Op.MUL, Op.DIV):
-        return use if has_constant else Use.NONE
     if isinstance(op, p.Conv | p.MatMul):
         is_filter_bank = _is_filter_bank(*operands) or _is_filter_bank(*reversed(operands))
         return use if is_filter_bank else use & Use.SPECTRUM
-    if is_op(op, Op.MIN, Op.MAX, Op.SQRT, Op.POW, Op.SELECT):
+    if is_op(op, Op.MIN, Op.MAX, Op.SQRT, Op.POW, Op.SELECT, Op.DIV):
         return use & Use.LOGARITHM
     return use & Use.LOGARITHM if isinstance(op, p.Reduce | p.WindowReduce) else Use.NONE
 

@@ -133,6 +133,28 @@ def test_linear_attention_on_inputs_does_not_overflow(target, batch, dtype):
     assert_near_fp32(retyped(net.model(y), dtype), feed, target)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_terms_of_a_squared_distance_cancel_in_fp32(target, dtype):
+    net = Network()
+    x, centres = net.input("x", [24, 32]), np.float16(20 + noise(16, 32, seed=1)).astype("f")
+    norms = net.ReduceSum(x * x, [1])
+    to_centres = norms - net.MatMul(x, centres.T.copy()) * 2.0 + (centres**2).sum(1)
+    to_each_other = net.MatMul(x, net.Transpose(x)) * -2.0 + net.Transpose(norms) + norms
+    model = retyped(net.model(to_centres, to_each_other), dtype)
+    assert_near_fp32(model, {"x": (20 + noise(24, 32)).astype(dtype)}, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_fp16_model_takes_ratios_in_fp32(target):
+    net = Network()
+    x = features(net, 300)
+    y, share = net.linear(x.wide(32), 32), net.Sigmoid(x / 100.0)
+    ratios = [x * y / (x * x + y * y), net.Log(share / (net.Neg(share) + 1.0))]
+    model = retyped(net.model(*(net.linear(each.wide(32), 8) for each in ratios)), np.float16)
+    assert_near_fp32(model, {"x": noise(24, 32).astype(np.float16)}, target)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_scores_of_fp16_inputs_are_not_rounded(target, precision):
