@@ -1,4 +1,4 @@
-"""Reads a concatenation of many stored tensors on a GPU with one load.
+"""Reads a concatenation of many stored tensors with one load.
 
 The general way is a guarded load from each part, and a choice among the loaded elements. Here a
 thread first chooses the part, and so pays for one load however many parts there are.
@@ -12,6 +12,7 @@ from compiler.codegen.expressions.body import Body, Term
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.expressions.memory import load
 from compiler.ir import dims
+from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, offset
 from compiler.ir.types import replaced, static
@@ -27,7 +28,9 @@ def load_from_part(
     parts, orders = value.inputs, context.layouts.orders
     lengths = static(tuple(x.shape[axis] for x in parts))
     are_alike = len({(x.op, x.storage, orders[x]) for x in parts}) == 1 and parts[0].op == Input()
-    if not (body.gpu and len(parts) >= _FEWEST_PARTS and lengths and all(lengths) and are_alike):
+    if not (lengths and all(lengths) and are_alike) or (guard and not body.gpu):
+        return None
+    if _parts_reached(index[axis], lengths) < _FEWEST_PARTS:
         return None
     # Positions on the axis are counted in runs of lanes, which keeps their alignment provable.
     at, lanes = index[axis], body.index_scope(index[axis]).lanes
@@ -53,3 +56,8 @@ def load_from_part(
     index = replaced(index, axis, in_part * width + lane)
     shape = replaced(value.shape, axis, count * width)
     return load(body, largest, offset(index, shape, orders[parts[0]]), guard, pointer.text)
+
+
+def _parts_reached(at: Dim, lengths: Sequence[int]) -> int:
+    low, high = dims.bounds(at)
+    return 1 + sum(low < boundary <= high for boundary in itertools.accumulate(lengths[:-1]))

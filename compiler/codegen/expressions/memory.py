@@ -19,7 +19,8 @@ def load(
 ) -> Term:
     """The element, in its arithmetic type. Where `guard` is false it is not read, and is 0.
 
-    On a GPU, `base` may name a pointer to read instead: one to a like buffer that is no larger.
+    `base` may name a pointer to read instead: one to a like buffer that is no larger. On a CPU it
+    cannot have a guard, whose choice of zeros may move out of the pointer's scope.
     """
     name, stored = base or body.function.buffer(buffer), scalars.stored_as(buffer.dtype)
     ctype, decode = held_as(body, buffer.dtype), scalars.decode(buffer.dtype)
@@ -32,7 +33,7 @@ def load(
         pack = body.let(f"Pack<{stored}, {width}>", template, _offset(body, buffer, start), *guards)
         return _each_lane(body, at, pack, ctype, decode.format("{0}.v[{1}]"))
     if run is not None and (checked or _is_widened(body, buffer, at)):
-        pointer = _pointer(body, buffer, run[0], guard if checked else None)
+        pointer = _pointer(body, name, stored, run[0], guard if checked else None)
         if not _is_widened(body, buffer, at):
             return _each_lane(body, at, pointer, ctype, decode.format("{0}[{1}]"))
         vector = body.let(_VECTORS[ctype], f"load_{stored}({{}}, {run[1]})", pointer)
@@ -73,9 +74,9 @@ def _is_widened(body: Body, buffer: BufferRef, at: Dim) -> bool:
     return is_vector and buffer.dtype in (F16, BF16, BOOL, *_SHORT_INTEGERS)
 
 
-def _pointer(body: Body, buffer: BufferRef, start: Dim, guard: Term | None) -> Term:
+def _pointer(body: Body, name: str, stored: str, start: Dim, guard: Term | None) -> Term:
     """Where a run starts. If it can be, the choice of zeros is made outside the loop over runs."""
-    name, ctype = body.function.buffer(buffer), f"const {scalars.stored_as(buffer.dtype)}*"
+    ctype = f"const {stored}*"
     if guard is None:
         return body.let(ctype, f"{name} + {{}}", body.index(start))
     outer, inner = body.split(start, guard.scope)

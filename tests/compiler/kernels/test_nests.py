@@ -143,3 +143,11 @@ def test_a_concatenation_of_many_inputs_is_read_from_the_right_part(target, axis
     model = net.model(net.Relu(joined), net.Pad(net.Neg(joined), [1, 2, 8, 2, 1, 8]))
     feed = {name: noise(*shape, seed=int(name[1:])) for name, shape in shapes.items()}
     assert_right(model, target, "fp32", feed)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_a_concatenation_of_whole_vectors_is_read_from_the_right_part(target, dtype):
+    net = Network()
+    feed = {f"x{i}": (9 * noise(3, 16 << i % 3, seed=i)).astype(dtype) for i in range(9)}
+    joined = net.join(*(net.input(name, x.shape, dtype) for name, x in feed.items()))
+    assert_right(net.model(net.to_float(joined) * 2.0), target, "fp32", feed)
