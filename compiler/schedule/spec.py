@@ -5,7 +5,6 @@ facts that decide the code. So the like layers of a model have equal specs, and 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from compiler.ir.gemm import Gemm
@@ -13,6 +12,7 @@ from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Order
 from compiler.ir.text import describe
 from compiler.ir.types import TensorType
+from compiler.locks import cached_property
 from compiler.schedule.addressing import Addressing
 
 

@@ -14,6 +14,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import NoReturn, TypeAlias
 
 from compiler.ir.dims.polynomials import add, by_serial, long_division, multiply
@@ -395,7 +396,14 @@ def _quotient(a: Dim, b: Dim) -> Dim:
 
 def nonnegative(dim: Dim) -> bool:
     """Whether `dim >= 0` is proved."""
-    return bounds(dim)[0] >= 0 or _prove(dim, iter(range(_PROOF_STEPS)))
+    low, high = bounds(dim)
+    return low >= 0 or (high >= 0 and _is_proved(dim))
+
+
+@lru_cache(maxsize=1024)
+def _is_proved(dim: Dim) -> bool:
+    """The layers of a model ask the same about their sizes again and again."""
+    return _prove(dim, iter(range(_PROOF_STEPS)))
 
 
 def _prove(dim: Dim, effort: Iterator[int]) -> bool:
@@ -418,7 +426,8 @@ def _prove(dim: Dim, effort: Iterator[int]) -> bool:
     rising = least >= 0
     if isinstance(atom, Symbol):
         assert atom.extent is not None
-        return _prove(rest if rising else rest + scale * (atom.extent - 1), effort)
+        least_case = rest if rising else rest + scale * (atom.extent - 1)
+        return _prove(least_case, effort) if _has_index(least_case) else nonnegative(least_case)
     assert isinstance(atom, Compound)
     if atom.function is Function.FLOOR_DIV:
         if any(_prove(bound, effort) for bound in _without_quotient(atom, scale, rest, rising)):

@@ -32,7 +32,9 @@ def multiply(left: Polynomial[V], right: Polynomial[V]) -> Polynomial[V]:
     terms: dict[tuple[V, ...], int] = {}
     for first, a in left.items():
         for second, b in right.items():
-            monomial = tuple(sorted(first + second, key=by_serial))
+            monomial = first + second
+            if first and second and first[-1].serial > second[0].serial:
+                monomial = tuple(sorted(monomial, key=by_serial))
             terms[monomial] = terms.get(monomial, 0) + a * b
     return terms
 

@@ -74,9 +74,9 @@ def _winners(
     cases: tuple[Problem, ...], configs: tuple[Config, ...], architecture: Architecture
 ) -> tuple[Config, ...]:
     """For each case, the quickest of the few configurations that are worth building."""
-    costs = {c: [c.cycles(case, architecture) for case in cases] for c in configs}
-    kept = _best_few(costs)
-    return tuple(min(kept, key=lambda c: costs[c][i]) for i in range(len(cases)))
+    # Every other case is enough to tell which are worth it, and costing them is slow.
+    kept = _best_few({c: [c.cycles(case, architecture) for case in cases[::2]] for c in configs})
+    return tuple(min(kept, key=lambda c: c.cycles(case, architecture)) for case in cases)
 
 
 def _best_few(costs: dict[Config, list[float]]) -> list[Config]:
@@ -87,7 +87,7 @@ def _best_few(costs: dict[Config, list[float]]) -> list[Config]:
     while len(kept) < _MOST_VARIANTS:
         totals = {config: sum(map(min, least, row)) for config, row in logs.items()}
         best = min(totals, key=totals.__getitem__)
-        if sum(least) - totals[best] < 0.5:
+        if sum(least) - totals[best] < 0.25:
             break
         kept.append(best)
         least = list(map(min, least, logs[best]))
