@@ -1,7 +1,8 @@
 """Figures of an AMD kernel's main loop, read from its machine code."""
 
+import heapq
+import itertools
 import re
-from collections import deque
 from dataclasses import dataclass
 
 _MATRIX = re.compile(r"v_(?:mfma|wmma)_\w+?_(\d+)x(\d+)x(\d+)")
@@ -9,47 +10,55 @@ _GLOBAL_LOAD = re.compile(r"(?:global|buffer|flat)_load_")
 _WAIT = re.compile(
     r"s_waitcnt .*vmcnt\((\d+)\)|s_wait_loadcnt (\w+)$|s_wait_loadcnt_dscnt (?P<both>\w+)$"
 )
+_BRANCH = re.compile(r"s_(c?)branch\w* (\d+)$")
+_MOST_LOADS_IN_FLIGHT = 64
 
 
 @dataclass(frozen=True)
 class MainLoop:
-    """Counts for one wave and one trip. Bytes are those of one lane."""
+    """Counts for one wave. Bytes are those of one lane."""
 
     matrix_instructions: int
     flops: int
     other_vector_instructions: int
+    """On all of the loop's branches together."""
+    on_shortest_trip: int
+    """Those of them that every trip needs. An attention seldom masks or rescales."""
     lds_bytes: int
     global_bytes: int
     global_waits: int
     barriers: int
     load_cover: int
-    """The fewest matrix instructions that lie between a global load and the wait for it."""
+    """The fewest matrix instructions that lie between a global load and the wait for it, by any
+    path. It is 0 for a loop that loads nothing."""
 
 
 def main_loop(listing):
-    """The shortest of the loops that have the most matrix instructions, or None if none has any.
+    """The loop that has the most matrix instructions, or None if none has any.
 
-    `listing` is a kernel's instructions by their addresses.
+    `listing` is a kernel's instructions by their addresses. The compiler lays out a loop's blocks
+    in any order, so a loop is a strongly connected component of the control-flow graph.
     """
-    loops = []
-    for address, text in listing.items():
-        if branch := re.fullmatch(r"s_c?branch\w* (\d+)", text):
-            # The operand counts words from the next instruction, as a signed 16-bit number.
-            start = address + 4 + 4 * ((int(branch[1]) ^ 0x8000) - 0x8000)
-            loops.append([each for at, each in listing.items() if start <= at <= address])
-    body = max(loops, key=lambda loop: (_count(_MATRIX, loop), -len(loop)), default=[])
+    successors = _successors(listing)
+    products = {at for at, text in listing.items() if _MATRIX.match(text)}
+    loops = _loops_through(products, successors)
+    addresses = max(loops, key=lambda x: len(x & products), default=())
+    loop = {at: [to for to in successors[at] if to in addresses] for at in addresses}
+    body = [listing[at] for at in addresses]
     shapes = [found for each in body if (found := _MATRIX.match(each))]
     if not shapes:
         return None
+    loads = [at for at in addresses if _GLOBAL_LOAD.match(listing[at])]
     return MainLoop(
         matrix_instructions=len(shapes),
         flops=sum(2 * int(m) * int(n) * int(k) for m, n, k in (x.groups() for x in shapes)),
         other_vector_instructions=_count("v_", body) - len(shapes),
+        on_shortest_trip=_shortest_trip(listing, loop, min(addresses & products)),
         lds_bytes=sum(_bytes(x) for x in body if re.match("ds_(read|write|load|store)", x)),
-        global_bytes=sum(_bytes(each) for each in body if _GLOBAL_LOAD.match(each)),
+        global_bytes=sum(_bytes(listing[at]) for at in loads),
         global_waits=_count(_WAIT, body),
         barriers=_count(r"s_barrier$|s_barrier_wait", body),
-        load_cover=_load_cover(body),
+        load_cover=min((_cover(listing, loop, at) for at in loads), default=0),
     )
 
 
@@ -66,16 +75,78 @@ def _bytes(instruction):
     return size * (2 if re.search("read2|write2|2addr", name) else 1)
 
 
-def _load_cover(body):
-    """Loads return in order, and a wait lets the newest few stay in flight."""
-    in_flight, executed, covers = deque(), 0, []
-    for instruction in body * 3:
-        if _MATRIX.match(instruction):
-            executed += 1
-        elif _GLOBAL_LOAD.match(instruction):
-            in_flight.append(executed)
-        elif wait := _WAIT.match(instruction):
-            allowed = int(wait[wait.lastindex], 0) >> (8 if wait["both"] else 0)
-            while len(in_flight) > allowed:
-                covers.append(executed - in_flight.popleft())
-    return min(covers, default=executed)
+def _successors(listing):
+    successors = {}
+    for at, following in itertools.pairwise([*listing, None]):
+        branch = _BRANCH.match(listing[at])
+        ends = following is None or listing[at] == "s_endpgm" or (branch and not branch[1])
+        successors[at] = [] if ends else [following]
+        if branch:
+            # The operand counts words from the next instruction, as a signed 16-bit number.
+            successors[at].append(at + 4 + 4 * ((int(branch[2]) ^ 0x8000) - 0x8000))
+    return successors
+
+
+def _loops_through(addresses, successors):
+    predecessors = {at: [] for at in successors}
+    for at, following in successors.items():
+        for each in following:
+            predecessors[each].append(at)
+    remaining = set(addresses)
+    while remaining:
+        at = remaining.pop()
+        loop = _reachable(at, successors) & _reachable(at, predecessors)
+        remaining -= loop
+        yield loop
+
+
+def _reachable(start, edges):
+    """In one step or more."""
+    found, pending = set(), [start]
+    while pending:
+        fresh = set(edges[pending.pop()]) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _cheapest(starts, following, cost, is_goal):
+    """The least total cost of the states on a path to a goal, by Dijkstra's algorithm."""
+    queue, seen = sorted((0, state) for state in starts), set()
+    while True:
+        total, state = heapq.heappop(queue)
+        if is_goal(state):
+            return total
+        if state not in seen:
+            seen.add(state)
+            for each in following(state):
+                heapq.heappush(queue, (total + cost(state), each))
+
+
+def _shortest_trip(listing, loop, start):
+    def cost(at):
+        return listing[at].startswith("v_") and not _MATRIX.match(listing[at])
+
+    return _cheapest(loop[start], loop.get, cost, lambda at: at == start)
+
+
+def _cover(listing, loop, load):
+    """Loads return in order, and a wait lets the newest few stay in flight.
+
+    So a state is an address and the number of loads that were issued after this one.
+    """
+
+    def following(state):
+        at, newer = state
+        return [(to, newer + bool(_GLOBAL_LOAD.match(listing[at]))) for to in loop[at]]
+
+    def has_arrived(state):
+        at, newer = state
+        if wait := _WAIT.match(listing[at]):
+            return newer >= int(wait[wait.lastindex], 0) >> (8 if wait["both"] else 0)
+        return newer >= _MOST_LOADS_IN_FLIGHT
+
+    def cost(state):
+        return bool(_MATRIX.match(listing[state[0]]))
+
+    return _cheapest([(to, 0) for to in loop[load]], following, cost, has_arrived)
