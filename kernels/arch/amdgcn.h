@@ -114,8 +114,11 @@ template <int N> DEVICE Native<float, N> native(Floats<N> floats) {
   return __builtin_bit_cast(Native<float, N>, floats);
 }
 
+// The compiler would read a structure word by word, and join some of the reads only into
+// ds_read2_b32, which has half the bandwidth.
 template <class R> DEVICE R lds_read(const void* address) {
-  return *static_cast<const R*>(address);
+  auto words = *static_cast<const Native<u32, sizeof(R) / 4>*>(address);
+  return __builtin_bit_cast(R, words);
 }
 template <class R> DEVICE void lds_write(void* address, R value) {
   *static_cast<R*>(address) = value;

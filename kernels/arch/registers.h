@@ -4,25 +4,28 @@
 
 #include "gpu/gpu.h"
 
-// Rounds two floats to the 16-bit type T and puts them in one register, the first in its low half.
-template <class T> DEVICE u32 pack_halves(float low, float high) {
-#if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
-  u32 word;
-  if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  return word;
-#else
-  if constexpr (IS_BF16<T>) return round_to_bf16(low) | round_to_bf16(high) << 16;
-  return u32{float_to_half(low).bits} | u32{float_to_half(high).bits} << 16;
-#endif
-}
-
 // The low halves of two words, or their high halves, as one word.
 DEVICE u32 join_halves(u32 first, u32 second, bool high) {
 #ifdef __AMDGCN__
   return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
 #else
   return high ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
+#endif
+}
+
+// Rounds two softmax weights to the 16-bit type T and puts them in one register, the first in its
+// low half. Without an instruction for bf16, a tie rounds up and a NaN may be lost, which takes
+// a third of the instructions. The softmax's sum has the NaN too, and passes it on to the result.
+template <class T> DEVICE u32 pack_weights(float low, float high) {
+#if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
+  u32 word;
+  if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+#else
+  if constexpr (IS_BF16<T>)
+    return join_halves(f32_bits(low) + 0x8000, f32_bits(high) + 0x8000, true);
+  return u32{float_to_half(low).bits} | u32{float_to_half(high).bits} << 16;
 #endif
 }
 

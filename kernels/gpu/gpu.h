@@ -73,6 +73,29 @@ template <int N, class T> DEVICE Pack<T, N> load_pack(const T* from, bool valid 
   return both.pack;
 }
 
+// AMD's compiler copies the members of a structure where two branches meet, and a copy must wait
+// for the load. It leaves a vector whole.
+template <int BYTES, bool = BYTES == 8 || BYTES == 16> struct WholeWord : Word<BYTES> {};
+#ifdef __AMDGCN__
+template <int BYTES> struct WholeWord<BYTES, true> {
+  typedef isa::Native<u32, BYTES / 4> Type;
+};
+#endif
+
+// `load_pack` in two steps. Only the second, which takes the words apart, waits for the load.
+template <int N, class T> DEVICE auto load_words(const T* from, bool valid = true) {
+  typename WholeWord<sizeof(T) * N>::Type words = {};
+  if (valid) words = *reinterpret_cast<const decltype(words)*>(from);
+  return words;
+}
+template <int N, class T, class Words> DEVICE Pack<T, N> as_pack(Words words) {
+  union {
+    Words words;
+    Pack<T, N> pack;
+  } both = {words};
+  return both.pack;
+}
+
 template <int N, class T> DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
   typedef typename Word<sizeof(T) * N>::Type Raw;
   union {

@@ -101,6 +101,11 @@ class Body:
         self.function = function
         self.gpu = function.architecture.is_gpu
         self.top = Scope()
+        self.second_stage: Scope | None = None
+        """On a GPU, a scope that runs long after the rest, when the loads have arrived. Nothing
+        outside it touches a loaded word, since that would wait for the load."""
+        self.loads_in_second_stage = False
+        """Whether a load has to be there, because its address depends on a lane or on a load."""
         self._numbers = itertools.count()
         self._atoms: dict[Atom, Term] = {}
         self._variables: set[Symbol] = set()

@@ -27,10 +27,12 @@ def load(
     guards = [] if guard is None else [guard]
     checked = guard is not None and not guard.assumed
     run = None if guard and guard.varies else _run(body, at)
-    if run is not None and body.gpu:
-        start, width = run
-        template = f"load_pack<{width}>({name} + {{0}}{', {1}' * checked})"
-        pack = body.let(f"Pack<{stored}, {width}>", template, _offset(body, buffer, start), *guards)
+    if body.gpu and (run or body.second_stage):
+        start, width = run or (at, 1)
+        arguments = f"<{width}>({name} + {{0}}{', {1}' * checked})"
+        pack = _load_pack(body, stored, width, arguments, _offset(body, buffer, start), *guards)
+        if run is None:
+            return body.let(ctype, decode.format("{0}.v[0]"), pack)
         return _each_lane(body, at, pack, ctype, decode.format("{0}.v[{1}]"))
     if run is not None and (checked or _is_widened(body, buffer, at)):
         pointer = _pointer(body, name, stored, run[0], guard if checked else None)
@@ -49,6 +51,17 @@ def load(
     element = decode.format(f"{name}[{{0}}]")
     template = f"{{1}} ? {element} : 0" if checked else element
     return body.let(ctype, template, _offset(body, buffer, at), *guards)
+
+
+def _load_pack(body: Body, stored: str, width: int, arguments: str, *operands: Term) -> Term:
+    ctype = f"Pack<{stored}, {width}>"
+    if body.second_stage is None:
+        return body.let(ctype, f"load_pack{arguments}", *operands)
+    words = body.let("auto", f"load_words{arguments}", *operands)
+    body.loads_in_second_stage |= words.scope is body.second_stage
+    # The unused operand places the statement.
+    later = Term("", "void", body.second_stage)
+    return body.let(ctype, f"as_pack<{width}, {stored}>({{0}})", words, later)
 
 
 def _offset(body: Body, buffer: BufferRef, at: Dim) -> Term:

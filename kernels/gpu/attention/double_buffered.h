@@ -48,10 +48,20 @@ public:
       rows.mma.load_queries(own_queries);
       if (!IS_ASYNCHRONOUS) shared_barrier();
     }
+    if constexpr (IS_ASYNCHRONOUS) loop_with_copies(own_queries, rows);
+    else loop_through_registers(own_queries, rows);
+  }
 
+private:
+  const AttentionSettings& sizes_;
+  const Work& work_;
+  K k_;
+  V v_;
+  Loader<KeyTile> key_loader_;
+  Loader<ValueTile> value_loader_;
+
+  template <class Rows> DEVICE void loop_with_copies(QueryTile own_queries, Rows& rows) {
     ROLLED for (int i = 0; i < work_.tiles; i++) {
-      key_loader_.store(key_tile(i));
-      value_loader_.store(value_tile(i));
       await_copies<0>();
       // An asynchronous product is started first, so that it hides the work of issuing the copies.
       if (!Mma::IS_ASYNCHRONOUS) fetch(i + 1);
@@ -64,13 +74,28 @@ public:
     }
   }
 
-private:
-  const AttentionSettings& sizes_;
-  const Work& work_;
-  K k_;
-  V v_;
-  Loader<KeyTile> key_loader_;
-  Loader<ValueTile> value_loader_;
+  // Loads return in order, so a wait for the mask is also a wait for every load before it. A step
+  // therefore waits at one point only, between its products, and then issues all its loads: those
+  // of the next tile's mask, and of K and V for the tile after that.
+  template <class Rows> DEVICE void loop_through_registers(QueryTile own_queries, Rows& rows) {
+    auto advance_to = [&](int i) DEVICE_LAMBDA {
+      key_loader_.store(key_tile(i));
+      value_loader_.store(value_tile(i));
+      scheduling_barrier();
+      rows.fetch_score_operands(smaller(i, work_.tiles - 1));
+      fetch(i + 1);
+      scheduling_barrier();
+    };
+    advance_to(0);
+    ROLLED for (int i = 0; i < work_.tiles; i++) {
+      shared_barrier();
+      rows.mma.multiply_keys(own_queries, key_tile(i));
+      scheduling_barrier();
+      rows.compute_prefetched_weights(i);
+      advance_to(i + 1);
+      rows.mma.multiply_values(value_tile(i));
+    }
+  }
 
   static DEVICE KeyTile key_tile(u32 i) { return {shared_memory() + i % 2 * KeyTile::BYTES}; }
   static DEVICE ValueTile value_tile(u32 i) {

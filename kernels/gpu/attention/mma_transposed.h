@@ -30,12 +30,12 @@ template <class Config> struct TransposedMma : SynchronousMma {
   // RDNA 3 both halves of a warp hold the whole operand.
   static constexpr int COUNT = Atom::COUNT, DEPTH = sizeof(Fragment) / 2;
   static constexpr bool IS_DUPLICATED = DEPTH > COUNT;
+  static constexpr bool IS_SHORT_OF_REGISTERS = IS_DUPLICATED && Config::V_SIZE > 128;
   // Where a fragment has only 8 bytes, one read of shared memory serves two instructions.
   static constexpr int STEPS_PER_READ = DEPTH == 4 ? 2 : 1, READ_CHANNELS = 16 * STEPS_PER_READ;
   static constexpr int QK_READS = (Config::QK_SIZE + READ_CHANNELS - 1) / READ_CHANNELS;
   // A lane reads V_RUN neighbouring channels of V at once, and gives one to each of V_RUN blocks.
-  static constexpr int V_RUN =
-      Config::V_SIZE % 64 || (IS_DUPLICATED && Config::V_SIZE > 128) ? 2 : 4;
+  static constexpr int V_RUN = Config::V_SIZE % 64 || IS_SHORT_OF_REGISTERS ? 2 : 4;
   static constexpr int V_READS = (Config::V_SIZE + 16 * V_RUN - 1) / (16 * V_RUN);
   static constexpr int ROWS_PER_LANE = Config::GROUP_M / 16, KEY_BLOCKS = Config::TILE_N / 16;
   static constexpr int KEY_RUN = 4, KEYS_PER_LANE = KEY_BLOCKS * COUNT;
@@ -50,7 +50,8 @@ template <class Config> struct TransposedMma : SynchronousMma {
   };
   // The reads of shared memory that are in flight while another is multiplied. Wide fragments leave
   // registers for fewer.
-  static constexpr int K_READS_AHEAD = IS_DUPLICATED ? 1 : 2, V_READS_AHEAD = DEPTH == 4 ? 1 : 0;
+  static constexpr int K_READS_AHEAD = IS_SHORT_OF_REGISTERS ? 0 : IS_DUPLICATED ? 1 : 2;
+  static constexpr int V_READS_AHEAD = DEPTH == 4 ? 1 : 0;
 
   Read queries[ROWS_PER_LANE][QK_READS];
   Fragment weights[ROWS_PER_LANE][KEY_BLOCKS];
@@ -97,7 +98,7 @@ template <class Config> struct TransposedMma : SynchronousMma {
       UNROLL for (int j = 0; j < KEY_BLOCKS; j++) {
         UNROLL for (int i = 0; i < COUNT / 2; i++) {
           float low = weight(r, j * COUNT + 2 * i), high = weight(r, j * COUNT + 2 * i + 1);
-          u32 own = pack_halves<Element>(low, high);
+          u32 own = pack_weights<Element>(low, high);
           if constexpr (IS_DUPLICATED) {
             u32 other = shuffle_xor(own, 16);
             weights[r][j].v[i] = lane_index() < 16 ? own : other;

@@ -26,7 +26,7 @@ struct NvidiaLayout {
     UNROLL for (int k = 0; k < 4 * BLOCKS; k += 2) {
       UNROLL for (int r = 0; r < 2; r++) {
         float low = weight(first_row + r, k), high = weight(first_row + r, k + 1);
-        operands[k / 4].v[k % 4 + r] = pack_halves<T>(low, high);
+        operands[k / 4].v[k % 4 + r] = pack_weights<T>(low, high);
       }
     }
   }

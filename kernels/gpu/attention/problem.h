@@ -34,7 +34,9 @@ struct KeyRange {
 // Stands in for the `key_range` hook where every query may attend to every key.
 struct AllKeys {};
 // Stands in for a `score` hook where the logits are the scaled products themselves.
-struct PlainScores {};
+struct PlainScores {
+  DEVICE PlainScores operator()(int, int, int) const { return {}; }
+};
 
 template <class A, class B> constexpr bool IS_SAME_TYPE = false;
 template <class A> constexpr bool IS_SAME_TYPE<A, A> = true;
@@ -51,9 +53,10 @@ struct AttentionSettings {
 
 // The settings and the generated hooks.
 //
-// `key_range(batch, query)` gives a KeyRange. `score(batch, query, run, products)` changes the
-// products of SCORE_RUN neighbouring keys in place, and SCORE_RUN divides `keys`.
-// `unmasked_score` does the same without the mask, for the queries that do not need it.
+// `key_range(batch, query)` gives a KeyRange. `score(batch, query, run)` loads the mask and the
+// bias of SCORE_RUN neighbouring keys, and returns a function that changes their products in place.
+// SCORE_RUN divides `keys`. `unmasked_score` does the same without the mask, for the queries that
+// do not need it.
 template <int SCORE_RUN_, class Range, class Score, class Unmasked>
 struct AttentionProblem : AttentionSettings {
   static constexpr int SCORE_RUN = SCORE_RUN_;

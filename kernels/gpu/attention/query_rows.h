@@ -5,11 +5,16 @@
 #include "gpu/attention/softmax.h"
 #include "gpu/attention/split_kv.h"
 #include "gpu/attention/tile_scheduler.h"
+#include "gpu/gemm/epilogue_hook.h"
 
 namespace attention {
 
 template <class Config, class Problem> class QueryRows {
   typedef typename Config::Mma Mma;
+  typedef decltype(Problem::score) ScoreHook;
+  static constexpr bool HAS_SCORE_HOOK = !IS_SAME_TYPE<ScoreHook, PlainScores>;
+  static constexpr int RUN = Problem::SCORE_RUN;
+  static_assert(Mma::KEY_RUN % RUN == 0, "a run of scores lies in one lane");
 
 public:
   Mma mma;
@@ -31,10 +36,31 @@ public:
 
   // Turns the products of the block's tile number `tile` into the second product's weights.
   DEVICE void compute_weights(int tile) {
-    int first_key = (work_.first_tile + tile) * Config::TILE_N;
-    if (needs_mask_) modify_scores(problem_.score, first_key);
-    else modify_scores(problem_.unmasked_score, first_key);
-    mask_scores(first_key);
+    if (needs_mask_) modify_scores(problem_.score, start_of(tile));
+    else modify_scores(problem_.unmasked_score, start_of(tile));
+    mask_scores(start_of(tile));
+    softmax_.add_tile(mma);
+  }
+
+  // The same in two steps, for a main loop that loads the mask and the bias a tile ahead.
+  DEVICE void fetch_score_operands(int tile) {
+    if constexpr (HAS_SCORE_HOOK) {
+      if (!needs_mask_) return;
+      // With known sizes and whole tiles, the limit folds away.
+      int last_run = problem_.keys % Config::TILE_N ? problem_.keys / RUN - 1 : 0x7fffffff;
+      for_each_run([&](int r, int k) DEVICE_LAMBDA {
+        int number = smaller(run_number(start_of(tile), k), last_run);
+        fetched_[r][k / RUN].set(problem_.score(work_.batch, clamped_query(r), number));
+      });
+    }
+  }
+  DEVICE void compute_prefetched_weights(int tile) {
+    if constexpr (HAS_SCORE_HOOK) {
+      auto modify = [&](int r, int k) DEVICE_LAMBDA { apply(fetched_[r][k / RUN].finish, r, k); };
+      if (needs_mask_) for_each_run(modify);
+      else modify_scores(problem_.unmasked_score, start_of(tile));
+    }
+    mask_scores(start_of(tile));
     softmax_.add_tile(mma);
   }
 
@@ -69,6 +95,9 @@ private:
   OnlineSoftmax<Mma, Config::SPECULATIVE> softmax_;
   KeyRange ranges_[Mma::ROWS_PER_LANE];
   bool needs_mask_ = !Problem::MAY_SKIP_MASK;
+  LoadedHook<ScoreHook> fetched_[Mma::ROWS_PER_LANE][Mma::KEYS_PER_LANE / RUN];
+
+  DEVICE int start_of(int tile) const { return (work_.first_tile + tile) * Config::TILE_N; }
 
   DEVICE int query_of(int r) const {
     return work_.first_query + group() * Config::GROUP_M + Mma::row_of(r);
@@ -92,28 +121,42 @@ private:
   // from its first, so the loads of a mask share one address for each row.
   template <class Score> DEVICE void modify_scores(const Score& score, int tile_start) {
     if (problem_.keys % Config::TILE_N == 0 || tile_start + Config::TILE_N <= problem_.keys)
-      modify_runs<true>(score, tile_start + Mma::first_key());
-    else modify_runs<false>(score, tile_start + Mma::first_key());
+      modify_runs<true>(score, tile_start);
+    else modify_runs<false>(score, tile_start);
   }
   DEVICE void modify_scores(PlainScores, int) {}
 
   // Past the last query or key, it reads the last one's operands.
-  template <bool IS_WHOLE, class Score> DEVICE void modify_runs(const Score& score, u32 first_key) {
-    constexpr int RUN = Problem::SCORE_RUN;
-    static_assert(Mma::KEY_RUN % RUN == 0, "a run of scores lies in one lane");
-    int first_run = first_key / RUN, last_run = problem_.keys / RUN - 1;
+  template <bool IS_WHOLE, class Score>
+  DEVICE void modify_runs(const Score& score, int tile_start) {
+    for_each_run([&](int r, int k) DEVICE_LAMBDA {
+      int number = run_number(tile_start, k);
+      if (!IS_WHOLE) number = smaller(number, problem_.keys / RUN - 1);
+      apply(score(work_.batch, clamped_query(r), number), r, k);
+    });
+  }
+
+  // Calls `visit(r, k)` for the first score of each of the lane's runs.
+  template <class Visit> static DEVICE void for_each_run(Visit visit) {
     UNROLL for (int k = 0; k < Mma::KEYS_PER_LANE; k += RUN) {
-      int number = first_run + Mma::key_offset(k) / RUN;
-      if (!IS_WHOLE) number = smaller(number, last_run);
-      UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
-        Pack<float, RUN> run;
-        UNROLL for (int i = 0; i < RUN; i++)
-          run.v[i] = mma.score(r, k + i);
-        score(work_.batch, smaller(query_of(r), problem_.queries - 1), number, run);
-        UNROLL for (int i = 0; i < RUN; i++)
-          mma.score(r, k + i) = run.v[i];
-      }
+      UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++)
+        visit(r, k);
     }
+  }
+
+  static DEVICE int run_number(int tile_start, int k) {
+    return int(u32(tile_start + Mma::first_key()) / RUN) + Mma::key_offset(k) / RUN;
+  }
+
+  DEVICE int clamped_query(int r) const { return smaller(query_of(r), problem_.queries - 1); }
+
+  template <class Change> DEVICE void apply(const Change& change, int r, int k) {
+    Pack<float, RUN> run;
+    UNROLL for (int i = 0; i < RUN; i++)
+      run.v[i] = mma.score(r, k + i);
+    change(run);
+    UNROLL for (int i = 0; i < RUN; i++)
+      mma.score(r, k + i) = run.v[i];
   }
 
   // This is a selection, so whatever a hidden key holds has no effect. Tiles that lie inside the

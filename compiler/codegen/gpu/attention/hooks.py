@@ -1,5 +1,7 @@
 """The lambdas through which the attention templates reach a kernel's masks and biases."""
 
+from collections.abc import Sequence
+
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.body import Body
 from compiler.codegen.expressions.elements import Elements
@@ -7,6 +9,7 @@ from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
+from compiler.ir.graph import Value
 from compiler.ir.indexing import aligned
 from compiler.ir.types import F32, SHORT_FLOATS
 
@@ -44,15 +47,29 @@ class AttentionHooks(GemmHooks):
         """Defines `problem`. A lane holds the scores of `key_run` neighbouring keys."""
         gemm, op = self.gemm, self.op
         run = next(n for n in (4, 2, 1) if n <= key_run and dims.is_multiple(gemm.n, n))
-        text = self._key_range() + self._score("score", run, left_out=None)
-        if op.optional_step is not None:
-            text += self._score("unmasked_score", run, left_out=op.optional_step)
+        if self._prefetches and self._score(run, left_out=None).loads_in_second_stage:
+            run = 1  # An operand's keys are not neighbours in memory, so each needs its own load.
+        text = self._key_range() + self._score_hook("score", run, left_out=None)
+        if skips_mask := self._may_skip_mask():
+            text += self._score_hook("unmasked_score", run, left_out=op.optional_step)
         sizes = map(self.function.size, (gemm.batches, gemm.m, gemm.n, self._heads_together()))
         settings = ", ".join(
             [*(f"(int){n}" for n in sizes), self.scale, cpp_bool(op.zero_if_masked)]
         )
-        hooks = f"key_range, score, {'score' if op.optional_step is None else 'unmasked_score'}"
+        hooks = f"key_range, score, {'unmasked_score' if skips_mask else 'score'}"
         return f"{text}  auto problem = attention::make_problem<{run}>({{{settings}}}, {hooks});\n"
+
+    @property
+    def _prefetches(self) -> bool:
+        """Whether the main loop loads the operands of `score` into registers, a tile ahead."""
+        return not self.context.architecture.has_async_copy
+
+    def _may_skip_mask(self) -> bool:
+        """A loop that prefetches has room for the operands of only one hook."""
+        if self.op.optional_step is None:
+            return False
+        rest = (x for _, others in self._steps(self.op.optional_step) for x in others)
+        return not self._prefetches or all(x.size == 1 for x in rest)
 
     def _heads_together(self) -> Dim:
         """Without key ranges all tiles of queries take equally long, so heads go one by one.
@@ -81,19 +98,29 @@ class AttentionHooks(GemmHooks):
             f"{body.text()}  return attention::KeyRange{{{fields}}};\n  }};\n"
         )
 
-    def _score(self, name: str, run: int, left_out: int | None) -> str:
+    def _steps(self, left_out: int | None) -> list[tuple[p.ScoreStep, Sequence[Value]]]:
         """The model's operations on the scores, apart from the step whose number is `left_out`."""
         numbered = enumerate(self.op.steps_with_operands(self.gemm.node.inputs))
-        steps = [step for number, step in numbered if number != left_out]
-        if not steps:
+        return [step for number, step in numbered if number != left_out]
+
+    def _score_hook(self, name: str, run: int, left_out: int | None) -> str:
+        if not self._steps(left_out):
             return f"  attention::PlainScores {name};\n"
+        body = self._score(run, left_out).text()
+        return f"  auto {name} = [=](ix batch, ix row, ix vector) {{\n{body}  }};\n"
+
+    def _score(self, run: int, left_out: int | None) -> Body:
+        """It loads the steps' operands, and returns a lambda that applies the steps."""
         with self.vector_hook(self.gemm.n, run) as hook:
             body, score = hook.elements.body, hook.accumulator
-            for step, others in steps:
+            body.second_stage = hook.scope
+            hook.scope.header = f"return [=]({hook.pack}& accumulators)"
+            for step, others in self._steps(left_out):
                 operands = [hook.elements.at(x, aligned(hook.index, x)) for x in others]
                 fast = scalars.FAST_MATH.get(step.op) if self.gemm.dtype in SHORT_FLOATS else None
                 template = fast or scalars.operation(step.op, F32)
                 score = body.let("float", template, *step.arrange(score, operands))
             lane = "l" if run > 1 else 0
             body.write(f"accumulators.v[{lane}] = {{}};", score, scope=hook.scope)
-        return hook.definition(name)
+        body.top.items.append(";")
+        return body

@@ -106,7 +106,11 @@ class Tiling:
             # On RDNA 3 each half of a warp holds the whole of an operand.
             queries, fragments = 2 * queries, fragments + 40
         weights = scores // 2 * self.speculative
-        hooks = 8 * bool(problem.symbols) + min(problem.score_loads, 2) * 16
+        operands = min(problem.score_loads, 2) * 16
+        if not architecture.has_async_copy:
+            # The next tile's masks and biases wait in registers.
+            operands = problem.score_loads * max(scores, 16)
+        hooks = 8 * bool(problem.symbols) + operands
         return scores + outputs + queries + weights + fragments + hooks + 32
 
     @property
