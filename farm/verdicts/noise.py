@@ -21,7 +21,7 @@ from farm.verdicts.engines import Refused, Run, open_rounding_engine
 from farm.verdicts.graph_analysis import detection_outputs, is_quantised
 from farm.verdicts.records import TOLERANCES, Case, Expectation, Outputs, Reference
 from farm.verdicts.rounding import multipliers
-from farm.verdicts.slices import smoothed
+from farm.verdicts.smoothing import Movement
 from model_zoo import Array, Feed, Value
 
 # How many of fp32's 24 bits a sample loses. fp16 itself loses 13. At fp32 the loss stands for
@@ -78,11 +78,11 @@ def _measure_all(expectation: Expectation, reference: Reference, precision: str)
         run = open_rounding_engine(reference, model, expectation.threads)
     except Refused:
         return [Noise()] * len(expectation.cases)
-    bits = max(_BITS_LOST[precision], _LEAST_BITS_LOST_IF_QUANTISED * is_quantised(model))
-    listed = detection_outputs(model)
-    discrete = bool(listed) or is_quantised(model)
+    quantised, listed = is_quantised(model), detection_outputs(model)
+    bits = max(_BITS_LOST[precision], _LEAST_BITS_LOST_IF_QUANTISED * quantised)
+    discrete, floor = quantised or bool(listed), RELATIVE_FLOOR[precision]
     return [
-        _measure(case, _samples(run, case, bits, discrete), listed, RELATIVE_FLOOR[precision])
+        _measure(case, _samples(run, case, bits, discrete), listed, floor, quantised)
         for case in expectation.cases
     ]
 
@@ -108,10 +108,12 @@ def _jittered(value: Value, rng: np.random.Generator) -> Value:
     return np.where(value == np.rint(value), value, moved)
 
 
-def _measure(case: Case, samples: Iterator[Outputs], listed: list[str], floor: float) -> Noise:
+def _measure(
+    case: Case, samples: Iterator[Outputs], listed: list[str], floor: float, quantised: bool
+) -> Noise:
     own = tensors_by_name(case.computed or case.expected)
     due = {name: tensor for name, tensor in own.items() if tensor.dtype.kind not in "OSU"}
-    floats: dict[str, Array] = {}
+    movements: dict[str, Movement] = {}
     integers: dict[str, list[Array]] = {}
     shapes: dict[str, Array] = {}
     listed = [name for name in listed if name in due]
@@ -126,9 +128,9 @@ def _measure(case: Case, samples: Iterator[Outputs], listed: list[str], floor: f
             low, high = integers.get(name, (expected, expected))
             integers[name] = [np.minimum(low, tensor), np.maximum(high, tensor)]
         else:
-            with np.errstate(all="ignore"):
-                change = np.abs(widened(tensor) - widened(expected))
-            floats[name] = np.maximum(floats.get(name, 0), np.where(np.isfinite(change), change, 0))
+            if name not in movements:
+                movements[name] = Movement(np.atleast_1d(widened(expected)))
+            movements[name].add(widened(tensor))
 
     for sample in samples:
         tensors = tensors_by_name(sample)
@@ -137,13 +139,13 @@ def _measure(case: Case, samples: Iterator[Outputs], listed: list[str], floor: f
                 add(name, tensors[name])
         detected.append({name: tensors[name] for name in listed})
     # Stored outputs come from a third implementation, whose error the engine is not to answer for.
-    for name, stored in tensors_by_name(case.expected).items():
-        if name in floats and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
+    for name, stored in tensors_by_name(case.expected if case.computed else {}).items():
+        if name in movements and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
             add(name, stored)
-    for name, noise in floats.items():
-        reference = np.nan_to_num(widened(due[name]))
-        smooth = smoothed(np.atleast_1d(noise), np.atleast_1d(reference))
-        floats[name] = smooth if due[name].itemsize > 4 else smooth.astype(np.float32)
+    floats = {
+        name: movement.noise(quantised=quantised).astype("f8" if due[name].itemsize > 4 else "f4")
+        for name, movement in movements.items()
+    }
     expected = {name: due[name] for name in listed}
     as_sets = detections.measure(expected, detected, floor) if detected else None
     return Noise(floats, integers, shapes, as_sets)

@@ -19,8 +19,6 @@ _CHANCE = 0.75
 # A slice's n errors have common causes, such as one rounded bias. So they count as only sqrt(n)
 # independent ones, and as at most this many.
 _MOST_INDEPENDENT = 16
-# One element of a large tensor may be off by at least this many times its noise.
-_ELEMENT_LIMIT = 2.5
 
 # A class wins clearly when its lead is this many times the noise in that lead.
 _CLEAR_LEAD = 1.5
@@ -31,9 +29,6 @@ UNSEEN_SHARE = 0.25
 _UNSEEN_IN_A_SLICE = 3
 
 _LARGE_SLICE = 128
-_FEWEST_IN_A_BIN = 32
-_MOST_BINS = 64
-_MOST_SURVEYED = 1 << 20
 _LARGEST_RATIO = 1e15
 
 
@@ -103,35 +98,6 @@ def slice_peaks(magnitudes: Array) -> Array:
             others = tuple(other for other in range(magnitudes.ndim) if other != axis)
             peaks = np.minimum(peaks, magnitudes.max(others, keepdims=True))
     return peaks
-
-
-def smoothed(noise: Array, reference: Array) -> Array:
-    """The noise of each element, raised where a few samples may have missed it by chance.
-
-    No element is taken to be quieter than the quietest slice that it is in, or than is typical of
-    the elements of its magnitude. Noise may also come in rare jumps, as when a quantised value
-    changes its level: a jump that elements of its magnitude and of its slices made is open to it.
-    """
-    if not (moved := noise > 0).any():
-        return noise
-    peak = noise.max()
-    squares = (noise / peak) ** 2
-    quietest = np.full(noise.shape, np.inf)
-    for axis in range(noise.ndim):
-        others = tuple(other for other in range(noise.ndim) if other != axis)
-        quietest = np.minimum(quietest, np.sqrt(squares.mean(others, keepdims=True)) * peak)
-
-    magnitude = np.abs(reference)
-    surveyed = np.flatnonzero(moved)
-    surveyed = surveyed[:: (surveyed.size // _MOST_SURVEYED) | 1]
-    order = surveyed[np.argsort(magnitude.flat[surveyed])]
-    count = np.clip(order.size // _FEWEST_IN_A_BIN, 1, _MOST_BINS)
-    magnitudes, noises = (np.array_split(each.flat[order], count) for each in (magnitude, noise))
-    centres = [np.median(members) for members in magnitudes]
-    typical = np.interp(magnitude, centres, [np.median(members) for members in noises])
-    jump = np.interp(magnitude, centres, [members.max() for members in noises])
-    jump = np.minimum(jump, slice_peaks(noise))
-    return np.asarray(np.maximum.reduce([noise, quietest, typical, jump / _ELEMENT_LIMIT]))
 
 
 def check_floats(actual: Array, expected: Array, noise: Array) -> Difference:
