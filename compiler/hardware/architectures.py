@@ -31,7 +31,8 @@ class Mma:
     instruction: str
     kind: MmaKind
     operands: str | None
-    """The name of the operands' type, or None for any type. Floats accumulate in fp32 or wider."""
+    """The name of the operands' type, or None for any type. Floats accumulate in fp32 or wider.
+    For uint8 and int8 it is the type of A. B is then int8, and the sums are int32."""
     k: int
     """The elements of K that one step of the main loop must give it."""
     products_per_cycle: int
@@ -52,6 +53,7 @@ class TmaPipeline:
     """The cost model's rates for a main loop that TMA feeds. A row is one of a tile."""
 
     products_per_cycle: int
+    """Of 16-bit floats, or of pairs of bytes."""
     shared_bytes_per_cycle: int
     """At which wgmma reads its operands."""
     step_latency: int
@@ -143,6 +145,17 @@ def _with_bf16(*for_fp16: Mma) -> tuple[Mma, ...]:
     )
 
 
+def _for_bytes(
+    like: Mma, instruction: str, k: int, speedup: int, unsigned: bool
+) -> tuple[Mma, ...]:
+    """The forms of an instruction for 8-bit integers, which are `speedup` times as quick."""
+    rate = like.products_per_cycle * speedup
+    return tuple(
+        replace(like, instruction=instruction, operands=name, k=k, products_per_cycle=rate)
+        for name in (("uint8", "int8") if unsigned else ("int8",))
+    )
+
+
 def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
     header, shared_bytes = "arch/nvidia.h", shared_kib << 10
     return Architecture(
@@ -152,7 +165,7 @@ def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
         32,
         shared_bytes,
         multiprocessors,
-        _with_bf16(_MMA_SYNC),
+        _with_bf16(_MMA_SYNC) + _for_bytes(_MMA_SYNC, "mma.sync.m16n8k32", 32, 2, unsigned=True),
         has_async_copy=True,
     )
 
@@ -160,9 +173,9 @@ def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
 def _hopper(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
     common = _nvidia(name, shared_kib, multiprocessors)
     tma = TmaPipeline(2040, 142, 207, 560, 0.98, 1.5, 106)  # Fitted on an H200.
-    return replace(
-        common, header="arch/hopper.h", matrix_instructions=_with_bf16(_MMA_SYNC, _WGMMA), tma=tma
-    )
+    wgmma = _with_bf16(_WGMMA) + _for_bytes(_WGMMA, "wgmma.m64nNk32", 32, 2, unsigned=True)
+    instructions = common.matrix_instructions + wgmma
+    return replace(common, header="arch/hopper.h", matrix_instructions=instructions, tma=tma)
 
 
 # AMD's rates are its published peaks for one compute unit. A product is two of its FLOPs. The LDS
@@ -174,6 +187,8 @@ def _cdna(name: str, generation: int, compute_units: int) -> Architecture:
     """CDNA 4's doubled fp16 peak needs its own instruction, which the kernels do not use."""
     f16_products = 1024 if generation >= 3 else 512
     mfma = Mma("v_mfma_f32_16x16x16_f16", MmaKind.WARP, "float16", 32, f16_products, 128)
+    speedup = 2 if generation >= 3 else 1
+    for_bytes = _for_bytes(mfma, f"v_mfma_i32_16x16x{16 * speedup}_i8", 64, speedup, unsigned=False)
     return Architecture(
         name,
         Vendor.AMD,
@@ -184,6 +199,7 @@ def _cdna(name: str, generation: int, compute_units: int) -> Architecture:
         matrix_instructions=(
             *(_with_bf16(mfma) if generation >= 2 else [mfma]),
             Mma("v_mfma_f32_16x16x4_f32", MmaKind.WARP, "float32", 16, 128, 128),
+            *for_bytes,
         ),
         fma=_AMD_FMA,
         dies=8 if generation >= 3 else 1,
@@ -195,7 +211,12 @@ def _cdna(name: str, generation: int, compute_units: int) -> Architecture:
 def _rdna(name: str, generation: int, compute_units: int) -> Architecture:
     # On RDNA 3 both halves of a wave read each operand, which halves the LDS's useful rate.
     rates = {3: (256, 64), 4: (512, 128)}.get(generation)
-    wmma = [Mma("v_wmma_f32_16x16x16_f16", MmaKind.WARP, "float16", 16, *rates)] if rates else []
+    instructions: tuple[Mma, ...] = ()
+    if rates:
+        wmma = Mma("v_wmma_f32_16x16x16_f16", MmaKind.WARP, "float16", 16, *rates)
+        speedup = 2 if generation >= 4 else 1
+        instructions = _with_bf16(wmma)
+        instructions += _for_bytes(wmma, "v_wmma_i32_16x16x16_iu8", 16 * speedup, speedup, True)
     return Architecture(
         name,
         Vendor.AMD,
@@ -203,7 +224,7 @@ def _rdna(name: str, generation: int, compute_units: int) -> Architecture:
         warp_size=32,
         shared_bytes=64 << 10,
         multiprocessors=compute_units,
-        matrix_instructions=_with_bf16(*wmma),
+        matrix_instructions=instructions,
         fma=_AMD_FMA,
         resident_threads=1024,
         load_bytes_per_cycle=64,

@@ -8,7 +8,7 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Index, unflatten
-from compiler.ir.types import F16, F32, F64, I32, DType, Shape, is_integer
+from compiler.ir.types import BYTES, F16, F32, F64, I32, DType, Shape, arithmetic_type, is_integer
 
 SERIAL_PRODUCTS = 512
 """How many terms of a long contraction are added one after another, into one partial sum."""
@@ -16,7 +16,8 @@ SERIAL_PRODUCTS = 512
 
 def is_tiled(op: Primitive, x: Value, w: Value) -> bool:
     """Whether a tiled GEMM kernel computes it. Otherwise it is a loop in an ordinary kernel."""
-    if x.dtype not in (F16, F32, F64, I32):
+    sums_bytes = isinstance(op, p.Contraction) and op.accumulator_type == I32
+    if x.dtype not in (F16, F32, F64, I32) and not sums_bytes:
         return False
     if isinstance(op, p.Conv):
         return op.groups == 1 or w.shape[1] != 1
@@ -69,6 +70,14 @@ class Gemm:
         """The type in which the operands are multiplied."""
         assert isinstance(self.node.op, p.Contraction)
         return self.node.op.multiplied_as(self.node.inputs[0].dtype)
+
+    @property
+    def accumulator_type(self) -> DType:
+        return I32 if is_integer(self.dtype) else arithmetic_type(self.dtype)
+
+    def stored_type(self, operand: Operand) -> DType:
+        """The type in which a GPU reads it. Unsigned bytes are multiplied by signed ones."""
+        return operand.value.dtype if self.dtype in BYTES else self.dtype
 
     @property
     def block_weights(self) -> Value | None:

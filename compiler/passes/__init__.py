@@ -22,11 +22,13 @@ from compiler.passes.loops import count_on_the_host, stack_what_loops_append
 from compiler.passes.packed_weights import widen_weights_in_kernels
 from compiler.passes.precision import choose_precision
 from compiler.passes.qdq import multiply_quantised_integers
+from compiler.passes.quantiser_scales import fold_quantiser_scales
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.requantisation import drop_requantisation
 from compiler.passes.rewriting import PassContext
 from compiler.passes.shared_heads import stack_queries_of_shared_heads
 from compiler.passes.siblings import merge_sibling_matmuls
+from compiler.passes.signedness import choose_byte_signs
 from compiler.passes.split_k import split_long_matmuls
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
@@ -55,6 +57,8 @@ _OPTIONAL: tuple[Pass, ...] = (
     take_variances_in_one_pass,
     split_long_reductions,
     widen_short_floats,
+    fold_quantiser_scales,
+    choose_byte_signs,
     multiply_bytes,
     shorten_integer_products,
     widen_weights_in_kernels,

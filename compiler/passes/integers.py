@@ -1,5 +1,6 @@
 """Multiplies small integers in 16 bits, wherever every sum is then still the exact int32 one.
 
+It takes the products that `byte_products` leaves, such as those of two activations.
 A CPU multiplies pairs of int16. A GPU's matrix cores take fp16, which holds every integer up
 to 2**11, and add in fp32, which holds every integer up to 2**24.
 """

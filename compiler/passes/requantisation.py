@@ -1,4 +1,7 @@
-"""Lets quantised integers pass through views and Concat, which QDQ models compute in floats."""
+"""Lets quantised integers pass through views, max pooling and Concat.
+
+QDQ models compute those in floats.
+"""
 
 from collections.abc import Sequence
 from typing import TypeGuard
@@ -7,17 +10,17 @@ from compiler.ir import primitives as p
 from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32, I8, I32, U8, value_range
+from compiler.ir.types import BYTES, F32, I32, DType, value_range
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
 
 _LEAST_SCALE = 1e-30
 
 
 def drop_requantisation(graph: Graph, context: PassContext) -> Graph:
-    """Replaces QuantizeLinear of views of DequantizeLinear by the same views of the integers.
+    """Moves the integers themselves where a model dequantises, moves and quantises them again.
 
-    Precondition: both have the same 8-bit type, zero point and fp32 scale, and multiples of that
-    scale are normal numbers. Two roundings in fp32 then move a step by far less than a half.
+    Precondition: both ends have the same 8-bit type, zero point and fp32 scale, and multiples of
+    that scale are normal numbers. Two roundings in fp32 then move a step by far less than a half.
 
     First, a Concat that is only quantised has its parts quantised instead. That is exact, and lets
     the kernels that compute them store bytes.
@@ -26,7 +29,7 @@ def drop_requantisation(graph: Graph, context: PassContext) -> Graph:
 
 
 def _quantises(op: Primitive, inputs: Sequence[Value]) -> TypeGuard[p.Cast]:
-    return isinstance(op, p.Cast) and op.dtype in (I8, U8) and inputs[0].dtype == F32
+    return isinstance(op, p.Cast) and op.dtype in BYTES and inputs[0].dtype == F32
 
 
 def _before_concat(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
@@ -49,21 +52,21 @@ def _before_concat(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value
 def _unchanged(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
     if not _quantises(op, inputs):
         return None
-    x, high = _without(inputs[0], Op.MIN)
-    x, low = _without(x, Op.MAX)
-    x, zero = _without(x, Op.ADD)
-    if (low, high) != value_range(op.dtype) or not is_op(x.op, Op.ROUND):
+    if (whole := unsaturated(inputs[0], op.dtype)) is None:
         return None
-    x, scale = _without(x.inputs[0], Op.DIV)
+    x, zero = without(whole, Op.ADD)
+    if not is_op(x.op, Op.ROUND):
+        return None
+    x, scale = without(x.inputs[0], Op.DIV)
     views = []
-    while isinstance(x.op, p.VIEWS):
+    while x.op and keeps_quantised_order(x.op):
         views.append(x.op)
         (x,) = x.inputs
-    x, old_scale = _without(x, Op.MUL)
+    x, old_scale = without(x, Op.MUL)
     is_safe = scale is None or _LEAST_SCALE < scale < 1 / _LEAST_SCALE
     if x.op != p.Cast(F32) or scale != old_scale or not is_safe:
         return None
-    x, old_zero = _without(x.inputs[0], Op.SUB)
+    x, old_zero = without(x.inputs[0], Op.SUB)
     if x.op != p.Cast(I32) or x.inputs[0].dtype != op.dtype or (zero or 0) != (old_zero or 0):
         return None
     (x,) = x.inputs
@@ -72,7 +75,19 @@ def _unchanged(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | N
     return x
 
 
-def _without(x: Value, op: Op) -> tuple[Value, float | None]:
+def keeps_quantised_order(op: Primitive) -> bool:
+    """Whether it only picks elements, and picks the same ones before and after quantisation."""
+    return isinstance(op, p.VIEWS) or (isinstance(op, p.WindowReduce) and op.op is Op.MAX)
+
+
+def unsaturated(x: Value, dtype: DType) -> Value | None:
+    """The value that `x` clips to the range of `dtype`, if it does."""
+    x, high = without(x, Op.MIN)
+    x, low = without(x, Op.MAX)
+    return x if (low, high) == value_range(dtype) else None
+
+
+def without(x: Value, op: Op) -> tuple[Value, float | None]:
     """If `x` is `op` of a value and a constant number, those two. Else `x` and None."""
     if is_op(x.op, op) and x.inputs[0].shape == x.shape:
         number = scalar_of(x.inputs[1])

@@ -13,7 +13,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.graph import Node, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import I8, U8, Shape, is_float
+from compiler.ir.types import BYTES, F32, I32, Shape, is_float
 from compiler.schedule.layouts import Copy, Layouts, weight_of
 
 MOST_NODES = 160
@@ -76,16 +76,17 @@ class _Access:
     """Whether an element is wanted many times."""
 
 
-def fuse(layouts: Layouts, steps: set[Node]) -> dict[Node, Group]:
+def fuse(layouts: Layouts, steps: set[Node], on_gpu: bool) -> dict[Node, Group]:
     """The kernels, by the node of their root. Their roots are added to `layouts.stored`.
 
     `steps` are the nodes that run outside kernels.
     """
-    return _Fuser(layouts, steps).run()
+    return _Fuser(layouts, steps, on_gpu).run()
 
 
 class _Fuser:
-    def __init__(self, layouts: Layouts, steps: set[Node]) -> None:
+    def __init__(self, layouts: Layouts, steps: set[Node], on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
         self.stored = layouts.stored
         self.nodes = [node for node in layouts.nodes if node not in steps]
         self.position = {node: i for i, node in enumerate(self.nodes)}
@@ -93,6 +94,8 @@ class _Fuser:
         self.users: dict[Value, list[Node]] = {}
         self.synthetic: set[Value] = set()
         """Computed from indices, sizes and scalars, without memory."""
+        self.dequantised: set[Value] = set()
+        """Computed from one tensor of bytes and from scalars. A GPU stores the bytes instead."""
         self.summary: dict[Value, Node] = {}
         """For a value that is a reduction or pointwise in one, that reduction."""
         self.normalised: dict[Value, Node] = {}
@@ -122,6 +125,8 @@ class _Fuser:
                 self.synthetic.add(value)
         elif isinstance(op, _MEMORYLESS) and self.synthetic.issuperset(node.inputs):
             self.synthetic.add(value)
+        elif self.on_gpu and self._dequantises(node):
+            self.dequantised.add(value)
         if isinstance(op, p.Reduce):
             self.summary[value] = node
         elif isinstance(op, POINTWISE):
@@ -132,6 +137,17 @@ class _Fuser:
                     self.normalised[value] = self.summary[x]
                 elif x in self.normalised and x.shape == value.shape and len(self.users[x]) == 1:
                     self.normalised[value] = self.normalised[x]
+
+    def _dequantises(self, node: Node) -> bool:
+        """Whether it is the cast, the subtraction or the scaling of a DequantizeLinear."""
+        if isinstance(node.op, p.Cast):
+            (x,) = node.inputs
+            is_source = x.dtype in BYTES or (x in self.dequantised and x.dtype == I32)
+            return is_source and x.size != 1 and node.op.dtype in (I32, F32)
+        if not node.inputs or (x := node.inputs[0]) not in self.dequantised:
+            return False
+        step = p.Elementwise(Op.SUB if x.dtype == I32 else Op.MUL)
+        return node.op == step and isinstance(x.op, p.Cast) and node.inputs[1].size == 1
 
     def _grow_epilogue(self, anchor: Node) -> None:
         """Follow the anchor's result, to the last value through which all of its uses pass."""
@@ -149,7 +165,8 @@ class _Fuser:
             newest = node.outputs[0]
             paths[newest] = path
             members.append(node)
-            if not waiting and (newest in self.stored or not isinstance(node.op, p.VIEWS)):
+            is_worth_storing = not isinstance(node.op, p.VIEWS) and newest not in self.dequantised
+            if not waiting and (newest in self.stored or is_worth_storing):
                 best = len(members)
         root = members[best - 1].outputs[0]
         group = Group(root, anchor=anchor, path=paths[root])
@@ -213,9 +230,11 @@ class _Fuser:
     def _is_cheap(self, node: Node, accesses: list[_Access]) -> bool:
         """Whether computing it again costs less than storing it."""
         (value,), op = node.outputs, node.op
+        if value in self.dequantised:
+            return True
         if value in self.synthetic:
             return self.repeat_depth.get(value, 0) < _DEEPEST_REPEAT * 4
-        quantises = isinstance(op, p.Cast) and value.dtype in (I8, U8)
+        quantises = isinstance(op, p.Cast) and value.dtype in BYTES
         if quantises and is_float(node.inputs[0].dtype) and node.inputs[0] not in self.stored:
             # Something has to be stored, and a quantised value is a quarter of what it came from.
             return False

@@ -183,11 +183,12 @@ class _Assigner:
         """The operand as a view of memory in which each chunk of K is contiguous."""
         source = self.layouts.source(operand.value)
         is_weight = isinstance(source.op, p.Constant)
-        if source.storage == gemm.dtype and not is_weight and self._is_in_chunks(gemm, operand):
+        dtype = gemm.stored_type(operand)
+        if source.storage == dtype and not is_weight and self._is_in_chunks(gemm, operand):
             self.layouts.stored.add(source)
             return operand.value
         order = with_innermost(operand.value.rank, operand.k_axis)
-        return self._copy(operand.value, order, gemm.dtype)
+        return self._copy(operand.value, order, dtype)
 
     def _is_in_chunks(self, gemm: Gemm, operand: Operand) -> bool:
         value, chunk = operand.value, CHUNK_BYTES // gemm.dtype.itemsize
@@ -240,8 +241,8 @@ class _Assigner:
 
 
 def _is_attention_result(value: Value) -> bool:
-    while isinstance(value.op, p.Cast | p.Reshape | p.Transpose):
-        (value,) = value.inputs
+    while isinstance(value.op, p.Cast | p.Elementwise | p.Reshape | p.Transpose):
+        value = value.inputs[0]
     return isinstance(value.op, p.Attention)
 
 

@@ -64,7 +64,8 @@ def schedule_graph(graph: Graph, architecture: Architecture) -> Schedule:
     placement = place(graph)
     hosted = placement.hosted
     layouts = assign_layouts(graph, placement, architecture)
-    groups = fuse(layouts, {node for node in layouts.nodes if node in hosted or node.op.regions})
+    steps = {node for node in layouts.nodes if node in hosted or node.op.regions}
+    groups = fuse(layouts, steps, architecture.is_gpu)
     phases = []
     for nodes in _into_phases(layouts, hosted, groups):
         on_host = [hosted[node] for node in nodes if node in hosted]

@@ -114,6 +114,10 @@ template <int N> DEVICE Native<float, N> native(Floats<N> floats) {
   return __builtin_bit_cast(Native<float, N>, floats);
 }
 
+template <int N> DEVICE Native<i32, N> native_ints(Words<N> words) {
+  return __builtin_bit_cast(Native<i32, N>, words);
+}
+
 // The compiler would read a structure word by word, and join some of the reads only into
 // ds_read2_b32, which has half the bandwidth.
 template <class R> DEVICE R lds_read(const void* address) {
@@ -158,7 +162,26 @@ DEVICE Floats<4> mfma_f32_16x16x4_f32(float a, float b, Floats<4> c) {
   auto d = __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, native(c), 0, 0, 0);
   return __builtin_bit_cast(Floats<4>, d);
 }
+
+#if defined(__gfx908__) || defined(__gfx90a__)
+DEVICE Words<4> mfma_i32_16x16x16_i8(Words<1> a, Words<1> b, Words<4> c) {
+  auto d = __builtin_amdgcn_mfma_i32_16x16x16i8(a.v[0], b.v[0], native_ints(c), 0, 0, 0);
+  return __builtin_bit_cast(Words<4>, d);
+}
+#else
+DEVICE Words<4> mfma_i32_16x16x32_i8(Words<2> a, Words<2> b, Words<4> c) {
+  long left = __builtin_bit_cast(long, a), right = __builtin_bit_cast(long, b);
+  auto d = __builtin_amdgcn_mfma_i32_16x16x32_i8(left, right, native_ints(c), 0, 0, 0);
+  return __builtin_bit_cast(Words<4>, d);
+}
+#endif
 #elif defined(__GFX11__)
+template <class T> DEVICE Words<8> wmma_i32_16x16x16_gfx11(Words<4> a, Words<4> b, Words<8> c) {
+  auto d = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(IS_SIGNED<T>, native_ints(a), true,
+                                                      native_ints(b), native_ints(c), false);
+  return __builtin_bit_cast(Words<8>, d);
+}
+
 template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx11(Words<8> a, Words<8> b, Floats<8> c) {
   auto d = native(c);
   if constexpr (IS_BF16<T>)
@@ -167,6 +190,12 @@ template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx11(Words<8> a, Words<8>
   return __builtin_bit_cast(Floats<8>, d);
 }
 #elif defined(__GFX12__)
+template <class T> DEVICE Words<8> wmma_i32_16x16x16_gfx12(Words<2> a, Words<2> b, Words<8> c) {
+  auto d = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(IS_SIGNED<T>, native_ints(a), true,
+                                                            native_ints(b), native_ints(c), false);
+  return __builtin_bit_cast(Words<8>, d);
+}
+
 template <class T> DEVICE Floats<8> wmma_f32_16x16x16_gfx12(Words<4> a, Words<4> b, Floats<8> c) {
   auto d = native(c);
   if constexpr (IS_BF16<T>)

@@ -50,3 +50,18 @@ template <> struct MmaAtom<float> : isa::Mfma<isa::Floats<4>> {
       c = isa::mfma_f32_16x16x4_f32(a.v[i], b.v[i], c);
   }
 };
+
+// A lane reads 16 bytes at once, as in `DeepAtom`. CDNA has no instruction for unsigned bytes.
+template <> struct GemmAtom<i8> : isa::Mfma<isa::Words<4>, 64> {
+  using C = isa::Words<COUNT>;
+
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+#if defined(__gfx908__) || defined(__gfx90a__)
+    UNROLL for (int i = 0; i < 4; i++)
+      c = isa::mfma_i32_16x16x16_i8({{ a.v[i] }}, {{ b.v[i] }}, c);
+#else
+    c = isa::mfma_i32_16x16x32_i8({{a.v[0], a.v[1]}}, {{b.v[0], b.v[1]}}, c);
+    c = isa::mfma_i32_16x16x32_i8({{a.v[2], a.v[3]}}, {{b.v[2], b.v[3]}}, c);
+#endif
+  }
+};

@@ -55,3 +55,25 @@ template <class T> struct MmaAtom {
   static DEVICE int row(int lane, int i) { return (lane >> 2) + (i & 2) * 4; }
   static DEVICE int column(int lane, int i) { return (lane & 3) * 2 + (i & 1) + (i & 4) * 2; }
 };
+
+// Two m16n8k32 instructions. Each pair of bytes lies where the atom for halves has one element.
+template <class T> struct ByteAtom : MmaAtom<half> {
+  static constexpr int K = 32;
+  using C = isa::Words<COUNT>;
+
+  template <class At> static DEVICE A load_a(At at, int lane) {
+    return MmaAtom::load_a([=](int row, int pair) { return at(row, 2 * pair); }, lane);
+  }
+  template <class At> static DEVICE B load_b(At at, int lane) {
+    return MmaAtom::load_b([=](int row, int pair) { return at(row, 2 * pair); }, lane);
+  }
+
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+    auto left = isa::mma_m16n8k32<T>(a, {{b.v[0], b.v[1]}}, {{c.v[0], c.v[1], c.v[2], c.v[3]}});
+    auto right = isa::mma_m16n8k32<T>(a, {{b.v[2], b.v[3]}}, {{c.v[4], c.v[5], c.v[6], c.v[7]}});
+    c = {{left.v[0], left.v[1], left.v[2], left.v[3], //
+          right.v[0], right.v[1], right.v[2], right.v[3]}};
+  }
+};
+template <> struct GemmAtom<u8> : ByteAtom<u8> {};
+template <> struct GemmAtom<i8> : ByteAtom<i8> {};

@@ -119,4 +119,18 @@ template <class T> DEVICE Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<
   return c;
 }
 
+// The same for an A of the 8-bit type T, and a signed B.
+#define FARM_BYTE_MATRIX_ASM(T, name, ...)                                                         \
+  if constexpr (IS_SIGNED<T>) asm volatile(name ".s8.s8" __VA_ARGS__);                             \
+  else asm volatile(name ".u8.s8" __VA_ARGS__)
+
+template <class T> DEVICE Words<4> mma_m16n8k32(Words<4> a, Words<2> b, Words<4> c) {
+  FARM_BYTE_MATRIX_ASM(
+      T, "mma.sync.aligned.m16n8k32.row.col.s32",
+      ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+r"(c.v[0]),
+      "+r"(c.v[1]), "+r"(c.v[2]), "+r"(c.v[3]) : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]),
+      "r"(b.v[0]), "r"(b.v[1]));
+  return c;
+}
+
 } // namespace isa

@@ -27,3 +27,20 @@ template <class T> struct MmaAtom {
   static DEVICE int row(int lane, int i) { return 2 * i + (lane >> 4); }
   static DEVICE int column(int lane, int) { return lane & 15; }
 };
+
+template <class T> struct ByteAtom : MmaAtom<half> {
+  using A = isa::Words<4>;
+  using B = isa::Words<4>;
+  using C = isa::Words<COUNT>;
+
+  template <class At> static DEVICE A load_a(At at, int lane) {
+    return isa::lds_read<A>(at(lane & 15, 0));
+  }
+  template <class At> static DEVICE B load_b(At at, int lane) { return load_a(at, lane); }
+
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+    c = isa::wmma_i32_16x16x16_gfx11<T>(a, b, c);
+  }
+};
+template <> struct GemmAtom<u8> : ByteAtom<u8> {};
+template <> struct GemmAtom<i8> : ByteAtom<i8> {};

@@ -23,6 +23,9 @@ struct bf16 {
 template <class T> constexpr bool IS_BF16 = false;
 template <> inline constexpr bool IS_BF16<bf16> = true;
 
+// An instruction for 8-bit integers has a form for each type of A. Its B is always signed.
+template <class T> constexpr bool IS_SIGNED = T(-1) < T(0);
+
 // Single instructions, and what the headers build on them. Kernels use only the global names.
 namespace isa {
 

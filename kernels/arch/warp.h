@@ -26,7 +26,8 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
 }
 
 // One warp's 16 x 16 x K product. An architecture with matrix cores defines it for `half` and
-// `bf16`, and specialises it for any other type that they multiply.
+// `bf16`, and specialises it for any other type that they multiply. For `u8` and `i8`, that is the
+// type of A. B is then `i8`, and the sums are 32-bit integers that wrap around.
 template <class T> struct MmaAtom;
 
 // The atom of a GEMM. An architecture defines a deeper one where that makes its loads 16 bytes

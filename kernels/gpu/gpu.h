@@ -13,6 +13,21 @@ DEVICE float tanh_f32(float x) { return tanhf(x); }
 DEVICE float erf_f32(float x) { return erff(x); }
 DEVICE float sigmoid_f32(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -1.44269504f)); }
 
+// If either operand is a NaN, so is the result.
+#if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
+DEVICE float min_f32(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float max_f32(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#else
+DEVICE float min_f32(float a, float b) { return (a < b) | (a != a) ? a : b; }
+DEVICE float max_f32(float a, float b) { return (a > b) | (a != a) ? a : b; }
+#endif
+
 // Fast math, for results that are stored as fp16. The error is about 1e-6 of the result, or of 1.
 DEVICE float fast_div(float a, float b) { return a * fast_reciprocal(b); }
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }

@@ -36,11 +36,22 @@ template <class T> Floats<4> mfma_f32_16x16x16(Words<2> a, Words<2> b, Floats<4>
 #endif
 }
 using sim::mfma_f32_16x16x4_f32;
+#if defined(__gfx908__) || defined(__gfx90a__)
+using sim::mfma_i32_16x16x16_i8;
+#else
+using sim::mfma_i32_16x16x32_i8;
+#endif
 #elif defined(__GFX11__)
+template <class T> Words<8> wmma_i32_16x16x16_gfx11(Words<4> a, Words<4> b, Words<8> c) {
+  return sim::wmma_i32_16x16x16_gfx11(IS_SIGNED<T>, a, b, c);
+}
 template <class T> Floats<8> wmma_f32_16x16x16_gfx11(Words<8> a, Words<8> b, Floats<8> c) {
   return sim::wmma_f32_16x16x16_gfx11(IS_BF16<T>, a, b, c);
 }
 #elif defined(__GFX12__)
+template <class T> Words<8> wmma_i32_16x16x16_gfx12(Words<2> a, Words<2> b, Words<8> c) {
+  return sim::wmma_i32_16x16x16_gfx12(IS_SIGNED<T>, a, b, c);
+}
 template <class T> Floats<8> wmma_f32_16x16x16_gfx12(Words<4> a, Words<4> b, Floats<8> c) {
   return sim::wmma_f32_16x16x16_gfx12(IS_BF16<T>, a, b, c);
 }

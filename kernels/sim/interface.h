@@ -63,7 +63,17 @@ isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words
 isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b,
                                        isa::Floats<8> c);
 
+// These multiply 8-bit integers, and their B is signed.
+isa::Words<4> mma_m16n8k32(bool is_a_signed, isa::Words<4> a, isa::Words<2> b, isa::Words<4> c);
+isa::Words<4> mfma_i32_16x16x16_i8(isa::Words<1> a, isa::Words<1> b, isa::Words<4> c);
+isa::Words<4> mfma_i32_16x16x32_i8(isa::Words<2> a, isa::Words<2> b, isa::Words<4> c);
+isa::Words<8> wmma_i32_16x16x16_gfx11(bool is_a_signed, isa::Words<4> a, isa::Words<4> b,
+                                      isa::Words<8> c);
+isa::Words<8> wmma_i32_16x16x16_gfx12(bool is_a_signed, isa::Words<2> a, isa::Words<2> b,
+                                      isa::Words<8> c);
+
 void wgmma_fence();
+void wgmma_m64k32(bool is_a_signed, int n, u32* sums, u64 a, u64 b);
 void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b);
 void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b);
 void wgmma_transposed_b(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b);

@@ -14,6 +14,10 @@ template <class T> Floats<4> mma_m16n8k16(Words<4> a, Words<2> b, Floats<4> c) {
   return sim::mma_m16n8k16(IS_BF16<T>, a, b, c);
 }
 
+template <class T> Words<4> mma_m16n8k32(Words<4> a, Words<2> b, Words<4> c) {
+  return sim::mma_m16n8k32(IS_SIGNED<T>, a, b, c);
+}
+
 template <int Pending> void cp_async_wait_group() { sim::cp_async_wait_group(Pending); }
 
 // Not the host's address, which has too many bits for a descriptor.

@@ -10,7 +10,7 @@ from compiler.codegen.expressions.body import Body, Scope, Strips, Term
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.primitives import Op, identity
-from compiler.ir.types import F32, I32, DType, arithmetic_type, is_float
+from compiler.ir.types import BYTES, F32, I32, DType, arithmetic_type, is_float
 
 SERIAL_TERMS = 64
 """The most terms that are added one after another before the sum is carried."""
@@ -30,7 +30,9 @@ class Accumulator:
             and arithmetic_type(dtype) == F32
         )
         start = scalars.literal(identity(op, dtype), dtype)
-        self._dtype = I32 if self._ranked else dtype
+        # A GPU's compiler would mask a byte again after each step.
+        picks_bytes = body.gpu and op in (Op.MIN, Op.MAX) and dtype in BYTES
+        self._dtype = I32 if self._ranked or picks_bytes else dtype
         start = f"rank_of({start}, 0)" if self._ranked else start
         self._term = self._declare(scope, "accumulator", start)
         self._carried: Term | None = None

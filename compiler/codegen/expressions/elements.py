@@ -10,7 +10,8 @@ from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.body import Body, Guard, Scope, Term
 from compiler.codegen.expressions.concat import load_from_part
 from compiler.codegen.expressions.context import KernelContext, scalar_weight
-from compiler.codegen.expressions.memory import held_as, load, store
+from compiler.codegen.expressions.memory import BYTES_HEADER, held_as, load, store, store_quantised
+from compiler.codegen.expressions.quantisers import Quantiser, quantiser_of, undone_quantiser
 from compiler.codegen.expressions.windows import WindowLoop
 from compiler.codegen.rendered import STATUS_REF
 from compiler.errors import Category, Error
@@ -20,11 +21,17 @@ from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
 from compiler.ir.primitives.block_weights import PANEL
-from compiler.ir.types import F32, I32, SHORT_FLOATS, U32, DType, replaced, value_range
+from compiler.ir.types import BYTES, F32, I32, SHORT_FLOATS, U32, DType, replaced, value_range
 from compiler.schedule.layouts import Copy
 from compiler.schedule.spec import Input, Weight
 
 _AFFINE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
+
+
+def _has_ordinary_divisor(quotient: Value) -> bool:
+    """Whether it divides by a constant whose reciprocal is far from either end of the range."""
+    divisor = scalar_weight(quotient.inputs[1])
+    return divisor is not None and bool(2**-40 < divisor.item() < 2**40)
 
 
 class Elements:
@@ -37,15 +44,18 @@ class Elements:
         self._known: dict[tuple[Value, Index, Guard], Term] = {}
         self._given: dict[Value, Term] = {}
         self._behind: dict[tuple[Value, Index], Index] = {}
+        self._unrounded: dict[Term, Term] = {}
+        """For a byte that a GPU has quantised, the float to which it is nearest."""
 
     def store_outputs(self, scope: Scope, index: Index) -> None:
         """All are computed before any is stored, since one may overwrite an input."""
         context = self.context
         terms = {value: self.at(value, index) for value in context.graph.outputs}
         for value, term in terms.items():
-            store(
-                self.body, scope, context.buffer(value), context.layouts.offset(value, index), term
-            )
+            place = scope, context.buffer(value), context.layouts.offset(value, index)
+            steps = self._unrounded.get(term)
+            if not (steps and store_quantised(self.body, *place, steps)):
+                store(self.body, *place, term)
 
     def epilogue(self, scope: Scope, index: Index, term: Term) -> None:
         """Given the anchor's element at `index`, computes and stores the outputs' elements."""
@@ -60,12 +70,14 @@ class Elements:
     def _may_be_fast(self, value: Value, op: Op) -> bool:
         """Whether a GPU rounds the result to 16 bits, at once or at the end of a GEMM's epilogue.
 
-        The second case is GELU in an fp16 model, which is computed in fp32.
+        The second case is GELU in an fp16 or an int8 model, which is computed in fp32.
         """
         graph = self.context.graph
         is_epilogue = graph.anchor is not None and isinstance(graph.anchor.op, p.Contraction)
-        is_activation = is_epilogue and op in (Op.ERF, Op.TANH) and value.dtype == F32
-        is_rounded_later = is_activation and all(x.storage in SHORT_FLOATS for x in graph.outputs)
+        short = BYTES if op is Op.DIV else (*BYTES, *SHORT_FLOATS)
+        is_step = op in (Op.ERF, Op.TANH) or (op is Op.DIV and _has_ordinary_divisor(value))
+        is_activation = is_epilogue and is_step and value.dtype == F32
+        is_rounded_later = is_activation and all(x.storage in short for x in graph.outputs)
         return self.body.gpu and (value.storage in SHORT_FLOATS or is_rounded_later)
 
     def at(self, value: Value, index: Index, guard: Guard = True) -> Term:
@@ -88,10 +100,10 @@ class Elements:
         return self.body.fixed(scalars.literal(number, like.dtype), scalars.computed_as(like.dtype))
 
     def operation(self, op: Op, dtype: DType) -> str:
-        return self._by_mask(op, scalars.computed_as(dtype)) or scalars.operation(op, dtype)
+        return self._for_processor(op, scalars.computed_as(dtype)) or scalars.operation(op, dtype)
 
-    def _by_mask(self, op: Op, ctype: str) -> str | None:
-        return None if self.body.gpu else scalars.BY_MASK.get((op, ctype))
+    def _for_processor(self, op: Op, ctype: str) -> str | None:
+        return (scalars.ON_GPU if self.body.gpu else scalars.BY_MASK).get((op, ctype))
 
     def _coefficient(self, op: Op, value: Value) -> Term | None:
         """A learned scalar as an argument, so that layers differing only in it share a kernel."""
@@ -122,6 +134,13 @@ class Elements:
                 fast = scalars.FAST_MATH.get(op.op) if self._may_be_fast(value, op.op) else None
                 template = fast or self.operation(op.op, inputs[-1].dtype)
                 return body.let(ctype, template, *operands)
+            case p.Cast() if body.gpu and (quantiser := quantiser_of(value)):
+                return self._quantised(quantiser, index, guard)
+            case p.Cast() if body.gpu and (quantiser := undone_quantiser(value)):
+                body.function.include(BYTES_HEADER)
+                low, high = (end - quantiser.zero for end in value_range(quantiser.dtype))
+                steps = self.at(quantiser.steps, index, guard)
+                return body.let("float", f"round_within({{}}, {low}, {high})", steps)
             case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:
                 low, high = map(int, value_range(op.dtype))
                 template = f"(((i32){{}} + {-low}) & {high - low}) - {-low}"
@@ -155,6 +174,16 @@ class Elements:
                 return self._given[value]
         raise Error(Category.UNSUPPORTED_OPERATOR, f"no kernel computes {type(op).__name__}")
 
+    def _quantised(self, quantiser: Quantiser, index: Index, guard: Guard) -> Term:
+        body, ctype = self.body, scalars.computed_as(quantiser.dtype)
+        body.function.include(BYTES_HEADER)
+        steps = self.at(quantiser.steps, index, guard)
+        if quantiser.zero:
+            steps = body.let("float", f"round_and_add({{}}, {quantiser.zero})", steps)
+        result = body.let(ctype, f"quantise<{ctype}>({{}})", steps)
+        self._unrounded[result] = steps
+        return result
+
     def _decoded(self, value: Value, op: p.BlockDecode, index: Index, guard: Guard) -> Term:
         body, (k, column), (words, scales, *third) = self.body, index, value.inputs
 
@@ -184,7 +213,7 @@ class Elements:
     def choose(self, condition: Guard, chosen: Term, otherwise: Term) -> Term:
         if isinstance(condition, bool):
             return chosen if condition else otherwise
-        template = self._by_mask(Op.SELECT, chosen.ctype) or "{} ? {} : {}"
+        template = self._for_processor(Op.SELECT, chosen.ctype) or "{} ? {} : {}"
         return self.body.let(chosen.ctype, template, condition, chosen, otherwise)
 
     def _padded(self, value: Value, op: p.Pad, index: Index, guard: Guard) -> Term:

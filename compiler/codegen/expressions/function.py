@@ -31,6 +31,7 @@ class Function:
         self.any_size = any_size
         self.indices = IndexRange()
         self._requirements: dict[str, None] = {}
+        self._headers: dict[str, None] = {}
         self._limited: dict[Dim, None] = {}
         self._trailing: tuple[Dim, ...] = ()
         self._buffers: dict[BufferRef, str] = {}
@@ -84,6 +85,9 @@ class Function:
         """Has the toolchain check something that the generator assumes of the headers."""
         self._requirements[condition] = None
 
+    def include(self, header: str) -> None:
+        self._headers[header] = None
+
     def limit(self, *sizes: Dim) -> None:
         """Records sizes that a template holds in 32 bits, whatever the kernel's index type."""
         self._limited.update({size: None for size in sizes if dims.bounds(size)[1] > INT32_MAX})
@@ -126,7 +130,7 @@ class Function:
         inner loops, so it is built only with 64 bits.
         """
         if self.architecture.is_gpu:
-            headers = headers or ["gpu/gpu.h"]
+            headers = [*(headers or ["gpu/gpu.h"]), *self._headers]
             declaration = f"KERNEL({threads}) {NAME}"
             if cluster:
                 declaration = f"CLUSTER_KERNEL({threads}, {cluster}, {NAME})"

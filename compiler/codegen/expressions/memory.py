@@ -6,10 +6,11 @@ from compiler.codegen.rendered import BufferRef
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.primitives import Op
-from compiler.ir.types import BF16, BOOL, F16, I8, I16, U8, DType
+from compiler.ir.types import BF16, BOOL, BYTES, F16, I8, I16, U8, DType
 
 ZEROS = 8192
 """The length of the array in `kernels/cpu/cpu.h` that a CPU reads in place of padding."""
+BYTES_HEADER = "gpu/bytes.h"
 _VECTORS = {"float": "FloatLanes", "i32": "IntLanes"}
 _SHORT_INTEGERS = (I8, U8, I16)
 
@@ -30,7 +31,13 @@ def load(
     if body.gpu and (run or body.second_stage):
         start, width = run or (at, 1)
         arguments = f"<{width}>({name} + {{0}}{', {1}' * checked})"
-        pack = _load_pack(body, stored, width, arguments, _offset(body, buffer, start), *guards)
+        offset = _offset(body, buffer, start)
+        if buffer.dtype in BYTES and width % 4 == 0 and not body.second_stage:
+            body.function.include(BYTES_HEADER)
+            kind = f"BytePack<{stored}, {width}>"
+            pack = body.let(kind, f"load_bytes{arguments}", offset, *guards)
+            return _each_lane(body, at, pack, "i32", "{0}[{1}]")
+        pack = _load_pack(body, stored, width, arguments, offset, *guards)
         if run is None:
             return body.let(ctype, decode.format("{0}.v[0]"), pack)
         return _each_lane(body, at, pack, ctype, decode.format("{0}.v[{1}]"))
@@ -126,6 +133,20 @@ def store(body: Body, scope: Scope, buffer: BufferRef, at: Dim, term: Term) -> N
     assert loop is not None
     loop.before.append(f"{ctype} {pack};")
     loop.after.append(f"{call};")
+
+
+def store_quantised(body: Body, scope: Scope, buffer: BufferRef, at: Dim, steps: Term) -> bool:
+    """Rounds and saturates a GPU's floats a word at a time, if the lanes make whole words."""
+    run = _run(body, at)
+    if run is None or run[1] % 4:
+        return False
+    name, pack = body.function.buffer(buffer, written=True), body.name("out")
+    start = _offset(body, buffer, run[0])
+    loop = body.write(f"{pack}.v[l] = {{0}};", steps, scope=scope, each_lane=True)
+    assert loop is not None
+    loop.before.append(f"Pack<float, {run[1]}> {pack};")
+    loop.after.append(f"store_quantised({name} + {start.text}, {pack});")
+    return True
 
 
 def _rounded_together(body: Body, scope: Scope, term: Term) -> Term:

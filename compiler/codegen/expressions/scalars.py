@@ -122,6 +122,9 @@ FAST_MATH = {
 }
 """Quicker fp32 operations for a GPU, whose error is far below the rounding to fp16."""
 
+ON_GPU = {(Op.MIN, "float"): "min_f32({0}, {1})", (Op.MAX, "float"): "max_f32({0}, {1})"}
+"""The operations for which a GPU has one instruction that its compiler does not find."""
+
 _PICK = "((u64){1} & -(u64){0}) | ((u64){2} & ((u64){0} - 1))"
 
 BY_MASK = {

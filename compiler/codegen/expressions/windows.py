@@ -104,9 +104,9 @@ class WindowLoop:
         source, _ = layouts.address(x, (0,) * x.rank)
         is_loaded = source in layouts.stored and not is_weight(source)
         is_skipped = isinstance(inside, Term) and inside.assumed
-        if not is_skipped and not (is_loaded and self._combine is Op.ADD):
-            nothing = elements.literal(p.identity(self._combine, value.dtype), value)
-            term = elements.choose(inside, term, nothing)
+        nothing = p.identity(self._combine, value.dtype)
+        if not is_skipped and not (is_loaded and nothing == 0):
+            term = elements.choose(inside, term, elements.literal(nothing, value))
         return self._times(term, (index[1], k, *taps)) if isinstance(op, p.Conv) else term
 
     def _times(self, term: Term, at: Index) -> Term:

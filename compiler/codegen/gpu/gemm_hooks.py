@@ -17,6 +17,7 @@ from compiler.ir.gemm import Operand
 from compiler.ir.graph import Value
 from compiler.ir.indexing import Index
 from compiler.ir.primitives.block_weights import PANEL
+from compiler.ir.types import BYTES
 
 _LARGEST_TILE = 4096
 """The templates round their sizes up to whole tiles, none of which is longer than this."""
@@ -69,6 +70,11 @@ class GemmHooks:
     def b_is_weight(self) -> str:
         return cpp_bool(is_weight(self.gemm.node.inputs[1]) or bool(self.gemm.block_weights))
 
+    @property
+    def warpgroup_headers(self) -> list[str]:
+        """What a kernel that multiplies by wgmma includes before its templates."""
+        return ["arch/hopper_bytes.h"] if self.gemm.dtype in BYTES else []
+
     def sizes(self) -> str:
         """The arguments M, N, and K in chunks."""
         chunks = self.gemm.k * self.gemm.dtype.itemsize // CHUNK_BYTES
@@ -101,7 +107,7 @@ class GemmHooks:
 
     @contextmanager
     def vector_hook(self, columns: Dim, lanes: int) -> Iterator[VectorHook]:
-        body, ctype = Body(self.function), scalars.computed_as(self.gemm.dtype)
+        body, ctype = Body(self.function), scalars.computed_as(self.gemm.accumulator_type)
         batch = body.parameter("batch", self.gemm.batches)
         row = body.parameter("row", self.gemm.m)
         with body.block(body.top) as scope:

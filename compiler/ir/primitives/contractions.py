@@ -1,4 +1,7 @@
-"""Sums of products. Both inputs have one type. Integers wrap, and floats add in fp32 or wider."""
+"""Sums of products. Integers wrap, and floats add in fp32 or wider.
+
+Both inputs have one type, except that uint8 may be multiplied by int8.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +12,19 @@ from compiler.ir.dims import Bindings
 from compiler.ir.graph import Arrays, Primitive, Types, expect
 from compiler.ir.primitives.elementwise import widened
 from compiler.ir.primitives.reductions import Window
-from compiler.ir.types import F32, F64, I64, Array, DType, Shape, TensorType, is_float, is_integer
+from compiler.ir.types import (
+    F32,
+    F64,
+    I8,
+    I64,
+    U8,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+    is_float,
+    is_integer,
+)
 
 _LONG_SUM = 4096
 """A longer fp32 sum is taken in float64, because BLAS adds its blocks one after another."""
@@ -17,7 +32,8 @@ _LONG_SUM = 4096
 
 def _check_types(inputs: Types) -> None:
     a, b = inputs
-    if a.dtype != b.dtype or not (is_float(a.dtype) or is_integer(a.dtype)):
+    is_alike = a.dtype == b.dtype or (a.dtype, b.dtype) == (U8, I8)
+    if not is_alike or not (is_float(a.dtype) or is_integer(a.dtype)):
         expect(False, f"cannot multiply {a.dtype.name} by {b.dtype.name}", Category.INVALID_MODEL)
 
 
@@ -55,6 +71,8 @@ class Contraction(Primitive):
 
     def operands(self, inputs: Arrays) -> list[Array]:
         """The inputs with the values that are multiplied, in their arithmetic type."""
+        if self.accumulator_type is not None and is_integer(self.accumulator_type):
+            return [x.astype(self.accumulator_type) for x in inputs]
         return [
             widened(x.astype(self.multiplied_as(x.dtype), copy=False) if is_float(x.dtype) else x)
             for x in inputs

@@ -7,8 +7,9 @@ from enum import Flag, auto
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Node, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F16, F32, is_float
+from compiler.ir.types import BYTES, F16, F32, I32, is_float
 from compiler.passes.range_analysis.magnitudes import Range, Source, is_square
+from compiler.passes.requantisation import unsaturated
 from compiler.passes.rewriting import is_op
 
 
@@ -35,6 +36,9 @@ class Use(Flag):
     SPECTRUM = auto()
     """A logarithm of its power or amplitude, through linear steps alone. A rounding error in a
     large element would then drown the quiet bins."""
+    BYTES = auto()
+    """The 8-bit operand of a later layer, through its quantiser's zero point and saturation alone.
+    That keeps fewer digits than a 16-bit float has, so its rounding magnifies nothing."""
 
 
 _MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take, p.Cast)
@@ -52,6 +56,8 @@ def find_uses(graph: Graph, ranges: Mapping[Value, Range]) -> defaultdict[Value,
         for value, use in _uses_of_inputs(node, later, ranges):
             if is_float(value.dtype):
                 uses[value] |= use
+            elif value.dtype in (*BYTES, I32):
+                uses[value] |= use & Use.OPERAND
     return uses
 
 
@@ -76,7 +82,9 @@ def _uses_of_inputs(
         use |= later & (Use.OPERAND | Use.DIGITS)
         if isinstance(op, p.RoiAlign):
             yield node.inputs[1], Use.DIGITS
-        if _magnifies(node):
+        if _quantises_operand(node, later, ranges):
+            use |= Use.NONE if is_op(op, Op.ROUND) else Use.BYTES
+        elif _magnifies(node):
             use |= Use.DIGITS
         if is_op(op, Op.LOG, Op.LOG1P):
             use |= Use.LOGARITHM
@@ -91,6 +99,14 @@ def _uses_of_inputs(
         if _scales_down(node, ranges) or (Use.SCALED_DOWN in later and _keeps_magnitude(op)):
             use |= Use.SCALED_DOWN
     yield from ((value, use) for value in node.inputs)
+
+
+def _quantises_operand(node: Node, later: Use, ranges: Mapping[Value, Range]) -> bool:
+    """Whether it is a step in quantising an activation to 8 bits for a contraction."""
+    if isinstance(node.op, p.Cast) and node.op.dtype in BYTES and Use.OPERAND in later:
+        (x,) = node.inputs
+        return ranges[x].source is Source.ACTIVATION and unsaturated(x, node.op.dtype) is not None
+    return Use.BYTES in later and is_op(node.op, Op.MIN, Op.MAX, Op.ADD, Op.ROUND)
 
 
 def _magnifies(node: Node) -> bool:

@@ -24,6 +24,8 @@ template <> struct AccumulatorOf<bf16> {
 template <> struct AccumulatorOf<i32> {
   typedef u32 Type;
 };
+template <> struct AccumulatorOf<i8> : AccumulatorOf<i32> {};
+template <> struct AccumulatorOf<u8> : AccumulatorOf<i32> {};
 
 template <class T> DEVICE T widen(T x) { return x; }
 DEVICE float widen(half x) { return half_to_float(x); }
@@ -64,8 +66,8 @@ template <class T, int M, int N> struct WarpMma : SynchronousMma {
     }
   }
 
-  template <int SLICES = 1>
-  DEVICE void store(float* to, int stride, int lane, int slice = 0) const {
+  template <int SLICES = 1, class Accumulator>
+  DEVICE void store(Accumulator* to, int stride, int lane, int slice = 0) const {
     constexpr int ATOMS = ATOMS_M / SLICES;
     UNROLL for (int i = 0; i < ATOMS_M; i++)
       if (i / ATOMS == slice) {

@@ -26,25 +26,26 @@ public:
       load(0, run);
   }
 
-  template <class Fragment> DEVICE void finish(const Fragment (&accumulators)[ROWS / 64]) {
+  template <class Mma> DEVICE void finish(const Mma& mma) {
+    typedef typename Mma::Accumulator Accumulator;
     constexpr int TOGETHER = UNROLL_PASSES ? PASSES : 1, PER_PASS = PASS_N / 2;
     _Pragma("unroll TOGETHER") for (int pass = 0; pass < PASSES; pass++) {
       // Registers cannot be indexed, so a pass copies its accumulators. Pinning the copies makes
       // the choice of them one branch, and not a chain of selects for each.
-      float values[ROWS / 64][PER_PASS];
+      Accumulator values[ROWS / 64][PER_PASS];
       UNROLL for (int each = 0; each < PASSES; each++)
         if (each == pass) {
           UNROLL for (int i = 0; i < ROWS / 64; i++) {
             UNROLL for (int e = 0; e < PER_PASS; e++) {
-              values[i][e] = accumulators[i].v[each * PER_PASS + e];
-              if (TOGETHER < PASSES) isa::pin(values[i][e]);
+              values[i][e] = mma.accumulators[i].v[each * PER_PASS + e];
+              if (TOGETHER < PASSES) Mma::Atom::pin(values[i][e]);
             }
           }
         }
 
       UNROLL for (int run = 0; run < RUNS; run++) {
         int down = run % THREAD_ROWS, first = run / THREAD_ROWS * LANES;
-        Pack<float, LANES> accumulators;
+        Pack<Accumulator, LANES> accumulators;
         UNROLL for (int l = 0; l < LANES; l++)
           accumulators.v[l] = values[down / 2][(first + l) / 2 * 4 + down % 2 * 2 + l % 2];
         if (tile_.rows.contains(row(run)) && tile_.columns.contains(column(pass, run)))

@@ -5,6 +5,8 @@
 // `loader.tile<ROWS, SHARERS>(batch, row, rank)` gives a function that loads one K tile of ROWS
 // rows. SHARERS blocks of the cluster need the same rows, so each loads a part for them all.
 // They can share only rows of 128 bytes.
+//
+// K and channels are counted in elements of two bytes. For 8-bit operands, those are pairs.
 #pragma once
 
 #include "gpu/gemm/pipeline.h"

@@ -111,9 +111,9 @@ DEVICE void consume(typename Config::SharedStorage& shared, int consumer, Proble
       shared.pipeline.consumer_wait(read);
       const char* a = shared.stages[read.stage] + first_row * Step::A_ROW_BYTES;
       const char* b = shared.stages[read.stage] + Config::B_START;
-      mma.template multiply_add<Step::K, Step::A_ROW_BYTES>(
-          [=](int k) { return a + Step::offset_in_a(k); },
-          [=](int k) { return b + k / TMA_TILE_K * Config::B_BYTES + k % TMA_TILE_K * 2; });
+      mma.template multiply_add<2 * Step::K, Step::A_ROW_BYTES>(
+          [=](int k) { return a + Step::offset_in_a(k / 2); },
+          [=](int k) { return b + k / TMA_ROW_BYTES * Config::B_BYTES + k % TMA_ROW_BYTES; });
       mma.template wait<1>();
       if (k_tile > 0) shared.pipeline.consumer_release(previous, lane);
       previous = read;
@@ -128,13 +128,13 @@ DEVICE void consume(typename Config::SharedStorage& shared, int consumer, Proble
         epilogue(tile, first_row, thread, hook);
     mma.template wait<0>();
     shared.pipeline.consumer_release(previous, lane);
-    epilogue.finish(mma.accumulators);
+    epilogue.finish(mma);
   }
 }
 
 // The block is the consumer warpgroups and then the producer warp, or with REALLOCATES its whole
 // warpgroup.
-// The operands have the type T, and K must not be zero.
+// A has the type T, and K must not be zero.
 template <class T, class Config, int LANES, class A, class B, class Hook>
 DEVICE void warp_specialized_gemm(A a, B b, ProblemShape shape, Hook hook) {
   auto& shared = *reinterpret_cast<typename Config::SharedStorage*>(shared_memory());

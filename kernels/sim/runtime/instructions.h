@@ -94,6 +94,15 @@ struct MmaSync {
   static constexpr Place d(int i, int j) { return {4 * (i % 8) + j / 2, 2 * (i / 8) + j % 2}; }
 };
 
+// PTX ISA: the fragments of mma.m16n8k32 with 8-bit integers.
+struct MmaSyncBytes : MmaSync {
+  static constexpr int K = 32;
+  static constexpr Place a(int i, int k) {
+    return {4 * (i % 8) + k % 16 / 4, 8 * (k / 16) + 4 * (i / 8) + k % 4};
+  }
+  static constexpr Place b(int k, int j) { return {4 * j + k % 16 / 4, 4 * (k / 16) + k % 4}; }
+};
+
 // CDNA: the MFMA instructions of one 16 x 16 block.
 template <int Depth> struct Mfma {
   static constexpr const char* NAME = "v_mfma";
@@ -121,17 +130,37 @@ struct WmmaRdna4 {
   static constexpr Place d(int i, int j) { return {16 * (i / 8) + j, i % 8}; }
 };
 
-static float element(float operand, int, bool) { return operand; }
+// The same with 8-bit integers, of which a lane has eight consecutive k.
+struct WmmaRdna4Bytes : WmmaRdna4 {
+  static constexpr Place a(int i, int k) { return {16 * (k / 8) + i, k % 8}; }
+  static constexpr Place b(int k, int j) { return {16 * (k / 8) + j, k % 8}; }
+};
 
-template <int N> static float element(const isa::Words<N>& operand, int item, bool is_bf16) {
+enum class Format { f32, f16, bf16, i8, u8 };
+
+static Format half_format(bool is_bf16) { return is_bf16 ? Format::bf16 : Format::f16; }
+static Format byte_format(bool is_signed) { return is_signed ? Format::i8 : Format::u8; }
+static bool is_bytes(Format format) { return format == Format::i8 || format == Format::u8; }
+
+// The format of B, given that of A.
+static Format format_of_b(Format format) { return format == Format::u8 ? Format::i8 : format; }
+
+// A float holds a byte exactly, and also the sum of one instruction's products of bytes.
+static float element(const void* operand, int item, Format format) {
+  if (format == Format::f32) return static_cast<const float*>(operand)[item];
+  if (format == Format::i8) return static_cast<const i8*>(operand)[item];
+  if (format == Format::u8) return static_cast<const u8*>(operand)[item];
   u16 bits;
-  memcpy(&bits, reinterpret_cast<const char*>(&operand) + 2 * item, 2);
-  return decode_operand(bits, is_bf16);
+  memcpy(&bits, static_cast<const char*>(operand) + 2 * item, 2);
+  return decode_operand(bits, format == Format::bf16);
 }
+
+static void add_to(float& sum, float products) { sum += products; }
+static void add_to(u32& sum, float products) { sum += static_cast<i32>(products); }
 
 template <class Layout, class A, class B, class C> struct MatrixProduct {
   static constexpr const char* NAME = Layout::NAME;
-  bool is_bf16;
+  Format format; // of A
   A a;
   B b;
   C c;
@@ -148,30 +177,30 @@ template <class Layout, class A, class B, class C> struct MatrixProduct {
       }
 
     constexpr int N = Layout::N, K = Layout::K;
-    bool is_bf16 = in({0, 0}).is_bf16;
+    Format format = in({0, 0}).format;
     float b[K][N];
     for (int j = 0; j < N; j++)
 #pragma GCC unroll 16
       for (int k = 0; k < K; k++)
-        b[k][j] = element(in(Layout::b(k, j)).b, Layout::b(k, j).item, is_bf16);
+        b[k][j] = element(&in(Layout::b(k, j)).b, Layout::b(k, j).item, format_of_b(format));
     for (int i = 0; i < 16; i++) {
       float sum[N] = {};
 #pragma GCC unroll 16
       for (int k = 0; k < K; k++) {
-        float a = element(in(Layout::a(i, k)).a, Layout::a(i, k).item, is_bf16);
+        float a = element(&in(Layout::a(i, k)).a, Layout::a(i, k).item, format);
         for (int j = 0; j < N; j++)
           sum[j] += a * b[k][j];
       }
 #pragma GCC unroll 16
       for (int j = 0; j < N; j++)
-        in(Layout::d(i, j)).c.v[Layout::d(i, j).item] += sum[j];
+        add_to(in(Layout::d(i, j)).c.v[Layout::d(i, j).item], sum[j]);
     }
   }
 };
 
 template <class Layout, class A, class B, class C>
-static C multiply_add(bool is_bf16, A a, B b, C c) {
-  return issue(MatrixProduct<Layout, A, B, C>{is_bf16, a, b, c}).c;
+static C multiply_add(Format format, A a, B b, C c) {
+  return issue(MatrixProduct<Layout, A, B, C>{format, a, b, c}).c;
 }
 
 u64 ballot(bool vote) { return issue(Ballot{vote, 0}).result; }
@@ -181,11 +210,11 @@ isa::Words<4> ldmatrix_x4(const void* row) { return load_matrices<false>(row); }
 isa::Words<4> ldmatrix_x4_trans(const void* row) { return load_matrices<true>(row); }
 
 isa::Floats<4> mma_m16n8k16(bool is_bf16, isa::Words<4> a, isa::Words<2> b, isa::Floats<4> c) {
-  return multiply_add<MmaSync>(is_bf16, a, b, c);
+  return multiply_add<MmaSync>(half_format(is_bf16), a, b, c);
 }
 
 isa::Floats<4> mfma_f32_16x16x16(bool is_bf16, isa::Words<2> a, isa::Words<2> b, isa::Floats<4> c) {
-  return multiply_add<Mfma<16>>(is_bf16, a, b, c);
+  return multiply_add<Mfma<16>>(half_format(is_bf16), a, b, c);
 }
 
 // CDNA 2's matrix cores take subnormal 16-bit floats for zero.
@@ -198,17 +227,39 @@ isa::Floats<4> mfma_f32_16x16x16_cdna2(bool is_bf16, isa::Words<2> a, isa::Words
 }
 
 isa::Floats<4> mfma_f32_16x16x4_f32(float a, float b, isa::Floats<4> c) {
-  return multiply_add<Mfma<4>>(false, a, b, c);
+  return multiply_add<Mfma<4>>(Format::f32, a, b, c);
 }
 
 isa::Floats<8> wmma_f32_16x16x16_gfx11(bool is_bf16, isa::Words<8> a, isa::Words<8> b,
                                        isa::Floats<8> c) {
-  return multiply_add<WmmaRdna3>(is_bf16, a, b, c);
+  return multiply_add<WmmaRdna3>(half_format(is_bf16), a, b, c);
 }
 
 isa::Floats<8> wmma_f32_16x16x16_gfx12(bool is_bf16, isa::Words<4> a, isa::Words<4> b,
                                        isa::Floats<8> c) {
-  return multiply_add<WmmaRdna4>(is_bf16, a, b, c);
+  return multiply_add<WmmaRdna4>(half_format(is_bf16), a, b, c);
+}
+
+isa::Words<4> mma_m16n8k32(bool is_a_signed, isa::Words<4> a, isa::Words<2> b, isa::Words<4> c) {
+  return multiply_add<MmaSyncBytes>(byte_format(is_a_signed), a, b, c);
+}
+
+isa::Words<4> mfma_i32_16x16x16_i8(isa::Words<1> a, isa::Words<1> b, isa::Words<4> c) {
+  return multiply_add<Mfma<16>>(Format::i8, a, b, c);
+}
+
+isa::Words<4> mfma_i32_16x16x32_i8(isa::Words<2> a, isa::Words<2> b, isa::Words<4> c) {
+  return multiply_add<Mfma<32>>(Format::i8, a, b, c);
+}
+
+isa::Words<8> wmma_i32_16x16x16_gfx11(bool is_a_signed, isa::Words<4> a, isa::Words<4> b,
+                                      isa::Words<8> c) {
+  return multiply_add<WmmaRdna3>(byte_format(is_a_signed), a, b, c);
+}
+
+isa::Words<8> wmma_i32_16x16x16_gfx12(bool is_a_signed, isa::Words<2> a, isa::Words<2> b,
+                                      isa::Words<8> c) {
+  return multiply_add<WmmaRdna4Bytes>(byte_format(is_a_signed), a, b, c);
 }
 
 } // namespace sim

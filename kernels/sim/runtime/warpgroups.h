@@ -21,8 +21,9 @@ public:
       trap("gives wgmma a tile at byte %llu of shared memory, which is misaligned", start_);
   }
 
-  // Sixteen halves of a row. The whole warpgroup counts as their reader.
-  void read_row(int row, float* to = nullptr, int step = 0, bool is_bf16 = false) const {
+  // 32 bytes of a row. The whole warpgroup counts as their reader.
+  void read_row(int row, float* to = nullptr, int step = 0, Format format = Format::f16) const {
+    int count = is_bytes(format) ? 16 : 8;
     // In a transposed matrix a chunk holds one k of eight rows, so two of those fall to each row.
     for (int chunk = 0; chunk < 2; chunk++) {
       int k = row % 8 * 2 + chunk;
@@ -35,10 +36,9 @@ public:
         trap_bounds(reinterpret_cast<u64>(shared) + offset, 16, Access::read);
       mark_shared(offset, 16, Access::read, SEVERAL);
       if (clocks_run) note_use(offset, to != nullptr);
-      auto halves = reinterpret_cast<const u16*>(shared + offset);
-      for (int i = 0; to && i < 8; i++)
-        to[is_transposed_ ? k * step + i - row % 8 : (chunk * 8 + i) * step] =
-            decode_operand(halves[i], is_bf16);
+      for (int i = 0; to && i < count; i++)
+        to[is_transposed_ ? k * step + i - row % 8 : (chunk * count + i) * step] =
+            element(shared + offset, i, format);
     }
   }
 
@@ -51,14 +51,14 @@ private:
 };
 
 struct GroupProduct {
-  bool is_bf16;
+  Format format; // of A
   int n;
   std::optional<SharedMatrix> a;
   SharedMatrix b;
   int first_row;
   int group;
   bool accumulate;
-  float* sums[32];                      // of each lane
+  void* sums[32];                       // of each lane
   const isa::Words<4>* a_registers[32]; // likewise, where A is not in shared memory
 
   void mark_operands() const {
@@ -70,21 +70,25 @@ struct GroupProduct {
 
   void carry_out() const {
     constexpr int WIDEST = 256;
-    float left[16], right[16][WIDEST];
+    int depth = is_bytes(format) ? 32 : 16;
+    float left[32], right[32][WIDEST];
     for (int j = 0; j < n; j++)
-      b.read_row(j, &right[0][j], WIDEST, is_bf16);
+      b.read_row(j, &right[0][j], WIDEST, format_of_b(format));
     for (int i = 0; i < 16; i++) {
-      if (a) a->read_row(first_row + i, left, 1, is_bf16);
+      if (a) a->read_row(first_row + i, left, 1, format);
       // In registers, a warp's rows of A lie as they do for mma.m16n8k16.
       for (int k = 0; !a && k < 16; k++)
-        left[k] = element(*a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item, is_bf16);
+        left[k] = element(a_registers[MmaSync::a(i, k).lane], MmaSync::a(i, k).item, format);
       float row[WIDEST] = {};
-      for (int k = 0; k < 16; k++)
+      for (int k = 0; k < depth; k++)
         for (int j = 0; j < n; j++)
           row[j] += left[k] * right[k][j];
       for (int j = 0; j < n; j++) {
-        float& sum = sums[4 * (i % 8) + j % 8 / 2][4 * (j / 8) + 2 * (i / 8) + j % 2];
-        sum = accumulate ? sum + row[j] : row[j];
+        void* of_lane = sums[4 * (i % 8) + j % 8 / 2];
+        int item = 4 * (j / 8) + 2 * (i / 8) + j % 2;
+        if (is_bytes(format)) add_to(static_cast<u32*>(of_lane)[item], row[j]);
+        else if (accumulate) add_to(static_cast<float*>(of_lane)[item], row[j]);
+        else static_cast<float*>(of_lane)[item] = row[j];
       }
     }
   }
@@ -109,9 +113,9 @@ static void forget_products() {
 
 struct IssueProduct {
   static constexpr const char* NAME = "wgmma";
-  bool is_bf16;
+  Format format; // of A
   int n;
-  float* sums;
+  void* sums;
   u64 a, b;
   const isa::Words<4>* a_registers = nullptr;
   bool accumulate = true;
@@ -124,8 +128,8 @@ struct IssueProduct {
     const IssueProduct& first = operands_of<IssueProduct>(*lanes);
     int first_row = lanes->index % 128 / 32 * 16;
     SharedMatrix b(first.b, first.is_b_transposed);
-    GroupProduct product = {first.is_bf16, first.n,          {}, b, first_row,
-                            queue.groups,  first.accumulate, {}, {}};
+    GroupProduct product = {first.format, first.n,          {}, b, first_row,
+                            queue.groups, first.accumulate, {}, {}};
     if (!first.a_registers) product.a.emplace(first.a);
     for (int lane = 0; lane < 32; lane++) {
       const IssueProduct& own = operands_of<IssueProduct>(lanes[lane]);
@@ -159,13 +163,16 @@ struct CommitProducts {
 
 void wgmma_fence() { products_of(*current).is_fenced = true; }
 void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b) {
-  issue(IssueProduct{is_bf16, n, sums, a, b});
+  issue(IssueProduct{half_format(is_bf16), n, sums, a, b});
+}
+void wgmma_m64k32(bool is_a_signed, int n, u32* sums, u64 a, u64 b) {
+  issue(IssueProduct{byte_format(is_a_signed), n, sums, a, b});
 }
 void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b) {
-  issue(IssueProduct{is_bf16, n, sums, a, b, nullptr, false});
+  issue(IssueProduct{half_format(is_bf16), n, sums, a, b, nullptr, false});
 }
 void wgmma_transposed_b(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b) {
-  issue(IssueProduct{is_bf16, n, sums, 0, b, a, true, true});
+  issue(IssueProduct{half_format(is_bf16), n, sums, 0, b, a, true, true});
 }
 void wgmma_commit_group() { issue(CommitProducts{}); }
 void wgmma_wait_group(int pending) { issue(AwaitProducts{pending}); }

@@ -66,14 +66,16 @@ DEVICE void group_product(const half* a, const half* b, float* c) {
   fence_async_shared();
   barrier();
   typename Core::C sum = {};
-  Core::pin(sum);
+  UNROLL for (float& each : sum.v)
+    Core::pin(each);
   group_begin();
   UNROLL for (int step = 0; step < 4; step++) {
     Core::multiply_add(sum, tiles + 32 * step, tiles + 64 * 128 + 32 * step);
     group_commit();
   }
   group_wait<4 - Awaited>();
-  Core::pin(sum);
+  UNROLL for (float& each : sum.v)
+    Core::pin(each);
   UNROLL for (int i = 0; i < Core::COUNT; i++)
     c[Core::row(thread_index(), i) * N + Core::column(thread_index(), i)] = sum.v[i];
   group_wait<0>();

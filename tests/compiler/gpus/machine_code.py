@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from compiler.hardware.architectures import GPUS, Vendor
 from compiler.toolchains.hiprtc import find_hiprtc
 
-_MATRIX_INSTRUCTION = re.compile(r"v_mfma_|v_wmma_|HMMA|HGMMA")
+_MATRIX_INSTRUCTION = re.compile(r"v_mfma_|v_wmma_|[HI]G?MMA")
 _U64, _POINTER = ctypes.c_uint64, ctypes.c_void_p
 
 

@@ -150,17 +150,18 @@ def test_a_qdq_sum_is_exact_where_floats_would_lose_it(target, precision):
 
 @pytest.mark.parametrize(
     ("depth", "expected"),
-    [(512, ["float16"]), (1024, ["float16"] * 2), (4096, ["int32"])],
+    [(256, ["float16"]), (512, ["float16"] * 2), (4096, ["int32"])],
     ids=["whole", "in parts", "too deep"],
 )
 def test_matrix_cores_take_only_the_sums_that_fp32_holds(depth, expected):
+    """Products of two activations are multiplied as fp16."""
     net = Network()
-    weights = np.full((depth, 5), -127, np.int8)
-    model = net.model(net.MatMulInteger(net.input("x", [3, depth], np.uint8), weights))
+    x, w = net.input("x", [3, depth], np.uint8), net.input("w", [depth, 5], np.uint8)
+    model, weights = net.model(net.MatMulInteger(x, w)), np.full((depth, 5), 255, np.uint8)
     assert operand_types(model, "sm_80") == expected
     assert operand_types(model, "gfx1030") == ["int32"]
     x = steps(3, depth, dtype=np.uint8) | 0xF0
-    (y,) = compiler.compile(model, "sim:sm_80", options=VERIFY).run({"x": x})
+    (y,) = compiler.compile(model, "sim:sm_80", options=VERIFY).run({"x": x, "w": weights})
     np.testing.assert_array_equal(y, x.astype(np.int32) @ weights)
 
 
@@ -175,7 +176,9 @@ def test_large_weights_are_not_widened_before_they_go_to_the_device(
     x = through_uint8(net, x) if quantises_input else x
     model = net.model(net.Gemm(x, net.DequantizeLinear(weights, 0.5, np.int8(zero)), transB=1))
     buffers = [each for launch in launches(model, "fp32", card) for each in launch.buffers]
-    assert [each.contents.dtype.name for each in buffers if each.contents is not None] == [held]
+    large = [x.contents for x in buffers if x.contents is not None and x.contents.size > 96]
+    multiplies_bytes = quantises_input and card == "sm_80"
+    assert [each.dtype.name for each in large] == ["int8" if multiplies_bytes else held]
     for target in ("ref", "cpu", f"sim:{card}"):
         assert_right(model, target, "fp32", {"x": noise(4, 96)})
 

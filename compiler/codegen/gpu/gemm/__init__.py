@@ -50,7 +50,7 @@ def missed(spec: KernelSpec, architecture: Architecture) -> tuple[str, str] | No
     problem = Problem.of(spec)
     work = problem.batches * problem.m * problem.n * problem.k
     is_large = work >= _LARGE_WORK and min(problem.m, problem.n) >= _LARGE_SIDE
-    if not architecture.tma or problem.tma or problem.dtype.itemsize != 2 or not is_large:
+    if not architecture.tma or problem.tma or problem.dtype.itemsize > 2 or not is_large:
         return None
     return "A large GEMM does not use TMA", why_not_tma(spec.graph.gemm)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from compiler.codegen.family import varied
 from compiler.codegen.gpu.gemm.problem import Problem
-from compiler.codegen.gpu.gemm.tiled import TiledConfig
+from compiler.codegen.gpu.gemm.tiled import TiledConfig, accumulator_words
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, Mma, MmaKind
-from compiler.ir.types import DType, arithmetic_type
+from compiler.ir.types import DType
 
 _MOST_HELD_REGISTERS = 176
 """Multiply-adds need the rest of 255 for their operands. Tests hold this to no spills."""
@@ -31,7 +31,7 @@ class MultistageConfig(TiledConfig):
         if self.mma is MmaKind.SIMT:
             chunks = self.stage_bytes // (CHUNK_BYTES * self.threads(architecture))
             places = chunks * (1 + problem.has_open_sizes + problem.padded_axes)
-            words = arithmetic_type(problem.dtype).itemsize // 4
+            words = accumulator_words(problem.dtype)
             if words * self.accumulators_per_thread(architecture) + places > _MOST_HELD_REGISTERS:
                 return False
         return super().fits(problem, architecture, mma)

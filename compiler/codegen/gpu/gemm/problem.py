@@ -10,6 +10,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Bindings, Dim
 from compiler.ir.gemm import Gemm
+from compiler.ir.primitives import Op
 from compiler.ir.types import DType
 from compiler.locks import cached_property
 from compiler.schedule.fusion import CHEAP_OPS
@@ -45,7 +46,7 @@ class Epilogue:
                 needed.update(node.inputs)
         loaded = [x for x in graph.inputs if x in needed and x.size != 1]
         return cls(
-            sum(1 if op in CHEAP_OPS else _COSTLY_OP_INSTRUCTIONS for op in ops),
+            sum(1 if op in CHEAP_OPS or op is Op.ROUND else _COSTLY_OP_INSTRUCTIONS for op in ops),
             sum(x.storage.itemsize for x in loaded if x.size == graph.root.size),
             sum(x.storage.itemsize for x in loaded if x.size != graph.root.size),
             len(graph.outputs),
@@ -61,7 +62,7 @@ class Epilogue:
 @dataclass(frozen=True)
 class TmaShape:
     channels: int
-    """The length of the runs in which TMA loads K."""
+    """The length of the runs in which TMA loads K, in its elements of two bytes."""
     step_channels: int
     """How many of them one copy takes."""
     shared_taps: int = 1

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from compiler.codegen.family import varied
 from compiler.codegen.gpu.gemm.problem import Problem, overlapped
-from compiler.codegen.gpu.gemm.tiled import TiledConfig
+from compiler.codegen.gpu.gemm.tiled import TiledConfig, accumulator_words
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, MmaKind
-from compiler.ir.types import DType, arithmetic_type
+from compiler.ir.types import DType
 
 _MOST_REGISTERS = 256
 _SIMDS = 4
@@ -30,7 +30,7 @@ class RegisterPrefetchConfig(TiledConfig):
 
     def registers(self, problem: Problem, architecture: Architecture) -> int:
         """An estimate of what a thread needs in the main loop. Tests hold it to no spills."""
-        words = arithmetic_type(problem.dtype).itemsize // 4
+        words = accumulator_words(problem.dtype)
         chunks = -(-self.stage_bytes // (CHUNK_BYTES * self.threads(architecture)))
         # A chunk has its data, its row's offset, and that row's place on the padded axes.
         for_chunk = 4 + (3 if problem.has_open_sizes else 1) + min(problem.padded_axes, 1)

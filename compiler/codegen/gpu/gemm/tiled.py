@@ -11,7 +11,7 @@ from compiler.codegen.gpu.gemm_hooks import GemmHooks, accumulator_type
 from compiler.codegen.rendered import RenderedLaunch, Scratch
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, Mma, MmaKind
 from compiler.ir import dims
-from compiler.ir.types import DType, arithmetic_type
+from compiler.ir.types import DType
 from compiler.locks import cached_property
 
 STAGING_PAD = 8
@@ -25,6 +25,11 @@ _SHORTEST_SPLIT_BYTES = 2048
 """Splitting a shorter K saves less than the launch that adds the partial sums costs."""
 _EVEN_WAVES = 3
 """With this many blocks for each multiprocessor, evening them out gains less than it costs."""
+
+
+def accumulator_words(dtype: DType) -> int:
+    """The registers that one sum of operands of that type takes."""
+    return 2 if dtype.itemsize == 8 else 1
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class TiledConfig(ABC):
     def shared_bytes(self, dtype: DType) -> int:
         """The epilogue stages the accumulators in the memory that the main loop has left."""
         rows = self.warps_k * self.tile_m // self.epilogue_slices
-        staged = rows * (self.tile_n + STAGING_PAD) * arithmetic_type(dtype).itemsize
+        staged = rows * (self.tile_n + STAGING_PAD) * 4 * accumulator_words(dtype)
         return max(self.stages * self.stage_bytes, staged)
 
     def tiles(self, problem: Problem) -> int:
@@ -139,7 +144,7 @@ class TiledConfig(ABC):
             epilogue = hooks.two_stage_epilogue(hooks.gemm.n, problem.epilogue.lanes)
             return [self._multiply(hooks, problem, epilogue)]
         shape = problem.batches, self.k_splits, problem.m, problem.n
-        sums = Scratch(arithmetic_type(problem.dtype), shape)
+        sums = Scratch(hooks.gemm.accumulator_type, shape)
         store = f"  auto epilogue = {self._partial_sums(hooks.function, problem, sums)};\n"
         return [
             self._multiply(hooks, problem, store),
@@ -156,7 +161,8 @@ class TiledConfig(ABC):
         text += f"  gemm<{', '.join(map(str, settings))}>(a, b, {hooks.sizes()}, epilogue);\n"
         tiles = dims.ceil_div(gemm.m, self.tile_m) * dims.ceil_div(gemm.n, self.tile_n)
         headers = ["gpu/gemm/gemm.h"]
-        headers += ["gpu/gemm/warpgroup_mma.h"] * (self.mma is MmaKind.WARPGROUP)
+        if self.mma is MmaKind.WARPGROUP:
+            headers += [*hooks.warpgroup_headers, "gpu/gemm/warpgroup_mma.h"]
         headers += ["gpu/gemm/split_k.h"] * (self.k_splits > 1)
         headers += ["gpu/gemm/block_operand.h"] * bool(gemm.block_weights)
         return function.launch(
@@ -188,7 +194,7 @@ class TiledConfig(ABC):
         )
 
     def _partial_sums(self, function: Function, problem: Problem, sums: Scratch) -> str:
-        ctype = accumulator_type(computed_as(problem.dtype))
+        ctype = accumulator_type(computed_as(sums.dtype))
         settings = f"{self.k_splits}, {problem.epilogue.lanes}, {ctype}"
         data = f"({ctype}*){function.buffer(sums, written=True)}"
         return f"PartialSums<{settings}>{{{data}, {problem.batches}, {problem.m}, {problem.n}}}"

@@ -1,4 +1,7 @@
-"""A GEMM's operands as tensor maps, for the loaders in `kernels/gpu/gemm/tma_loader.h`."""
+"""A GEMM's operands as tensor maps, for the loaders in `kernels/gpu/gemm/tma_loader.h`.
+
+A tensor map's elements have two bytes. So for 8-bit operands, K and channels are counted in pairs.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,15 +11,15 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.gemm import Gemm
 from compiler.ir.graph import Value
-from compiler.ir.types import SHORT_FLOATS, Shape
+from compiler.ir.types import Shape
 from compiler.plan import Im2col, TensorMap
 from compiler.schedule.addressing import Addressing, any_index
 
 TILE_K = 64
 """The halves in a box's longest row, which has 128 bytes."""
 
-_ALIGNMENT = 8
-"""In halves: TMA needs addresses and strides that are multiples of 16 bytes."""
+_ALIGNMENT = 16
+"""TMA needs addresses and strides that are multiples of this many bytes."""
 _LARGEST_WINDOW_STRIDE = 8
 _LARGEST_SPAN = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}
 """For each number of spatial axes, the widest window whose corners an im2col map can hold."""
@@ -85,6 +88,20 @@ class Images:
         axis, step = self.window[0], _step_channels(self.group_channels)
         return axis.stride == 1 and axis.taps > 1 and step in (TILE_K, self.group_channels)
 
+    def with_taps_as_channels(self) -> "Images":
+        """Where a pixel is too short a row for TMA, the pixels under a row of the window are one.
+
+        Neighbouring rows of the tensor map then overlap in memory.
+        """
+        axis, *others = self.window
+        is_short = self.strides[0] == 2 * self.group_channels == _ALIGNMENT
+        if not is_short or (axis.dilation, axis.before, axis.after) != (1, 0, 0):
+            return self
+        channels, (_, width, *outer) = axis.taps * self.group_channels, self.sizes
+        sizes = (channels, width - (axis.taps - 1), *outer)
+        window = (dataclasses.replace(axis, taps=1), *others)
+        return dataclasses.replace(self, sizes=sizes, group_channels=channels, window=window)
+
     def with_halo(self) -> "Images":
         """With a window of one tap on the innermost axis, which then visits the padding too."""
         axis, *others = self.window
@@ -122,15 +139,11 @@ def _step_channels(channels: Dim) -> int:
 
 def tma_operands(layouts: Addressing, gemm: Gemm) -> TmaOperands | None:
     """None unless tensor maps describe both operands, and B's rows can be permuted in eights."""
-    if (
-        gemm.dtype not in SHORT_FLOATS
-        or not dims.is_multiple(gemm.n, 8)
-        or not dims.is_at_most(1, gemm.k)
-    ):
+    if gemm.dtype.itemsize > 2 or not dims.is_multiple(gemm.n, 8) or not dims.is_at_most(1, gemm.k):
         return None
     b = _matrix(layouts, gemm, is_a=False)
     if b and not gemm.padded_axes and (a := _matrix(layouts, gemm, is_a=True)):
-        return TmaOperands(a, b, 1, gemm.k)
+        return TmaOperands(a, b, 1, a.k)
     if b and (images := _images(layouts, gemm)):
         taps = dims.product(axis.taps for axis in images.window)
         assert isinstance(taps, int)
@@ -139,7 +152,7 @@ def tma_operands(layouts: Addressing, gemm: Gemm) -> TmaOperands | None:
 
 
 def why_not_tma(gemm: Gemm) -> str:
-    """For a GEMM of 16-bit floats that has no `tma_operands`."""
+    """For a GEMM of 8-bit or 16-bit operands that has no `tma_operands`."""
     if not dims.is_multiple(gemm.n, 8):
         is_known = isinstance(gemm.n, int)
         return f"its N, {gemm.n}, is not a multiple of 8" if is_known else "its N is open"
@@ -156,14 +169,17 @@ def _matrix(layouts: Addressing, gemm: Gemm, is_a: bool) -> Matrix | None:
         return None
     rows, row_stride = found.rows[0] if found.rows else (1, gemm.k)
     batches, batch_stride = found.batches[0] if found.batches else (1, 0)
-    if row_stride == 0 or not _are_legal(found.start, row_stride, batch_stride):
+    size = gemm.dtype.itemsize
+    offset, row_stride, batch_stride = size * found.start, size * row_stride, size * batch_stride
+    if row_stride == 0 or not _are_legal(offset, row_stride, batch_stride):
         return None
     source, batches = found.source, 1 if batch_stride == 0 else batches
-    return Matrix(source, 2 * found.start, gemm.k, rows, 2 * row_stride, batches, 2 * batch_stride)
+    return Matrix(source, offset, size * gemm.k // 2, rows, row_stride, batches, batch_stride)
 
 
 def _images(layouts: Addressing, gemm: Gemm) -> Images | None:
-    op, x, channels = gemm.node.op, gemm.node.inputs[0], gemm.k_shape[-1]
+    op, x, size = gemm.node.op, gemm.node.inputs[0], gemm.dtype.itemsize
+    channels = size * gemm.k_shape[-1] // 2
     if not isinstance(op, p.Conv) or not isinstance(channels, int):
         return None
     # Past the last channel TMA reads zeros, but past a group's last it would read the next group.
@@ -178,10 +194,11 @@ def _images(layouts: Addressing, gemm: Gemm) -> Images | None:
         stride, offset = dims.split_linear(offset, at) if isinstance(at, Symbol) else (0, offset)
         strides.append(stride)
     is_linear = dims.symbols_of(offset, *strides).isdisjoint(index)
-    if not window or not is_linear or strides[0] != 1 or not _are_legal(offset, *strides[1:]):
+    offset, in_bytes = size * offset, tuple(size * n for n in strides[1:])
+    if not window or not is_linear or strides[0] != 1 or not _are_legal(offset, *in_bytes):
         return None
-    sizes, in_bytes = tuple(x.shape[axis] for axis in axes), tuple(2 * n for n in strides[1:])
-    return Images(source, 2 * offset, sizes, in_bytes, channels, window)
+    sizes = (size * x.shape[1] // 2, *(x.shape[axis] for axis in axes[1:]))
+    return Images(source, offset, sizes, in_bytes, channels, window).with_taps_as_channels()
 
 
 def _window(window: p.Window, inputs: Shape) -> tuple[WindowAxis, ...] | None:

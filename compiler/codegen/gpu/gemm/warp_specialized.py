@@ -122,14 +122,14 @@ class WarpSpecializedConfig:
         """For one tile, when a share `busy` of the multiprocessors compete for L2."""
         assert architecture.tma is not None and problem.tma is not None
         rates, channels, step = architecture.tma, problem.tma.channels, self.step
-        k_tiles = -(-channels // TILE_K)
-        steps, step_k = problem.k // (channels * step.taps) * k_tiles, step.taps * step.channels
+        k, k_tiles = problem.k * problem.dtype.itemsize // 2, -(-channels // TILE_K)
+        steps, step_k = k // (channels * step.taps) * k_tiles, step.taps * step.channels
 
         rows = self.tile_m + step.b_tiles * self.tile_n
         zero_rows: float = max(self.tile_m - problem.m, 0)
         zero_rows += step.b_tiles * max(self.tile_n - problem.n, 0)
         zero_rows += self.tile_m / k_tiles if channels % step.channels else 0
-        zero_rows += self.tile_n / steps if problem.k % TILE_K else 0
+        zero_rows += self.tile_n / steps if k % TILE_K else 0
         shared_rows = self.tile_m * (self.cluster_n > 1) + self.tile_n * (self.cluster_m > 1)
         from_l2 = self.stage_bytes - shared_rows * _ROW_BYTES // 2
         loading = rows * rates.row_cycles + zero_rows * rates.zero_row_cycles
@@ -180,7 +180,7 @@ class WarpSpecializedConfig:
             self.cluster * dims.minimum(work, context.architecture.multiprocessors // self.cluster),
             threads=threads,
             shared_bytes=shared_bytes,
-            headers=["gpu/gemm/warp_specialized.h"],
+            headers=[*hooks.warpgroup_headers, "gpu/gemm/warp_specialized.h"],
             syncs_itself=True,
             is_template=True,
             effort=4 + self.accumulators_per_thread // 14,
