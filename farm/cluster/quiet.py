@@ -52,15 +52,17 @@ def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with temp_dir() as folder:
         try:
-            _init(
-                search_path=list(map(os.path.abspath, sys.path)),
-                address="local",
-                include_dashboard=False,
-                num_gpus=max(_gpu_count(), int(at_least_one_gpu)),
-                resources=dict(_NO_TPU),
-                object_store_memory=_OBJECT_STORE_BYTES,
-                _temp_dir=folder,
-            )
+            gpus = max(_gpu_count(), int(at_least_one_gpu))
+            with _start_errors():
+                _init(
+                    search_path=list(map(os.path.abspath, sys.path)),
+                    address="local",
+                    include_dashboard=False,
+                    num_gpus=gpus,
+                    resources=dict(_NO_TPU),
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=folder,
+                )
             with _killed_with_this_process(folder):
                 yield
         finally:
@@ -170,6 +172,15 @@ def _gpu_count() -> int:
 
 
 @contextmanager
+def _start_errors() -> Iterator[None]:
+    """Ray reports a start that timed out as a bare `Exception`, so nothing narrower will do."""
+    try:
+        yield
+    except Exception as error:
+        raise FarmError(f"Ray did not start on this machine: {error}") from None
+
+
+@contextmanager
 def _connection_errors(address: str) -> Iterator[None]:
     try:
         yield
@@ -180,7 +191,7 @@ def _connection_errors(address: str) -> Iterator[None]:
             f"cannot join the cluster at {address}: a driver must run on one of its nodes "
             "(`farm node start --cores 0` makes one that takes no jobs)"
         ) from None
-    except (RuntimeError, OSError) as error:
+    except Exception as error:  # As in `_start_errors`.
         raise FarmError(f"cannot use the cluster at {address}: {error}") from None
 
 

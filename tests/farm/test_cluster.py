@@ -11,7 +11,14 @@ import pytest
 from farm.cluster.pool import is_named
 from farm.cluster.scaling import FIXED_SIZE_LABEL, scale_timeout
 from tests.environment import ROOT
-from tests.farm.harness import FAULTY, WITH_FAULTY, marked_processes, wait_for, write_model
+from tests.farm.harness import (
+    FAULTY,
+    WITH_FAULTY,
+    free_port,
+    marked_processes,
+    wait_for,
+    write_model,
+)
 
 
 def test_the_method_that_holds_rays_metadata_probe_is_still_the_one_replaced():
@@ -35,6 +42,35 @@ def test_only_the_cluster_package_imports_ray():
         if re.search(r"^\s*(import|from) ray\b", path.read_text(), re.MULTILINE)
     }
     assert importers == {"farm/cluster"}
+
+
+RAY_THAT_TIMES_OUT = """
+import sys
+from farm import cli
+from farm.cluster import quiet
+
+def time_out(*_, **__):
+    raise Exception("The current node timed out during startup.")
+
+quiet.ray.init = quiet.Node.__init__ = time_out
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["sweep m.onnx", "node start --head --port {port}"])
+def test_a_ray_that_times_out_as_it_starts_costs_one_line(farm, command):
+    write_model(farm.folder / "m.onnx")
+    done = subprocess.run(
+        [sys.executable, "-c", RAY_THAT_TIMES_OUT, *command.format(port=free_port()).split()],
+        cwd=farm.folder,
+        env=farm.environment,
+        capture_output=True,
+        text=True,
+    )
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 3
+    assert "timed out during startup" in line
 
 
 def signed_copy(code):
