@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from farm.verdicts.moderate import ModerateValues
 from model_zoo import Feed
 from model_zoo.skeleton import all_graphs, default_opset, subgraphs
 
@@ -32,9 +33,9 @@ _EXACT = frozenset({
 # How many leading inputs are data. The others are settings, such as scales and exponents.
 _DATA_INPUTS = {"Pow": 1, "Resize": 1, "Upsample": 1, "NonMaxSuppression": 2}
 
-# The rounding turns an infinity or a mask of -3e38 into NaN, which takes two more nodes to undo.
-# These operators meet neither, and they have the largest tensors.
-_ALWAYS_FINITE = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"})
+# The rounding turns an infinity or a mask of -3e38 into NaN, and the two nodes that undo this take
+# longer than the rounding. So moderate values go without them, as do these operators' operands.
+_FINITE_OPERANDS = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"})
 _OPSET_OF_WHERE = 9
 
 # ONNX Runtime adds up millions of terms one after another, with an error that an engine need not
@@ -94,11 +95,13 @@ class _Rewriter:
     def __init__(self, types: Mapping[str, int], opset: int) -> None:
         self._types = types
         self._opset = opset
+        self._moderate = ModerateValues()
         self._names: Iterator[str] = (f"{_PREFIX}.{number}" for number in itertools.count())
 
     def rewrite(self, graph: onnx.GraphProto, variable: set[str], rounded: set[str]) -> None:
         """`variable` names the values that depend on the input data; `rounded`, those done."""
         nodes = []
+        self._moderate.enter(graph)
         for node in graph.node:
             inner = subgraphs(node)
             for body in inner:
@@ -106,6 +109,8 @@ class _Rewriter:
                 if node.op_type == "SequenceMap":  # `onnx.reference` hides outer values from it.
                     body.input.extend(_multiplier_ports())
                     node.input.extend(port.name for port in _multiplier_ports())
+            floats = set(filter(self._is_float, node.input))
+            self._moderate.follow(node, floats)
             reads_data = node.op_type not in {"Shape", "Size"} and variable.intersection(node.input)
             if inner or reads_data:
                 variable.update(filter(None, node.output))
@@ -113,24 +118,31 @@ class _Rewriter:
                 nodes += self._with_rounding(node, rounded)
                 continue
             nodes.append(node)
-            floats = {name for name in node.input if self._is_float(name)}
             if reads_data and not inner and floats <= rounded:
                 rounded.update(node.output)
         del graph.node[:]
         graph.node.extend(nodes)
 
     def _with_rounding(self, node: onnx.NodeProto, rounded: set[str]) -> list[onnx.NodeProto]:
-        guarded = node.op_type not in _ALWAYS_FINITE and self._opset >= _OPSET_OF_WHERE
+        def is_guarded(name: str) -> bool:
+            is_finite = node.op_type in _FINITE_OPERANDS or name in self._moderate
+            return not is_finite and self._opset >= _OPSET_OF_WHERE
+
         element = self._types.get(node.input[0])
         before, after = [], []
         for position, name in enumerate(node.input[: _DATA_INPUTS.get(node.op_type)]):
             if self._is_float(name) and name not in rounded:
-                node.input[position] = next(self._names)
-                before += self._round(name, node.input[position], self._types[name], guarded)
+                copy = node.input[position] = next(self._names)
+                if position == 1 and node.op_type in ("Conv", "ConvTranspose"):
+                    before += self._round_flattened(name, copy)
+                else:
+                    before += self._round(name, copy, self._types[name], is_guarded(name))
         for position, name in enumerate(node.output):
             if self._is_float(name):
                 node.output[position] = next(self._names)
-                after += self._round(node.output[position], name, self._types[name], guarded)
+                after += self._round(
+                    node.output[position], name, self._types[name], is_guarded(name)
+                )
                 rounded.add(name)
         return [*before, *self._summed_exactly(node, element), *after]
 
@@ -152,6 +164,16 @@ class _Rewriter:
 
     def _is_float(self, name: str) -> bool:
         return self._types.get(name) in _LEAST_BITS_LOST
+
+    def _round_flattened(self, source: str, result: str) -> list[onnx.NodeProto]:
+        """ONNX Runtime multiplies 40 times slower if the last axis is 1, as in a 1 x 1 filter."""
+        flat, rounded, shape = itertools.islice(self._names, 3)
+        return [
+            helper.make_node("Flatten", [source], [flat], axis=0),
+            *self._round(flat, rounded, self._types[source], guarded=False),
+            helper.make_node("Shape", [source], [shape]),
+            helper.make_node("Reshape", [rounded, shape], [result]),
+        ]
 
     def _round(self, source: str, result: str, element: int, guarded: bool) -> list[onnx.NodeProto]:
         nodes = []

@@ -2,9 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+import onnx.parser
 import pytest
 
 from farm import verdicts
+from farm.verdicts import rounding
 from farm.verdicts.slices import check_floats
 from model_zoo import InputHints
 from reports.signatures import signature_key
@@ -163,6 +165,27 @@ def test_rounding_leaves_masks_shapes_and_branches_working(expect):
     (noise,) = verdicts.noise_floor(expect(graph, weights(300), **constants), "fp16")
     assert not noise.shapes
     assert 1e-5 < np.median(noise.floats["y"]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("body", "constant", "is_guarded"),
+    [
+        ("y = Add(h, c)", 2, False),
+        ("y = Div(h, c)", 2, False),
+        ("y = Add(h, c)", -3e38, True),
+        ("y = Div(h, c)", 0, True),
+        ("y = Div(c, h)", 2, True),
+        ("y = Mul(h, x)", 2, True),
+        ("e = Exp(h) y = Mul(e, c)", 2, True),
+    ],
+)
+def test_only_what_may_be_infinite_pays_for_a_guard(body, constant, is_guarded):
+    model = onnx.parser.parse_model(
+        f"""<opset_import: ["": 17]> g (float[4, 4] x) => (float[4, 4] y)
+        <float c = {{{constant:e}}}> {{ h = MatMul(x, x) {body} }}"""
+    )
+    rounding.add_rounding(model, rounding.declared_types(model))
+    assert (model.graph.node[-1].op_type == "Where") == is_guarded
 
 
 def test_the_first_node_to_overflow_fp16_is_named_and_a_mask_is_not(expect):
