@@ -116,7 +116,7 @@ def _slice_distance(output: Any, first: Any) -> float:
         return 0
     finite = np.isfinite(first)
     scale = np.where(finite, first, 0).astype(np.float64)
-    error = np.nan_to_num(np.abs(np.where(finite, output, 0) - scale), nan=np.inf)
+    error = np.nan_to_num(np.abs(np.where(finite, output, 0) - scale), nan=np.finfo(float).max)
 
     def worst(axis: int) -> float:
         others = tuple(each for each in range(first.ndim) if each != axis)

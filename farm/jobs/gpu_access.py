@@ -26,7 +26,7 @@ from typing import IO
 
 from farm.jobs.machine import open_lock, wait_for
 from farm.jobs.messages import Wait
-from farm.jobs.watch import Report
+from farm.jobs.watch import Report, waiting
 
 
 @dataclass
@@ -56,7 +56,7 @@ class GpuAccess:
     def load(self, report: Report) -> None:
         """In the job's process, before it first uses the GPU."""
         self._loaded = True
-        with _waiting(report):
+        with waiting(report, Wait.GPU):
             if not self._reserved:
                 fcntl.flock(self.queue, fcntl.LOCK_EX)
                 fcntl.flock(self.resident, fcntl.LOCK_SH)
@@ -70,19 +70,11 @@ class GpuAccess:
     def run(self, report: Report) -> None:
         """Waits until no other job is loading, running or ending."""
         self.pause()
-        with _waiting(report):
+        with waiting(report, Wait.GPU):
             fcntl.flock(self.active, fcntl.LOCK_EX)
 
     def end(self, report: Report) -> None:
         """Before the program is freed. Waits until no other job is running."""
         if self._loaded:
-            with _waiting(report):
+            with waiting(report, Wait.GPU):
                 fcntl.flock(self.active, fcntl.LOCK_SH)
-
-
-@contextmanager
-def _waiting(report: Report) -> Iterator[None]:
-    """The job's clock stands still meanwhile."""
-    report(waiting=Wait.GPU)
-    yield
-    report(waiting=None)

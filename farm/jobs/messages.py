@@ -46,6 +46,7 @@ class Unusable:
 class Wait(StrEnum):
     CORES = "waiting for cores or memory"
     GPU = "waiting for the GPU"
+    REFERENCE = "waiting for the reference"
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from farm.jobs import tasks
 from farm.jobs.calls import Calls, make_calls
 from farm.jobs.gpu_access import GpuAccess
 from farm.jobs.job import Job
+from farm.jobs.messages import Wait
 from farm.jobs.profiles import profile
-from farm.jobs.watch import Report, peak_bytes
+from farm.jobs.watch import Report, peak_bytes, waiting
 from farm.results import Category, Stage, Status
 
 # A call is slow, and is repeated only once, if the time limit allows fewer than this many.
@@ -70,7 +71,7 @@ class Steps:
         with failures_reported(report), self.model() as model:
             minimal = replace(self, minimal_reference=True).expect(model)
             report(reference=minimal.reference)  # The job can go on even if the rest fails.
-            verdicts.noise_floor(expectation := self.expect(model), self.job.precision)
+            verdicts.quick_floor(expectation := self.expect(model), self.job.precision)
             if dataset := self._dataset(expectation):
                 tasks.reference_classes(dataset, expectation)
 
@@ -163,7 +164,12 @@ class Steps:
 
         report(stage=Stage.VERIFY)
         verdict = verdicts.judge(
-            expectation, calls.first, job.precision, job.tolerance, calls.later
+            expectation,
+            calls.first,
+            job.precision,
+            job.tolerance,
+            calls.later,
+            while_measuring=lambda: waiting(report, Wait.REFERENCE),
         )
         report(**verdict.as_fields())
         if job.detailed:

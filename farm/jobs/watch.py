@@ -9,8 +9,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from multiprocessing.connection import Connection, Pipe, wait
@@ -56,6 +56,16 @@ class Outcome:
     """Negative for a signal."""
     peak_memory_bytes: int = 0
     log: str = ""
+
+
+@contextmanager
+def waiting(report: Report, reason: object) -> Iterator[None]:
+    """The deadline's clock stands still meanwhile."""
+    report(waiting=reason)
+    try:
+        yield
+    finally:
+        report(waiting=None)
 
 
 def watch(

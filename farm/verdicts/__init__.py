@@ -4,7 +4,7 @@ from farm.verdicts.caching import unchanged
 from farm.verdicts.comparison import Difference, compare
 from farm.verdicts.expecting import expect
 from farm.verdicts.judging import judge
-from farm.verdicts.noise import noise_floor
+from farm.verdicts.noise import noise_floor, quick_floor
 from farm.verdicts.records import (
     RULES_VERSION,
     TOLERANCES,
@@ -34,5 +34,6 @@ __all__ = [
     "expect",
     "judge",
     "noise_floor",
+    "quick_floor",
     "unchanged",
 ]

@@ -1,11 +1,12 @@
 """From a program's outputs to a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from farm.verdicts.checks import Checker, Findings
 from farm.verdicts.expecting import second_opinion
-from farm.verdicts.noise import Noise, noise_floor
+from farm.verdicts.noise import Noise, noise_floor, quick_floor
 from farm.verdicts.overflow import first_overflow
 from farm.verdicts.records import SEPARATION, Call, Expectation, OutputCheck, Rule, Verdict
 from model_zoo import data_sets
@@ -18,21 +19,28 @@ def judge(
     tolerance: float | None = None,
     later_calls: Sequence[Call] = (),
     noise: Sequence[Noise] | None = None,
+    while_measuring: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Verdict:
     """Check `outputs`, which are those of the first call for each case, and any later calls.
 
     `tolerance` is the user's limit on the relative RMS error. `noise` is the result of
-    `noise_floor`, for a caller that judges many programs.
+    `quick_floor` or `noise_floor`, for a caller that judges many programs. If a partial floor fails
+    the outputs, the full one decides, and is measured inside `while_measuring`.
     """
     cases = expectation.cases
     if len(outputs) != len(cases):
         raise ValueError(f"there are {len(cases)} cases, but outputs for {len(outputs)}")
+    noise = noise or quick_floor(expectation, precision)
     checkers = [
         Checker(expectation, case, floor, precision, tolerance)
-        for case, floor in zip(cases, noise or noise_floor(expectation, precision), strict=True)
+        for case, floor in zip(cases, noise, strict=True)
     ]
     calls = [*(Call(index, given) for index, given in enumerate(outputs)), *later_calls]
     findings = [checkers[call.case].check(call.outputs) for call in calls]
+    if any(floor.is_partial for floor in noise) and not all(map(_passed, findings)):
+        with while_measuring():
+            noise = noise_floor(expectation, precision)
+        return judge(expectation, outputs, precision, tolerance, later_calls, noise)
     checks = tuple(
         OutputCheck(call.case, call.kind, name, finding.difference)
         for call, found in zip(calls, findings, strict=True)

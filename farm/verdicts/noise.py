@@ -3,26 +3,31 @@
 The reference runs each input several times, rounding every value somewhat more coarsely than the
 job's precision does, and differently each time. Each such run is a sample. The coarser rounding
 makes a few samples enough to show rare events, such as a value that crosses a rounding boundary.
+
+Samples are most of a job's work on the cores. More of them show more noise, so a program that
+passes with a quick floor of two samples needs no more.
 """
 
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from farm.verdicts import detections
 from farm.verdicts.caching import cached
-from farm.verdicts.comparison import compare, is_exact, tensors_by_name, widened
+from farm.verdicts.comparison import compare, is_exact, rms, tensors_by_name, widened
 from farm.verdicts.detections import DetectionNoise
 from farm.verdicts.engines import Refused, Run, open_rounding_engine
 from farm.verdicts.graph_analysis import detection_outputs, is_quantised
-from farm.verdicts.records import TOLERANCES, Case, Expectation, Outputs, Reference
+from farm.verdicts.records import TOLERANCES, Case, Expectation, Outputs
 from farm.verdicts.rounding import multipliers
 from farm.verdicts.smoothing import Movement
-from model_zoo import Array, Feed, Value
+from model_zoo import Array, Feed, Model, Value
 
 # How many of fp32's 24 bits a sample loses. fp16 itself loses 13. At fp32 the loss stands for
 # other orders of summation, Winograd convolution and polynomial approximations.
@@ -37,6 +42,10 @@ RELATIVE_FLOOR = {"fp32": 2e-5, "fp16": 5e-4, "bf16": 4e-3}
 _SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 8, 16, 3
 _SMALL_OUTPUT = 256
 _SECONDS_FOR_A_CASE = 30.0
+
+_QUICK_SAMPLES = 2
+# Under this share of the nominal tolerance, the full floor would not raise the tolerance either.
+_QUIET = 0.4
 
 
 @dataclass(frozen=True)
@@ -54,44 +63,72 @@ class Noise:
 
     detections: DetectionNoise | None = None
 
+    is_partial: bool = False
+    """Whether it comes from so few samples that it can pass a program, but not fail one."""
+
 
 def noise_floor(expectation: Expectation, precision: str) -> list[Noise]:
     """One for each case. It is empty where no outside reference runs the rounding model."""
+    return _cached_floor(expectation, precision, quick=False)
+
+
+def quick_floor(expectation: Expectation, precision: str) -> list[Noise]:
+    """As `noise_floor`, but partial for a case whose outputs are large, smooth and quiet."""
+    is_quick = not all(_needs_more_samples(expectation.model, case) for case in expectation.cases)
+    return _cached_floor(expectation, precision, quick=is_quick)
+
+
+def _cached_floor(expectation: Expectation, precision: str, quick: bool) -> list[Noise]:
     cases, model = expectation.cases, expectation.model
     if (reference := expectation.noise_reference) is None:
         return [Noise()] * len(cases)
 
     def compute() -> list[dict[str, Any]]:
-        noises = _measure_all(expectation, reference, precision)
+        try:
+            run = open_rounding_engine(reference, model, expectation.threads)
+        except Refused:
+            return [vars(Noise())] * len(cases)
+        noises = (_floor_of(case, model, run, precision, quick) for case in cases)
         return [vars(n) | {"detections": n.detections and vars(n.detections)} for n in noises]
 
-    inputs = [precision, [[case.feed, case.expected, case.computed] for case in cases]]
+    inputs = [precision, quick, [[case.feed, case.expected, case.computed] for case in cases]]
     return [
         Noise(**row | {"detections": row["detections"] and DetectionNoise(**row["detections"])})
         for row in cached(model, expectation.settings, "noise floor", inputs, compute)
     ]
 
 
-def _measure_all(expectation: Expectation, reference: Reference, precision: str) -> list[Noise]:
-    model = expectation.model
-    try:
-        run = open_rounding_engine(reference, model, expectation.threads)
-    except Refused:
-        return [Noise()] * len(expectation.cases)
-    quantised, listed = is_quantised(model), detection_outputs(model)
+def _floor_of(case: Case, model: Model, run: Run, precision: str, quick: bool) -> Noise:
+    quantised, more = is_quantised(model), _needs_more_samples(model, case)
     bits = max(_BITS_LOST[precision], _LEAST_BITS_LOST_IF_QUANTISED * quantised)
-    discrete, floor = quantised or bool(listed), RELATIVE_FLOOR[precision]
-    return [
-        _measure(case, _samples(run, case, bits, discrete), listed, floor, quantised)
-        for case in expectation.cases
-    ]
+    samples = _samples(run, case, bits, _MORE_SAMPLES if more else _SAMPLES)
+    listed, floor = detection_outputs(model), RELATIVE_FLOOR[precision]
+    measure = partial(_measure, case, listed=listed, floor=floor, quantised=quantised)
+    if not quick or more:
+        return measure(samples)
+    first = list(islice(samples, _QUICK_SAMPLES))
+    if _is_quiet(noise := measure(iter(first)), case, precision):
+        return replace(noise, is_partial=True)
+    return measure(chain(first, samples))
 
 
-def _samples(run: Run, case: Case, bits_lost: int, discrete: bool) -> Iterator[Outputs]:
+def _needs_more_samples(model: Model, case: Case) -> bool:
     tensors = tensors_by_name(case.expected).values()
-    more = discrete or any(is_exact(tensor) or tensor.size < _SMALL_OUTPUT for tensor in tensors)
+    is_discrete = is_quantised(model) or bool(detection_outputs(model))
+    return is_discrete or any(is_exact(each) or each.size < _SMALL_OUTPUT for each in tensors)
+
+
+def _is_quiet(noise: Noise, case: Case, precision: str) -> bool:
+    expected, share = tensors_by_name(case.expected), _QUIET * TOLERANCES[precision]
+    return not noise.shapes and all(
+        rms(moved) <= share * rms(np.nan_to_num(widened(expected[name]), posinf=0, neginf=0))
+        for name, moved in noise.floats.items()
+    )
+
+
+def _samples(run: Run, case: Case, bits_lost: int, count: int) -> Iterator[Outputs]:
     rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS_FOR_A_CASE
-    for number in range(_MORE_SAMPLES if more else _SAMPLES):
+    for number in range(count):
         if number >= _FEWEST_SAMPLES and time.monotonic() > deadline:
             return
         # Equal values are rounded alike, and an engine may or may not keep them equal.

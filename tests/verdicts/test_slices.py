@@ -1,5 +1,7 @@
 """Faults in a part of an output fail, and the errors of correct engines pass."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import onnx.parser
@@ -153,6 +155,21 @@ def test_a_bf16_model_is_held_to_bf16(expect):
     assert judged(expectation, output, "fp32").status == "pass"
     output[:, 3] *= 1.5
     assert judged(expectation, output, "fp32").status == "inaccurate"
+
+
+def test_the_full_floor_is_measured_only_for_a_program_that_fails_the_quick_one(expect):
+    expectation, measured = expect(HEAD, x := weights(1, 203, 32), w=W, scale=SCALE), []
+
+    def status(output):
+        def while_measuring():
+            measured.append(True)
+            return nullcontext()
+
+        verdict = verdicts.judge(expectation, [[output]], "fp16", while_measuring=while_measuring)
+        return verdict.status, len(measured)
+
+    assert status(head(x, "fp16")) == ("pass", 0)
+    assert status(head(x, "fp16") * np.float32(1.02)) == ("inaccurate", 1)
 
 
 def test_rounding_leaves_masks_shapes_and_branches_working(expect):
