@@ -19,20 +19,23 @@ from compiler.ir.dims import Symbol
 from compiler.ir.types import F16, F32
 from compiler.plan import Block, Buffer, HostLoop, LaunchSequence
 from compiler.runtime.driver import Driver
+from compiler.runtime.gpu import Gpu
 from tests.compiler.runtime.plans import Writer, alone, vector, weight
 
 LAUNCHES = 300
 TRIPS = 1000
 
 
-def null_driver(_: object) -> Driver:
+def null_gpu(*_: object) -> Gpu:
     addresses, pinned = itertools.count(1 << 32, 1 << 32), np.zeros(1 << 20, np.uint8)
     methods = dict.fromkeys(Driver.__abstractmethods__, lambda *_: 0) | {
         "allocate": lambda *_: next(addresses),
         "allocate_pinned": lambda *_: pinned.ctypes.data,
         "dlpack_device": (12, 0),
+        "can_update_graphs": True,
+        "update": lambda *_: 0,
     }
-    return type("NullDriver", (Driver,), methods)()
+    return Gpu(type("NullDriver", (Driver,), methods)())
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -90,7 +93,7 @@ def weights(writer: Writer) -> None:
 
 def main(target: str = "cpu") -> None:
     if target == "null":
-        target, targets.Target._driver = "sim:sm_80", null_driver
+        target, targets.Target.open_device = "sim:sm_80", null_gpu
     for measure in (calls, new_shapes, loop, weights):
         measure(Writer(target))
 

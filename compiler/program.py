@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.errors import Category, During, Error, Stage
+from compiler.errors import During, Stage
 from compiler.ir.graph import Graph, Node
 from compiler.ir.signature import Kind, Port
 from compiler.ir.types import STRING
@@ -62,20 +62,18 @@ class Program:
         self._compiled = compiled
         self._signature = compiled.signature
         self._engine = engine
-        self._input_types = {port.name: port.dtype for port in self.inputs}
         self._may_stay_on_device = [flag for port in self.outputs for flag in _device_flags(port)]
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs, in the model's order. If any input is on the GPU, they stay there too."""
         with _RUNNING:
-            arguments, on_device = self._arguments(feed)
-            staying = self._may_stay_on_device if on_device else None
-            return self._signature.results(self._engine.run(arguments, staying))
+            results = self._engine.run(self._arguments(feed), self._may_stay_on_device)
+            return self._signature.results(results)
 
     def to_device(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The feed with its tensors copied to the GPU. Without a GPU they stay NumPy arrays."""
         with _RUNNING:
-            arguments = iter(self._arguments(feed)[0])
+            arguments = iter(self._arguments(feed))
             placed = dict(feed)
             for port in self.inputs:
                 # A sequence or an optional has several arguments, and stays on the host.
@@ -102,7 +100,7 @@ class Program:
         with _RUNNING:
             return [
                 KernelTime(each.kernel.name, each.kernel.kind, ms, tuple(map(str, each.origins)))
-                for each, ms in self._engine.profile(self._arguments(placed)[0])
+                for each, ms in self._engine.profile(self._arguments(placed))
             ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -162,18 +160,10 @@ class Program:
                 if isinstance(step, Host):
                     yield from step.graph.walk()
 
-    def _arguments(self, feed: Mapping[str, Any]) -> tuple[list[Any], bool]:
-        """One array for each of the graph's parameters, and whether any is on the GPU."""
-        placed, importer = {}, Importer(self._engine.gpu, self.target.name)
-        for name, given in feed.items() if hasattr(feed, "items") else ():
-            if type(given) is np.ndarray or not hasattr(given, "__dlpack_device__"):
-                continue
-            if name in self._input_types and (array := importer.adopt(name, given)):
-                if array.dtype != (wanted := self._input_types[name]):
-                    message = f"input {name!r} must be {wanted.name}, not {array.dtype.name}"
-                    raise Error(Category.UNSUPPORTED_TYPE, message)
-                placed[name] = array
-        return self._signature.arguments({**feed, **placed} if placed else feed), bool(placed)
+    def _arguments(self, feed: Mapping[str, Any]) -> list[Any]:
+        """One for each of the graph's parameters: a NumPy array, or a `Tensor` on the GPU."""
+        importer = Importer(self._engine.gpu, self.target.name)
+        return self._signature.arguments(feed, importer.adopt)
 
 
 def _device_flags(port: Port) -> list[bool]:

@@ -8,20 +8,23 @@ values. A sequence of maps shares one vector of keys, and has a row of values fo
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from compiler.errors import Category, Error, Stage
 from compiler.ir.types import I64, STRING, Array, DType
+from compiler.locks import cached_property
 
 MAX_RANK = 8
 """The most axes that an element of a packed sequence has."""
 
-_DLPACK_CPU = 1
+Adopt: TypeAlias = Callable[[str, Any], Any]
+"""Given an input's name and value, a tensor with a `dtype` and a `shape` that stands for the value
+in a run. It gives None for a value that is to be read as a NumPy array."""
 
 
 class Kind(StrEnum):
@@ -60,6 +63,15 @@ class Port:
         """Whether the graph holds it as a vector and a table."""
         return self.kind.is_sequence or self.shape is None
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the graph holds it as one tensor."""
+        return self.kind is Kind.TENSOR and not self.is_packed
+
+    @cached_property
+    def _fixed_axes(self) -> list[tuple[int, int]]:
+        return [(axis, size) for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
+
 
 @dataclass(frozen=True, eq=False)
 class Signature:
@@ -69,35 +81,44 @@ class Signature:
     frozen: tuple[str, ...] = ()
     """Weights that the file lists among its inputs, and that were compiled in."""
 
-    def arguments(self, feed: Mapping[str, Any]) -> list[Any]:
-        """One array for each parameter of the graph.
-
-        A tensor that is on a device passes through; the caller checks its element type.
-        """
-        self._check_names(feed)
+    def arguments(self, feed: Mapping[str, Any], adopt: Adopt) -> list[Any]:
+        """One array, or one result of `adopt`, for each parameter of the graph."""
+        if type(feed) is not dict or feed.keys() != self._input_names:
+            self._check_names(feed)
         arrays: list[Any] = []
         for port in self.inputs:
             given = feed[port.name] if port.name in feed else self.defaults.get(port.name)
+            if port.is_plain:
+                arrays.append(_tensor(port, given, adopt))
+                continue
             if port.key_dtype is not None:
                 arrays += _entries(port, given)
                 continue
             if port.kind.is_optional:
                 arrays.append(np.array(given is not None))
                 given = _stand_in(port) if given is None else given
-            arrays += _pack(port, given) if port.kind.is_sequence else [_tensor(port, given)]
+            arrays += _pack(port, given) if port.kind.is_sequence else [_tensor(port, given, adopt)]
         return arrays
 
-    def results(self, arrays: Sequence[Any]) -> list[Any]:
+    def results(self, arrays: list[Any]) -> list[Any]:
         """The model's outputs, from the graph's. Only plain tensors may still be on a device."""
+        if self._has_plain_outputs:
+            return arrays
         rest = iter(arrays)
         return [_result(port, rest) for port in self.outputs]
+
+    @cached_property
+    def _input_names(self) -> set[str]:
+        return {port.name for port in self.inputs}
+
+    @cached_property
+    def _has_plain_outputs(self) -> bool:
+        return all(port.is_plain for port in self.outputs)
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
         if not isinstance(feed, Mapping):
             raise _refusal(f"inputs are given as a dict by name, not as a {type(feed).__name__}")
         names = [port.name for port in self.inputs]
-        if list(feed) == names:
-            return
         for name in feed:
             if name in names:
                 continue
@@ -115,18 +136,20 @@ def _refusal(message: str, category: Category = Category.SHAPE) -> Error:
     return Error(category, message, stage=Stage.RUN)
 
 
-def _tensor(port: Port, given: Any) -> Any:
-    if type(given) is not np.ndarray and _is_on_device(given):
-        if hasattr(given, "shape"):
-            _check_shape(port, tuple(given.shape))
-        return given
-    array = _host_array(port, given)
-    _check_shape(port, array.shape)
+def _tensor(port: Port, given: Any, adopt: Adopt) -> Any:
+    array = given if type(given) is np.ndarray else adopt(port.name, given)
+    if array is None or (array is given and (array.dtype != port.dtype or port.dtype == STRING)):
+        array = _host_array(port, given)
+    elif array.dtype != port.dtype:
+        raise _wrong_type(port, array.dtype)
+    if array.shape != port.shape:
+        _check_shape(port, array.shape)
     return array
 
 
-def _is_on_device(given: Any) -> bool:
-    return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != _DLPACK_CPU
+def _wrong_type(port: Port, dtype: DType) -> Error:
+    message = f"input {port.name!r} must be {port.dtype.name}, not {dtype.name}"
+    return _refusal(message, Category.UNSUPPORTED_TYPE)
 
 
 def _host_array(port: Port, given: Any) -> Array:
@@ -146,8 +169,7 @@ def _host_array(port: Port, given: Any) -> Array:
             f"input {port.name!r} is not an array of {port.dtype.name}: {error}"
         ) from None
     if array.dtype.newbyteorder("=") != port.dtype and array.dtype != port.dtype:
-        message = f"input {port.name!r} must be {port.dtype.name}, not {array.dtype.name}"
-        raise _refusal(message, Category.UNSUPPORTED_TYPE)
+        raise _wrong_type(port, array.dtype)
     return array.astype(port.dtype, copy=False)
 
 
@@ -157,14 +179,14 @@ def _is_kindred(array: Array, dtype: DType) -> bool:
 
 
 def _check_shape(port: Port, shape: tuple[int, ...]) -> None:
-    if port.shape is None or shape == port.shape:
+    if port.shape is None:
         return
     if len(shape) != len(port.shape):
         wanted = f"{len(port.shape)} axes, as in {list(port.shape)}"
         raise _refusal(f"input {port.name!r} must have {wanted}, but its shape is {list(shape)}")
-    for axis, (size, declared) in enumerate(zip(shape, port.shape, strict=True)):
-        if isinstance(declared, int) and size != declared:
-            raise _refusal(f"axis {axis} of input {port.name!r} must be {declared}, not {size}")
+    for axis, size in port._fixed_axes:
+        if shape[axis] != size:
+            raise _refusal(f"axis {axis} of input {port.name!r} must be {size}, not {shape[axis]}")
 
 
 def _stand_in(port: Port) -> Any:

@@ -13,11 +13,20 @@ from compiler.ir.dims import MAX_SIZE, Dim, formulas, symbols_of
 from compiler.ir.types import I64, Array, DType
 from compiler.plan import Buffer, LaunchSequence
 from compiler.runtime.device import Words, aligned
+from compiler.runtime.memory import size_class
+
+_LARGEST_ROUNDED_SLOT = 1 << 20
 
 
 def slot_offsets(sizes: Iterable[int]) -> list[int]:
     """Where each slot starts in the arena, and last, where they end."""
     return [0, *itertools.accumulate(aligned(max(size, 1)) for size in sizes)]
+
+
+def _rounded(size: int) -> int:
+    """A small slot that grew with every token would move the later ones, and so change the
+    arguments of most launches."""
+    return size_class(size) if size < _LARGEST_ROUNDED_SLOT else size
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,6 +41,8 @@ class Layout:
     """Whether the launches need their variants with 64-bit indices."""
     creates: list[tuple[DType, tuple[int, ...], int]]
     """The type, shape and bytes of each buffer that it creates."""
+    size_classes: list[int]
+    """Of the same buffers."""
 
 
 class Binder:
@@ -68,7 +79,7 @@ class Binder:
         self.creates = sequence.creates
         first = len(index) + len(sequence.slots)
         place.update(zip((*self.reads, *sequence.creates), itertools.count(first)))
-        self._entries = [place[word] if isinstance(word, Buffer) else word for word in words]
+        self._entries = np.array([place[w] if isinstance(w, Buffer) else w for w in words], I64)
 
     def lay_out(self, *values: int) -> Layout:
         """`values` are those of `symbols`."""
@@ -76,23 +87,25 @@ class Binder:
         value = numbers.__getitem__
         self._check(max(map(value, self._limited), default=0), MAX_SIZE, "elements")
         self._check(max(map(value, self._blocks), default=0), self._max_blocks, "blocks")
-        *offsets, arena_bytes = slot_offsets([max(map(value, slot)) for slot in self._slots])
+        slots = [max(map(value, slot)) for slot in self._slots]
+        *offsets, arena_bytes = slot_offsets(map(_rounded, slots) if self.symbols else slots)
         creates = []
         for buffer, entries in zip(self._sequence.creates, self._shapes, strict=True):
             shape = tuple(map(value, entries))
             if shape and min(shape) < 0:
                 raise Error(Category.SHAPE, f"a tensor would have the shape {list(shape)}")
             creates.append((buffer.dtype, shape, math.prod(shape) * buffer.dtype.itemsize))
+        classes = [size_class(size) for *_, size in creates]
         is_wide = max(map(value, self._bounds), default=0) > MAX_SIZE
-        return Layout(numbers, offsets, arena_bytes, is_wide, creates)
+        return Layout(numbers, offsets, arena_bytes, is_wide, creates, classes)
 
     def pack(self, layout: Layout, arena: int, *addresses: int) -> Words:
         table = [*layout.numbers, *[arena + offset for offset in layout.offsets], *addresses]
-        words = [table[entry] for entry in self._entries]
         try:
-            return array("q", words)
+            numbers = array("q", table)
         except OverflowError:
-            return array("q", [(word + 2**63) % 2**64 - 2**63 for word in words])
+            numbers = array("q", [(number + 2**63) % 2**64 - 2**63 for number in table])
+        return array("q", np.frombuffer(numbers, I64)[self._entries].tobytes())
 
     def pack_iterations(self, first: Layout, second: Layout, arena: int, addresses: Array) -> Words:
         """The words of every iteration of a loop whose sizes grow linearly with the iteration.

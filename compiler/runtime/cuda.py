@@ -80,6 +80,8 @@ class _Graph:
     source: Handle
     """It is kept for its nodes, by which an update names a launch."""
     nodes: list[Handle]
+    parameters: list[Handle]
+    """Of each node. An update changes few of their fields, and they are slow to make."""
 
 
 class CudaDriver(Driver):
@@ -205,8 +207,10 @@ class CudaDriver(Driver):
         graph = _check(api.cuGraphCreate(0), "to make a graph")
         try:
             nodes: list[Handle] = []
+            parameters = []
             for call, blocks in launches:
-                added = api.cuGraphAddKernelNode(graph, [], 0, self._node(call, blocks))
+                parameters.append(self._node(call, blocks))
+                added = api.cuGraphAddKernelNode(graph, [], 0, parameters[-1])
                 nodes.append(_check(added, "to add a kernel to a graph"))
             if count := len(nodes) - 1:
                 edges = [self._edge] * count
@@ -216,7 +220,7 @@ class CudaDriver(Driver):
         except BaseException:
             api.cuGraphDestroy(graph)
             raise
-        return _Graph(executable, graph, nodes)
+        return _Graph(executable, graph, nodes, parameters)
 
     def _node(self, call: Call, blocks: int) -> Handle:
         node = self._api.CUDA_KERNEL_NODE_PARAMS()
@@ -228,7 +232,8 @@ class CudaDriver(Driver):
         return node
 
     def update(self, graph: Handle, index: int, call: Call, blocks: int) -> None:
-        node, parameters = graph.nodes[index], self._node(call, blocks)
+        node, parameters = graph.nodes[index], graph.parameters[index]
+        parameters.gridDimX, parameters.sharedMemBytes = blocks, call.shared_bytes
         updated = self._api.cuGraphExecKernelNodeSetParams(graph.executable, node, parameters)
         _check(updated, "to update a graph")
 

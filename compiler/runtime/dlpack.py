@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from functools import cache
+import struct
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,9 @@ class _DLTensor(ctypes.Structure):
         ("byte_offset", ctypes.c_uint64),
     )
 
+
+_scalar_fields = struct.Struct("PiiiBBH16xQ").unpack_from
+"""Reads a `_DLTensor` but for its two arrays, several times as quickly as its attributes do."""
 
 _Describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_DLTensor))
 _CurrentStream = ctypes.PYFUNCTYPE(
@@ -148,59 +152,72 @@ class Importer:
 
     def __init__(self, gpu: Gpu | None, target_name: str) -> None:
         self._gpu, self._target_name = gpu, target_name
+        self._device = gpu.driver.dlpack_device if gpu else None
         self._awaited: set[type] = set()
 
-    def adopt(self, name: str, given: Any) -> DeviceArray | None:
-        """None for an array in the host's memory."""
+    def adopt(self, name: str, given: Any) -> Tensor | None:
+        """None for anything but an array in a GPU's memory."""
         kind: type = type(given)
         try:
             if api := _exchange_api(kind):
-                return self._exchanged(name, given, api)
-            if not (gpu := self._gpu_of(name, given.__dlpack_device__())):
-                return None
-            if isinstance(given, DeviceArray):
-                return given
-            # The capsule is kept, and frees the array in the end.
-            capsule = given.__dlpack__(stream=gpu.driver.stream)
-            return DeviceArray(gpu, _tensor(name, _contents(capsule), capsule))
+                described = _DLTensor()
+                api.describe(given, described)
+                tensor = self._tensor(name, described, given)
+                if tensor and kind not in self._awaited:
+                    self._await_stream(kind, api)
+                return tensor
+            return self._exported(name, given) if hasattr(given, "__dlpack_device__") else None
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise Error(Category.DEVICE, f"input {name!r} cannot be shared: {error}") from error
 
-    def _exchanged(self, name: str, given: Any, api: _ExchangeApi) -> DeviceArray | None:
-        described, stream = _DLTensor(), ctypes.c_void_p()
-        api.describe(given, described)
-        if not (gpu := self._gpu_of(name, (described.device_type, described.device_id))):
+    def _exported(self, name: str, given: Any) -> Tensor | None:
+        if not (gpu := self._gpu_of(name, *given.__dlpack_device__())):
             return None
-        tensor = _tensor(name, described, given)
-        if type(given) not in self._awaited:
-            self._awaited.add(type(given))
-            api.current_stream(*gpu.driver.dlpack_device, stream)
-            with gpu.current:
-                gpu.driver.synchronize_stream(stream.value or 0)
-        return DeviceArray(gpu, tensor)
+        if isinstance(given, DeviceArray):
+            return tensor_of(given)
+        # The capsule is kept, and frees the array in the end.
+        capsule = given.__dlpack__(stream=gpu.driver.stream)
+        return self._tensor(name, _contents(capsule), capsule)
 
-    def _gpu_of(self, name: str, device: tuple[int, int]) -> Gpu | None:
-        if device[0] == _DLPACK_CPU:
+    def _await_stream(self, kind: type, api: _ExchangeApi) -> None:
+        assert self._gpu is not None
+        self._awaited.add(kind)
+        stream, driver = ctypes.c_void_p(), self._gpu.driver
+        api.current_stream(*driver.dlpack_device, stream)
+        with driver:
+            driver.synchronize_stream(stream.value or 0)
+
+    def _gpu_of(self, name: str, device_type: int, number: int) -> Gpu | None:
+        if device_type == _DLPACK_CPU:
             return None
-        if self._gpu is None or tuple(device) != self._gpu.driver.dlpack_device:
-            where = f"DLPack device {int(device[0])}, number {device[1]}"
+        if (device_type, number) != self._device:
+            where = f"DLPack device {int(device_type)}, number {number}"
             message = f"input {name!r} is on {where}, which {self._target_name} cannot read"
             raise Error(Category.DEVICE, message)
         return self._gpu
 
+    def _tensor(self, name: str, described: _DLTensor, owner: object) -> Tensor | None:
+        data, device_type, number, rank, code, bits, lanes, offset = _scalar_fields(described)
+        if (device_type, number) != self._device and not self._gpu_of(name, device_type, number):
+            return None
+        dtype = _DTYPES.get((code, bits))
+        if dtype is None or lanes != 1:
+            raise Error(Category.UNSUPPORTED_TYPE, f"input {name!r} has an unknown element type")
+        shape = tuple(described.shape[:rank]) if rank else ()
+        if (strides := described.strides) and strides[:rank] != _dense_strides(shape):
+            _check_contiguous(name, shape, strides[:rank])
+        return Tensor(dtype, shape, data + offset, owner)
 
-def _tensor(name: str, described: _DLTensor, owner: object) -> Tensor:
-    dtype = _DTYPES.get((described.code, described.bits))
-    if dtype is None or described.lanes != 1:
-        raise Error(Category.UNSUPPORTED_TYPE, f"input {name!r} has an unknown element type")
-    rank = described.ndim
-    shape = tuple(described.shape[:rank]) if rank else ()
-    if described.strides and math.prod(shape):
-        strides, dense = described.strides[:rank], 1
-        for axis in reversed(range(rank)):
-            if shape[axis] > 1 and strides[axis] != dense:
-                message = f"input {name!r} must be contiguous, and is not on axis {axis}"
-                raise Error(Category.SHAPE, message)
-            dense *= shape[axis]
-    address = (described.data or 0) + described.byte_offset
-    return Tensor(dtype, shape, address, owner)
+
+@lru_cache
+def _dense_strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _check_contiguous(name: str, shape: tuple[int, ...], strides: list[int]) -> None:
+    """An axis of size 1 may have any stride, and so may every axis of an empty array."""
+    dense = _dense_strides(shape)
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1 and strides[axis] != dense[axis] and all(shape):
+            message = f"input {name!r} must be contiguous, and is not on axis {axis}"
+            raise Error(Category.SHAPE, message)

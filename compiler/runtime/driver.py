@@ -133,7 +133,8 @@ class Driver(ABC):
     def update(self, graph: Handle, index: int, call: Call, blocks: int) -> None:
         """Gives one of a graph's launches new arguments, for the replays that are yet to be queued.
 
-        Only a driver that `can_update_graphs` has this.
+        Its blocks and its shared memory may change too, but not the rest of `call`. Only a driver
+        that `can_update_graphs` has this.
         """
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
-        """Results are NumPy arrays, but for those that `on_device` marks if there is a GPU."""
+        """Results are NumPy arrays, but for those that `on_device` marks if an argument is there."""
 
     def profile(self, arguments: Sequence[Any]) -> list[tuple[Launch, float]]:
         self.run(arguments)

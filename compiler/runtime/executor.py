@@ -10,7 +10,7 @@ from compiler.ir.types import STRING, Array
 from compiler.locks import ProcessLock
 from compiler.plan import STATUS, Branch, Buffer, HostLoop, Launch, LaunchSequence, Plan
 from compiler.runtime.device import INPUT_ALIGNMENT, Device, Tensor
-from compiler.runtime.dlpack import DeviceArray, tensor_of
+from compiler.runtime.dlpack import DeviceArray
 from compiler.runtime.engine import Engine, Parameters
 from compiler.runtime.gpu import Gpu
 from compiler.runtime.memory import Memory
@@ -39,7 +39,7 @@ class Executor(Engine):
     def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
         with self._lock.current, self._device.current:
             results = self._execute(arguments, None)
-            if self.gpu and on_device:
+            if self.gpu and on_device and Tensor in map(type, arguments):
                 outputs = self._hand_over_on_device(self.gpu, results, on_device)
             else:
                 outputs = self._hand_over(results)
@@ -99,13 +99,12 @@ class Executor(Engine):
             operator, node = (origin.operator, origin.name) if origin else (None, None)
             raise Error(Category.SHAPE, "an index is out of range", operator=operator, node=node)
 
-    def _tensor(self, argument: Any) -> Tensor:
-        if not isinstance(argument, DeviceArray):
+    def _tensor(self, argument: Tensor | Array) -> Tensor:
+        if not isinstance(argument, Tensor):
             return Tensor.on_host(argument)
-        tensor = tensor_of(argument)
-        if not tensor.address or tensor.address % INPUT_ALIGNMENT:
-            return self._memory.duplicate(tensor)
-        return tensor
+        if not argument.address or argument.address % INPUT_ALIGNMENT:
+            return self._memory.duplicate(argument)
+        return argument
 
     def _hand_over(self, results: Sequence[Tensor]) -> list[Any]:
         """A tensor that this run created is given away once. Any other is copied."""

@@ -1,7 +1,6 @@
 """The device of every GPU target, on top of its driver."""
 
 import ctypes
-import dataclasses
 import itertools
 import math
 import time
@@ -34,7 +33,7 @@ _STAGING_BYTES = 64 << 10
 # What the host may take to queue a launch and an event, and the most replays that hide it.
 _QUEUEING_SECONDS = 20e-6
 _MOST_REPLAYS_AHEAD = 32
-_UPDATE_COST = 3
+_UPDATE_COST = 2
 """In launches. Unlike launches, the updates of a graph do not overlap the GPU's work."""
 
 
@@ -136,7 +135,7 @@ class GpuRoutine(Routine):
         self._words = array("q", [0]) * offsets[-1]
         first = self._words.buffer_info()[0]
         self._pointers: list[array[int]] = []
-        self._tensor_maps: list[TensorMapParameter] = []
+        self._tensor_maps: list[list[TensorMapParameter]] = []
         self._calls: list[tuple[Call, Kernel, int]] = []
         for launch, function, (start, end) in zip(
             launches, functions, itertools.pairwise(offsets), strict=True
@@ -144,65 +143,77 @@ class GpuRoutine(Routine):
             maps = [TensorMapParameter(gpu.driver, launch, m, start) for m in launch.tensor_maps]
             pointers = array("q", [each.address for each in maps])
             pointers.extend(range(first + 8 * (start + 1), first + 8 * end, 8))
-            self._tensor_maps += maps
+            self._tensor_maps.append(maps)
             self._pointers.append(pointers)
             threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
             call = Call(function, threads, shared_bytes, *pointers.buffer_info(), len(maps))
             self._calls.append((call, launch.kernel, start))
-        self._starts = np.array(offsets[:-1], I64)
+        self._launch_of_word = np.repeat(np.arange(len(launches)), np.diff(offsets))
         self._previous: Words | None = None
-        self._updated: _Graph | None = None
-        """A graph that holds the words in `_previous`."""
+        self._updated: _UpdatedGraph | None = None
 
-    def _load(self, words: Words) -> None:
-        memoryview(self._words)[:] = memoryview(words)
-        for tensor_map in self._tensor_maps:
+    def _prepared(self, number: int, words: Words) -> tuple[Call, int]:
+        """One launch and its blocks, once `words` have been copied to where it reads them."""
+        call, kernel, at = self._calls[number]
+        for tensor_map in self._tensor_maps[number]:
             tensor_map.update(words)
+        return _spread(call, kernel, words[at]) if kernel.spreading else call, words[at]
+
+    def _running(self, words: Words) -> list[int]:
+        return [number for number, (_, _, at) in enumerate(self._calls) if words[at] > 0]
 
     def launches(self, words: Words) -> list[tuple[Call, int]]:
         """Those that have any blocks. They are valid until the next call of this."""
-        self._load(words)
-        return [
-            (_spread(call, kernel, words[at]), words[at])
-            for call, kernel, at in self._calls
-            if words[at] > 0
-        ]
+        memoryview(self._words)[:] = memoryview(words)
+        return [self._prepared(number, words) for number in self._running(words)]
 
     def start_unseen(self, words: Words) -> int:
         """Starts the launches with words that they have not had lately. Returns their number.
 
-        A caller who brings new input tensors changes the words of only a few launches. Then those
-        are updated in one graph, which costs less than launching all of them.
+        New input tensors, or a cache that has grown by a token, change the words of only some of
+        the launches. Then those are updated in one graph, which costs less than launching all.
         """
         driver, previous, self._previous = self.gpu.driver, self._previous, words
-        may_update = driver.can_update_graphs and words is not previous
-        if previous and may_update and len(words) == len(previous) == len(self._words):
-            running = np.frombuffer(words, I64)[self._starts] > 0
-            differs = np.frombuffer(words, I64) != np.frombuffer(previous, I64)
-            changed = np.flatnonzero(np.logical_or.reduceat(differs, self._starts)[running])
-            count = int(running.sum())
-            if not differs[self._starts].any() and 0 < len(changed) * _UPDATE_COST <= count:
-                self._replay_updated(words, np.flatnonzero(running), changed)
-                return count
-        self._updated, count = None, 0
+        if driver.can_update_graphs and previous and len(words) == len(self._words):
+            if (graph := self._graph_holding(words, previous)) is not None:
+                driver.replay(graph.handle)
+                return len(graph.places)
+        count = 0
         for call, blocks in self.each_launch(words):
             driver.launch(call, blocks)
             count += 1
         return count
 
-    def _replay_updated(self, words: Words, running: Array, changed: Array) -> None:
-        # An update that fails leaves no graph behind that holds a mixture of words.
-        graph, self._updated = self._updated, None
-        if graph is None:
-            graph = _Graph(self.gpu, self.launches(words))
+    def _graph_holding(self, words: Words, previous: Words) -> "_UpdatedGraph | None":
+        """The graph after an update; or a new one, if an update would have served just now."""
+        graph = self._updated
+        if graph and (changed := self._few_changes(graph.words, words, len(graph.places))):
+            # An update that fails leaves no graph behind that holds a mixture of words.
+            self._updated = None
+            memoryview(self._words)[:] = memoryview(words)
+            for number in changed:
+                call, blocks = self._prepared(number, words)
+                self.gpu.driver.update(graph.handle, graph.places[number], call, blocks)
+            self._updated, graph.words = graph, words
+        elif self._few_changes(previous, words, len(running := self._running(words))):
+            self._updated = _UpdatedGraph(self.gpu, self.launches(words), running, words)
         else:
-            self._load(words)
-            for index in changed.tolist():
-                call, kernel, at = self._calls[running[index]]
-                call = _spread(call, kernel, words[at])
-                self.gpu.driver.update(graph.handle, index, call, words[at])
-        self._updated = graph
-        self.gpu.driver.replay(graph.handle)
+            return None
+        return self._updated
+
+    def _few_changes(self, old: Words, new: Words, running: int) -> list[int]:
+        """The launches to update. It gives none where that cannot be done, or would not pay."""
+        if len(old) != len(new):
+            return []
+        differs = np.frombuffer(old, I64) != np.frombuffer(new, I64)
+        changed = []
+        for number in set(self._launch_of_word[differs].tolist()):
+            at = self._calls[number][2]
+            if (old[at] > 0) != (new[at] > 0):
+                return []
+            if new[at] > 0:
+                changed.append(number)
+        return changed if len(changed) * _UPDATE_COST <= running else []
 
     def each_launch(self, words: Words) -> Iterator[tuple[Call, int]]:
         """The same for several sets of words. Each is valid until the next is asked for."""
@@ -249,15 +260,27 @@ class GpuRoutine(Routine):
 
 
 def _spread(call: Call, kernel: Kernel, blocks: int) -> Call:
-    if not kernel.spreading:
-        return call
-    return dataclasses.replace(call, shared_bytes=kernel.launched_shared_bytes(blocks))
+    shared = kernel.launched_shared_bytes(blocks)
+    return Call(call.function, call.threads, shared, call.parameters, call.count, call.tensor_maps)
 
 
 class _Graph:
     def __init__(self, gpu: Gpu, launches: Iterable[tuple[Call, int]]) -> None:
         self.handle = gpu.driver.record(launches)
         weakref.finalize(self, gpu.release, gpu.driver.destroy_graph, self.handle).atexit = False
+
+
+class _UpdatedGraph(_Graph):
+    """A graph whose launches are given new arguments between replays."""
+
+    def __init__(
+        self, gpu: Gpu, launches: Iterable[tuple[Call, int]], numbers: Sequence[int], words: Words
+    ) -> None:
+        super().__init__(gpu, launches)
+        self.places = {number: place for place, number in enumerate(numbers)}
+        """Where each of the routine's launches that has any blocks stands in the graph."""
+        self.words = words
+        """Those that it holds now."""
 
 
 class _Bound:
@@ -272,7 +295,7 @@ class _Bound:
 
     def start(self) -> None:
         if self._graph is None:
-            if self._launched < 2:
+            if not self._launched:
                 self._launched = self._routine.start_unseen(self._words)
                 return
             self._graph = _Graph(self._routine.gpu, self._routine.each_launch(self._words))

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.errors import Category, Error
@@ -18,8 +19,8 @@ _RECENT_RUNS = 2
 _MOST_BYTES = 2**48
 
 
-@dataclass(order=True, slots=True)
-class _Block:
+@dataclass(slots=True)
+class PooledBlock:
     serial: int
     allocation: Allocation
     last_run: int = 0
@@ -30,7 +31,7 @@ class _Lease:
 
     __slots__ = ("_block", "_returned")
 
-    def __init__(self, block: _Block, returned: deque[_Block]) -> None:
+    def __init__(self, block: PooledBlock, returned: deque[PooledBlock]) -> None:
         self._block = block
         self._returned = returned
 
@@ -38,7 +39,7 @@ class _Lease:
         self._returned.append(self._block)
 
 
-def _size_class(size: int) -> int:
+def size_class(size: int) -> int:
     """Four to an octave, so that varying shapes meet few sizes and waste at most a fifth."""
     step = max(ALIGNMENT, 1 << max(size.bit_length() - 3, 0))
     return size + -size % step or ALIGNMENT
@@ -51,9 +52,9 @@ class Memory:
         self._device = device
         self._arena = Allocation(0, 0)
         # Heaps: taking the oldest block makes equal runs repeat their addresses, as graphs need.
-        self._idle: dict[int, list[_Block]] = {}
+        self._idle: dict[int, list[tuple[int, PooledBlock]]] = {}
         self._idle_bytes = 0
-        self._returned: deque[_Block] = deque()
+        self._returned: deque[PooledBlock] = deque()
         self._serials = itertools.count()
         self._run = 0
 
@@ -68,18 +69,27 @@ class Memory:
         if size > self._arena.size:
             is_first = not self._arena.size
             self._arena = Allocation(0, 0)  # Freed first, so that the two never add up.
-            self._arena = self._allocate(aligned(size) if is_first else _size_class(size))
+            self._arena = self._allocate(aligned(size) if is_first else size_class(size))
         return self._arena.address
 
     def tensor(self, dtype: DType, shape: tuple[int, ...], size: int) -> Tensor:
-        size = _size_class(size)
+        (block,) = self.take([size_class(size)])
+        return self.lend(block, dtype, shape)
+
+    def take(self, sizes: Sequence[int]) -> list[PooledBlock]:
+        """A block of each of these size classes. One that is never lent is freed."""
         if self._returned:
             self._collect()
-        if idle := self._idle.get(size):
-            block = heapq.heappop(idle)
-            self._idle_bytes -= size
-        else:
-            block = _Block(next(self._serials), self._allocate(size))
+        blocks = []
+        for size in sizes:
+            if idle := self._idle.get(size):
+                blocks.append(heapq.heappop(idle)[1])
+                self._idle_bytes -= size
+            else:
+                blocks.append(PooledBlock(next(self._serials), self._allocate(size)))
+        return blocks
+
+    def lend(self, block: PooledBlock, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         block.last_run = self._run
         return Tensor(dtype, shape, block.allocation.address, _Lease(block, self._returned), True)
 
@@ -114,12 +124,13 @@ class Memory:
     def _collect(self) -> None:
         while self._returned:
             block = self._returned.popleft()
-            heapq.heappush(self._idle.setdefault(block.allocation.size, []), block)
-            self._idle_bytes += block.allocation.size
+            size = block.allocation.size
+            heapq.heappush(self._idle.setdefault(size, []), (block.serial, block))
+            self._idle_bytes += size
 
     def _trim(self, before_run: int, limit: int) -> None:
         """Frees blocks last used before that run, the oldest first, down to `limit` bytes."""
-        blocks = [block for idle in self._idle.values() for block in idle]
+        blocks = [block for idle in self._idle.values() for _, block in idle]
         self._idle, self._idle_bytes = {}, 0
         for block in sorted(blocks, key=lambda block: -block.last_run):
             if block.last_run < before_run:

@@ -130,15 +130,19 @@ class _SequenceRunner:
         for buffer in self.reads:
             tensor = tensors[buffer]
             addresses.append(tensor.address or memory.address_of(tensor))
-        for buffer, description in zip(self.creates, layout.creates, strict=True):
-            tensors[buffer] = tensor = memory.tensor(*description)
-            addresses.append(tensor.address or 0)
+        blocks = memory.take(layout.size_classes)
+        addresses += [block.allocation.address for block in blocks]
         if frame.times is None:
             self._bound(layout, *addresses)()
         else:
             times = self._routines[layout.is_wide].time(self._binder.pack(layout, *addresses))
             timed = zip(self._launches, times, strict=True)
             frame.times += [(each, ms) for each, ms in timed if frame.sizes(each.blocks) > 0]
+        # A GPU is at work by now, so this takes none of the call's time.
+        for buffer, block, (dtype, shape, _) in zip(
+            self.creates, blocks, layout.creates, strict=True
+        ):
+            tensors[buffer] = memory.lend(block, dtype, shape)
 
 
 def _widened(launch: Launch) -> Launch:
