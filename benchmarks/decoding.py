@@ -1,14 +1,15 @@
 """One decoding step of a model of TinyLlama's size, with weights in fp16 and in 4-bit blocks.
 
-    python -m benchmarks.decoding [--target cuda] [--past 256] [--tokens 1] [--profile] [--tune]
+    python -m benchmarks.decoding [--target cuda] [--past 256] [--prompt 512] [--profile] [--tune]
 
-The graph is the one that onnxruntime-genai's builder writes, and the weights are random. Inputs are
-on the device. The output is a Markdown table.
+The graph is the one that onnxruntime-genai's builder writes, and the weights are random. The cache
+is updated in place. docs/language-models.md explains the columns of the table that it prints.
 """
 
 import argparse
 import statistics
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import compiler
 
 _HIDDEN, _INNER, _VOCABULARY = 2048, 5632, 32000
 _HEADS, _GROUPS, _HEAD_SIZE, _BLOCK = 32, 4, 64, 32
+_CALLS = 64
 _MICROSOFT = {"domain": "com.microsoft"}
 
 
@@ -102,15 +104,44 @@ def compiled(is_quantised: bool, arguments: argparse.Namespace) -> compiler.Prog
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         onnx.save(Decoder(is_quantised).model(arguments.layers), path, save_as_external_data=True)
-        options = compiler.Options(tune=arguments.tune)
+        options = compiler.Options(in_place=["past*"], tune=arguments.tune)
         return compiler.compile(path, arguments.target, "fp16", options=options)
 
 
-def feed_of(program: compiler.Program, past: int, tokens: int) -> dict[str, np.ndarray]:
-    cache = np.full((1, _GROUPS, past, _HEAD_SIZE), 0.1, np.float16)
-    feed = {port.name: cache for port in program.inputs}
+def feed_of(program: compiler.Program, past: int, tokens: int) -> dict[str, Any]:
+    """On the device. The caches have room for all the tokens."""
+    shape = (1, _GROUPS, past + tokens, _HEAD_SIZE)
+    feed = {port.name: np.full(shape, 0.1, np.float16) for port in program.inputs}
     ids, mask = np.arange(tokens)[None], np.ones((1, past + tokens), np.int64)
-    return feed | {"input_ids": ids, "attention_mask": mask}
+    return program.to_device(feed | {"input_ids": ids, "attention_mask": mask})
+
+
+def generation_ms(program: compiler.Program, past: int) -> list[float]:
+    """The steps of a loop whose tokens and logits are on the host, and whose lengths grow."""
+    feed, times = feed_of(program, past - 1, 1), []
+    caches = [name for name in feed if name.startswith("past")]
+    for total in range(past + 1, past + 1 + _CALLS):
+        feed |= {"input_ids": np.array([[total]]), "attention_mask": np.ones((1, total), np.int64)}
+        started = time.perf_counter()
+        _, *present = program.run(feed)
+        times.append((time.perf_counter() - started) * 1e3)
+        feed.update(zip(caches, present, strict=True))
+    return times
+
+
+def report(name: str, program: compiler.Program, arguments: argparse.Namespace) -> None:
+    step, prompt = feed_of(program, arguments.past - 1, 1), feed_of(program, 0, arguments.prompt)
+    times = (
+        program.benchmark(step, _CALLS),
+        generation_ms(program, arguments.past),
+        program.benchmark(prompt, _CALLS),
+    )
+    print(f"| {name} |", *(f"{statistics.median(each):.3f} |" for each in times), flush=True)
+    if arguments.profile:
+        totals: Counter[str] = Counter()
+        for each in program.profile(step):
+            totals[each.name] += each.ms
+        print(*(f"  {ms:.3f} {kernel}" for kernel, ms in totals.most_common(12)), sep="\n")
 
 
 def main() -> None:
@@ -118,21 +149,13 @@ def main() -> None:
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--past", type=int, default=256)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 512])
+    parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels too")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
-    print("| Weights | New tokens | ms |\n|---|---|---|")
+    print("| Weights | Step, ms | Step of a generation, ms | Prompt, ms |\n|---|--:|--:|--:|")
     for name in ("fp16", "int4"):
-        program = compiled(name == "int4", arguments)
-        for tokens in arguments.tokens:
-            feed = feed_of(program, arguments.past, tokens)
-            print(f"| {name} | {tokens} | {statistics.median(program.benchmark(feed, 30)):.3f} |")
-            if arguments.profile:
-                totals: Counter[str] = Counter()
-                for each in program.profile(feed):
-                    totals[each.name] += each.ms
-                print(*(f"  {ms:.3f} {kernel}" for kernel, ms in totals.most_common(12)), sep="\n")
+        report(name, compiled(name == "int4", arguments), arguments)
 
 
 if __name__ == "__main__":

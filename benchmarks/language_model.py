@@ -63,7 +63,8 @@ def compare(folder: Path, target: str, threads: int, clock: Clock) -> list[str]:
     prompt = chat_prompt(
         folder, Tokenizer.from_file(folder / "tokenizer.json").compile(), _QUESTION
     )
-    program = compiler.compile(model, target, options=compiler.Options(threads=threads))
+    options = compiler.Options(threads=threads, in_place=["past*"])
+    program = compiler.compile(model, target, options=options)
     cache, runs = empty_cache(program, config), (program.run, peer(model, threads))
     turns = [
         [timed(greedy_tokens(run, prompt, cache), clock) for run in runs] for _ in range(_TURNS)

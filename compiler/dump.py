@@ -19,6 +19,7 @@ from compiler.plan import (
     Launch,
     LaunchSequence,
     Plan,
+    Reservation,
     Step,
 )
 from compiler.runtime.binding import slot_offsets
@@ -122,6 +123,8 @@ class _Describer:
         edges = {"inputs": self._numbers(step.inputs), "outputs": self._numbers(step.outputs)}
         if isinstance(step, Host):
             return {"step": "host", **edges, "graph": format_graph(step.graph).splitlines()}
+        if isinstance(step, Reservation):
+            return {"step": "reserve", **edges, "lengths": [_dim(x.length) for x in step.reserves]}
         if isinstance(step, Branch):
             blocks = {"then": self.block(step.then), "otherwise": self.block(step.otherwise)}
             return {"step": "branch", **edges, "condition": _dim(step.condition), **blocks}

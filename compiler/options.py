@@ -1,6 +1,6 @@
 """Settings of one compile, beyond its target, precision and shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,13 @@ class Options:
 
     threads: int | None = None
     """Cores for building kernels and for the CPU target. None: all that the process may use."""
+
+    in_place: Collection[str] = ()
+    """Inputs that a run may overwrite, by name or by a pattern such as `past*`.
+
+    An output that only adds positions to such an input, as a decoder's present cache does to its
+    past one, then shares that input's memory.
+    """
 
     tune: bool = False
     """Choose each GPU kernel's configuration by timing its candidates, not by the cost model."""

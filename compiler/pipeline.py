@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,10 +18,11 @@ from compiler.hardware import processors
 from compiler.ir.graph import Graph
 from compiler.ir.missed import MissedFastPaths
 from compiler.ir.precision import PRECISIONS
-from compiler.ir.signature import Port
+from compiler.ir.signature import Port, Signature
 from compiler.ir.text import format_graph
 from compiler.ir.types import Array
 from compiler.options import Options
+from compiler.passes.in_place import update_in_place
 from compiler.plan import Buffer, Kernel, Plan
 from compiler.program import Program
 from compiler.runtime import weights
@@ -107,7 +108,10 @@ def compile_with(
         del imported
         if options.dump:
             dump.dump_graph(options.dump, "00-import", graph)
+    overwritten = _inputs_matching(options.in_place, signature)
     with _stage(Stage.OPTIMIZE, options, seconds):
+        if overwritten and not interpreted:
+            graph = update_in_place(graph, overwritten, missed)
         graph = passes.optimize(graph, precision, resolved.architecture, options, missed)
     with _stage(Stage.CODEGEN, options, seconds):
         if resolved.architecture is None or interpreted:
@@ -163,6 +167,15 @@ def _check_settings(target: str, precision: str, options: Options) -> None:
             options.dump.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(f"cannot dump into {options.dump}: {error.strerror}") from error
+
+
+def _inputs_matching(patterns: Collection[str], signature: Signature) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (matched := signature.positions(pattern)):
+            raise ValueError(f"in_place has {pattern!r}, which matches no required tensor input")
+        positions |= matched
+    return positions
 
 
 @contextmanager

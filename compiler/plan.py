@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from compiler.ir.dims import Dim, Symbol, product
 from compiler.ir.graph import Graph, Origin
+from compiler.ir.primitives import Reserve
 from compiler.ir.types import I32, Array, DType, Shape
 
 ALIGNMENT = 256
@@ -158,6 +159,16 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Reservation:
+    """A `primitives.Reserve` for each input. Each input is a parameter of the program that nothing
+    else reads, and each output is one of its results."""
+
+    reserves: tuple[Reserve, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
 class Branch:
     """`primitives.If`. The outputs alias the results of the block that ran."""
 
@@ -184,7 +195,7 @@ class HostLoop:
     fresh: tuple[Symbol, ...]
 
 
-Step: TypeAlias = LaunchSequence | Host | Branch | HostLoop
+Step: TypeAlias = LaunchSequence | Host | Reservation | Branch | HostLoop
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Program:
             placed = dict(feed)
             for port in self.inputs:
                 # A sequence or an optional has several arguments, and stays on the host.
-                argument, *_ = [next(arguments) for _ in _device_flags(port)]
+                argument, *_ = [next(arguments) for _ in range(port.parts)]
                 if port.kind is Kind.TENSOR and isinstance(argument, np.ndarray):
                     placed[port.name] = self._engine.to_device(argument)
             return placed
@@ -169,8 +169,7 @@ class Program:
 def _device_flags(port: Port) -> list[bool]:
     """For each of the arrays that stand for the port, whether it can be on a device."""
     is_pair = port.is_packed or port.key_dtype is not None
-    content = [False, False] if is_pair else [port.dtype != STRING]
-    return [False, *content] if port.kind.is_optional else content
+    return [False] * (port.parts - 1) + [not is_pair and port.dtype != STRING]
 
 
 def _has_no_kernel(node: Node) -> bool:

@@ -2,7 +2,8 @@
 
     python examples/generate.py FOLDER "Why is the sky blue?"
 
-One program serves the prompt and every decoding step, whatever their lengths.
+One program serves the prompt and every decoding step, whatever their lengths, and it updates the
+key-value cache in place.
 """
 
 import argparse
@@ -62,7 +63,8 @@ def main() -> None:
     folder = arguments.folder
     config = json.loads((folder / "genai_config.json").read_bytes())["model"]
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
-    program = compiler.compile(folder / config["decoder"]["filename"], arguments.target)
+    model, options = folder / config["decoder"]["filename"], compiler.Options(in_place=["past*"])
+    program = compiler.compile(model, arguments.target, options=options)
 
     prompt = chat_prompt(folder, tokenizer, arguments.question)
     cache = empty_cache(program, config["decoder"])

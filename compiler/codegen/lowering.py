@@ -18,7 +18,7 @@ from compiler.codegen.selection import family_of
 from compiler.errors import Error
 from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
-from compiler.ir.graph import Graph, Origin, Value
+from compiler.ir.graph import Graph, Node, Origin, Value
 from compiler.ir.missed import MissedFastPaths
 from compiler.plan import (
     STATUS,
@@ -30,6 +30,7 @@ from compiler.plan import (
     Launch,
     LaunchSequence,
     Plan,
+    Reservation,
     Step,
 )
 from compiler.schedule.calls import KernelCall
@@ -129,6 +130,8 @@ class _Binder:
         for number, phase in enumerate(schedule.phases):
             if phase.arithmetic:
                 steps.append(self._host(phase.arithmetic))
+            if phase.reserves:
+                steps.append(self._reservation(phase.reserves))
             if phase.kernels:
                 outputs = (value for call in phase.kernels for value in call.outputs)
                 needed_later = {value for value in outputs if last_read.get(value, number) > number}
@@ -216,6 +219,13 @@ class _Binder:
         results = tuple(value for graph in graphs for value in graph.results)
         inputs, outputs = tuple(map(self._edge, params)), tuple(map(self._buffer, results))
         return Host(Graph(params, nodes, results), inputs, outputs)
+
+    def _reservation(self, nodes: Sequence[Node]) -> Reservation:
+        return Reservation(
+            tuple(node.op for node in nodes if isinstance(node.op, p.Reserve)),
+            tuple(self._edge(node.inputs[0]) for node in nodes),
+            tuple(self._buffer(node.outputs[0]) for node in nodes),
+        )
 
     def _control_flow(self, step: ControlFlow) -> Branch | HostLoop:
         op = step.node.op

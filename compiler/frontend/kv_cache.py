@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from compiler.frontend.idioms import clip
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, Operand
 from compiler.ir.dims import Dim
 from compiler.ir.graph import Value
 from compiler.ir.primitives import Relation
+from compiler.ir.types import I64
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,18 @@ def _rows(b: Builder, x: Value, rows: Value) -> Value:
     return b.take(b.reshape(x, (batch * heads * length, size)), rows)
 
 
-def write(b: Builder, cache: Value, new: Value, step: Step, rest: Operand | None = None) -> Value:
-    """`cache` with the new tokens put in. `rest` replaces what lies after them."""
-    position = b.iota(cache.shape[2], 2, 3)
-    if new.shape[2] != 1:
-        new = _rows(b, new, b.sub(position, step.start))
-    # Two comparisons are cheap enough to fuse, where their conjunction would get a kernel.
-    is_old, is_held = (
-        b.unsqueeze(b.less(position, end), 3) for end in (step.start, b.add(step.start, step.count))
-    )
-    return b.where(is_old, cache, b.where(is_held, new, cache if rest is None else rest))
+def write(b: Builder, cache: Value, new: Value, step: Step, clears_rest: bool = False) -> Value:
+    """`cache` with the new tokens put in."""
+    count = step.count if isinstance(step.count, Value) else b.scalar(step.count, I64)
+    bounds = (b.unsqueeze(x, 3) if x.rank else x for x in (step.start, count))
+    return b.emit(p.UpdateSlice(2, clears_rest), cache, new, *bounds)
 
 
 def grow(b: Builder, past: Value, new: Value, step: Step) -> Value:
     """`write`, into a cache that is first made long enough. It is zero after a sequence's end."""
     held = past.shape[2]
     past = b.pad(past, (0, 0, 0, 0), (0, 0, dims.maximum(step.total, held) - held, 0))
-    return write(b, past, new, step, 0)
+    return write(b, past, new, step, clears_rest=True)
 
 
 def slide(

@@ -7,6 +7,8 @@ whose rank only a run decides is a sequence of one. A map is a vector of keys an
 values. A sequence of maps shares one vector of keys, and has a row of values for each map.
 """
 
+import fnmatch
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -68,6 +70,11 @@ class Port:
         """Whether the graph holds it as one tensor."""
         return self.kind is Kind.TENSOR and not self.is_packed
 
+    @property
+    def parts(self) -> int:
+        """How many of the graph's parameters or results stand for it."""
+        return self.kind.is_optional + 1 + (self.is_packed or self.key_dtype is not None)
+
     @cached_property
     def _fixed_axes(self) -> list[tuple[int, int]]:
         return [(axis, size) for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
@@ -106,6 +113,16 @@ class Signature:
             return arrays
         rest = iter(arrays)
         return [_result(port, rest) for port in self.outputs]
+
+    def positions(self, pattern: str) -> dict[str, int]:
+        """For each required tensor that a name or a pattern matches, its parameter's number."""
+        starts = itertools.accumulate((port.parts for port in self.inputs), initial=0)
+        return {
+            port.name: start
+            for port, start in zip(self.inputs, starts, strict=False)
+            if port.is_plain and port.name not in self.defaults
+            if port.name == pattern or fnmatch.fnmatchcase(port.name, pattern)
+        }
 
     @cached_property
     def _input_names(self) -> set[str]:

@@ -1,5 +1,6 @@
 """What the executor needs of a processor: memory, and a way to run launches."""
 
+import math
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
@@ -44,7 +45,7 @@ class Allocation:
 class Tensor:
     """A value during a run: in the device's memory, in a NumPy array, or in both."""
 
-    __slots__ = ("address", "array", "dtype", "is_fresh", "owner", "shape")
+    __slots__ = ("address", "array", "buffer_shape", "dtype", "is_fresh", "owner", "shape")
 
     def __init__(
         self,
@@ -62,6 +63,9 @@ class Tensor:
         self.is_fresh = is_fresh
         """Whether this run made it and has not given it away, so that the caller may have it."""
         self.array: Array | None = None
+        self.buffer_shape: tuple[int, ...] | None = None
+        """For a cache that is updated in place: the shape of the dense memory at `address`, of
+        which the tensor is the start on each axis."""
 
     @classmethod
     def on_host(cls, array: Array) -> "Tensor":
@@ -91,8 +95,15 @@ class _Memory:
 def view(tensor: Tensor) -> Array:
     """An array at the tensor's address, which keeps the memory alive."""
     assert tensor.address is not None
-    raw = np.asarray(_Memory(tensor.address, tensor.bytes, tensor.owner))
-    return raw.view(tensor.dtype).reshape(tensor.shape)
+    shape = tensor.buffer_shape or tensor.shape
+    size = math.prod(shape) * tensor.dtype.itemsize
+    dense = np.asarray(_Memory(tensor.address, size, tensor.owner)).view(tensor.dtype)
+    return prefix(dense.reshape(shape), tensor.shape)
+
+
+def prefix(array: Array, shape: tuple[int, ...]) -> Array:
+    """A view of the start of each axis."""
+    return array if array.shape == shape else array[tuple(map(slice, shape))]
 
 
 class Routine(ABC):

@@ -89,9 +89,12 @@ def _exchange_api(kind: type) -> _ExchangeApi | None:
 
 
 class DeviceArray:
-    """A dense array on a GPU. `torch.from_dlpack` and its kin take it without a copy."""
+    """An array on a GPU. `torch.from_dlpack` and its kin take it without a copy.
 
-    __slots__ = ("_address", "_gpu", "_owner", "dtype", "shape")
+    It is dense, unless it is a cache that a program updates in place.
+    """
+
+    __slots__ = ("_address", "_buffer_shape", "_gpu", "_owner", "dtype", "shape")
 
     def __init__(self, gpu: Gpu, tensor: Tensor) -> None:
         self.dtype = tensor.dtype
@@ -99,6 +102,7 @@ class DeviceArray:
         self._gpu = gpu
         self._address = tensor.address
         self._owner = tensor.owner
+        self._buffer_shape = tensor.buffer_shape
 
     def numpy(self) -> Array:
         """A copy on the host."""
@@ -132,8 +136,9 @@ class DeviceArray:
         self._gpu.is_shared = True
         # NumPy makes the capsule without touching the data. Its deleter is native code, which
         # unlike a callback is safe on any thread and while the interpreter shuts down.
-        raw = np.dtype(f"u{self.dtype.itemsize}")
-        capsule = view(Tensor(raw, self.shape, self._address, self._owner)).__dlpack__()
+        raw = tensor_of(self)
+        raw.dtype = np.dtype(f"u{self.dtype.itemsize}")
+        capsule = view(raw).__dlpack__()
         described = _contents(capsule)
         described.device_type, described.device_id = device
         described.code = _CODES[self.dtype]
@@ -144,7 +149,9 @@ class DeviceArray:
 
 
 def tensor_of(array: DeviceArray) -> Tensor:
-    return Tensor(array.dtype, array.shape, array._address, array._owner)
+    tensor = Tensor(array.dtype, array.shape, array._address, array._owner)
+    tensor.buffer_shape = array._buffer_shape
+    return tensor
 
 
 class Importer:
@@ -158,6 +165,8 @@ class Importer:
     def adopt(self, name: str, given: Any) -> Tensor | None:
         """None for anything but an array in a GPU's memory."""
         kind: type = type(given)
+        if kind is DeviceArray and given._gpu is self._gpu:
+            return tensor_of(given)
         try:
             if api := _exchange_api(kind):
                 described = _DLTensor()

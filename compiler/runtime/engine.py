@@ -21,7 +21,10 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
-        """Results are NumPy arrays, but for those that `on_device` marks if an argument is there."""
+        """If an argument is on a GPU, the results that `on_device` marks stay there.
+
+        A cache that is updated in place always stays, and does not count as such an argument.
+        """
 
     def profile(self, arguments: Sequence[Any]) -> list[tuple[Launch, float]]:
         self.run(arguments)

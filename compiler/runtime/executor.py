@@ -1,5 +1,6 @@
 """Runs a plan on a device."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,22 @@ import numpy as np
 from compiler.errors import Category, Error
 from compiler.ir.types import STRING, Array
 from compiler.locks import ProcessLock
-from compiler.plan import STATUS, Branch, Buffer, HostLoop, Launch, LaunchSequence, Plan
+from compiler.plan import (
+    STATUS,
+    Branch,
+    Buffer,
+    HostLoop,
+    Launch,
+    LaunchSequence,
+    Plan,
+    Reservation,
+)
 from compiler.runtime.device import INPUT_ALIGNMENT, Device, Tensor
 from compiler.runtime.dlpack import DeviceArray
 from compiler.runtime.engine import Engine, Parameters
 from compiler.runtime.gpu import Gpu
 from compiler.runtime.memory import Memory
-from compiler.runtime.steps import BlockRunner, Context, Frame, arrays_of, fetch
+from compiler.runtime.steps import BlockRunner, Context, Frame, fetch
 
 
 class Executor(Engine):
@@ -28,6 +38,10 @@ class Executor(Engine):
         self._memory = Memory(device)
         self._lock = ProcessLock()
         self._parameters = Parameters([buffer.shape for buffer in plan.main.params])
+        caches = {
+            x for step in plan.main.steps if isinstance(step, Reservation) for x in step.inputs
+        }
+        self._is_ordinary = [buffer not in caches for buffer in plan.main.params]
         addresses = {buffer: each.address for buffer, each in weights.items() if each.address}
         addresses[STATUS] = device.status.ctypes.data
         self._main = BlockRunner(plan.main, Context(device, self._memory, addresses))
@@ -39,7 +53,8 @@ class Executor(Engine):
     def run(self, arguments: Sequence[Any], on_device: Sequence[bool] | None = None) -> list[Any]:
         with self._lock.current, self._device.current:
             results = self._execute(arguments, None)
-            if self.gpu and on_device and Tensor in map(type, arguments):
+            ordinary = itertools.compress(arguments, self._is_ordinary)
+            if self.gpu and on_device and Tensor in map(type, ordinary):
                 outputs = self._hand_over_on_device(self.gpu, results, on_device)
             else:
                 outputs = self._hand_over(results)
@@ -84,7 +99,7 @@ class Executor(Engine):
         self._device.status[0] = 0
         # The caller's memory must outlast the kernels that read it, whatever goes wrong.
         try:
-            return self._main.run(frame, [self._tensor(argument) for argument in arguments])
+            return self._main.run(frame, list(map(self._tensor, arguments, self._is_ordinary)))
         except BaseException:
             self._finish()
             raise
@@ -99,20 +114,32 @@ class Executor(Engine):
             operator, node = (origin.operator, origin.name) if origin else (None, None)
             raise Error(Category.SHAPE, "an index is out of range", operator=operator, node=node)
 
-    def _tensor(self, argument: Tensor | Array) -> Tensor:
+    def _tensor(self, argument: Tensor | Array, is_ordinary: bool) -> Tensor:
         if not isinstance(argument, Tensor):
             return Tensor.on_host(argument)
+        if is_ordinary and argument.buffer_shape not in (None, argument.shape):
+            return Tensor.on_host(self._device.read([argument])[0])
+        if is_ordinary:
+            argument.buffer_shape = None
         if not argument.address or argument.address % INPUT_ALIGNMENT:
             return self._memory.duplicate(argument)
         return argument
 
     def _hand_over(self, results: Sequence[Tensor]) -> list[Any]:
-        """A tensor that this run created is given away once. Any other is copied."""
-        fetch(self._device, results)
-        outputs = []
-        for tensor, array in zip(results, arrays_of(results), strict=True):
-            outputs.append(array if tensor.is_fresh else np.array(array, order="C"))
-            tensor.is_fresh = False
+        """A tensor that this run created is given away once, and a cache stays where it is.
+
+        Any other is copied.
+        """
+        fetch(self._device, [tensor for tensor in results if not tensor.buffer_shape])
+        outputs: list[Any] = []
+        for tensor in results:
+            if tensor.buffer_shape:
+                outputs.append(DeviceArray(self.gpu, tensor) if self.gpu else tensor.array)
+            else:
+                outputs.append(
+                    tensor.array if tensor.is_fresh else np.array(tensor.array, order="C")
+                )
+                tensor.is_fresh = False
         return outputs
 
     def _hand_over_on_device(
@@ -120,7 +147,7 @@ class Executor(Engine):
     ) -> list[Any]:
         outputs: list[Any] = []
         for tensor, stays in zip(results, on_device, strict=True):
-            if stays:
+            if stays and not tensor.buffer_shape:
                 own = tensor if tensor.is_fresh else self._memory.duplicate(tensor)
                 own.is_fresh = False
                 outputs.append(DeviceArray(gpu, own))

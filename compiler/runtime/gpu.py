@@ -22,6 +22,7 @@ from compiler.runtime.device import (
     Tensor,
     Words,
     aligned,
+    prefix,
     view,
     word_offsets,
 )
@@ -92,7 +93,7 @@ class Gpu(Device):
 
     def read(self, tensors: Sequence[Tensor]) -> list[Array]:
         """Small tensors go through pinned memory, since each copy to other memory blocks."""
-        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
+        arrays = [np.empty(each.buffer_shape or each.shape, each.dtype) for each in tensors]
         staged: list[tuple[int, int, int]] = []
         with self._copying.current:
             free, end = self._staging, self._staging + _STAGING_BYTES
@@ -107,7 +108,7 @@ class Gpu(Device):
             self.driver.synchronize()
             for destination, source, size in staged:
                 ctypes.memmove(destination, source, size)
-        return arrays
+        return [prefix(result, each.shape) for each, result in zip(tensors, arrays, strict=True)]
 
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
@@ -148,6 +149,7 @@ class GpuRoutine(Routine):
             threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
             call = Call(function, threads, shared_bytes, *pointers.buffer_info(), len(maps))
             self._calls.append((call, launch.kernel, start))
+        self._starts = np.array(offsets[:-1], I64)
         self._launch_of_word = np.repeat(np.arange(len(launches)), np.diff(offsets))
         self._previous: Words | None = None
         self._updated: _UpdatedGraph | None = None
@@ -160,7 +162,8 @@ class GpuRoutine(Routine):
         return _spread(call, kernel, words[at]) if kernel.spreading else call, words[at]
 
     def _running(self, words: Words) -> list[int]:
-        return [number for number, (_, _, at) in enumerate(self._calls) if words[at] > 0]
+        numbers: list[int] = np.flatnonzero(np.frombuffer(words, I64)[self._starts] > 0).tolist()
+        return numbers
 
     def launches(self, words: Words) -> list[tuple[Call, int]]:
         """Those that have any blocks. They are valid until the next call of this."""
@@ -174,10 +177,10 @@ class GpuRoutine(Routine):
         the launches. Then those are updated in one graph, which costs less than launching all.
         """
         driver, previous, self._previous = self.gpu.driver, self._previous, words
-        if driver.can_update_graphs and previous and len(words) == len(self._words):
-            if (graph := self._graph_holding(words, previous)) is not None:
-                driver.replay(graph.handle)
-                return len(graph.places)
+        may_update = driver.can_update_graphs and len(words) == len(self._words)
+        if may_update and previous and (graph := self._graph_holding(words, previous)):
+            driver.replay(graph.handle)
+            return len(graph.places)
         count = 0
         for call, blocks in self.each_launch(words):
             driver.launch(call, blocks)
@@ -185,35 +188,39 @@ class GpuRoutine(Routine):
         return count
 
     def _graph_holding(self, words: Words, previous: Words) -> "_UpdatedGraph | None":
-        """The graph after an update; or a new one, if an update would have served just now."""
-        graph = self._updated
-        if graph and (changed := self._few_changes(graph.words, words, len(graph.places))):
-            # An update that fails leaves no graph behind that holds a mixture of words.
-            self._updated = None
+        """The one graph, given these words. None if launching the kernels is likely to cost less.
+
+        That is judged by the graph's own words and by the previous ones, since a graph that has
+        fallen behind is worth one costly update if the later ones will be cheap.
+        """
+        # An update that fails leaves no graph behind that holds a mixture of words.
+        graph, self._updated = self._updated, None
+        running = self._running(words)
+        is_usable = graph is not None and graph.running == running
+        changed = self._changes(graph.words, words, running) if graph and is_usable else running
+        most = len(running) // _UPDATE_COST
+        if not running or (
+            len(changed) > most and len(self._changes(previous, words, running)) > most
+        ):
+            self._updated = graph
+            return None
+        if graph and is_usable:
             memoryview(self._words)[:] = memoryview(words)
             for number in changed:
                 call, blocks = self._prepared(number, words)
                 self.gpu.driver.update(graph.handle, graph.places[number], call, blocks)
-            self._updated, graph.words = graph, words
-        elif self._few_changes(previous, words, len(running := self._running(words))):
-            self._updated = _UpdatedGraph(self.gpu, self.launches(words), running, words)
+            graph.words = words
         else:
-            return None
-        return self._updated
+            graph = _UpdatedGraph(self.gpu, self.launches(words), running, words)
+        self._updated = graph
+        return graph
 
-    def _few_changes(self, old: Words, new: Words, running: int) -> list[int]:
-        """The launches to update. It gives none where that cannot be done, or would not pay."""
+    def _changes(self, old: Words, new: Words, running: list[int]) -> list[int]:
+        """Those of the `running` launches whose words differ."""
         if len(old) != len(new):
-            return []
+            return running
         differs = np.frombuffer(old, I64) != np.frombuffer(new, I64)
-        changed = []
-        for number in set(self._launch_of_word[differs].tolist()):
-            at = self._calls[number][2]
-            if (old[at] > 0) != (new[at] > 0):
-                return []
-            if new[at] > 0:
-                changed.append(number)
-        return changed if len(changed) * _UPDATE_COST <= running else []
+        return sorted(set(self._launch_of_word[differs].tolist()).intersection(running))
 
     def each_launch(self, words: Words) -> Iterator[tuple[Call, int]]:
         """The same for several sets of words. Each is valid until the next is asked for."""
@@ -247,7 +254,7 @@ class GpuRoutine(Routine):
     def _get_ahead(self, graph: Handle, count: int) -> None:
         """Keeps the GPU busy while launches are queued, or events would time the host instead.
 
-        A launch sequence writes nothing that it is given, so running it again changes nothing.
+        Running a launch sequence again changes nothing: it writes the same positions of a cache.
         """
         driver = self.gpu.driver
         for _ in range(2):
@@ -274,11 +281,12 @@ class _UpdatedGraph(_Graph):
     """A graph whose launches are given new arguments between replays."""
 
     def __init__(
-        self, gpu: Gpu, launches: Iterable[tuple[Call, int]], numbers: Sequence[int], words: Words
+        self, gpu: Gpu, launches: Iterable[tuple[Call, int]], running: list[int], words: Words
     ) -> None:
         super().__init__(gpu, launches)
-        self.places = {number: place for place, number in enumerate(numbers)}
-        """Where each of the routine's launches that has any blocks stands in the graph."""
+        self.running = running
+        """The numbers of the routine's launches that have any blocks."""
+        self.places = {number: place for place, number in enumerate(running)}
         self.words = words
         """Those that it holds now."""
 

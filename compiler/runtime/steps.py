@@ -9,12 +9,23 @@ import numpy as np
 
 from compiler.errors import Category, Error
 from compiler.ir import primitives as p
-from compiler.ir.dims import Bindings, Symbol, bounds
+from compiler.ir.dims import Bindings, Symbol, bounds, formulas, symbols_of
 from compiler.ir.evaluate import bind_shape, evaluate
 from compiler.ir.graph import Graph
 from compiler.ir.types import STRING, Array
-from compiler.plan import Block, Branch, Buffer, Host, HostLoop, Launch, LaunchSequence, Step
+from compiler.plan import (
+    Block,
+    Branch,
+    Buffer,
+    Host,
+    HostLoop,
+    Launch,
+    LaunchSequence,
+    Reservation,
+    Step,
+)
 from compiler.runtime.binding import Binder, Layout
+from compiler.runtime.caches import reserve
 from compiler.runtime.checks import Checks
 from compiler.runtime.device import Device, Routine, Tensor
 from compiler.runtime.memory import Memory
@@ -102,6 +113,8 @@ def _runner(step: Step, context: Context) -> _Runner:
     if isinstance(step, Host):
         is_small = all(bounds(b.bytes)[1] <= _REMEMBERED_OUTPUT_BYTES for b in step.outputs)
         return _HostRunner(step, context) if step.inputs or not is_small else _SizesRunner(step)
+    if isinstance(step, Reservation):
+        return _ReservationRunner(step, context)
     return _BranchRunner(step, context) if isinstance(step, Branch) else _LoopRunner(step, context)
 
 
@@ -201,6 +214,30 @@ def _outcome(
     sizes.values.update(zip(symbols, values, strict=True))
     tensors = [Tensor.on_host(array) for array in evaluate(graph, [], sizes)]
     return tensors, list(sizes.values.items())[len(symbols) :]
+
+
+class _ReservationRunner:
+    def __init__(self, step: Reservation, context: Context) -> None:
+        self._reserves = step.reserves
+        self._context = context
+        self.reads: Sequence[Buffer] = step.inputs
+        self.creates: Sequence[Buffer] = step.outputs
+        lengths = [each.length for each in step.reserves]
+        self._symbols = tuple(symbols_of(*lengths))
+        self._lengths = formulas(lengths, self._symbols)
+
+    def run(self, frame: Frame) -> None:
+        device, memory = self._context.device, self._context.memory
+        tensors, sizes = frame.tensors, frame.sizes.values
+        lengths = self._lengths(*map(sizes.__getitem__, self._symbols))
+        for op, length, past, present in zip(
+            self._reserves, lengths, self.reads, self.creates, strict=True
+        ):
+            tensors[present] = tensor = reserve(device, memory, tensors[past], op.axis, length)
+            sizes[op.capacity] = (tensor.buffer_shape or tensor.shape)[op.axis]
+        addresses = [tensors[each].address for each in self.creates if all(tensors[each].shape)]
+        if len(set(addresses)) < len(addresses):
+            raise Error(Category.SHAPE, "two inputs that are updated in place are the same array")
 
 
 def _bind_shapes(

@@ -13,7 +13,17 @@ from compiler.files.memory_map import files_of, release
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.primitives import Constant
 from compiler.ir.types import STRING, Array, DType
-from compiler.plan import ALIGNMENT, Block, Branch, Buffer, Host, LaunchSequence, Plan, Step
+from compiler.plan import (
+    ALIGNMENT,
+    Block,
+    Branch,
+    Buffer,
+    Host,
+    LaunchSequence,
+    Plan,
+    Reservation,
+    Step,
+)
 from compiler.runtime.device import Device, Tensor, aligned
 
 # A piece fits in a core's cache, which is what makes a transposing copy fast.
@@ -75,6 +85,8 @@ def _replace_in_step(step: Step, new: Callable[[Buffer], Buffer]) -> Step:
             for launch in step.launches
         )
         return dataclasses.replace(step, launches=launches)
+    if isinstance(step, Reservation):
+        return step
     inputs = tuple(map(new, step.inputs))
     if isinstance(step, Host):
         return dataclasses.replace(step, inputs=inputs, graph=_isolated(step.graph))

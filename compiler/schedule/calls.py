@@ -53,7 +53,7 @@ def call_of(group: Group, orders: Mapping[Value, Order], architecture: Architect
     reduction = group.reduction
     spec = KernelSpec(
         tuple(nodes),
-        tuple(Output(numbers[value]) for value in group.outputs),
+        tuple(_output(value, numbers) for value in group.outputs),
         numbers[group.anchor.outputs[0]] if group.anchor else None,
         tuple(numbers[view] for view in group.path),
         numbers[reduction.inputs[0]] if reduction else None,
@@ -61,6 +61,11 @@ def call_of(group: Group, orders: Mapping[Value, Order], architecture: Architect
     )
     origins = dict.fromkeys(node.origin for node in computed if node.origin)
     return KernelCall(spec, tuple(numbers), tuple(origins))
+
+
+def _output(value: Value, numbers: Mapping[Value, int]) -> Output:
+    is_in_place = isinstance(value.op, p.UpdateInPlace)
+    return Output(numbers[value], numbers[value.inputs[0]] if is_in_place else None)
 
 
 def _input(value: Value, group: Group, architecture: Architecture) -> Input:

@@ -24,7 +24,7 @@ _DEEPEST_REPEAT = 12
 POINTWISE = (p.Elementwise, p.Cast, p.Bitcast, Copy)
 _SOURCES = (p.Constant, p.Sizes, p.Iota)
 _MEMORYLESS = (*_SOURCES, *POINTWISE, *p.VIEWS)
-_GATHERS = (p.Pad, p.Concat, p.Take, p.BlockDecode)
+_GATHERS = (p.Pad, p.Concat, p.UpdateSlice, p.Take, p.BlockDecode)
 _READ_ONCE = (p.Reshape, p.Transpose, p.Slice, p.Pad, p.Concat, p.Scatter, p.Cumulative)
 _ANCHORS = (p.Contraction, p.WindowReduce)
 CHEAP_OPS = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR}
@@ -281,6 +281,9 @@ def _follow(access: _Access, node: Node, operand: int) -> _Access:
         repeats = not all(dims.is_at_most(size, stride) for size, stride in spans)
     elif isinstance(op, p.Take):
         repeats = x.size != value.size if operand else not dims.is_at_most(value.size, x.size)
+    elif isinstance(op, p.UpdateSlice):
+        # A kernel that copies the data would compute the updates at every position.
+        repeats = operand != (1 if isinstance(op, p.UpdateInPlace) else 0)
     elif _joins_twice(node):
         # The copies share one access. A chain of such joins would double the work at each link.
         repeats = any(map(_joins_twice, access.route))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.graph import Value
 from compiler.schedule.calls import KernelCall
 
@@ -36,12 +37,11 @@ def group_independent_calls(calls: Sequence[KernelCall]) -> Iterator[CallGroup]:
 
 
 def _may_share(call: KernelCall) -> bool:
-    """A call that updates a tensor in place must keep its order with that tensor's readers."""
-    spec = call.spec
-    is_in_place = any(output.alias is not None for output in spec.outputs)
-    size = spec.graph.root.size
+    """A call that overwrites a tensor must keep its order with that tensor's other readers."""
+    spec, size = call.spec, call.spec.graph.stored.size
+    has_readers = not all(isinstance(x.op, p.UpdateInPlace) for x in spec.graph.aliases)
     gains = size != 0 and not dims.is_less(_MOST_ELEMENTS, size)
-    return spec.anchor is None and spec.reduced is None and not is_in_place and gains
+    return spec.anchor is None and spec.reduced is None and not has_readers and gains
 
 
 def _levels(calls: Iterator[KernelCall]) -> list[list[KernelCall]]:

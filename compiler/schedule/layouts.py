@@ -53,7 +53,7 @@ def assign_layouts(graph: Graph, placement: Placement, architecture: Architectur
     for node in placement.nodes:
         if node in placement.hosted:
             assigner.add_step(node, placement.hosted[node].params)
-        elif node.op.regions:
+        elif node.op.regions or isinstance(node.op, p.Reserve):
             assigner.add_step(node, node.inputs)
         else:
             assigner.add_device_node(node)
@@ -226,7 +226,7 @@ class _Assigner:
                 return orders[node.inputs[0]]
             case p.Cast() | p.Bitcast() | p.Slice() | p.Pad() | p.Broadcast() | p.Reduce():
                 return orders[node.inputs[0]]
-            case p.WindowReduce():
+            case p.WindowReduce() | p.UpdateSlice():
                 return orders[node.inputs[0]]
         return row_major(value.rank)
 

@@ -31,10 +31,12 @@ class ControlFlow:
 
 @dataclass(frozen=True)
 class Phase:
-    """Work in four parts, which run in this order. None needs anything from a later one."""
+    """Work in five parts, which run in this order. None needs anything from a later one."""
 
     arithmetic: tuple[Graph, ...]
     """Checks and shape arithmetic, for which the host needs nothing from the device."""
+    reserves: tuple[Node, ...]
+    """They find room for the inputs that the kernels update in place."""
     kernels: tuple[KernelCall, ...]
     fetching: tuple[Graph, ...]
     """Work on the host that needs the kernels' results. It waits once for all of them."""
@@ -64,7 +66,7 @@ def schedule_graph(graph: Graph, architecture: Architecture) -> Schedule:
     placement = place(graph)
     hosted = placement.hosted
     layouts = assign_layouts(graph, placement, architecture)
-    steps = {node for node in layouts.nodes if node in hosted or node.op.regions}
+    steps = {x for x in layouts.nodes if x in hosted or x.op.regions or isinstance(x.op, p.Reserve)}
     groups = fuse(layouts, steps, architecture.is_gpu)
     phases = []
     for nodes in _into_phases(layouts, hosted, groups):
@@ -73,6 +75,7 @@ def schedule_graph(graph: Graph, architecture: Architecture) -> Schedule:
         phases.append(
             Phase(
                 tuple(each for each in on_host if not each.params),
+                tuple(node for node in nodes if isinstance(node.op, p.Reserve)),
                 tuple(call_of(group, layouts.orders, architecture) for group in kernels),
                 tuple(each for each in on_host if each.params),
                 tuple(_control_flow(node, architecture) for node in nodes if node.op.regions),
@@ -103,6 +106,8 @@ def _into_phases(
             number, waits = earliest(fetched, hosted[node].nodes), bool(fetched)
         elif node.op.regions:
             number, waits = earliest([layouts.edges[value] for value in node.inputs], [node]), True
+        elif isinstance(node.op, p.Reserve):
+            number, waits = earliest(node.inputs, [node]), False
         else:
             continue
         phases[number].append(node)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from compiler.ir.gemm import Gemm
 from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Order
+from compiler.ir.primitives import UpdateInPlace
 from compiler.ir.text import describe
 from compiler.ir.types import TensorType
 from compiler.locks import cached_property
@@ -49,7 +50,7 @@ class Output(NamedTuple):
     """The input whose memory it takes over, which must have the same storage type, shape and order.
 
     Either the kernel has no anchor and no reduction, and reads that input only at the index that it
-    writes; or it is a scatter, and the input is its data.
+    writes; or it is a scatter or an `UpdateInPlace`, and the input is its data.
     """
 
 
@@ -115,7 +116,9 @@ class Subgraph:
         self.aliases = {
             values[x.node]: values[x.alias] for x in spec.outputs if x.alias is not None
         }
-        self.root = self.outputs[0]
+        self.root = root = self.outputs[0]
+        self.stored = root.inputs[1] if isinstance(root.op, UpdateInPlace) else root
+        """The value whose every element the kernel stores."""
         self.anchor = None if spec.anchor is None else nodes[spec.anchor]
         self.path = tuple(values[at] for at in spec.path)
         self.reduced = None if spec.reduced is None else values[spec.reduced]

@@ -52,7 +52,8 @@ def decoder():
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("sim:gfx942", marks=pytest.mark.slow)])
 def test_one_program_generates_the_tokens_that_onnx_runtime_does(target):
-    program, session = compiler.compile(decoder(), target), open_session(decoder())
+    program = compiler.compile(decoder(), target, options=compiler.Options(in_place=["past*"]))
+    session = open_session(decoder())
     cache, kernels = empty_cache(program, {"head_size": 16}), program.compile_count
     ours, theirs = (
         list(itertools.islice(greedy_tokens(run, [3, 14, 15, 9, 26], cache), 64))

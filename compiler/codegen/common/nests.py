@@ -37,9 +37,10 @@ class IterationSpace:
     @classmethod
     def of(cls, graph: Subgraph) -> Self:
         leader, reduced = graph.reduced or graph.root, graph.reduced_axes
-        axes = [axis for axis in graph.layouts.orders[leader] if leader.shape[axis] != 1]
+        shape = (graph.reduced or graph.stored).shape
+        axes = [axis for axis in graph.layouts.orders[leader] if shape[axis] != 1]
         return cls(
-            leader.shape,
+            shape,
             tuple(axis for axis in axes if axis not in reduced),
             tuple(axis for axis in axes if axis in reduced),
             axes[-1] if axes else None,

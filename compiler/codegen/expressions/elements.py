@@ -49,7 +49,10 @@ class Elements:
 
     def store_outputs(self, scope: Scope, index: Index) -> None:
         """All are computed before any is stored, since one may overwrite an input."""
-        context = self.context
+        context, root = self.context, self.context.graph.root
+        if isinstance(root.op, p.UpdateInPlace):
+            self._store_update(scope, root, root.op, index)
+            return
         terms = {value: self.at(value, index) for value in context.graph.outputs}
         for value, term in terms.items():
             place = scope, context.buffer(value), context.layouts.offset(value, index)
@@ -159,6 +162,8 @@ class Elements:
                 return self._padded(value, op, index, guard)
             case p.Concat():
                 return self._joined(value, op.axis, index, guard)
+            case p.UpdateSlice():
+                return self._updated(value, op, index, guard)
             case p.Take():
                 end = op.axis + inputs[1].rank
                 at = self.position(value, inputs[1], index[op.axis : end], op.axis, guard)
@@ -238,6 +243,40 @@ class Elements:
             result = self.choose(inside, element, result) if result else element
         assert result is not None
         return result
+
+    def _updated(self, value: Value, op: p.UpdateSlice, index: Index, guard: Guard) -> Term:
+        body, (data, updates, *bounds) = self.body, value.inputs
+        start, count = (self.at(x, aligned(index, x), guard) for x in bounds)
+        offset = body.let("i64", "(i64){} - {}", body.index(index[op.axis]), start)
+        is_new, at = self._counted(offset, updates.shape[op.axis], (offset, count))
+        is_old = body.let("i32", "{} < 0", offset) if op.clears_rest else body.negation(is_new)
+        old = self.at(data, index, body.both(guard, is_old))
+        new = self.at(updates, replaced(index, op.axis, at), body.both(guard, is_new))
+        if op.clears_rest:
+            old = self.choose(is_old, old, self.literal(0, value))
+        return self.choose(is_new, new, old)
+
+    def _store_update(self, scope: Scope, value: Value, op: p.UpdateInPlace, index: Index) -> None:
+        """`index` is that of an element of the updates."""
+        body, context, (_, updates, *bounds) = self.body, self.context, value.inputs
+        start, count = (self.at(x, aligned(index, x)) for x in bounds)
+        offset = body.index(index[op.axis])
+        position = body.let("i64", "{} + {}", start, offset)
+        is_kept, at = self._counted(position, value.shape[op.axis], (offset, count))
+        place = body.offset(context.layouts.offset(value, replaced(index, op.axis, at)), value.size)
+        name = body.function.buffer(context.buffer(value), written=True)
+        statement = f"if ({{1}}) {name}[{{2}}] = {scalars.encode(value.storage)};"
+        body.write(statement, self.at(updates, index), is_kept, place, scope=scope)
+
+    def _counted(self, at: Term, size: Dim, counted: tuple[Term, Term]) -> tuple[Term, Dim]:
+        """Whether `at` is in `range(size)` and an offset is under its count; then `at`, or 0."""
+        body = self.body
+        is_valid = body.let(
+            "i32", "((u64){} < (u64){}) & ({} < {})", at, body.index(size), *counted
+        )
+        if size == 1:
+            return is_valid, 0
+        return is_valid, body.variable(body.let("ix", "{} ? (ix){} : 0", is_valid, at), size)
 
     def position(self, user: Value, indices: Value, index: Index, axis: int, guard: Guard) -> Dim:
         """An element of `indices` as a valid index into an axis of the user's first input."""

@@ -1,12 +1,12 @@
 """Operators that choose each element by comparing its position with something."""
 
 from compiler.frontend.contrib import contrib
-from compiler.frontend.idioms import clip, of_rank, unstack
+from compiler.frontend.idioms import of_rank, unstack
 from compiler.frontend.node import Node, invalid
 from compiler.frontend.operands import read_one, read_shape, scalar
-from compiler.frontend.ops.indexing import take_along
 from compiler.frontend.registry import operator
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.builder import Builder, normal_axis
 from compiler.ir.dims import MAX_SIZE, Dim
 from compiler.ir.graph import Value
@@ -70,17 +70,15 @@ def tensor_scatter(b: Builder, node: Node) -> Value:
     size, length = cache.shape[axis], of_rank(update, cache.rank, "the update").shape[axis]
     update = b.match(update, replaced(cache.shape, axis, length), "the update does not fit")
     b.require(length, Relation.AT_MOST, size, "the update is longer than the cache")
-    offset = b.iota(size, axis, cache.rank)
+    start, count = b.scalar(0, I64), b.scalar(length, I64)
     if (starts := node.optional(2)) is not None:
         starts = b.match(starts, cache.shape[:1], "needs one write index for each sequence")
-        offset = b.sub(offset, b.unsqueeze(starts, *range(1, cache.rank)))
+        start = b.unsqueeze(starts, *range(1, cache.rank))
     if node.one_of("mode", "linear", "circular") == "circular":
-        offset = b.apply(Op.REM, b.add(b.apply(Op.REM, offset, size), size), size)
-    # One more element keeps the index in range when the update is empty.
-    update = b.concat([update, b.slice(cache, axis, 0, dims.minimum(size, 1))], axis)
-    index = clip(b, offset, 0, length)
-    written = b.apply(Op.AND, b.equal(index, offset), b.less(offset, length))
-    return b.where(written, take_along(b, update, b.broadcast(index, cache.shape), axis), cache)
+        # The positions that pass the end are dropped by one update, and written by the other.
+        start = b.apply(Op.REM, b.add(b.apply(Op.REM, start, size), size), size)
+        cache = b.emit(p.UpdateSlice(axis), cache, update, b.sub(start, size), count)
+    return b.emit(p.UpdateSlice(axis), cache, update, start, count)
 
 
 @operator("CenterCropPad", since=18)

@@ -2,6 +2,7 @@
 
 from compiler.ir.primitives.attention import Attention, ScoreStep
 from compiler.ir.primitives.block_weights import BlockDecode, block_weights_of
+from compiler.ir.primitives.caches import Reserve, UpdateInPlace, UpdateSlice
 from compiler.ir.primitives.contractions import Contraction, Conv, MatMul
 from compiler.ir.primitives.control import Fail, If, Loop, Read, Relation, Require
 from compiler.ir.primitives.elementwise import Bitcast, Cast, Elementwise, Op
@@ -56,6 +57,7 @@ __all__ = [
     "Reduce",
     "Relation",
     "Require",
+    "Reserve",
     "Reshape",
     "RoiAlign",
     "Scatter",
@@ -66,6 +68,8 @@ __all__ = [
     "Take",
     "TopK",
     "Transpose",
+    "UpdateInPlace",
+    "UpdateSlice",
     "Window",
     "WindowReduce",
     "block_weights_of",

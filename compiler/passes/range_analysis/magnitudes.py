@@ -177,7 +177,9 @@ class _Analysis:
                 return Range(Source.STATISTIC, _one_of(operands[::2]).estimate)
             case p.Scatter():
                 return _one_of(operands[::2])
-            case p.Concat() | p.Pad():
+            case p.UpdateSlice():
+                return _one_of(operands[:2])
+            case p.Concat() | p.Pad() | p.Reserve():
                 return _one_of(operands)
             case p.Take() if is_embedding(node):
                 return replace(operands[0], source=Source.ACTIVATION)

@@ -41,7 +41,7 @@ class Use(Flag):
     That keeps fewer digits than a 16-bit float has, so its rounding magnifies nothing."""
 
 
-_MOVES = (*p.VIEWS, p.Pad, p.Concat, p.Take, p.Cast)
+_MOVES = (*p.VIEWS, p.Pad, p.Concat, p.UpdateSlice, p.Take, p.Cast)
 _MAGNIFYING = (Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIN, Op.COS, Op.LOG)
 _TINY_FACTOR = 2**-12
 

@@ -1,0 +1,70 @@
+"""Finds room for the inputs that a program updates in place. See `primitives.Reserve`."""
+
+import weakref
+
+import numpy as np
+
+from compiler.ir.types import Array
+from compiler.plan import ALIGNMENT
+from compiler.runtime.device import Device, Tensor, prefix
+from compiler.runtime.memory import Memory
+
+_own_buffers = weakref.WeakValueDictionary[int, Array]()
+"""By `id`. A caller's array may be a view too, but what lies beyond that is not ours to write."""
+
+
+def reserve(device: Device, memory: Memory, past: Tensor, axis: int, length: int) -> Tensor:
+    """`past`, lengthened to `length` on `axis`, as a view of a buffer that kernels can write.
+
+    A buffer that is too short is replaced by one of twice the length that is needed, so a
+    sequence of any length moves only a few times.
+    """
+    shape = (*past.shape[:axis], length, *past.shape[axis + 1 :])
+    buffer = _buffer_of(device, past, axis)
+    if buffer is None or buffer.shape[axis] < length:
+        buffer = _moved(device, memory, past, axis, 2 * length)
+    present = Tensor(past.dtype, shape, buffer.address, buffer.owner)
+    present.buffer_shape = buffer.shape
+    if device.uses_host_memory:
+        assert buffer.array is not None
+        present.array = prefix(buffer.array, shape)
+    return present
+
+
+def _buffer_of(device: Device, past: Tensor, axis: int) -> Tensor | None:
+    """The dense memory that `past` is the start of, if the device can write it where it is."""
+    if past.array is None:
+        whole = past.buffer_shape or past.shape
+        fits = _differs_only_on(axis, whole, past.shape)
+        return Tensor(past.dtype, whole, past.address, past.owner) if fits else None
+    buffer = Tensor.on_host(_array_behind(past.array, axis))
+    assert buffer.array is not None
+    buffer.address = device.borrow(buffer.array) if past.array.flags.writeable else None
+    return buffer if buffer.address else None
+
+
+def _array_behind(array: Array, axis: int) -> Array:
+    """Our own buffer whose first positions on `axis` are `array`, or else `array` itself."""
+    base = _own_buffers.get(id(array.base))
+    if base is None or not _differs_only_on(axis, base.shape, array.shape):
+        return array
+    is_alike = (base.dtype, base.strides) == (array.dtype, array.strides)
+    return base if is_alike and base.ctypes.data == array.ctypes.data else array
+
+
+def _differs_only_on(axis: int, a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return len(a) == len(b) and a[:axis] == b[:axis] and a[axis + 1 :] == b[axis + 1 :]
+
+
+def _moved(device: Device, memory: Memory, past: Tensor, axis: int, capacity: int) -> Tensor:
+    """A new buffer that starts with `past`. The rest is zero, since attention may read and mask it.
+
+    Its size is a multiple of `ALIGNMENT`, so that a CPU can always borrow it.
+    """
+    capacity += -capacity % ALIGNMENT
+    array = np.zeros((*past.shape[:axis], capacity, *past.shape[axis + 1 :]), past.dtype)
+    prefix(array, past.shape)[...] = device.read([past])[0] if past.array is None else past.array
+    _own_buffers[id(array)] = array
+    buffer = Tensor.on_host(array)
+    memory.address_of(buffer)
+    return buffer
