@@ -188,6 +188,7 @@ def main() -> None:
     with args.out.open("a") as out, pool:
         for rows in survey(args.target, preparations, pool):
             out.writelines(json.dumps(row) + "\n" for row in rows)
+            out.flush()
             chosen, best = rows[0], min(row["us"] for row in rows)
             flops = 2 * chosen["batches"] * chosen["m"] * chosen["n"] * chosen["k"]
             print(

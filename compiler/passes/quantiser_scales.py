@@ -41,12 +41,17 @@ def fold_quantiser_scales(graph: Graph, context: PassContext) -> Graph:
         if not (b.origin and b.origin.operator.startswith(_QUANTISERS)):
             return None
         x, scale = inputs[0].inputs
-        is_moderate = _LEAST_SCALE < (scalar_of(scale) or 0) < 1 / _LEAST_SCALE and scale.size == 1
+        is_moderate = is_moderate_scale(scalar_of(scale) or 0) and scale.size == 1
         if not is_moderate or b.node.inputs[0] not in activations:
             return None
         return b.emit(op, _divided(b, x, scale, _DEEPEST) or b.mul(x, b.div(1, scale)))
 
     return rewrite(graph, rule)
+
+
+def is_moderate_scale(number: float) -> bool:
+    """Whether it is positive, and it and its reciprocal are far from the ends of fp32's range."""
+    return _LEAST_SCALE < number < 1 / _LEAST_SCALE
 
 
 def _divided(b: Rewriter, x: Value, scale: Value, depth: int) -> Value | None:

@@ -48,6 +48,9 @@ class Attention(Contraction):
     optional_step: int | None = None
     """The number of a step that is a mask. A boolean input after the key ranges then says, for
     each query, whether to apply it. That spares reading a mask which only marks the range."""
+    weight_steps: tuple[float, float] | None = None
+    """Set if the model quantises the softmax. It is then multiplied by the first number, rounded to
+    a whole one and limited to the second, before it multiplies v."""
 
     def key_ranges(self, inputs: Sequence[T]) -> Sequence[T]:
         """The inputs that have one element for each query: none, two or three."""
@@ -78,4 +81,6 @@ class Attention(Contraction):
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         powers = np.exp((scores - largest) * self.scale)
         weights = powers / powers.sum(-1, keepdims=True)
+        if self.weight_steps is not None:
+            weights = np.minimum(np.rint(weights * self.weight_steps[0]), self.weight_steps[1])
         return [np.where((largest == -np.inf) & self.zero_if_masked, 0, weights) @ v]

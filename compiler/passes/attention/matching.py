@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from compiler.ir.folding import scalar_of
 from compiler.ir.graph import Primitive, Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import BF16, F16, F32, I32, Shape, replaced
-from compiler.passes.ranges import are_whole_in_fp16
+from compiler.passes.attention.quantised import Steps, with_float_quantisers, without_factor
+from compiler.passes.ranges import are_whole_in_fp16, largest_integer
 from compiler.passes.rewriting import is_op
 
 _FLOATS = (F32, F16, BF16)
@@ -21,6 +23,7 @@ _SCORE_OPS = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.MIN, Op.MAX, Op.TANH, O
 """Scales, biases, masks, clamps and soft caps."""
 _DEEPEST = 16
 """The most nodes between the first product and the softmax."""
+_MOST_STEPS = 255
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Match:
     """Whether the model asks for one of the products to be computed in fp32."""
     is_transposed: bool
     """Whether the model computes the result's transpose, as V' P'."""
+    weight_steps: tuple[float, float] | None = None
+    """As the Attention primitive has them."""
+    result_factor: float = 1
+    """The scale of those steps, if the model applies it before the second product."""
+    has_whole_operands: bool = False
+    """Whether Q, K, V and the weights are all quantised steps, which 16-bit floats hold exactly."""
 
     @property
     def scores_shape(self) -> Shape:
@@ -60,9 +69,13 @@ class Match:
 
 def match_attention(b: Builder, op: Primitive, inputs: Sequence[Value]) -> Match | None:
     """The attention whose second product is `op` of `inputs`, if there is one."""
-    if not isinstance(op, p.MatMul) or inputs[0].dtype not in _FLOATS:
+    if not isinstance(op, p.MatMul) or inputs[0].dtype not in (*_FLOATS, I32):
         return None
     left, right = inputs
+    if left.dtype == I32 or without_factor(left)[0].op == p.Cast(F32):
+        found = _match_quantised(b, op, left, right)
+        if found or left.dtype == I32:
+            return found
     if found := _match(b, op, left, right, is_transposed=False):
         return found
     weights = _before_transposing(b, right)
@@ -72,6 +85,26 @@ def match_attention(b: Builder, op: Primitive, inputs: Sequence[Value]) -> Match
         return None
     values = b.reshape(left, (*weights.shape[:-2], *left.shape[-2:]))
     return _match(b, op, weights, b.move_axis(values, -1, -2), is_transposed=True)
+
+
+def _match_quantised(b: Builder, op: p.MatMul, weights: Value, v: Value) -> Match | None:
+    weights, scale = without_factor(weights)
+    steps, are_integers = Steps.of(weights), v.dtype == I32
+    if steps is None or steps.low > 0 or (are_integers and not _are_steps(v)):
+        return None
+    found = _match(b, op, steps.viewed(b, steps.source), b.cast(v, F32), is_transposed=False)
+    return found and dataclasses.replace(
+        found,
+        weight_steps=(steps.factor, steps.high),
+        result_factor=scale,
+        has_whole_operands=are_integers and _are_steps(found.q) and _are_steps(found.k),
+    )
+
+
+def _are_steps(x: Value) -> bool:
+    while isinstance(x.op, p.VIEWS) or x.op == p.Cast(F32):
+        (x,) = x.inputs
+    return x.dtype == I32 and largest_integer(x) <= _MOST_STEPS
 
 
 def mismatch(op: Primitive, inputs: Sequence[Value]) -> str | None:
@@ -129,6 +162,9 @@ def _match(b: Builder, op: p.MatMul, weights: Value, v: Value, is_transposed: bo
     probabilities = _without_nan_guard(guarded)
     logits = _softmax_input(probabilities)
     path = _path_from_product(logits, weights.shape[-2:], _DEEPEST) if logits else None
+    if logits and path is None:
+        logits = with_float_quantisers(b, logits, _DEEPEST)
+        path = _path_from_product(logits, weights.shape[-2:], 2 * _DEEPEST)
     if path is None:
         return None
     product = path[0]

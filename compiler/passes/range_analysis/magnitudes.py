@@ -164,7 +164,8 @@ class _Analysis:
             case p.Conv() | p.MatMul():
                 return self._contraction(node, *operands)
             case p.Attention():
-                return Range(Source.ACTIVATION, operands[2].estimate)
+                total_weight = op.weight_steps[0] if op.weight_steps else 1
+                return Range(Source.ACTIVATION, operands[2].estimate * total_weight)
             case p.Reduce():
                 count = dims.product(node.inputs[0].shape[axis] for axis in op.axes)
                 return replace(_combined(op.op, operands[0], count), source=Source.STATISTIC)

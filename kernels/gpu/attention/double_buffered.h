@@ -40,7 +40,8 @@ public:
     Loader<QueryTile> query_loader;
     query_loader.fetch(q, work_.batch, work_.first_query, sizes_.queries, queries);
     copy_commit();
-    fetch(0);
+    if constexpr (Rows::NEEDS_SURVEY) fetch_for_survey(0);
+    else fetch(0);
     rows.find_key_ranges();
     query_loader.store(queries);
     if constexpr (Config::Q_IN_REGISTERS) {
@@ -48,6 +49,7 @@ public:
       rows.mma.load_queries(own_queries);
       if (!IS_ASYNCHRONOUS) shared_barrier();
     }
+    if constexpr (Rows::NEEDS_SURVEY) survey(own_queries, rows);
     if constexpr (IS_ASYNCHRONOUS) loop_with_copies(own_queries, rows);
     else loop_through_registers(own_queries, rows);
   }
@@ -59,6 +61,28 @@ private:
   V v_;
   Loader<KeyTile> key_loader_;
   Loader<ValueTile> value_loader_;
+
+  // A first pass over the keys alone, for `quantised_softmax.h`. Its last tile is in the second
+  // stage, so that the main loop's first tile can load meanwhile.
+  template <class Rows> DEVICE void survey(QueryTile own_queries, Rows& rows) {
+    ROLLED for (int i = 0; i < work_.tiles; i++) {
+      key_loader_.store(key_tile(i + work_.tiles));
+      await_copies<0>();
+      if (!Mma::IS_ASYNCHRONOUS) fetch_for_survey(i + 1);
+      rows.mma.multiply_keys(own_queries, key_tile(i + work_.tiles));
+      if (Mma::IS_ASYNCHRONOUS) fetch_for_survey(i + 1);
+      rows.mma.wait();
+      rows.survey(i);
+    }
+    rows.end_survey();
+  }
+
+  DEVICE void fetch_for_survey(int i) {
+    if (i == work_.tiles) return fetch(0);
+    int first_key = (work_.first_tile + i) * Config::TILE_N;
+    key_loader_.fetch(k_, work_.batch, first_key, sizes_.keys, key_tile(i + work_.tiles));
+    copy_commit();
+  }
 
   template <class Rows> DEVICE void loop_with_copies(QueryTile own_queries, Rows& rows) {
     ROLLED for (int i = 0; i < work_.tiles; i++) {
@@ -134,7 +158,7 @@ DEVICE void double_buffered(const Problem& problem, Q q, K k, V v, u32 splits, f
   QueryRows<Config, Problem> rows(problem, work);
   if (work.tiles > 0) MainLoop(problem, work, k, v).run(q, rows);
   if (splits == 1) rows.store_result(epilogue);
-  else rows.store_partial_result(partials, splits);
+  else if constexpr (!Problem::QUANTISES_WEIGHTS) rows.store_partial_result(partials, splits);
 }
 
 } // namespace attention

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gpu/attention/mma.h"
+#include "gpu/attention/softmax.h"
 
 namespace attention {
 
@@ -62,6 +63,9 @@ struct AttentionProblem : AttentionSettings {
   static constexpr int SCORE_RUN = SCORE_RUN_;
   static constexpr bool HAS_KEY_RANGES = !IS_SAME_TYPE<Range, AllKeys>;
   static constexpr bool MAY_SKIP_MASK = !IS_SAME_TYPE<Score, Unmasked>;
+  // `quantised_softmax.h` replaces these two.
+  static constexpr bool QUANTISES_WEIGHTS = false;
+  template <class Mma, bool SPECULATIVE> using Softmax = OnlineSoftmax<Mma, SPECULATIVE>;
   Range key_range;
   Score score;
   Unmasked unmasked_score;

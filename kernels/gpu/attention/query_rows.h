@@ -2,7 +2,6 @@
 // and all that it does with them apart from the two products.
 #pragma once
 
-#include "gpu/attention/softmax.h"
 #include "gpu/attention/split_kv.h"
 #include "gpu/attention/tile_scheduler.h"
 #include "gpu/gemm/epilogue_hook.h"
@@ -17,10 +16,11 @@ template <class Config, class Problem> class QueryRows {
   static_assert(Mma::KEY_RUN % RUN == 0, "a run of scores lies in one lane");
 
 public:
+  static constexpr bool NEEDS_SURVEY = Problem::QUANTISES_WEIGHTS;
   Mma mma;
 
   DEVICE QueryRows(const Problem& problem, const Work& work)
-      : problem_(problem), work_(work), softmax_(problem.scale) {}
+      : problem_(problem), work_(work), softmax_(problem) {}
 
   // The number of this warp or warpgroup in the block.
   static DEVICE int group() { return (u32)thread_index() / Mma::THREADS; }
@@ -36,11 +36,16 @@ public:
 
   // Turns the products of the block's tile number `tile` into the second product's weights.
   DEVICE void compute_weights(int tile) {
-    if (needs_mask_) modify_scores(problem_.score, start_of(tile));
-    else modify_scores(problem_.unmasked_score, start_of(tile));
-    mask_scores(start_of(tile));
+    compute_scores(tile);
     softmax_.add_tile(mma);
   }
+
+  // With NEEDS_SURVEY, the products of every tile come here before any weights are computed.
+  DEVICE void survey(int tile) {
+    compute_scores(tile);
+    softmax_.survey_tile(mma);
+  }
+  DEVICE void end_survey() { softmax_.end_survey(); }
 
   // The same in two steps, for a main loop that loads the mask and the bias a tile ahead.
   DEVICE void fetch_score_operands(int tile) {
@@ -67,7 +72,7 @@ public:
   // `epilogue(batch, query, run, values)` receives the result in runs of OUTPUT_RUN channels.
   template <class Epilogue> DEVICE void store_result(Epilogue epilogue) {
     UNROLL for (int r = 0; r < Mma::ROWS_PER_LANE; r++) {
-      float factor = normalizer(softmax_.total(r), problem_.zero_if_masked || problem_.keys == 0);
+      float factor = softmax_.output_factor(r, problem_.zero_if_masked || problem_.keys == 0);
       for_each_output_run(r, [&](int channel, OutputRun run) DEVICE_LAMBDA {
         UNROLL for (float& each : run.v)
           each *= factor;
@@ -92,12 +97,18 @@ public:
 private:
   const Problem& problem_;
   const Work& work_;
-  OnlineSoftmax<Mma, Config::SPECULATIVE> softmax_;
+  typename Problem::template Softmax<Mma, Config::SPECULATIVE> softmax_;
   KeyRange ranges_[Mma::ROWS_PER_LANE];
   bool needs_mask_ = !Problem::MAY_SKIP_MASK;
   LoadedHook<ScoreHook> fetched_[Mma::ROWS_PER_LANE][Mma::KEYS_PER_LANE / RUN];
 
   DEVICE int start_of(int tile) const { return (work_.first_tile + tile) * Config::TILE_N; }
+
+  DEVICE void compute_scores(int tile) {
+    if (needs_mask_) modify_scores(problem_.score, start_of(tile));
+    else modify_scores(problem_.unmasked_score, start_of(tile));
+    mask_scores(start_of(tile));
+  }
 
   DEVICE int query_of(int r) const {
     return work_.first_query + group() * Config::GROUP_M + Mma::row_of(r);

@@ -15,6 +15,14 @@ DEVICE float normalizer(float total, bool zero_if_masked) {
   return total == 0 && zero_if_masked ? 0 : fast_reciprocal(total);
 }
 
+// Of this lane's scores in row r. Two chains of maxima hide each other's latency.
+template <class Mma> DEVICE float largest_score(Mma& mma, int r) {
+  float chains[2] = {mma.score(r, 0), mma.score(r, Mma::KEYS_PER_LANE - 1)};
+  UNROLL for (int k = 1; k < Mma::KEYS_PER_LANE - 1; k++)
+    chains[k % 2] = fmaxf(chains[k % 2], mma.score(r, k));
+  return fmaxf(chains[0], chains[1]);
+}
+
 // For each of a lane's rows, the weights so far are exp(scale * (score - reference)).
 //
 // The reference need not be the row's maximum, because any value near it gives the same quotient.
@@ -34,7 +42,8 @@ template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
   float reference[ROWS];
   float sum[ROWS]; // of this lane's weights only
 
-  DEVICE explicit OnlineSoftmax(float scale) : scale_log2(scale * LOG2_E) {
+  template <class Problem>
+  DEVICE explicit OnlineSoftmax(const Problem& problem) : scale_log2(problem.scale * LOG2_E) {
     UNROLL for (int r = 0; r < ROWS; r++)
       reference[r] = minus_infinity(), sum[r] = 0;
   }
@@ -46,7 +55,8 @@ template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
     UNROLL for (int r = 0; r < ROWS; r++) {
       offset[r] = -reference[r] * scale_log2;
       is_unsafe |= fabsf(offset[r]) > LARGEST_OFFSET;
-      if (!SPECULATIVE) is_unsafe |= fmaf(largest(mma, r), scale_log2, offset[r]) > HEADROOM_LOG2;
+      if (!SPECULATIVE)
+        is_unsafe |= fmaf(largest_score(mma, r), scale_log2, offset[r]) > HEADROOM_LOG2;
     }
     // This runs twice at most: once the maximum is subtracted, no weight is above 1.
     ROLLED for (bool needs_maximum = ballot(is_unsafe);; needs_maximum = true) {
@@ -73,19 +83,16 @@ template <class Mma, bool SPECULATIVE> struct OnlineSoftmax {
     return Mma::reduce_row(sum[r], [](float a, float b) { return a + b; });
   }
 
-private:
-  // Of this lane's scores. Two chains of maxima hide each other's latency.
-  static DEVICE float largest(Mma& mma, int r) {
-    float chains[2] = {mma.score(r, 0), mma.score(r, KEYS - 1)};
-    UNROLL for (int k = 1; k < KEYS - 1; k++)
-      chains[k % 2] = fmaxf(chains[k % 2], mma.score(r, k));
-    return fmaxf(chains[0], chains[1]);
+  // What the row's results are multiplied by at the end. The whole warp takes part.
+  DEVICE float output_factor(int r, bool zero_if_masked) const {
+    return normalizer(total(r), zero_if_masked);
   }
 
+private:
   // Raises the reference to the row's maximum so far, and subtracts it from the tile's scores.
   DEVICE void subtract_maximum(Mma& mma, int r) {
     auto larger = [](float a, float b) { return fmaxf(a, b); };
-    float maximum = fmaxf(reference[r], Mma::reduce_row(largest(mma, r), larger));
+    float maximum = fmaxf(reference[r], Mma::reduce_row(largest_score(mma, r), larger));
     // While every key of a row is masked, its weights must be zeros and not NaNs.
     float base = maximum == minus_infinity() ? 0 : maximum;
     float correction = fast_exp2((reference[r] - base) * scale_log2);

@@ -174,6 +174,8 @@ def candidates(problem: Problem, architecture: Architecture) -> list[DoubleBuffe
     usual = [(tiling, _resident(tiling, problem, architecture)) for tiling in tilings]
     fitting = [DoubleBufferedConfig(tiling, resident) for tiling, resident in usual if resident]
     configs = fitting or [DoubleBufferedConfig(_last_resort(problem, architecture), 1)]
+    if problem.quantises_weights:
+        return configs
     splitting = (dataclasses.replace(config, splits_keys=True) for config in configs)
     sizes = problem.batches, problem.queries, problem.keys
     return [*configs, *(x for x in splitting if x.splits(*sizes, architecture) != 1)]

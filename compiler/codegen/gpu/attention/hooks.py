@@ -57,7 +57,12 @@ class AttentionHooks(GemmHooks):
             [*(f"(int){n}" for n in sizes), self.scale, cpp_bool(op.zero_if_masked)]
         )
         hooks = f"key_range, score, {'unmasked_score' if skips_mask else 'score'}"
-        return f"{text}  auto problem = attention::make_problem<{run}>({{{settings}}}, {hooks});\n"
+        problem = f"attention::make_problem<{run}>({{{settings}}}, {hooks})"
+        if op.weight_steps is not None:
+            self.function.include("gpu/attention/quantised_softmax.h")
+            steps = ", ".join(scalars.literal(each, F32) for each in op.weight_steps)
+            problem = f"attention::with_quantised_weights({problem}, {steps})"
+        return f"{text}  auto problem = {problem};\n"
 
     @property
     def _prefetches(self) -> bool:
@@ -118,7 +123,7 @@ class AttentionHooks(GemmHooks):
             for step, others in self._steps(left_out):
                 operands = [hook.elements.at(x, aligned(hook.index, x)) for x in others]
                 fast = scalars.FAST_MATH.get(step.op) if self.gemm.dtype in SHORT_FLOATS else None
-                template = fast or scalars.operation(step.op, F32)
+                template = fast or hook.elements.operation(step.op, F32)
                 score = body.let("float", template, *step.arrange(score, operands))
             lane = "l" if run > 1 else 0
             body.write(f"accumulators.v[{lane}] = {{}};", score, scope=hook.scope)

@@ -37,6 +37,8 @@ class Problem:
     """How many of their operands are not scalars."""
     fits_tma: bool
     """Whether tensor maps can describe K and V."""
+    quantises_weights: bool
+    """Such an attention goes over its keys twice, so one block must have them all."""
 
     @staticmethod
     @lru_cache
@@ -59,6 +61,7 @@ class Problem:
             score_operations=len(op.steps),
             score_loads=sum(x.size != 1 for x in operands),
             fits_tma=tma_heads(spec.graph.layouts, gemm) is not None,
+            quantises_weights=op.weight_steps is not None,
         )
 
     @property

@@ -91,7 +91,7 @@ def candidates(problem: Problem, architecture: Architecture) -> list[WarpSpecial
     if AttentionMma.WARPGROUP not in AttentionMma.available(problem, architecture):
         return []
     configs = []
-    for tiling in _TILINGS if problem.fits_tma else ():
+    for tiling in _TILINGS if problem.fits_tma and not problem.quantises_weights else ():
         if tiling.registers(problem, architecture) > _LARGEST_ESTIMATE[tiling.groups]:
             continue
         deepest = (WarpSpecializedConfig(tiling, *stages) for stages in _STAGES)
