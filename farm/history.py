@@ -352,9 +352,9 @@ class History:
         return Window(runs[start:end], runs[:start], label)
 
     def _latest_runs(self, runs: Sequence[Run], only: Filter) -> Window:
-        """The latest run, and each recent one of whose jobs most have not been run since.
+        """The latest run, and each recent one that has a job which has not been run since.
 
-        A sweep of another engine, another target or a few models thus hides no nightly run.
+        A sweep of another engine, another target or some of the models thus hides no nightly run.
         """
         latest = self._latest_run(runs, only)
         if not latest.inside:
@@ -364,10 +364,13 @@ class History:
         recent = [r for r in recent if r.started >= oldest and not self._stored[r.name].rerun_of]
         rows = self._store.frame([*FAMILY, "run"], runs=[run.name for run in recent])
         rows = rows[only.matches(rows)]
-        # A job that fails early has no hardware, so that alone makes no job another.
-        rows = rows[(rows["hardware"] != "unknown") | ~_has_later(rows, without="hardware")]
+        repeated = _has_later(rows, without="hardware")
+        current = {*rows.loc[~repeated, "run"], latest.inside[0].name}
+        # In a mixed cluster some jobs change their hardware every night, and a job that fails early
+        # has none. So a run stays for its hardware only if most of its jobs are the last on it.
+        rows = rows[(rows["hardware"] != "unknown") | ~repeated]
         is_last = (~_has_later(rows)).groupby(rows["run"]).mean()
-        current = {*is_last.index[is_last > 0.5], latest.inside[0].name}
+        current |= set(is_last.index[is_last > 0.5])
         if len(current) == 1 and latest.inside[-1] is runs[-1]:
             return latest
         current |= {r.name for r in runs if self._stored[r.name].rerun_of in current}

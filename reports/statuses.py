@@ -134,7 +134,10 @@ def _rules_that_explain(before: Row, first: Row) -> tuple[int, int] | None:
     judged = {before["status"], first["status"]} <= {"pass", "inaccurate", "bad_reference"}
     if versions[0] == versions[1] or not judged:
         return None
-    # New code whose error the old rules would have failed too is the commit's fault.
-    old, new, limit = before["rel_error"], first["rel_error"], before["tolerance"]
+    # Outputs that the old rules would have failed too are the commit's fault, unless the code is
+    # known to be the same. Then the new rules have found an input that shows an old fault.
+    old, new = before["rel_error"], first["rel_error"]
+    limit = before["tolerance"] or first["tolerance"]
     crossed = None not in (old, new, limit) and old <= limit < new
-    return None if crossed and code_changed(before, first) else versions
+    crossed |= before["status"] == "pass" and first["category"] == "non_finite"
+    return None if crossed and code_changed(before, first) is not False else versions

@@ -79,10 +79,19 @@ def test_a_verdict_that_changed_with_the_rules_blames_no_commit(farm):
     }
 
 
-@pytest.mark.parametrize("now", [failure(), WRONG | {"rel_error": 0.5}])
-def test_new_rules_do_not_excuse_what_the_old_ones_would_have_failed(now):
-    rows = [row(0, tolerance=1e-3, code_hash="a"), row(1, **now, rules_version=2, code_hash="b")]
+@pytest.mark.parametrize(("old", "new"), [("a", "b"), (None, None), (None, "b")])
+@pytest.mark.parametrize(
+    "now", [failure(), WRONG | {"rel_error": 0.5}, WRONG | {"category": "non_finite"}]
+)
+def test_new_rules_do_not_excuse_what_the_old_ones_would_have_failed(now, old, new):
+    rows = [row(0, tolerance=1e-3, code_hash=old), row(1, **now, rules_version=2, code_hash=new)]
     assert len(report_on(rows).regressions) == 1
+
+
+def test_a_large_error_that_new_rules_find_in_the_same_code_blames_no_commit():
+    now = WRONG | {"rel_error": 0.5, "rules_version": 2}
+    report = report_on([row(0, tolerance=1e-3, code_hash="a"), row(1, **now, code_hash="a")])
+    assert (len(report.regressions), len(report.rule_changes)) == (0, 1)
 
 
 def test_a_flaky_job_that_breaks_for_good_is_reported_once_by_nightly_reports():
@@ -119,6 +128,14 @@ def test_a_lost_reference_does_not_fix_a_wrong_answer():
 def test_a_later_sweep_of_something_else_hides_no_regression(farm, other):
     farm.load(verdicts("PPF"), [row(n, **other) for n in (3, 4)])
     assert models(farm.json("report")["regressions"]) == ["net"]
+
+
+@pytest.mark.parametrize("again", ["a", "bc", "bcd", "abc"])
+def test_a_later_sweep_of_some_of_the_models_does_not_replace_the_nightly(farm, again):
+    farm.load(verdicts("PPF", "a"), *(verdicts("PPP", name) for name in "bcd"))
+    farm.load(*(verdicts("---F" if name == "a" else "---P", name) for name in again))
+    report = farm.json("report")
+    assert (models(report["regressions"]), len(report["runs"])) == (["a"], 2)
 
 
 def test_a_run_dated_in_the_future_hides_no_regression_and_loses_none(farm):
