@@ -14,8 +14,10 @@ from farm.verdicts.graph_analysis import (
     has_bfloat16,
     is_quantised,
     is_softmax,
+    levels_behind,
     ranking_behind,
 )
+from farm.verdicts.invariants import check_levels, check_sums
 from farm.verdicts.noise import RELATIVE_FLOOR, Noise
 from farm.verdicts.records import TOLERANCES, Case, Expectation, Rule
 from farm.verdicts.slices import SLICE_LIMIT, check_floats, check_integers, slice_peaks
@@ -23,8 +25,8 @@ from farm.verdicts.ties import are_near_ties
 from model_zoo import Array
 
 # Sigmoid, tanh and erf are computed to about this absolute error, however small the result is.
-# It also covers the spacing of fp16's subnormal numbers.
-_ABSOLUTE_FLOOR = 3e-7
+# In fp16 a tiny weight is off by the spacing of subnormals, 6e-8, times a sum of activations.
+_ABSOLUTE_FLOOR = {"fp32": 3e-7, "fp16": 2e-6, "bf16": 3e-7}
 # A softmax needs only exponentials, which keep their relative accuracy until they underflow.
 _SOFTMAX_FLOOR = {"fp32": 1e-30, "fp16": 6e-8, "bf16": 1e-30}
 
@@ -137,8 +139,19 @@ class Checker:
         if not difference.problem and (measured is None or self.users_tolerance):
             problem = compare(actual, expected, self.tolerance).problem
             difference = replace(difference, problem=problem)
+        elif not difference.problem:
+            difference = replace(self._invariants(name, actual), limit_used=difference.limit_used)
         raised = self.tolerance > (self.users_tolerance or TOLERANCES[self.precision])
         return Finding(difference, Rule.QUANTISED if raised and self._quantised else Rule.TOLERANCE)
+
+    def _invariants(self, name: str, actual: Array) -> Difference:
+        expected = self._expected[name]
+        floors = RELATIVE_FLOOR[self.precision], _SOFTMAX_FLOOR[self.precision]
+        if self._is_fp32_softmax(name):
+            return check_sums(actual, expected, *floors)
+        if self._quantised and (levels := levels_behind(self.expectation.model, name)):
+            return check_levels(actual, expected, levels, *floors)
+        return Difference()
 
     def _allowance(self, name: str, measured: Array | None) -> Array:
         """How far each element may move, in the units of `check_floats`."""
@@ -147,7 +160,7 @@ class Checker:
         if measured is None:
             own_scale = np.maximum(slice_peaks(magnitudes), self.tolerance * peak)
             return _UNMEASURED_FACTOR * self.tolerance * own_scale
-        absolute = min(_ABSOLUTE_FLOOR, TOLERANCES[self.precision] * peak)
+        absolute = min(_ABSOLUTE_FLOOR[self.precision], TOLERANCES[self.precision] * peak)
         if self._is_fp32_softmax(name):
             absolute = _SOFTMAX_FLOOR[self.precision]
         allowance = np.maximum(measured, RELATIVE_FLOOR[self.precision] * magnitudes + absolute)

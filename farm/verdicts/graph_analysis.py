@@ -1,9 +1,13 @@
 """Finds the operators and types in a graph that decide which rule judges an output."""
 
+import math
 import re
+from collections.abc import Set
 from dataclasses import dataclass
 
 import onnx
+from onnx import numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from model_zoo import Model
 from model_zoo.model import declared_shape
@@ -13,7 +17,9 @@ from model_zoo.skeleton import all_nodes, subgraphs
 # nothing is amplified.
 _QUANTISING = re.compile(r"Quantize(?!d)|QLinear|Integer|^QGemm$|^QAttention$")
 _RANDOM = re.compile(r"^Random|^Bernoulli$|^Multinomial$")
-_ORDER_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+_ORDER_KEEPING = _RESHAPES | {"Cast"}
+_VALUE_KEEPING = _RESHAPES | {"Transpose"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,17 @@ class Ranking:
 
     operand: str
     axis: int
+
+
+@dataclass(frozen=True)
+class Levels:
+    """An output that is an 8-bit value, dequantised."""
+
+    step: float
+    shifted: bool
+    """Whether a constant is then added."""
+    softmax: bool
+    """Whether the output is the softmax of that."""
 
 
 def is_quantised(model: Model) -> bool:
@@ -74,18 +91,40 @@ def _may_hold_boxes(port: onnx.ValueInfoProto) -> bool:
     return is_float and len(shape) == 3 and shape[-1] in {4, 6, 7}
 
 
-def _producer(model: Model, output: str) -> tuple[onnx.NodeProto | None, str]:
-    """The node that computes an output, past any casts and reshapes, and its name for the value."""
+def _producer(
+    model: Model, output: str, past: Set[str] = _ORDER_KEEPING
+) -> tuple[onnx.NodeProto | None, str]:
+    """The node that computes a value, looking `past` some operators, and its name for the value."""
     producers = {name: node for node in model.skeleton.graph.node for name in node.output}
     name = output
-    while (node := producers.pop(name, None)) and node.op_type in _ORDER_KEEPING:
+    while (node := producers.pop(name, None)) and node.op_type in past:
         name = node.input[0]
     return node, name
 
 
 def is_softmax(model: Model, output: str) -> bool:
-    node, _ = _producer(model, output)
+    node, _ = _producer(model, output, _VALUE_KEEPING)
     return node is not None and node.op_type == "Softmax"
+
+
+def levels_behind(model: Model, output: str) -> Levels | None:
+    constants = {tensor.name: tensor for tensor in model.skeleton.graph.initializer}
+    node, _ = _producer(model, output, _VALUE_KEEPING)
+    softmax = shifted = False
+    if node is not None and node.op_type == "Softmax":
+        softmax, (node, _) = True, _producer(model, node.input[0], _VALUE_KEEPING)
+    if node is not None and node.op_type == "Add" and node.input[1] in constants:
+        shifted, (node, _) = True, _producer(model, node.input[0], _VALUE_KEEPING)
+    if node is None or node.op_type != "DequantizeLinear" or len(node.input) < 3:
+        return None
+    scale, zero = (constants.get(name) for name in node.input[1:])
+    if scale is None or scale.data_type != onnx.TensorProto.FLOAT or math.prod(scale.dims) != 1:
+        return None
+    if zero is None or zero.data_type not in {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}:
+        return None
+    if uses_external_data(scale):
+        return None
+    return Levels(abs(numpy_helper.to_array(scale).item()), shifted, softmax)
 
 
 def ranking_behind(model: Model, output: str) -> Ranking | None:

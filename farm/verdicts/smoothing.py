@@ -52,26 +52,23 @@ class Movement:
         if not own.any():
             return own
         by_magnitude = _by_magnitude(np.abs(np.nan_to_num(self.reference)), own > 0)
-        usual = np.maximum(by_magnitude(own, np.median), _quietest_slice(own))
-        peaks = slice_peaks(own)
+        typical, peaks = by_magnitude(own, np.median), slice_peaks(own)
+        least = np.maximum(own, _quietest_slice(own))
 
         def jumps(seen: Array) -> Array:
             """A jump is open to the elements of its magnitude, in slices that have one as large."""
             return np.asarray(np.minimum(by_magnitude(seen, np.max), peaks) / _ELEMENT_LIMIT)
 
         # Samples say little about a value that rests on a level, or at the bound of a Relu.
-        resting = np.maximum(usual, jumps(own))
-        if quantised:
-            return np.asarray(np.maximum(own, resting))
-
-        # Of N elements that each move n times, the quietest looks about N**(1/n) times too quiet.
-        moving = 2 * self.times_moved > self.samples
-        usual = np.minimum(usual, own * own.size ** (1 / self.samples))
-        # Jumps that one sample alone made are the sign of others that none made (Good-Turing).
-        rare = np.where(moving & (own > _ONE_SAMPLE * self.norm), own, 0)
-        return np.asarray(
-            np.maximum(own, np.where(moving, np.maximum(usual, jumps(rare)), resting))
-        )
+        borrowed = np.maximum(typical, jumps(own))
+        if not quantised:
+            moving = 2 * self.times_moved > self.samples
+            # Of N elements that each move n times, the quietest looks N**(1/n) times too quiet.
+            typical = np.minimum(typical, own * own.size ** (1 / self.samples))
+            # Jumps that one sample alone made are the sign of others that none made (Good-Turing).
+            rare = np.where(moving & (own > _ONE_SAMPLE * self.norm), own, 0)
+            borrowed = np.where(moving, np.maximum(typical, jumps(rare)), borrowed)
+        return np.asarray(np.maximum(least, borrowed))
 
 
 def _quietest_slice(noise: Array) -> Array:

@@ -9,6 +9,8 @@ import pytest
 
 from farm import verdicts
 from farm.verdicts import rounding
+from farm.verdicts.graph_analysis import Levels
+from farm.verdicts.invariants import check_levels
 from farm.verdicts.slices import check_floats
 from model_zoo import InputHints
 from reports.signatures import signature_key
@@ -245,3 +247,65 @@ def test_the_tail_of_a_softmax_is_checked_however_small_it_is(expect):
     assert judged(expectation, output, "fp32").status == "pass"
     output[0, 128:] = 0
     assert judged(expectation, output, "fp32").status == "inaccurate"
+
+
+STEP = np.float32(0.05)
+X, CLASSIFIER, BIAS = weights(40, 64), weights(64, 10) / 8, weights(10)
+LOGITS = X @ CLASSIFIER
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+TAILS = {
+    "Transpose<perm = [0, 1]>(d)": lambda x: x,
+    "Add(d, bias)": lambda x: x + BIAS,
+    "Softmax(d)": softmax,
+}
+
+
+@pytest.mark.parametrize(
+    ("tail", "precision"), [*((tail, "fp32") for tail in TAILS), ("Add(d, bias)", "fp16")]
+)
+def test_a_quantised_value_may_change_its_level_but_not_leave_the_levels(expect, tail, precision):
+    graph = f"""(float[40, 64] x) => (float[40, 10] y) {{
+        a = QuantizeLinear(x, step, zero) b = DequantizeLinear(a, step, zero) h = MatMul(b, w)
+        q = QuantizeLinear(h, step, zero) d = DequantizeLinear(q, step, zero) y = {tail} }}"""
+    expectation = expect(graph, X, w=CLASSIFIER, bias=BIAS, step=STEP, zero=np.int8(0))
+    store = rounded if precision == "fp16" else np.asarray
+
+    def problem(logits):
+        return judged(expectation, store(TAILS[tail](store(logits))), precision).message
+
+    exact = np.rint(X / STEP) * STEP @ CLASSIFIER
+    logits = np.rint(exact / STEP * np.float32(1.00002)) * STEP
+    assert problem(logits) is None
+    logits[7, 3] += 0.3 * STEP
+    assert "between its quantisation levels" in problem(logits)
+
+
+def test_an_engine_may_leave_out_the_last_quantisation():
+    for count in (1, 5, 10, 400):
+        exact = np.maximum(LOGITS.ravel()[:count], 0)
+        expected, levels = np.rint(exact / STEP) * STEP, Levels(STEP, False, False)
+        assert check_levels(exact, expected, levels, 2e-5, 0).problem is None
+
+
+def test_probabilities_must_add_up_to_one_however_noisy_each_is(expect):
+    graph = """(float[40, 10] x) => (float[40, 10] y)
+        { a = Add(x, k) b = Sub(a, k) y = Softmax(b) }"""
+    expectation = expect(graph, LOGITS, k=np.float32(30))
+    output = rounded(softmax(rounded(LOGITS + 30) - 30))
+    assert judged(expectation, output, "fp16").status == "pass"
+    output[5] *= 1.005
+    assert "add up to 1.00" in judged(expectation, output, "fp16").message
+    assert judged(expectation, output, "fp16", 0.02).status == "pass"
+
+
+def test_a_channel_of_tiny_weights_may_be_off_by_fp16_subnormals(expect):
+    graph = "(float[300, 32] x) => (float[300, 5] y) { y = MatMul(x, w) }"
+    w = W * np.float32([1, 1, 1, 1, 1e-6])
+    expectation = expect(graph, x := weights(300, 32), w=w)
+    stored = np.copysign(np.maximum(np.abs(rounded(w)), 1e-7), w)
+    assert judged(expectation, rounded(rounded(x) @ stored), "fp16").status == "pass"
