@@ -2,7 +2,7 @@
 
     python benchmarks/mutations.py [--engines E,E] [--precisions P,P] [--jobs N] SOURCE ...
 
-Each engine is ONNX Runtime with all its optimisations (`onnxruntime`), or a target of our compiler.
+Each engine is a target of our compiler, `onnxruntime` with all its optimisations, or `openvino`.
 Every engine is run on every model, and must not be `inaccurate`. The outputs of the first engine
 are then given seeded faults and judged again. A fault counts if, in the slice that it changes, its
 RMS is at least ten times the error of each correct engine. Every miss is listed. A model with large
@@ -29,7 +29,7 @@ from onnx import numpy_helper
 
 import model_zoo
 from farm import verdicts
-from farm.engines import ONNXRUNTIME, Refusal, Request, load_engine
+from farm.engines import ONNXRUNTIME, OPENVINO, Refusal, Request, load_engine
 from farm.jobs.calls import Calls, make_calls
 from farm.results import OWN_ENGINE
 from farm.verdicts.comparison import is_exact, rms, widened
@@ -178,7 +178,7 @@ def _biases(skeleton: onnx.ModelProto) -> list[str]:
 
 
 def run_engine(engine: str, precision: str, expectation: verdicts.Expectation) -> Calls:
-    foreign = engine == ONNXRUNTIME
+    foreign = engine in (ONNXRUNTIME, OPENVINO)
     request = Request(
         path=expectation.model.path,
         target="cpu" if foreign else engine,
@@ -207,7 +207,10 @@ def judge_faults(
     expectation: verdicts.Expectation, precision: str, correct: Sequence[Calls]
 ) -> Iterator[tuple[Fault, float, bool]]:
     """Each fault that counts, its ratio to the engines' error, and whether it was caught."""
-    noise, calls = verdicts.noise_floor(expectation, precision), correct[0]
+    floors = [
+        floor(expectation, precision) for floor in (verdicts.quick_floor, verdicts.noise_floor)
+    ]
+    calls = correct[0]
     elements = sum(output.size for output in calls.first[0] if isinstance(output, np.ndarray))
     rng = np.random.default_rng(0)
     sample = (
@@ -228,8 +231,11 @@ def judge_faults(
         first, later = [outputs], []
         if fault.later:
             first, later = [calls.first[fault.case]], [verdicts.Call(0, outputs, "a later call")]
-        verdict = verdicts.judge(alone, first, precision, None, later, [noise[fault.case]])
-        yield fault, ratio, verdict.status != "pass"
+        # As in a job, a fault that passes with the quick floor never meets the full one.
+        quick, full = (floor[fault.case] for floor in floors)
+        noises = [replace(quick, is_partial=False), full] if quick.is_partial else [full]
+        judged = (verdicts.judge(alone, first, precision, None, later, [each]) for each in noises)
+        yield fault, ratio, all(verdict.status != "pass" for verdict in judged)
 
 
 def examine(ref: model_zoo.ModelRef, precision: str, options: argparse.Namespace) -> Outcome:

@@ -178,7 +178,7 @@ def _measure(
     # Stored outputs come from a third implementation, whose error the engine is not to answer for.
     for name, stored in tensors_by_name(case.expected if case.computed else {}).items():
         if name in movements and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
-            add(name, stored)
+            movements[name].allow(widened(stored))
     floats = {
         name: movement.noise(quantised=quantised).astype("f8" if due[name].itemsize > 4 else "f4")
         for name, movement in movements.items()

@@ -39,12 +39,19 @@ class Movement:
         self.times_moved = np.zeros(self.reference.shape, np.uint8)
 
     def add(self, sample: Array) -> None:
-        with np.errstate(all="ignore"):
-            change = np.nan_to_num(np.abs(sample - self.reference), posinf=0)
-            self.norm = np.hypot(self.norm, change)
+        change = self._change_to(sample)
+        self.norm = np.hypot(self.norm, change)
         self.largest = np.maximum(self.largest, change)
         self.times_moved += change > 0
         self.samples += 1
+
+    def allow(self, other: Array) -> None:
+        """Count the distance to another engine's output as noise. It is not a sample."""
+        self.largest = np.maximum(self.largest, self._change_to(other))
+
+    def _change_to(self, other: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(np.nan_to_num(np.abs(other - self.reference), posinf=0))
 
     def noise(self, *, quantised: bool) -> Array:
         """The most that each element moved, raised where the samples may have missed more."""
@@ -66,7 +73,9 @@ class Movement:
             # Of N elements that each move n times, the quietest looks N**(1/n) times too quiet.
             typical = np.minimum(typical, own * own.size ** (1 / self.samples))
             # Jumps that one sample alone made are the sign of others that none made (Good-Turing).
-            rare = np.where(moving & (own > _ONE_SAMPLE * self.norm), own, 0)
+            # Of two samples, one is often that much the larger by chance.
+            alone = (own > _ONE_SAMPLE * self.norm) & (self.samples > 2)
+            rare = np.where(moving & alone, own, 0)
             borrowed = np.where(moving, np.maximum(typical, jumps(rare)), borrowed)
         return np.asarray(np.maximum(least, borrowed))
 

@@ -66,12 +66,13 @@ def test_a_fault_in_a_small_slice_is_found_and_placed(expect, precision, index, 
     assert place in verdict.message
 
 
+@pytest.mark.parametrize("rows", [30, 60, 300])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_small_scores_are_not_held_to_the_noise_of_boxes_that_are_as_small(expect, precision):
-    graph = """(float[1, 30, 32] x) => (float[1, 30, 5] y) {
-        h = MatMul(x, w) b = Mul(h, spread) c = Sub(h, offset) s = Sigmoid(c) y = Add(b, s) }"""
+def test_small_scores_are_not_held_to_the_noise_of_boxes_that_are_as_small(expect, precision, rows):
+    graph = f"""(float[1, {rows}, 32] x) => (float[1, {rows}, 5] y) {{
+        h = MatMul(x, w) b = Mul(h, spread) c = Sub(h, offset) s = Sigmoid(c) y = Add(b, s) }}"""
     spread, offset = np.float32([100, 100, 100, 100, 0]), np.float32([50, 50, 50, 50, 7])
-    expectation = expect(graph, weights(1, 30, 32), w=W, spread=spread, offset=offset)
+    expectation = expect(graph, weights(1, rows, 32), w=W, spread=spread, offset=offset)
     output = expectation.cases[0].expected["y"].copy()
     assert judged(expectation, output * np.float32(1.00001), precision).status == "pass"
     output[..., 4] *= 1.5
