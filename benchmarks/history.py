@@ -1,6 +1,6 @@
 """The regression gate as a detector: its misses and false alarms on simulated histories.
 
-python benchmarks/history.py [--seeds 1] [--noise KIND] [--largest 5000] [--verbose]
+python benchmarks/history.py [--seeds 1] [--noise KIND] [--largest 5000] [--jobs 1] [--verbose]
 
 Each history goes through the detector of `farm report`, with its last seven runs as the window.
 `history_cost.py` measures the time that reports take, and `real_timings.py` uses real timings.
@@ -11,6 +11,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -183,12 +184,15 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--noise", action="append", choices=NOISES)
     parser.add_argument("--largest", type=int, default=5000, help="The most series in a history.")
+    parser.add_argument("--jobs", type=int, default=1, help="The number of processes.")
     parser.add_argument("--verbose", action="store_true", help="List the histories that go wrong.")
     options = parser.parse_args()
 
     groups: dict[tuple[str, bool], list[tuple[Scenario, Outcome]]] = defaultdict(list)
-    for scenario in scenarios(options.noise or list(NOISES), options.largest, options.seeds):
-        outcome = evaluate(scenario)
+    every = list(scenarios(options.noise or list(NOISES), options.largest, options.seeds))
+    with ProcessPoolExecutor(options.jobs) as pool:
+        evaluated = list(zip(every, pool.map(evaluate, every), strict=True))
+    for scenario, outcome in evaluated:
         groups[scenario.noise, scenario.code != "unhashed"].append((scenario, outcome))
         if options.verbose and (outcome.false_alarms > 1 or outcome.found < 0.95 * outcome.planted):
             print(*vars(scenario).values(), outcome, flush=True)

@@ -34,6 +34,9 @@ _TOLERATED = 0.05
 _TOO_SHORT_TO_RETURN = 8
 _NOTABLE_SIGMAS = 2.5
 
+_DIP_SIGMAS = 5
+"""Chance does not make a run this much faster, so such a dip is a short stay at a higher speed."""
+
 _MUCH_LARGER = 1.5
 """Steps that are so much larger than another have a cause that it need not share."""
 
@@ -66,7 +69,7 @@ class Step:
 
 @dataclass(frozen=True)
 class _Edges:
-    """The steps of a panel and both sides of its spikes, as parallel arrays."""
+    """A panel's steps, both sides of its spikes and the start of its dips, as parallel arrays."""
 
     row: Integers
     run: Integers
@@ -139,11 +142,14 @@ class Precedents:
         return Doubt.BUSY if mostly_busy and size < limit else None
 
     def _is_everyday(self, step: Step) -> bool:
-        """Whether most runs have a move like this step's mirror image, and its run has few more."""
+        """Whether many runs have a move like this step's mirror image, and its run has few more."""
         runs, sizes, sigmas = self._moves
         shares, clear = sizes / step.size, sigmas >= 0.6 * abs(step.size) / step.error
         mirrors = np.bincount(runs[clear & (shares <= -0.8)], minlength=self._later_runs[-1] + 1)
         usual = np.median(mirrors[self._later_runs])
+        # A quarter of the runs is enough, unless the step has a known cause and has lasted.
+        if step.after < RUNS_TO_BE_SURE or not self._explained[step.row, step.column]:
+            usual = max(usual, np.count_nonzero(mirrors) >= max(3, len(self._later_runs) / 4))
         alike = clear & (shares >= 0.8) & (shares < _MUCH_LARGER)
         company = (runs[alike] == self._panel.runs[step.row, step.column]).sum()
         return bool(usual >= 1 and company < 5 * usual)
@@ -169,6 +175,13 @@ class Precedents:
         habit = (stays >= RUNS_TO_BE_SURE).sum() >= 2 and context <= Context.SAME_CODE
         return Doubt.HABIT if habit else Doubt.SEEN_BEFORE
 
+    def _others_switch(self, step: Step) -> bool:
+        """Whether two other series have stayed at a level like the step's, and then returned."""
+        edges = self._edges
+        returns = self._resembling(step, -1) & edges.is_noise & (edges.before > 1)
+        others = set(edges.row[returns].tolist()) - {step.row}
+        return len(others) >= 2 and bool((edges.before[returns] >= RUNS_TO_BE_SURE).any())
+
     def _rate_of_noise(self, step: Step) -> float:
         """The probability that noise gives a series such a step in one run."""
         edges = self._edges
@@ -176,9 +189,11 @@ class Precedents:
         lasted = min(step.after, (step.after + RUNS_TO_BE_SURE) // 2)
         calm = (step.before + 1) // 2
         alike = self._resembling(step, -1) & (edges.before >= lasted)
-        mirrors = alike & (edges.after >= calm)
-        # Where several series have stayed at such a level and returned, any fall may be a return.
-        switching = (alike & edges.is_noise & (edges.before >= RUNS_TO_BE_SURE)).sum() >= 5
+        # Where other series switch to such a level and back, any fall may be a return. A switch is
+        # as likely after a long calm as after a short one.
+        switching = self._others_switch(step)
+        any_calm = switching and not self._explained[step.row, step.column]
+        mirrors = alike & ((edges.after >= calm) | any_calm)
         counted = mirrors & (edges.is_noise | switching)
         # In a very short history, nothing has had time to return. Many falls are noise even so.
         young = mirrors & (self._lengths[edges.row] <= _TOO_SHORT_TO_RETURN)
@@ -210,16 +225,20 @@ def _find_edges(panel: Panel, fit: Segmentation, explained: Mask) -> _Edges:
         _has_return(rows, sizes),
     )
 
-    spiked = fit.spikes > 0  # Nothing makes a run briefly faster, so only slow spikes count.
-    turns = np.diff(spiked, axis=1, prepend=False, append=False)
-    rows, starts = np.nonzero(turns[:, :-1] & spiked)
-    ends = np.nonzero(turns[:, 1:] & spiked)[1] + 1
-    sizes = (fit.spikes[rows, starts] + fit.spikes[rows, ends - 1]) / 2
-    returned = np.ones(len(rows), bool)
-    onsets = rows, starts, sizes, starts - level_start[rows, starts], ends - starts, returned
-    returns = rows, ends, -sizes, ends - starts, level_end[rows, starts] - ends, returned
+    def excursions(away: Mask) -> list[tuple[Any, ...]]:
+        """The onsets, and the returns."""
+        turns = np.diff(away, axis=1, prepend=False, append=False)
+        rows, starts = np.nonzero(turns[:, :-1] & away)
+        ends = np.nonzero(turns[:, 1:] & away)[1] + 1
+        sizes = (fit.spikes[rows, starts] + fit.spikes[rows, ends - 1]) / 2
+        returned = np.ones(len(rows), bool)
+        return [
+            (rows, starts, sizes, starts - level_start[rows, starts], ends - starts, returned),
+            (rows, ends, -sizes, ends - starts, level_end[rows, starts] - ends, returned),
+        ]
 
-    parts: list[tuple[Any, ...]] = [steps, onsets, returns]
+    dips, _ = excursions(fit.spikes < -_DIP_SIGMAS * fit.noise[:, None])
+    parts = [steps, *excursions(fit.spikes > 0), dips]
     row, column, size, before, after, returned = map(np.concatenate, zip(*parts, strict=True))
     context = panel.contexts[row, column]
     is_noise = (returned & ~explained[row, column]) | (context <= Context.SAME_CODE)

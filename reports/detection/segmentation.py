@@ -21,6 +21,9 @@ from reports.detection.panel import (
 _OUTLIER = 3.5
 """The distance, in standard deviations, from which a value or a difference stands out."""
 
+_RESEMBLES = 0.6
+"""A step may have the same cause as others if it has this share of their size."""
+
 _SHORTEST_DRIFT = 7
 _DRIFT_ENDS = 12
 _COST_OF_DRIFT = 4
@@ -86,15 +89,14 @@ def segment(panel: Panel) -> Segmentation:
         steps, scan = _search(values, _without_last(steps), prior, probable)
     prior = noise.fit_prior(noise.residuals(values, steps), prior, least_scale)
     # One cause often hits many series, so a step needs less evidence where others agree with it.
-    directions = np.where(steps, np.sign(scan.size), 0)
-    company = np.abs(np.bincount(groups.ravel(), directions.ravel())[groups] - directions)
+    company = _company(steps, np.nan_to_num(scan.size), groups)
     # A series that did not change is as likely to fall as to rise, so where nearly all move one
     # way, few are left that could raise a false alarm (Storey's estimator).
     rises = np.bincount(groups.ravel(), (scan.size > 0).ravel())[groups].astype(np.intp)
     falls = np.bincount(groups.ravel(), (scan.size < 0).ravel())[groups].astype(np.intp)
     exposure = np.minimum(exposure, 2 * np.minimum(rises, falls) + 2)
     required = _required_evidence(contexts, exposure)
-    steps, scan = _search(values, steps, prior, required - np.log1p(company) / 2)
+    steps, scan = _search(values, steps, prior, required - np.log1p(company))
 
     fit = noise.residuals(values, steps)
     variance = (prior.degrees * prior.scale**2 + fit.squares[0]) / (prior.degrees + fit.count)
@@ -146,6 +148,18 @@ def _required_evidence(contexts: Integers, exposure: Integers) -> Floats:
     # Runs with a known cause are fewer, so each can take a larger share of the false alarms.
     causes = [contexts == Context.NEW_ENVIRONMENT, contexts == Context.NEW_CODE]
     return np.asarray(np.log(base + exposure * np.select(causes, [0.05, 0.5], 1)))
+
+
+def _company(steps: Mask, sizes: Floats, groups: Integers) -> Floats:
+    """The net number of other steps in each value's group, if a step there would resemble them."""
+
+    def of_others(amounts: Floats) -> Floats:
+        own = np.where(steps, amounts, 0)
+        return np.asarray(np.bincount(groups.ravel(), own.ravel())[groups] - own)
+
+    count = np.abs(of_others(np.sign(sizes)))
+    usual = of_others(sizes) / np.maximum(count, 1)
+    return np.where(sizes * usual > _RESEMBLES * usual**2, count, 0)
 
 
 def _without_last(steps: Mask) -> Mask:

@@ -182,3 +182,13 @@ def test_a_report_finds_what_the_benchmark_finds():
 )
 def test_a_real_step_does_not_lend_weight_to_smaller_ones_that_are_noise(scenario):
     assert evaluate(scenario).false_alarms <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "seed"),
+    [("two_speed", "unhashed", 3), ("two_speed", "churning", 3), ("far_speeds", "unhashed", 2)],
+)
+def test_a_small_farm_learns_a_second_speed_from_a_few_returns(kind, code, seed):
+    scenario = Scenario(noise=kind, series=40, runs=10, changed="one", code=code, seed=seed)
+    outcome = evaluate(scenario)
+    assert (outcome.found, outcome.false_alarms <= 1) == (1, True)
