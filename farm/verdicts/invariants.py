@@ -16,6 +16,8 @@ from model_zoo import Array
 _SPAN = 256
 """No 8-bit value is more steps than this from zero."""
 
+_LEAST_OFFSET = 1e-3
+
 # A value that was never quantised lies this near a level, in steps, one time in five.
 _NEAR, _NEAR_BY_CHANCE = 0.1, 0.2
 _SIGMAS_ABOVE_CHANCE = 4
@@ -51,7 +53,8 @@ def check_levels(
         if not levels.softmax:
             change = ours - theirs
             # An added constant may cancel a larger value, whose rounding error stays.
-            slack = 2 * relative * (np.abs(theirs) + levels.shifted * _SPAN * levels.step)
+            magnitudes = np.abs(theirs) + levels.shifted * _SPAN * levels.step
+            slack = 2 * relative * magnitudes + absolute * _SPAN
             witnesses = np.ones(theirs.shape, bool)
         elif (axis := _class_axis(theirs)) is not None:
             # Probabilities give the logits up to a constant, so the top class is the origin.
@@ -65,7 +68,9 @@ def check_levels(
         distance = np.nan_to_num(np.abs(steps - np.rint(steps)), nan=0.5)
     if not _keeps_to_levels(distance[witnesses], theirs[witnesses]):
         return Difference()
-    between = distance * (distance * levels.step > slack)
+    # An engine may scale the zero point apart from the values, and round it: all levels then move.
+    offset = min(2 * float(np.median(distance)), relative * _SPAN / 2) + _LEAST_OFFSET
+    between = distance * ((distance - offset) * levels.step > slack)
     if not between.any():
         return check_sums(actual, expected, relative, absolute) if levels.softmax else Difference()
     element = np.unravel_index(between.argmax(), between.shape)

@@ -146,10 +146,11 @@ class Precedents:
         runs, sizes, sigmas = self._moves
         shares, clear = sizes / step.size, sigmas >= 0.6 * abs(step.size) / step.error
         mirrors = np.bincount(runs[clear & (shares <= -0.8)], minlength=self._later_runs[-1] + 1)
-        usual = np.median(mirrors[self._later_runs])
+        usual = float(np.median(mirrors[self._later_runs]))
         # A quarter of the runs is enough, unless the step has a known cause and has lasted.
         if step.after < RUNS_TO_BE_SURE or not self._explained[step.row, step.column]:
-            usual = max(usual, np.count_nonzero(mirrors) >= max(3, len(self._later_runs) / 4))
+            often = np.count_nonzero(mirrors) >= max(3, len(self._later_runs) / 4)
+            usual = max(usual, float(often))
         alike = clear & (shares >= 0.8) & (shares < _MUCH_LARGER)
         company = (runs[alike] == self._panel.runs[step.row, step.column]).sum()
         return bool(usual >= 1 and company < 5 * usual)

@@ -277,12 +277,14 @@ def test_a_quantised_value_may_change_its_level_but_not_leave_the_levels(expect,
     store = rounded if precision == "fp16" else np.asarray
 
     def problem(logits):
-        return judged(expectation, store(TAILS[tail](store(logits))), precision).message
+        output = store(TAILS[tail](store(logits))).astype(np.float32)
+        return judged(expectation, output, precision).message
 
     exact = np.rint(X / STEP) * STEP @ CLASSIFIER
     logits = np.rint(exact / STEP * np.float32(1.00002)) * STEP
     assert problem(logits) is None
-    logits[7, 3] += 0.3 * STEP
+    assert problem(logits + 127 * STEP - store(127 * STEP)) is None
+    logits[7, 3] += (0.45 if precision == "fp16" else 0.1) * STEP
     assert "between its quantisation levels" in problem(logits)
 
 
