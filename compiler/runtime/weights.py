@@ -28,6 +28,8 @@ from compiler.runtime.device import Device, Tensor, aligned
 
 # A piece fits in a core's cache, which is what makes a transposing copy fast.
 _PIECE_ELEMENTS = 1 << 18
+_MOST_THREADS = 8
+"""More only wait for one another, at the interpreter's lock and in the driver."""
 _WORTH_COLLECTING_BYTES = 32 << 20
 _RESIDENT_BYTES = 16 << 20
 _FAR_BYTES = 1024
@@ -146,7 +148,7 @@ def upload(device: Device, contents: dict[Buffer, Array], cores: int) -> dict[Bu
                     converted = 0
                     release(files)
 
-    helpers = min(cores - 1, memory.size // _PIECE_ELEMENTS // 4)
+    helpers = min(cores - 1, _MOST_THREADS - 1, memory.size // _PIECE_ELEMENTS // 4)
     pending.extend([None] * (helpers + 1))
     with ThreadPoolExecutor(max(helpers, 1)) as threads:
         started = [threads.submit(convert) for _ in range(helpers)]
