@@ -39,6 +39,14 @@ DEVICE int warp_uniform(int value) {
 #endif
 }
 
+// Gives `value`, and makes AMD's compiler forget what it knows of it.
+DEVICE int opaque(int value) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Keeps the instruction scheduler from moving a memory or matrix instruction across this point.
 DEVICE void keep_reads_and_products_in_order() {
 #ifdef __AMDGCN__

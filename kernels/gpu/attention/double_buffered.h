@@ -49,9 +49,13 @@ public:
       rows.mma.load_queries(own_queries);
       if (!IS_ASYNCHRONOUS) shared_barrier();
     }
-    if constexpr (Rows::NEEDS_SURVEY) survey(own_queries, rows);
-    if constexpr (IS_ASYNCHRONOUS) loop_with_copies(own_queries, rows);
-    else loop_through_registers(own_queries, rows);
+    if constexpr (IS_ASYNCHRONOUS) {
+      if constexpr (Rows::NEEDS_SURVEY) survey_with_copies(own_queries, rows);
+      loop_with_copies(own_queries, rows);
+    } else {
+      if constexpr (Rows::NEEDS_SURVEY) survey_through_registers(own_queries, rows);
+      loop_through_registers(own_queries, rows);
+    }
   }
 
 private:
@@ -64,9 +68,8 @@ private:
 
   // A first pass over the keys alone, for `quantised_softmax.h`. Its last tile is in the second
   // stage, so that the main loop's first tile can load meanwhile.
-  template <class Rows> DEVICE void survey(QueryTile own_queries, Rows& rows) {
+  template <class Rows> DEVICE void survey_with_copies(QueryTile own_queries, Rows& rows) {
     ROLLED for (int i = 0; i < work_.tiles; i++) {
-      key_loader_.store(key_tile(i + work_.tiles));
       await_copies<0>();
       if (!Mma::IS_ASYNCHRONOUS) fetch_for_survey(i + 1);
       rows.mma.multiply_keys(own_queries, key_tile(i + work_.tiles));
@@ -78,9 +81,8 @@ private:
   }
 
   DEVICE void fetch_for_survey(int i) {
-    if (i == work_.tiles) return fetch(0);
-    int first_key = (work_.first_tile + i) * Config::TILE_N;
-    key_loader_.fetch(k_, work_.batch, first_key, sizes_.keys, key_tile(i + work_.tiles));
+    if (IS_ASYNCHRONOUS && i == work_.tiles) return fetch(0);
+    key_loader_.fetch(k_, work_.batch, first_key(i), sizes_.keys, key_tile(i + work_.tiles));
     copy_commit();
   }
 
@@ -115,10 +117,32 @@ private:
       shared_barrier();
       rows.mma.multiply_keys(own_queries, key_tile(i));
       scheduling_barrier();
-      rows.compute_prefetched_weights(i);
+      rows.template compute_weights<true>(i);
       advance_to(i + 1);
       rows.mma.multiply_values(value_tile(i));
     }
+  }
+
+  // The same loop without V, as the first pass of `quantised_softmax.h`.
+  template <class Rows> DEVICE void survey_through_registers(QueryTile own_queries, Rows& rows) {
+    auto advance_to = [&](int i) DEVICE_LAMBDA {
+      key_loader_.store(key_tile(i));
+      scheduling_barrier();
+      rows.fetch_score_operands(smaller(i, work_.tiles - 1));
+      fetch_for_survey(i + 1);
+      scheduling_barrier();
+    };
+    advance_to(0);
+    ROLLED for (int i = 0; i < work_.tiles; i++) {
+      shared_barrier();
+      rows.mma.multiply_keys(own_queries, key_tile(i));
+      scheduling_barrier();
+      rows.template survey<true>(i);
+      advance_to(i + 1);
+    }
+    fetch(0);
+    rows.end_survey();
+    shared_barrier();
   }
 
   static DEVICE KeyTile key_tile(u32 i) { return {shared_memory() + i % 2 * KeyTile::BYTES}; }
@@ -126,12 +150,17 @@ private:
     return {shared_memory() + V_START + i % 2 * ValueTile::BYTES};
   }
 
-  // Starts to copy a tile of K and one of V, as one group of copies.
+  // After the block's last tile it is the end of the keys, where a fetch touches no tensor.
+  DEVICE int first_key(int i) const {
+    return i < work_.tiles ? (work_.first_tile + i) * Config::TILE_N : sizes_.keys;
+  }
+
+  // Starts to copy a tile of K and one of V, as one group of copies. Loads into registers have no
+  // branch round them, because the compiler may wait for them where two branches meet.
   DEVICE void fetch(int i) {
-    if (i < work_.tiles) {
-      int first_key = (work_.first_tile + i) * Config::TILE_N;
-      key_loader_.fetch(k_, work_.batch, first_key, sizes_.keys, key_tile(i));
-      value_loader_.fetch(v_, work_.batch, first_key, sizes_.keys, value_tile(i));
+    if (!IS_ASYNCHRONOUS || i < work_.tiles) {
+      key_loader_.fetch(k_, work_.batch, first_key(i), sizes_.keys, key_tile(i));
+      value_loader_.fetch(v_, work_.batch, first_key(i), sizes_.keys, value_tile(i));
     }
     copy_commit();
   }

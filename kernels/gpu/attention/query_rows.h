@@ -35,19 +35,19 @@ public:
   }
 
   // Turns the products of the block's tile number `tile` into the second product's weights.
-  DEVICE void compute_weights(int tile) {
-    compute_scores(tile);
+  template <bool IS_PREFETCHED = false> DEVICE void compute_weights(int tile) {
+    compute_scores<IS_PREFETCHED>(tile);
     softmax_.add_tile(mma);
   }
 
   // With NEEDS_SURVEY, the products of every tile come here before any weights are computed.
-  DEVICE void survey(int tile) {
-    compute_scores(tile);
+  template <bool IS_PREFETCHED = false> DEVICE void survey(int tile) {
+    compute_scores<IS_PREFETCHED>(tile);
     softmax_.survey_tile(mma);
   }
   DEVICE void end_survey() { softmax_.end_survey(); }
 
-  // The same in two steps, for a main loop that loads the mask and the bias a tile ahead.
+  // Starts to load a tile's mask and bias, for a later call of one of those with IS_PREFETCHED.
   DEVICE void fetch_score_operands(int tile) {
     if constexpr (HAS_SCORE_HOOK) {
       if (!needs_mask_) return;
@@ -58,15 +58,6 @@ public:
         fetched_[r][k / RUN].set(problem_.score(work_.batch, clamped_query(r), number));
       });
     }
-  }
-  DEVICE void compute_prefetched_weights(int tile) {
-    if constexpr (HAS_SCORE_HOOK) {
-      auto modify = [&](int r, int k) DEVICE_LAMBDA { apply(fetched_[r][k / RUN].finish, r, k); };
-      if (needs_mask_) for_each_run(modify);
-      else modify_scores(problem_.unmasked_score, start_of(tile));
-    }
-    mask_scores(start_of(tile));
-    softmax_.add_tile(mma);
   }
 
   // `epilogue(batch, query, run, values)` receives the result in runs of OUTPUT_RUN channels.
@@ -104,9 +95,11 @@ private:
 
   DEVICE int start_of(int tile) const { return (work_.first_tile + tile) * Config::TILE_N; }
 
-  DEVICE void compute_scores(int tile) {
-    if (needs_mask_) modify_scores(problem_.score, start_of(tile));
-    else modify_scores(problem_.unmasked_score, start_of(tile));
+  template <bool IS_PREFETCHED> DEVICE void compute_scores(int tile) {
+    if (!needs_mask_) modify_scores(problem_.unmasked_score, start_of(tile));
+    else if constexpr (IS_PREFETCHED && HAS_SCORE_HOOK)
+      for_each_run([&](int r, int k) DEVICE_LAMBDA { apply(fetched_[r][k / RUN].finish, r, k); });
+    else modify_scores(problem_.score, start_of(tile));
     mask_scores(start_of(tile));
   }
 

@@ -4,6 +4,7 @@
 // channels, and move along the rows.
 #pragma once
 
+#include "arch/registers.h"
 #include "gpu/gemm/shared_tile.h"
 
 namespace attention {
@@ -88,8 +89,11 @@ template <class Destination, int THREADS> struct RegisterLoader {
 
   template <class Source>
   DEVICE void fetch(const Source& source, int batch, int first, int count, Destination) {
+    // Where K and V are in one tensor, the compiler may find that two loads are the same. It would
+    // replace one with a copy, which waits for the other.
+    int first_row = opaque(first + Chunks::first_row());
     UNROLL for (int pass = 0; pass < Chunks::PASSES; pass++) {
-      int row = first + Chunks::first_row() + pass * Chunks::ROWS_PER_PASS;
+      int row = first_row + pass * Chunks::ROWS_PER_PASS;
       auto offset = source.of_row(batch, smaller(row, count - 1)).offset;
       UNROLL for (int panel = 0; panel < Destination::PANELS; panel++)
         chunks[pass][panel] = load_chunk<Source::IS_UNDER_2_GIB>(
