@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from compiler.codegen.family import varied
 from compiler.codegen.gpu.gemm.problem import Problem, overlapped
 from compiler.codegen.gpu.gemm.tiled import TiledConfig, accumulator_words
-from compiler.hardware.architectures import CHUNK_BYTES, Architecture, MmaKind
+from compiler.hardware.architectures import CHUNK_BYTES, Architecture, MmaKind, Vendor
 from compiler.ir.types import DType
 
 _MOST_REGISTERS = 256
@@ -20,6 +20,9 @@ _SIMT_LANES_N = 8
 _LAUNCH = 4000
 _LOAD_LATENCY = 800
 _BARRIER = 50
+_PARTIAL_SUM = 0.4
+"""What AMD adds for a split's partial sum. The L2 caches are small and each serves one die, so it
+is written to the Infinity Cache and read back: 8 bytes, at some 20 a cycle for a compute unit."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class RegisterPrefetchConfig(TiledConfig):
         resident = min(self.occupancy(problem, architecture), blocks)
         step = overlapped(max(alone, _LOAD_LATENCY), resident * together)
         epilogue = area * (0.08 * self.warps_k + problem.epilogue.cycles)
+        if self.k_splits > 1 and architecture.vendor is Vendor.AMD:
+            epilogue += area * _PARTIAL_SUM
         ends = _LOAD_LATENCY + 2 * _BARRIER * self.epilogue_slices
         return (
             _LAUNCH + blocks / resident * (self.k_tiles(problem) * step + ends) + blocks * epilogue
