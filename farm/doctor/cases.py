@@ -20,12 +20,12 @@ class Case:
     feed: dict[str, Array]
 
 
-def _case(
+def make_case(
     body: str, feed: dict[str, Array], outputs: str, weights: dict[str, Array] | None = None
 ) -> Case:
     """`body` is in ONNX's text syntax."""
     results = ", ".join(outputs.split())
-    header = '<ir_version: 10, opset_import: ["": 21]>'
+    header = '<ir_version: 11, opset_import: ["": 23]>'
     model = onnx.parser.parse_model(f"{header} case () => ({results}) {{ {body} }}")
     for name, array in feed.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -46,7 +46,7 @@ def _integers(*values: int) -> Array:
 
 
 def elementwise() -> Case:
-    return _case(
+    return make_case(
         """
         sum = Add(x, row)
         erf = Erf(sum)
@@ -62,7 +62,7 @@ def elementwise() -> Case:
 
 
 def reductions() -> Case:
-    return _case(
+    return make_case(
         """
         short = Softmax(x)
         long = LayerNormalization(wide, scale)
@@ -79,7 +79,7 @@ def reductions() -> Case:
 
 
 def matmul() -> Case:
-    return _case(
+    return make_case(
         """
         dense = Gemm(x, weight, bias)
         active = Relu(dense)
@@ -99,7 +99,7 @@ def matmul() -> Case:
 
 def large_gemms() -> Case:
     """Enough work to fill a card, which makes the compiler choose its larger tiles."""
-    return _case(
+    return make_case(
         """
         dense = MatMul(x, weight)
         summed = Conv<pads = [1, 1, 1, 1]>(image, filters, bias)
@@ -118,7 +118,7 @@ def large_gemms() -> Case:
 def quantised() -> Case:
     """Integer sums up to 2**24, which fp32 accumulators hold exactly, and larger ones."""
     draw = np.random.default_rng(0).integers
-    return _case(
+    return make_case(
         """
         near = MatMulInteger(x, weight)
         deep = MatMulInteger(long, tall)
@@ -135,7 +135,7 @@ def quantised() -> Case:
 def packed_weights() -> Case:
     """Weights that are scaled by blocks, times one row and times several."""
     codes = np.random.default_rng(0).integers(-128, 128, (256, 1096), np.int8)
-    return _case(
+    return make_case(
         """
         weight = DequantizeLinear<axis = 0, block_size = 32>(codes, scales)
         single = MatMul(vector, weight)
@@ -148,7 +148,7 @@ def packed_weights() -> Case:
 
 
 def convolution() -> Case:
-    return _case(
+    return make_case(
         """
         stem = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(image, first, bias)
         active = Relu(stem)
@@ -168,8 +168,8 @@ def convolution() -> Case:
     )
 
 
-def attention(head: int = 64) -> Case:
-    return _case(
+def attention() -> Case:
+    return make_case(
         """
         turned = Transpose<perm = [0, 1, 3, 2]>(keys)
         scores = MatMul(queries, turned)
@@ -179,9 +179,9 @@ def attention(head: int = 64) -> Case:
         mixed = MatMul(weights, values)
         """,
         {
-            "queries": _noise(1, 2, 70, head),
-            "keys": _noise(1, 2, 150, head),
-            "values": _noise(1, 2, 150, head)[:, ::-1].copy(),
+            "queries": _noise(1, 2, 70, 64),
+            "keys": _noise(1, 2, 150, 64),
+            "values": _noise(1, 2, 150, 64)[:, ::-1].copy(),
             "mask": np.where(_noise(1, 1, 70, 150) > 1, np.float32(-1e4), np.float32(0)),
         },
         "mixed",
@@ -191,7 +191,7 @@ def attention(head: int = 64) -> Case:
 
 def selection() -> Case:
     corners = np.abs(_noise(1, 300, 2, scale=40)).round()
-    return _case(
+    return make_case(
         """
         largest, places = TopK(x, k)
         positive = Greater(x, zero)

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from typing import Any
 
 from farm.errors import FarmError
 from farm.jobs import machine
@@ -30,17 +31,24 @@ class Finding:
 
 def examine(subject: str, check: Callable[[], tuple[State, str]], seconds: float) -> Finding:
     """Runs a check in a child process, because a broken driver may crash or hang its caller."""
+    return examine_and_collect(subject, lambda _: check(), seconds)[0]
+
+
+def examine_and_collect(
+    subject: str, check: Callable[[Report], tuple[State, str]], seconds: float
+) -> tuple[Finding, dict[str, Any]]:
+    """`examine`, which also gives the fields that the check reported before it ended."""
 
     def work(report: Report) -> None:
         try:
-            report(found=check())
+            report(found=check(report))
         except FarmError as error:
             report(found=(State.PROBLEM, str(error)))
 
     limits = Limits(seconds=seconds, memory_bytes=machine.memory_share(1))
     outcome = watch(work, limits, lambda _: None)
     state, detail = outcome.fields.get("found") or (State.PROBLEM, _why_it_ended(outcome, seconds))
-    return Finding(subject, state, one_line(detail))
+    return Finding(subject, state, one_line(detail)), outcome.fields
 
 
 def _why_it_ended(outcome: Outcome, seconds: float) -> str:

@@ -1,12 +1,13 @@
 """Runs each case on a target, and on `ref`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import compiler
 from farm import verdicts
 from farm.doctor.cases import CASES, Case
 from farm.doctor.findings import Finding, State, examine
+from model_zoo import Array
 
 PRECISIONS = ("fp32", "fp16")
 
@@ -29,12 +30,21 @@ def check(case: Case, target: str, precision: str) -> tuple[State, str]:
         runs = [program.run(case.feed) for _ in range(3)]
     except compiler.Error as error:
         return State.PROBLEM, str(error)
-    worst = 0.0
-    for outputs in runs:
-        for port, actual, expected in zip(program.outputs, outputs, reference, strict=True):
-            difference = verdicts.compare(actual, expected, verdicts.TOLERANCES[precision])
-            if difference.problem:
-                return State.PROBLEM, f"output {port.name!r} {difference.problem}"
-            worst = max(worst, difference.rel_error or 0)
+    found = [differences(program, outputs, reference) for outputs in runs]
+    if problem := next((problem for problem, _ in found if problem), None):
+        return State.PROBLEM, problem
     kinds = ", ".join(sorted({kernel.kind for kernel in program.kernels}))
-    return State.OK, f"error {worst:.0e} ({kinds})"
+    return State.OK, f"error {max(error for _, error in found):.0e} ({kinds})"
+
+
+def differences(
+    program: compiler.Program, outputs: Sequence[Array], reference: Sequence[Array]
+) -> tuple[str | None, float]:
+    """What is wrong with the first output that is wrong, and the largest relative error so far."""
+    worst = 0.0
+    for port, actual, expected in zip(program.outputs, outputs, reference, strict=True):
+        difference = verdicts.compare(actual, expected, verdicts.TOLERANCES[program.precision])
+        worst = max(worst, difference.rel_error or 0)
+        if difference.problem:
+            return f"output {port.name!r} {difference.problem}", worst
+    return None, worst

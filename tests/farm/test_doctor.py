@@ -78,6 +78,7 @@ def test_a_card_on_the_bus_is_told_from_its_vendors_other_devices(tmp_path):
     ("arguments", "words"),
     [
         (["--target", "cpu"], "--target goes with --self-test"),
+        (["--report", "card.json", "--target", "cuda:sm_90"], "cannot test cuda:sm_90"),
         (["--self-test", "--target", "tpu"], "unknown target 'tpu'"),
         (["--self-test", "--target", "cuda:sm_90"], "cannot test cuda:sm_90"),
     ],
