@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
+from tilings import without_async_copies
 
 import compiler
 from compiler import frontend, passes, targets
@@ -166,9 +167,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
     parser.add_argument("--target", default="cuda", choices=["cuda", "hip"])
     parser.add_argument("--candidates", type=int, default=20)
+    parser.add_argument("--register-prefetch", action="store_true", help="use AMD's main loop")
     args = parser.parse_args()
     target = targets.resolve(args.target)
     architecture, gpu, wrong = target.architecture, target.open_device(1), 0
+    if args.register_prefetch:
+        architecture = without_async_copies(architecture)
     pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
     with args.out.open("a") as out, pool, gpu.current:
         calls = {name: attention_call(CASES[name], architecture) for name in args.cases}

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import re
 from dataclasses import dataclass
 
@@ -28,37 +29,44 @@ class MainLoop:
     global_bytes: int
     global_waits: int
     barriers: int
-    load_cover: int
+    load_cover: float
     """The fewest matrix instructions that lie between a global load and the wait for it, by any
-    path. It is 0 for a loop that loads nothing."""
+    path. A short loop may have all its loads before it, and then this is infinite."""
+
+    @property
+    def hides_its_loads(self):
+        """Whether each load has a whole step's matrix instructions in which to arrive."""
+        return self.load_cover >= self.matrix_instructions
 
 
-def main_loop(listing):
-    """The loop that has the most matrix instructions, or None if none has any.
+def main_loops(listing):
+    """The loops that have matrix instructions, the one with the most first.
 
     `listing` is a kernel's instructions by their addresses. The compiler lays out a loop's blocks
     in any order, so a loop is a strongly connected component of the control-flow graph.
     """
     successors = _successors(listing)
     products = {at for at, text in listing.items() if _MATRIX.match(text)}
-    loops = _loops_through(products, successors)
-    addresses = max(loops, key=lambda x: len(x & products), default=())
+    loops = [_measured(listing, successors, x) for x in _loops_through(products, successors) if x]
+    return sorted(loops, key=lambda loop: -loop.matrix_instructions)
+
+
+def _measured(listing, successors, addresses):
     loop = {at: [to for to in successors[at] if to in addresses] for at in addresses}
     body = [listing[at] for at in addresses]
     shapes = [found for each in body if (found := _MATRIX.match(each))]
-    if not shapes:
-        return None
+    a_product = min(at for at in addresses if _MATRIX.match(listing[at]))
     loads = [at for at in addresses if _GLOBAL_LOAD.match(listing[at])]
     return MainLoop(
         matrix_instructions=len(shapes),
         flops=sum(2 * int(m) * int(n) * int(k) for m, n, k in (x.groups() for x in shapes)),
         other_vector_instructions=_count("v_", body) - len(shapes),
-        on_shortest_trip=_shortest_trip(listing, loop, min(addresses & products)),
+        on_shortest_trip=_shortest_trip(listing, loop, a_product),
         lds_bytes=sum(_bytes(x) for x in body if re.match("ds_(read|write|load|store)", x)),
         global_bytes=sum(_bytes(listing[at]) for at in loads),
         global_waits=_count(_WAIT, body),
         barriers=_count(r"s_barrier$|s_barrier_wait", body),
-        load_cover=min((_cover(listing, loop, at) for at in loads), default=0),
+        load_cover=min((_cover(listing, loop, at) for at in loads), default=math.inf),
     )
 
 

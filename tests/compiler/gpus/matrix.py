@@ -3,7 +3,8 @@
     python -m tests.compiler.gpus.matrix [SOURCE...] [--architecture A,B] [--precision P,Q]
 
 Every model must compile. No matmul, convolution or attention kernel may keep anything in scratch
-memory, and each must use the matrix cores where the card has them for its operands' type.
+memory, and each must use the matrix cores where the card has them for its operands' type. On AMD,
+no main loop may wait for a load in the step that issued it.
 """
 
 import argparse
@@ -18,10 +19,11 @@ from compiler.codegen.family import by_cost
 from compiler.hardware.architectures import GPUS, Vendor
 from compiler.pipeline import compile_with
 from compiler.toolchains.hsaco import read_kernels
+from tests.compiler.gpus.amd_kernels import TILED_KINDS
 from tests.compiler.gpus.kernels import AMD
-from tests.compiler.gpus.machine_code import disassemble, uses_matrix_cores
+from tests.compiler.gpus.machine_code import amd_listings, disassemble, uses_matrix_cores
+from tests.compiler.gpus.main_loops import main_loops
 
-TILED_KINDS = ("matmul", "conv", "attention")
 PRECISIONS = ("fp32", "fp16")
 
 
@@ -47,12 +49,16 @@ def inspect(model, architecture, precision, shapes=None, choose=by_cost):
         return Inspection(problems=[f"{error.category}: {error}"])
     compiled = program._compiled
     launches = {each.kernel.name: each for each in compiled.body.main.launches()}
-    instructions, scratch_bytes = {}, {}
+    instructions, scratch_bytes, listings = {}, {}, {}
     for code in compiled.code:
-        if any(launches[name].kernel.kind in TILED_KINDS for name in code.kernels):
-            instructions |= disassemble(architecture, code.image)
+        if not any(launches[name].kernel.kind in TILED_KINDS for name in code.kernels):
+            continue
         if card.vendor is Vendor.AMD:
+            listings |= amd_listings(architecture, code.image)
+            instructions |= {name: listings[name].values() for name in code.kernels}
             scratch_bytes |= {each.name: each.scratch_bytes for each in read_kernels(code.image)}
+        else:
+            instructions |= disassemble(architecture, code.image)
 
     found = Inspection(kernels=len(program.kernels))
     for kernel in program.kernels:
@@ -68,6 +74,8 @@ def inspect(model, architecture, precision, shapes=None, choose=by_cost):
                 f"({scratch_bytes.get(kernel.name, 4 * kernel.spills)} bytes of scratch): "
                 + launches[kernel.name].kernel.source.splitlines()[-2].strip()
             )
+        if not all(loop.hides_its_loads for loop in main_loops(listings.get(kernel.name, {}))):
+            found.problems.append(f"{kernel.name} waits for a load in the step that issued it")
         is_gemv = "gemv<" in launches[kernel.name].kernel.source
         left_operand = launches[kernel.name].buffers[0]
         if uses_matrix_cores(instructions[kernel.name]):

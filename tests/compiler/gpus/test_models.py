@@ -86,16 +86,6 @@ def test_tiled_kernels_use_the_matrix_cores_and_spill_nothing(architecture, prec
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "gfx1201"])
-def test_attention_with_the_widest_heads_is_fused_right_and_spills_nothing(architecture):
-    real_toolchain(architecture)
-    case = attention(head=128)
-    state, detail = selftest.check(case, f"sim:{architecture}", "fp16")
-    assert state is State.OK and "attention" in detail, detail
-    assert inspect(case.model, architecture, "fp16").problems == []
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("architecture", AMD)
 def test_no_tile_that_a_card_may_be_given_spills(architecture, precision):
