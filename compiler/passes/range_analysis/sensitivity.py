@@ -102,10 +102,10 @@ def _uses_of_inputs(
 
 
 def _quantises_operand(node: Node, later: Use, ranges: Mapping[Value, Range]) -> bool:
-    """Whether it is a step in quantising an activation to 8 bits for a contraction."""
+    """Whether it helps to quantise an activation, or its zero point, for a contraction."""
     if isinstance(node.op, p.Cast) and node.op.dtype in BYTES and Use.OPERAND in later:
         (x,) = node.inputs
-        return ranges[x].source is Source.ACTIVATION and unsaturated(x, node.op.dtype) is not None
+        return ranges[x].source >= Source.STATISTIC and unsaturated(x, node.op.dtype) is not None
     return Use.BYTES in later and is_op(node.op, Op.MIN, Op.MAX, Op.ADD, Op.ROUND)
 
 

@@ -1,5 +1,5 @@
 // An epilogue that goes from a warpgroup's accumulator registers straight to global memory.
-// It relies on `PermutedLoader`, which gives each thread runs of eight consecutive columns.
+// It relies on `PermutedLoader`, which gives each thread runs of RUN_N consecutive columns.
 #pragma once
 
 #include "gpu/gemm/epilogue_hook.h"
@@ -8,12 +8,12 @@
 // the last MMAs still run.
 //
 // With UNROLL_PASSES off the passes are a loop, which makes a long hook much quicker to build.
-template <int ROWS, int COLUMNS, int PASS_N, bool UNROLL_PASSES, int LANES, class WorkTile,
-          class Hook>
+template <int ROWS, int COLUMNS, int RUN_N, int PASS_N, bool UNROLL_PASSES, int LANES,
+          class WorkTile, class Hook>
 class RegisterEpilogue {
-  static_assert(COLUMNS % PASS_N == 0 && PASS_N % 32 == 0, "a pass is whole permuted boxes");
+  static_assert(COLUMNS % PASS_N == 0 && PASS_N % (4 * RUN_N) == 0, "a pass is whole boxes");
   static constexpr int PASSES = COLUMNS / PASS_N;
-  // In a pass a thread has two rows of each 64, and eight columns of each 32.
+  // In a pass a thread has two rows of each 64, and a quarter of the columns.
   static constexpr int THREAD_ROWS = ROWS / 32, RUNS = THREAD_ROWS * PASS_N / 4 / LANES;
 
 public:
@@ -21,7 +21,7 @@ public:
   DEVICE RegisterEpilogue(WorkTile tile, int first_row, int thread, Hook hook)
       : tile_(tile), hook_(hook),
         row_(tile.rows.start + first_row + thread / 32 * 16 + thread % 32 / 4),
-        column_(tile.columns.start + thread % 4 * 8) {
+        column_(tile.columns.start + thread % 4 * RUN_N) {
     UNROLL for (int run = 0; run < RUNS; run++)
       load(0, run);
   }
@@ -59,7 +59,7 @@ private:
   DEVICE int row(int run) const { return row_ + run % THREAD_ROWS / 2 * 64 + run % 2 * 8; }
   DEVICE int column(int pass, int run) const {
     int first = run / THREAD_ROWS * LANES;
-    return column_ + pass * PASS_N + first / 8 * 32 + first % 8;
+    return column_ + pass * PASS_N + first / RUN_N * 4 * RUN_N + first % RUN_N;
   }
   DEVICE void load(int pass, int run) {
     loaded_[run].set(hook_(tile_.batch, tile_.rows.clamp(row(run)),

@@ -37,11 +37,11 @@ struct MatrixLoader {
 // The B operand, with its rows permuted so that the epilogue needs no shared memory.
 //
 // wgmma gives lane t of each four the columns 8j + 2t + e of the product, for e < 2 and every j.
-// Within each 32, this loader puts B's row 8t + 2j + e in that place, so the lane ends up with
-// eight consecutive columns. The tensor map does the permutation: its axes are (k, e, t, j, batch),
-// where t runs over the whole of N, and its box is 32 rows.
-struct PermutedLoader {
-  static constexpr int BOX_ROWS = 32;
+// Within each box of 4 * RUN_N rows, this loader puts B's row RUN_N * t + 2j + e in that place, so
+// the lane ends up with RUN_N consecutive columns. The tensor map does the permutation: its axes
+// are (k, e, t, j, batch), where t runs over the whole of N.
+template <int RUN_N> struct PermutedLoader {
+  static constexpr int BOX_ROWS = 4 * RUN_N;
   const TensorMap* map;
   bool is_batched;
 
@@ -49,8 +49,9 @@ struct PermutedLoader {
     return [=, *this](char* stage, u64* barrier, KTile at) {
       UNROLL for (int next = 0; next < ROWS; next += SHARERS * BOX_ROWS)
         if (int first = next + rank * BOX_ROWS; next + SHARERS * BOX_ROWS <= ROWS || first < ROWS)
-          isa::tma_load<SHARERS>(stage + first * TMA_ROW_BYTES, map, barrier,
-                                 {at.k, 0, int(u32(row + first) / 8), 0, is_batched ? batch : 0});
+          isa::tma_load<SHARERS>(
+              stage + first * TMA_ROW_BYTES, map, barrier,
+              {at.k, 0, int(u32(row + first) / RUN_N), 0, is_batched ? batch : 0});
     };
   }
 };

@@ -12,14 +12,14 @@
 // of each TILE_M x TILE_N tile, or play PING_PONG: each has tiles of its own, and one runs its
 // epilogue while the other has the tensor cores. The ring holds STAGES K tiles. Two blocks may form
 // a cluster along M or along N, and then each loads half of the operand that they share, for both.
-// `register_epilogue.h` explains PASS_N and UNROLL_PASSES, and `halo.h` explains Step.
+// `register_epilogue.h` explains RUN_N, PASS_N and UNROLL_PASSES, and `halo.h` explains Step.
 template <int TILE_M_, int TILE_N_, int CONSUMERS_, bool PING_PONG_, int STAGES_, int CLUSTER_M_,
-          int CLUSTER_N_, int PASS_N_, bool UNROLL_PASSES_, class Step_>
+          int CLUSTER_N_, int RUN_N_, int PASS_N_, bool UNROLL_PASSES_, class Step_>
 struct WarpSpecializedConfig {
   typedef Step_ Step;
   static constexpr int TILE_M = TILE_M_, TILE_N = TILE_N_, CONSUMERS = CONSUMERS_;
   static constexpr bool PING_PONG = PING_PONG_, UNROLL_PASSES = UNROLL_PASSES_;
-  static constexpr int STAGES = STAGES_, PASS_N = PASS_N_;
+  static constexpr int STAGES = STAGES_, RUN_N = RUN_N_, PASS_N = PASS_N_;
   static constexpr int CLUSTER_M = CLUSTER_M_, CLUSTER_N = CLUSTER_N_;
 
   static constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
@@ -47,7 +47,7 @@ struct WarpSpecializedConfig {
   };
 };
 
-// `batches` products of [m, taps * channels] by [taps * channels, n]. N is a multiple of 8.
+// `batches` products of [m, taps * channels] by [taps * channels, n]. RUN_N divides N.
 // With a halo, `m` counts its rows too, and `taps` counts the steps' runs of taps.
 struct ProblemShape {
   int batches, m, n, taps, channels;
@@ -123,8 +123,8 @@ DEVICE void consume(typename Config::SharedStorage& shared, int consumer, Proble
     read.advance((TURNS - 1) * k_tiles);
 
     auto tile = scheduler.tile(index);
-    RegisterEpilogue<Config::CONSUMER_M, Config::TILE_N, Config::PASS_N, Config::UNROLL_PASSES,
-                     LANES, decltype(tile), Hook>
+    RegisterEpilogue<Config::CONSUMER_M, Config::TILE_N, Config::RUN_N, Config::PASS_N,
+                     Config::UNROLL_PASSES, LANES, decltype(tile), Hook>
         epilogue(tile, first_row, thread, hook);
     mma.template wait<0>();
     shared.pipeline.consumer_release(previous, lane);

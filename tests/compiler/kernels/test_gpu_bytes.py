@@ -125,6 +125,15 @@ def test_requantisation_rounds_ties_to_even_and_saturates(card, dtype):
     assert_exact(by_cost, model, card, {"x": 4 * noise(1, 16, 6, 5)})
 
 
+def test_a_thread_stores_sixteen_bytes_at_once_up_to_a_ragged_edge():
+    net = Network()
+    sums = net.MatMulInteger(net.input("x", [70, 32], np.int8), steps(32, 144))
+    model = net.model(
+        net.QuantizeLinear(net.to_float(sums) + noise(144).round(), 256.0, np.int8(3))
+    )
+    assert_exact(having(tile_n=128, run_n=16), model, "sm_90", {"x": steps(70, 32)})
+
+
 def test_scales_that_are_folded_move_few_steps():
     model, feed = residual_block([1, 16, 6, 5], np.int8, 0.0937), {"x": 3 * noise(1, 16, 6, 5)}
     (actual,) = compiler.compile(model, NAMED or "sim:sm_80", options=VERIFY).run(feed)

@@ -35,6 +35,8 @@ class Epilogue:
     outputs: int
     lanes: int
     """The neighbouring columns that the generated hook takes at once."""
+    may_take_16_lanes: bool
+    """Whether it stores only bytes, of which it takes that many to fill the widest store."""
 
     @classmethod
     def of(cls, graph: Subgraph, gemm: Gemm) -> Self:
@@ -51,6 +53,7 @@ class Epilogue:
             sum(x.storage.itemsize for x in loaded if x.size != graph.root.size),
             len(graph.outputs),
             gpu_vector_width(graph, gemm.n),
+            all(x.storage.itemsize == 1 for x in graph.outputs) and dims.is_multiple(gemm.n, 16),
         )
 
     @property

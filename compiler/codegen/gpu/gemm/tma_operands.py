@@ -44,11 +44,11 @@ class Matrix:
         box = (_step_channels(self.k), box_rows, 1)
         return TensorMap(buffer, self.offset, sizes, strides, box)
 
-    def permuted_tensor_map(self, buffer: int) -> TensorMap:
-        """For `PermutedLoader`: row 8t + 2j + e is at (e, t, j)."""
-        sizes = (self.k, 2, self.rows // 8, 4, self.batches)
-        strides = (self.row_stride, 8 * self.row_stride, 2 * self.row_stride, self.batch_stride)
-        return TensorMap(buffer, self.offset, sizes, strides, (TILE_K, 2, 4, 4, 1))
+    def permuted_tensor_map(self, buffer: int, run: int) -> TensorMap:
+        """For `PermutedLoader`: row `run * t + 2j + e` is at (e, t, j)."""
+        sizes = (self.k, 2, self.rows // run, run // 2, self.batches)
+        strides = (self.row_stride, run * self.row_stride, 2 * self.row_stride, self.batch_stride)
+        return TensorMap(buffer, self.offset, sizes, strides, (TILE_K, 2, 4, run // 2, 1))
 
     @property
     def is_batched(self) -> bool:

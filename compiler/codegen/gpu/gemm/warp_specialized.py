@@ -22,8 +22,9 @@ _ROW_BYTES = 2 * TILE_K
 _BARRIER_BYTES = 256
 _FEWEST_STAGES = 3
 _MOST_STAGES = 10
-_BOX_COLUMNS = 32
-"""`PermutedLoader` gives a thread eight neighbouring columns out of this many."""
+_LANES_IN_A_ROW = 4
+_BOX_COLUMNS = 8 * _LANES_IN_A_ROW
+"""Of this many columns, a thread has eight."""
 _MOST_UNROLLED_INSTRUCTIONS = 2400
 """A longer epilogue is a loop. Unrolled it would run a little faster, but take twice as long to
 build."""
@@ -60,6 +61,7 @@ class WarpSpecializedConfig:
     stages: int = _MOST_STAGES
     cluster_m: int = 1
     cluster_n: int = 1
+    run_n: int = 8
     pass_n: int = _BOX_COLUMNS
     unroll_passes: bool = True
     step: KStep = KStep()
@@ -144,7 +146,8 @@ class WarpSpecializedConfig:
     def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
         hooks = GemmHooks(context)
         gemm, function = hooks.gemm, hooks.function
-        operands, lanes = tma_operands(context.layouts, gemm), problem.epilogue.lanes
+        operands = tma_operands(context.layouts, gemm)
+        lanes = problem.epilogue.lanes if self.run_n == 8 else self.run_n
         assert operands is not None
         a, b, rows, epilogue = operands.a, operands.b, gemm.m, "epilogue"
         if self.step.halo:
@@ -156,12 +159,12 @@ class WarpSpecializedConfig:
         buffer_a, buffer_b = (function.buffer_number(context.buffer(x.source)) for x in (a, b))
         box_rows = self.tile_m // self.cluster_n + self.step.halo
         map_a = function.tensor_map(a.tensor_map(buffer_a, box_rows))
-        map_b = function.tensor_map(b.permuted_tensor_map(buffer_b))
+        map_b = function.tensor_map(b.permuted_tensor_map(buffer_b, self.run_n))
         sizes = gemm.batches, rows, gemm.n, operands.taps // self.step.taps, operands.channels
         shape = ", ".join(f"(i32){function.size(size)}" for size in sizes)
         text = hooks.two_stage_epilogue(gemm.n, lanes) + (
             f"  auto a = {_loader(a, map_a, function)};\n"
-            f"  auto b = PermutedLoader{{&{map_b}, {cpp_bool(b.is_batched)}}};\n"
+            f"  auto b = PermutedLoader<{self.run_n}>{{&{map_b}, {cpp_bool(b.is_batched)}}};\n"
             f"  warp_specialized_gemm<{stored_as(gemm.dtype)}, {self}, {lanes}>"
             f"(a, b, {{{shape}}}, {epilogue});\n"
         )
@@ -248,7 +251,8 @@ def _with_epilogue_passes(
             is_short = fitted.runs_per_pass <= (10 if unroll else 4)
             registers = _registers(fitted, epilogue, has_open_sizes)
             if is_short and registers <= config.consumer_registers:
-                return fitted
+                has_long_runs = epilogue.may_take_16_lanes and pass_n % (16 * _LANES_IN_A_ROW) == 0
+                return varied(fitted, run_n=16) if has_long_runs else fitted
     return None
 
 
