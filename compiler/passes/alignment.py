@@ -19,12 +19,12 @@ from compiler.ir.dims import Dim
 from compiler.ir.folding import array_of
 from compiler.ir.gemm import cpu_k_step, is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
-from compiler.ir.types import F32, DType, replaced
+from compiler.ir.types import F32, SHORT_FLOATS, replaced
 from compiler.passes.rewriting import PassContext, Rewriter, downstream_of, rewrite
 
 _NARROWEST_GROUP = 16
-_TMA_ROW_BYTES = 32
-"""The fewest bytes of channels with which neighbouring taps can share a tile loaded by TMA."""
+_TMA_CHANNELS = 16
+"""The fewest with which neighbouring taps can share a tile that TMA has loaded."""
 
 
 def align_contractions(graph: Graph, context: PassContext) -> Graph:
@@ -46,8 +46,8 @@ def align_contractions(graph: Graph, context: PassContext) -> Graph:
             chunk = CHUNK_BYTES // dtype.itemsize if context.gpu else cpu_k_step(dtype)
             if isinstance(op, p.Conv) and not context.gpu:
                 op, x = pad_image(b, op, x, _zero(b, x))
-            if isinstance(op, p.Conv) and _gains_from_tma(op, w, dtype, context):
-                chunk = _TMA_ROW_BYTES // dtype.itemsize
+            if isinstance(op, p.Conv) and dtype in SHORT_FLOATS and _gains_from_tma(op, w, context):
+                chunk = _TMA_CHANNELS
             if isinstance(op, p.MatMul):
                 x, w = pad_axis(b, x, -1, chunk), pad_axis(b, w, -2, chunk)
             else:
@@ -64,18 +64,11 @@ def _mixes_all_channels(op: Primitive) -> bool:
     return isinstance(op, p.MatMul) or (isinstance(op, p.Conv) and op.groups == 1)
 
 
-def _gains_from_tma(op: p.Conv, w: Value, dtype: DType, context: PassContext) -> bool:
-    """Whether it is a first layer, whose few channels must be padded anyway, with taps to share.
-
-    Without padding along its rows, TMA takes those taps as channels instead.
-    """
+def _gains_from_tma(op: p.Conv, w: Value, context: PassContext) -> bool:
+    """Whether it is a first layer, whose few channels must be padded anyway, with taps to share."""
     has_tma = context.architecture is not None and context.architecture.tma is not None
-    if not has_tma or dtype.itemsize > 2 or op.groups > 1 or not dims.is_multiple(w.shape[0], 8):
-        return False
-    has_few = dims.is_less(w.shape[1] * dtype.itemsize, CHUNK_BYTES)
-    window = op.window
-    is_dense = (window.before[-1], window.after[-1], window.dilations[-1]) == (0, 0, 1)
-    return bool(has_few and window.strides[-1] == 1 and window.size[-1] != 1 and not is_dense)
+    has_few = op.groups == 1 and dims.is_at_most(w.shape[1], 7) and dims.is_multiple(w.shape[0], 8)
+    return bool(has_tma and has_few and op.window.strides[-1] == 1 and op.window.size[-1] != 1)
 
 
 def _is_decoded_apart(op: Primitive, w: Value) -> bool:

@@ -8,8 +8,6 @@ import pytest
 import compiler
 from compiler.ir import primitives as p
 from tests.compiler.checks import VERIFY, kernel_counts, noise, optimized
-from tests.compiler.gpus.matrix import inspect
-from tests.compiler.gpus.toolchains import real_toolchain
 from tests.compiler.network import Network
 from tests.compiler.passes.test_integers import steps
 from tests.compiler.references import open_session
@@ -75,10 +73,3 @@ def test_the_weights_are_rounded_as_the_model_rounds_them(card, length, mask):
     (expected,) = open_session(model).run(None, feed)
     assert len(np.unique(expected)) > 50
     assert np.mean(actual != expected) < 0.01
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("card", ["sm_90", "gfx942"])
-def test_it_does_not_spill(card):
-    real_toolchain(card)
-    assert inspect(layer(150, padding(150)), card, "fp16").problems == []

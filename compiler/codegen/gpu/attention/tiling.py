@@ -124,9 +124,10 @@ class Tiling:
         return self.tile_m * self.tile_n * channels * rates.product + read_bytes * rates.shared_byte
 
     def softmax_cycles(self, problem: Problem) -> float:
-        each = _RATES[self.mma].score * (_SPECULATIVE_SHARE if self.speculative else 1)
+        speculates = self.speculative and not problem.quantises_weights
+        each = _RATES[self.mma].score * (_SPECULATIVE_SHARE if speculates else 1)
         each += _SCORE_OPERATION_CYCLES * (problem.score_operations + problem.score_loads)
-        return self.tile_m * self.tile_n * each
+        return self.tile_m * self.tile_n * each * (1 + problem.quantises_weights)
 
     def row_cycles(self, problem: Problem) -> float:
         """For loading the block's queries and storing their results."""

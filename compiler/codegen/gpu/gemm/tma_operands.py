@@ -88,20 +88,6 @@ class Images:
         axis, step = self.window[0], _step_channels(self.group_channels)
         return axis.stride == 1 and axis.taps > 1 and step in (TILE_K, self.group_channels)
 
-    def with_taps_as_channels(self) -> "Images":
-        """Where a pixel is too short a row for TMA, the pixels under a row of the window are one.
-
-        Neighbouring rows of the tensor map then overlap in memory.
-        """
-        axis, *others = self.window
-        is_short = self.strides[0] == 2 * self.group_channels == _ALIGNMENT
-        if not is_short or (axis.dilation, axis.before, axis.after) != (1, 0, 0):
-            return self
-        channels, (_, width, *outer) = axis.taps * self.group_channels, self.sizes
-        sizes = (channels, width - (axis.taps - 1), *outer)
-        window = (dataclasses.replace(axis, taps=1), *others)
-        return dataclasses.replace(self, sizes=sizes, group_channels=channels, window=window)
-
     def with_halo(self) -> "Images":
         """With a window of one tap on the innermost axis, which then visits the padding too."""
         axis, *others = self.window
@@ -198,7 +184,7 @@ def _images(layouts: Addressing, gemm: Gemm) -> Images | None:
     if not window or not is_linear or strides[0] != 1 or not _are_legal(offset, *in_bytes):
         return None
     sizes = (size * x.shape[1] // 2, *(x.shape[axis] for axis in axes[1:]))
-    return Images(source, offset, sizes, in_bytes, channels, window).with_taps_as_channels()
+    return Images(source, offset, sizes, in_bytes, channels, window)
 
 
 def _window(window: p.Window, inputs: Shape) -> tuple[WindowAxis, ...] | None:
