@@ -31,6 +31,10 @@ _LARGE_IF_BUSY = math.log(1.5)
 _TOLERATED = 0.05
 """The expected number of false alarms, in a run, from steps of one size and age."""
 
+
+_MANY_PLACES, _CLEAR_MARGIN = 100, 1.2
+"""A rise is no noise if it exceeds, by this factor, the largest fall in at least so many places."""
+
 _TOO_SHORT_TO_RETURN = 8
 _NOTABLE_SIGMAS = 2.5
 
@@ -94,6 +98,9 @@ class Precedents:
         sigmas = np.abs(fit.scan.size) / fit.scan.error
         notable = sigmas >= _NOTABLE_SIGMAS
         self._moves = panel.runs[notable], fit.scan.size[notable], sigmas[notable]
+        # Of those that have two values before them and three after, if there are enough to tell.
+        inner = fit.scan.size[:, 2:-2][np.isfinite(fit.scan.size[:, 1:-3] + fit.scan.size[:, 2:-2])]
+        self._largest_fall = -inner.min() if inner.size >= _MANY_PLACES else math.inf
         self._later_runs = np.unique(panel.runs[np.isfinite(sigmas)])
 
     def doubt(self, step: Step) -> Doubt | None:
@@ -102,7 +109,7 @@ class Precedents:
         size = abs(step.size)
         large_with_cause = size >= LARGE and context >= Context.NEW_CODE
         if not large_with_cause:
-            if not step.significant:
+            if not step.significant and not self._exceeds_every_fall(step):
                 return Doubt.WEAK
             if doubt := self._own_precedent(step, context):
                 return doubt
@@ -140,6 +147,10 @@ class Precedents:
         limit = _LARGE_IF_BUSY if corrected else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
         mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
         return Doubt.BUSY if mostly_busy and size < limit else None
+
+    def _exceeds_every_fall(self, step: Step) -> bool:
+        """Noise that is bounded, as between two speeds, has lighter tails than its model."""
+        return step.after >= RUNS_TO_BE_SURE and step.size > _CLEAR_MARGIN * self._largest_fall
 
     def _is_everyday(self, step: Step) -> bool:
         """Whether many runs have a move like this step's mirror image, and its run has few more."""

@@ -114,9 +114,13 @@ def find_spikes(values: Floats, sigma: Floats) -> Floats:
     balanced = np.where(np.isfinite(around[..., ::-1]), around, np.nan)
     excess = values - median(balanced[..., 1:-1])
     stands_out = np.abs(excess) > _OUTLIER * sigma[:, None]
-    # Beside a step, the median may come from the other level. A spike stands out from both.
-    for side in (around[..., :3], around[..., 4:]):
-        stands_out &= np.sign(excess) * (values - median(side)) > (_OUTLIER - 0.5) * sigma[:, None]
+    # Beside a step, the median may come from the other level. A spike stands out from both,
+    # and not by much less than they differ: that may be the very value that places the step.
+    before, after = median(around[..., :3]), median(around[..., 4:])
+    apart = np.abs(after - before) * np.where(excess > 0, 0.6, 1)
+    least = np.maximum((_OUTLIER - 0.5) * sigma[:, None], apart)
+    for level in (before, after):
+        stands_out &= np.sign(excess) * (values - level) > least
     return np.where(stands_out, excess, 0)
 
 

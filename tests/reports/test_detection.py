@@ -66,6 +66,9 @@ def test_the_prior_learns_the_scale_and_whether_noise_wanders(walks):
         ([0, 0, 0, 9, 9, 9, 0, 0, 0], []),
         ([9, 0, 0, 0, 0, 9], []),
         ([0, 0, 0, 6, 2, 5], []),
+        ([0, 0, 0, -4, 9, 9, 9], []),
+        ([0, 0, 0, 13, 9, 9, 9], []),
+        ([0, 0, 0, 20, 5, 5, 5], [3]),
     ],
 )
 def test_a_spike_is_one_or_two_values_between_lower_ones(values, spikes):
@@ -192,3 +195,10 @@ def test_a_small_farm_learns_a_second_speed_from_a_few_returns(kind, code, seed)
     scenario = Scenario(noise=kind, series=40, runs=10, changed="one", code=code, seed=seed)
     outcome = evaluate(scenario)
     assert (outcome.found, outcome.false_alarms <= 1) == (1, True)
+
+
+def test_a_rise_far_beyond_every_fall_is_found_however_short_the_history():
+    speeds = np.random.default_rng(0).random((300, 5)) < 0.2
+    logs = 0.06 * (speeds.cumsum(axis=1) % 2) + np.random.default_rng(1).normal(0, 0.01, (300, 5))
+    logs[0] = [0, 0, 0.13, 0.12, 0.18]
+    assert regressed(logs) == {0}
