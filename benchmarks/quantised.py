@@ -7,6 +7,8 @@ the weights. Of a transformer it quantises only the MatMuls. The quantised file 
 which is then the precision of what is left in floats. Times are taken as in `gpu.py`.
 """
 
+from __future__ import annotations
+
 import argparse
 import itertools
 import json
@@ -15,6 +17,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -95,21 +98,22 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def measure(case: Case, folder: Path, all_compiled: object, turn: object) -> Case:
+def measure(
+    case: Case, folder: Path, all_compiled: threading.Barrier, turn: threading.Lock
+) -> Case:
     """Compiles beside the other cases, and is then timed alone."""
     try:
         program, x = compiled(case, folder), sample_of(case)
         few = {"input": x[:CHECKED_SAMPLES].numpy()}
-        expected, unquantised = (
-            replicas.reference(each.path(folder)).run(None, few)[0]
-            for each in (case, replace(case, form="fp16"))
-        )
+        paths = case.path(folder), replace(case, form="fp16").path(folder)
+        results = {path: replicas.reference(path).run(None, few)[0] for path in set(paths)}
+        expected, unquantised = (results[path] for path in paths)
         feed = {"input": x.cuda()}
         actual = program.run(feed)[0].numpy()[:CHECKED_SAMPLES]
     finally:
         all_compiled.wait()
     with turn:
-        ms, launches = median_ms(lambda: program.run(feed), 200), program.profile(feed)
+        ms, launches = median_ms(lambda: program.run(feed)), program.profile(feed)
     errors = distance(actual, expected), distance(expected, unquantised)
     return Case(case.model, case.batch, case.form, ms, *errors, launches)
 
