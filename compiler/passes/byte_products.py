@@ -20,7 +20,7 @@ from compiler.ir.folding import array_of, scalar_of
 from compiler.ir.gemm import is_tiled
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import I8, I32, U8, DType, value_range
+from compiler.ir.types import I8, I32, U8, Array, DType, value_range
 from compiler.passes.alignment import pad_image
 from compiler.passes.ranges import integer_range
 from compiler.passes.rewriting import PassContext, Rewriter, is_op, rewrite
@@ -64,13 +64,14 @@ def _in_bytes(
     summed = tuple(range(1, w.rank)) if is_conv else (w.rank - 2,)
     low, high = (each(summed, keepdims=True).astype(I32) for each in (weights.min, weights.max))
     offset = np.maximum(high - _MOST, 0) + np.minimum(low - _LEAST, 0)
-    # The sums under a convolution's windows would cost a convolution of their own.
-    if (high.astype(np.int64) - low > _SPAN).any() or (is_conv and offset.any()):
+    # The sums under a convolution's windows take kernels of their own, which only a GPU gains by.
+    may_sum_rows = not isinstance(op, p.Conv) or (context.gpu and op.groups == 1)
+    if (high.astype(np.int64) - low > _SPAN).any() or (offset.any() and not may_sum_rows):
         return None
     # Both sides wrap around alike, and the difference fits.
     weights = weights.astype(I8, copy=False)
     weights = weights - offset.astype(I8) if offset.any() else weights
-    q, zero = shifted
+    (q, zero), row_sums = shifted, _row_sums(b, op, x) if offset.any() else None
     has_zero = scalar_of(zero) != 0
     # A GPU's tile loader supplies padding, but only of zeros.
     if isinstance(op, p.Conv) and (has_zero or not context.gpu):
@@ -79,12 +80,20 @@ def _in_bytes(
         y = b.emit(dataclasses.replace(op, accumulator_type=I32), q, b.emit(p.Constant(weights)))
     else:
         y = b.emit(dataclasses.replace(op, operand_type=U8), q, b.emit(p.Constant(weights, I32)))
+
+    def by_column(array: Array) -> Value:
+        return b.constant(np.swapaxes(array, 0, 1) if is_conv else array)
+
     if has_zero:
-        totals = weights.sum(summed, I32, keepdims=True)
-        y = b.sub(y, b.mul(zero, b.constant(np.swapaxes(totals, 0, 1) if is_conv else totals)))
-    if offset.any():
-        y = b.add(y, b.mul(b.reduce(Op.ADD, x, [-1]), b.constant(offset)))
-    return y
+        y = b.sub(y, b.mul(zero, by_column(weights.sum(summed, I32, keepdims=True))))
+    return y if row_sums is None else b.add(y, b.mul(row_sums, by_column(offset)))
+
+
+def _row_sums(b: Rewriter, op: p.Conv | p.MatMul, x: Value) -> Value:
+    """For each row of the GEMM, the sum of its elements of `x`."""
+    if isinstance(op, p.MatMul):
+        return b.reduce(Op.ADD, x, [-1])
+    return b.emit(p.WindowReduce(Op.ADD, op.window), b.reduce(Op.ADD, x, [1]))
 
 
 def _shifted(b: Rewriter, x: Value, context: PassContext) -> _Shifted | None:

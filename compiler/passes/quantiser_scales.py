@@ -28,8 +28,8 @@ _QUANTISERS = ("QuantizeLinear", "QLinear")
 def fold_quantiser_scales(graph: Graph, context: PassContext) -> Graph:
     """Precondition: what is quantised follows a contraction, and the scale is of moderate size.
 
-    The last bit of such a value already depends on the order of a sum, so no model relies on which
-    way a near tie goes. A quantiser of the model's inputs keeps its exact division.
+    Engines differ in the last bit of such a value, by how they sum and scale it, so no model relies
+    on which way a near tie goes. A quantiser of the model's inputs keeps its exact division.
     """
     if not context.gpu or not any(is_op(node.op, Op.ROUND) for node in graph.walk()):
         return graph

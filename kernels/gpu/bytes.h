@@ -11,7 +11,15 @@ constexpr float ROUNDING_BIAS = 3 << 22;
 
 // rint(x) + offset, for a small whole offset. It is exact up to 2**21, and a larger x stays large.
 DEVICE float round_and_add(float x, float offset) {
+  // If x is a product, it must not become part of a fused multiply-add, or a tie would not be one.
+#if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
+  return __fadd_rn(x, ROUNDING_BIAS) - (ROUNDING_BIAS - offset);
+#else
+#ifdef __AMDGCN__
+  asm("" : "+v"(x));
+#endif
   return (x + ROUNDING_BIAS) - (ROUNDING_BIAS - offset);
+#endif
 }
 
 // rint(x), kept within bounds that are small whole numbers.

@@ -5,7 +5,8 @@ import numpy as np
 from compiler.codegen.rendered import FaultSite, TensorRef
 from compiler.hardware.architectures import Architecture
 from compiler.ir.graph import Value
-from compiler.ir.types import Array
+from compiler.ir.types import BYTES, Array
+from compiler.locks import cached_property
 from compiler.schedule.spec import KernelSpec, Weight
 
 
@@ -28,6 +29,13 @@ class KernelContext:
             number = self._first_node + self.graph.numbers[value]
             self._references[value] = TensorRef(value.storage, shape, number, is_weight(value))
         return self._references[value]
+
+    @cached_property
+    def is_quantised(self) -> bool:
+        """Whether it is a GPU kernel with bytes in it. Each layer of a quantised model has scales
+        and zero points of its own, so like layers share a kernel only if those are arguments."""
+        values = self.graph.numbers
+        return self.architecture.is_gpu and any(x.dtype in BYTES and x.size != 1 for x in values)
 
     def fault_site(self, value: Value) -> FaultSite:
         return FaultSite(self._first_node + self.graph.numbers[value])

@@ -21,7 +21,7 @@ from compiler.ir.graph import Value
 from compiler.ir.indexing import Index, aligned, flatten, into_view, through_view
 from compiler.ir.primitives import Op
 from compiler.ir.primitives.block_weights import PANEL
-from compiler.ir.types import BYTES, F32, I32, SHORT_FLOATS, U32, DType, replaced, value_range
+from compiler.ir.types import BYTES, F32, I32, SHORT_FLOATS, DType, replaced, value_range
 from compiler.schedule.layouts import Copy
 from compiler.schedule.spec import Input, Weight
 
@@ -44,6 +44,7 @@ class Elements:
         self._known: dict[tuple[Value, Index, Guard], Term] = {}
         self._given: dict[Value, Term] = {}
         self._behind: dict[tuple[Value, Index], Index] = {}
+        self._arguments: dict[object, Term] = {}
         self._unrounded: dict[Term, Term] = {}
         """For a byte that a GPU has quantised, the float to which it is nearest."""
 
@@ -110,16 +111,23 @@ class Elements:
 
     def _coefficient(self, op: Op, value: Value) -> Term | None:
         """A learned scalar as an argument, so that layers differing only in it share a kernel."""
-        function = self.body.function
-        weight = scalar_weight(value) if function.any_size and op in _AFFINE else None
+        is_shared = self.body.function.any_size or self.context.is_quantised
+        weight = scalar_weight(value) if is_shared and op in _AFFINE else None
         if weight is None or weight.item() in (0, 1):
             return None
-        if value.dtype == F32:
-            bits = function.distinct(int(weight.view(U32)[0]))
-            return self.body.let("float", f"bits_f32((u32){bits})")
-        if value.dtype == I32 and op is not Op.DIV:
-            return self.body.let("i32", f"(i32){function.distinct(weight.item())}")
-        return None
+        is_passed = value.dtype == F32 or (value.dtype == I32 and op is not Op.DIV)
+        return self.argument(value, weight.item(), value.dtype) if is_passed else None
+
+    def argument(self, key: object, number: float, dtype: DType = F32) -> Term:
+        """An fp32 or int32 number as an argument. The same `key` gives the same one."""
+        if key not in self._arguments:
+            body, function = self.body, self.body.function
+            self._arguments[key] = (
+                body.let("float", function.float_argument(number))
+                if dtype == F32
+                else body.let("i32", f"(i32){function.distinct(int(number))}")
+            )
+        return self._arguments[key]
 
     def _compute(self, value: Value, index: Index, guard: Guard) -> Term:
         body, op, inputs = self.body, value.op, value.inputs
@@ -141,9 +149,10 @@ class Elements:
                 return self._quantised(quantiser, index, guard)
             case p.Cast() if body.gpu and (quantiser := undone_quantiser(value)):
                 body.function.include(BYTES_HEADER)
-                low, high = (end - quantiser.zero for end in value_range(quantiser.dtype))
+                ends = value_range(quantiser.dtype)
+                bounds = (self.argument((quantiser, end), end - quantiser.zero) for end in ends)
                 steps = self.at(quantiser.steps, index, guard)
-                return body.let("float", f"round_within({{}}, {low}, {high})", steps)
+                return body.let("float", "round_within({}, {}, {})", steps, *bounds)
             case p.Cast() if inputs[0].dtype == F32 and held_as(body, op.dtype) != ctype:
                 low, high = map(int, value_range(op.dtype))
                 template = f"(((i32){{}} + {-low}) & {high - low}) - {-low}"
@@ -184,7 +193,8 @@ class Elements:
         body.function.include(BYTES_HEADER)
         steps = self.at(quantiser.steps, index, guard)
         if quantiser.zero:
-            steps = body.let("float", f"round_and_add({{}}, {quantiser.zero})", steps)
+            zero = self.argument(quantiser, quantiser.zero)
+            steps = body.let("float", "round_and_add({}, {})", steps, zero)
         result = body.let(ctype, f"quantise<{ctype}>({{}})", steps)
         self._unrounded[result] = steps
         return result

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
+import numpy as np
+
 from compiler.codegen.expressions.index_range import INT32_MAX, IndexRange
 from compiler.codegen.expressions.scalars import stored_as
 from compiler.codegen.rendered import BufferRef, FaultSite, RenderedLaunch, TensorRef
@@ -75,6 +77,10 @@ class Function:
     def distinct(self, dim: Dim) -> str:
         """An argument of its own, whatever other size it happens to equal."""
         return self._sizes.setdefault(object(), (f"s{len(self._sizes)}", dim))[0]
+
+    def float_argument(self, number: float) -> str:
+        """An expression for an fp32 number that is passed as an argument of its own."""
+        return f"bits_f32((u32){self.distinct(int(np.float32(number).view(np.uint32)))})"
 
     def trailing(self, *words: Dim) -> str:
         """On a CPU, the address of `words`. They follow the arguments, which must be complete."""

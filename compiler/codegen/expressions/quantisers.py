@@ -36,7 +36,7 @@ def undone_quantiser(value: Value) -> Quantiser | None:
     if value.op != p.Cast(F32):
         return None
     x, zero = _without(value.inputs[0], Op.SUB)
-    found = quantiser_of(x.inputs[0]) if x.op == p.Cast(I32) else None
+    found = quantiser_of(x.inputs[0] if x.op == p.Cast(I32) else x)
     return found if found and found.zero == zero else None
 
 

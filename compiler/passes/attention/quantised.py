@@ -39,7 +39,7 @@ class Steps:
 
     @classmethod
     def of(cls, x: Value) -> Steps | None:
-        """`x` is int32, or is cast from that to fp32."""
+        """`x` holds them as int32 or as fp32."""
         views: list[Primitive] = []
 
         def behind_views(value: Value) -> Value:
@@ -50,7 +50,7 @@ class Steps:
 
         x = behind_views(x)
         x, zero = without(behind_views(x.inputs[0]) if x.op == p.Cast(F32) else x, Op.SUB)
-        if x.op != p.Cast(I32) or (q := behind_views(x.inputs[0])).dtype not in BYTES:
+        if (q := behind_views(x.inputs[0]) if x.op == p.Cast(I32) else x).dtype not in BYTES:
             return None
         whole = unsaturated(q.inputs[0], q.dtype) if isinstance(q.op, p.Cast) else None
         if whole is None or whole.dtype != F32:

@@ -18,7 +18,7 @@ WIDTH = HEADS * SIZE
 RESULT_SCALE = 0.021
 
 
-def layer(length, mask=None):
+def layer(length, mask=None, scores_zero=9):
     """One projection gives Q, K and V. The scores and the weights both saturate."""
     net = Network()
 
@@ -32,7 +32,7 @@ def layer(length, mask=None):
     q, k, v = (net.Reshape(each, np.int64([2, -1, HEADS, SIZE])) for each in parts)
     q = through(net.Transpose(q, perm=[0, 2, 1, 3]) * SIZE**-0.5, 0.0071, 5)
     k = through(net.Transpose(k, perm=[0, 2, 3, 1]), 0.037, -11)
-    scores = through(net.MatMul(q, k), 0.041, 9)
+    scores = through(net.MatMul(q, k), 0.041, scores_zero)
     weights = through(net.Softmax(scores if mask is None else scores + mask), 0.0013, -128)
     result = net.MatMul(weights, through(net.Transpose(v, perm=[0, 2, 1, 3]), 0.039, 0))
     return net.model(net.QuantizeLinear(result, np.float32(RESULT_SCALE), np.int8(2)))
@@ -52,8 +52,9 @@ def test_it_is_fused_and_its_quantisers_need_no_kernels(card, precision):
     assert kernel_counts(layer(150), precision, card) == {"map": 1, "matmul": 1, "attention": 1}
 
 
-def test_it_is_fused_at_an_open_length():
-    (op,) = [n.op for n in optimized(layer("length")).nodes if isinstance(n.op, p.Attention)]
+def test_it_is_fused_at_an_open_length_and_without_a_zero_point():
+    nodes = optimized(layer("length", scores_zero=0)).nodes
+    (op,) = [node.op for node in nodes if isinstance(node.op, p.Attention)]
     assert op.weight_steps == pytest.approx((1 / 0.0013, 255))
 
 

@@ -81,14 +81,15 @@ def test_a_strided_first_layer_pads_with_its_zero_point():
     assert_exact(having(tile_n=32, consumers=1), model, "sm_90", feed)
 
 
-@pytest.mark.parametrize("card", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("card", ["gfx942", pytest.param("sm_80", marks=pytest.mark.slow)])
 def test_zero_points_that_only_the_run_knows_are_folded_exactly(card):
     net = Network()
     q, _, zero = net.DynamicQuantizeLinear(net.input("x", ["N", 6, 5, 20]), outputs=3)
     by_matrix = net.MatMulInteger(q, steps(20, 9, dtype=np.uint8), zero, np.uint8(100))
-    model = net.model(
-        by_matrix, net.ConvInteger(q, steps(10, 3, 3, 3), zero, pads=[1] * 4, group=2)
-    )
+    grouped = net.ConvInteger(q, steps(10, 3, 3, 3), zero, pads=[1] * 4, group=2)
+    window = {"pads": [1, 0, 2, 1], "strides": [1, 2], "dilations": [2, 1]}
+    offset = net.ConvInteger(q, steps(5, 6, 2, 3, dtype=np.uint8), zero, np.uint8(9), **window)
+    model = net.model(by_matrix, grouped, offset)
     assert set(operand_types(model, card)) <= {"int8", "uint8"}
     assert_exact(by_cost, model, card, {"x": noise(2, 6, 5, 20) + 0.7})
 
@@ -131,6 +132,20 @@ def test_a_thread_stores_sixteen_bytes_at_once_up_to_a_ragged_edge():
     assert_exact(having(tile_n=128, run_n=16), model, "sm_90", {"x": steps(70, 32)})
 
 
+def test_a_product_is_rounded_to_fp32_before_it_is_quantised():
+    """That makes ties of 5, 15 and 25 times 0.1, which a fused multiply-add would miss."""
+    net, one, zero = Network(), np.float32(1), np.int8(0)
+    x, w = net.input("x", [64, 1], np.int8), np.ones((1, 8), np.int8)
+    y = net.QLinearMatMul(x, np.float32(0.1), zero, w, one, zero, one, np.int8(3))
+    assert_exact(by_cost, net.model(y), "sm_80", {"x": np.arange(64, dtype=np.int8)[:, None]})
+
+
+def test_layers_that_differ_only_in_their_scales_share_kernels():
+    one, other = (residual_block([8, 64, 28, 28], np.int8, scale) for scale in (0.1, 0.07))
+    assert [x.kernel for x in launches(one)] == [x.kernel for x in launches(other)]
+
+
+@pytest.mark.slow
 def test_scales_that_are_folded_move_few_steps():
     model, feed = residual_block([1, 16, 6, 5], np.int8, 0.0937), {"x": 3 * noise(1, 16, 6, 5)}
     (actual,) = compiler.compile(model, NAMED or "sim:sm_80", options=VERIFY).run(feed)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from compiler.codegen.expressions import scalars
-from compiler.codegen.expressions.body import Body
+from compiler.codegen.expressions.body import Body, Term
+from compiler.codegen.expressions.context import scalar_weight
 from compiler.codegen.expressions.elements import Elements
-from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
+from compiler.codegen.gpu.gemm_hooks import GemmHooks, VectorHook, cpp_bool
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
@@ -34,6 +35,8 @@ class AttentionHooks(GemmHooks):
 
     @property
     def scale(self) -> str:
+        if self.op.weight_steps is not None:
+            return self.function.float_argument(self.op.scale)
         return scalars.literal(self.op.scale, F32)
 
     def queries(self) -> str:
@@ -60,7 +63,7 @@ class AttentionHooks(GemmHooks):
         problem = f"attention::make_problem<{run}>({{{settings}}}, {hooks})"
         if op.weight_steps is not None:
             self.function.include("gpu/attention/quantised_softmax.h")
-            steps = ", ".join(scalars.literal(each, F32) for each in op.weight_steps)
+            steps = ", ".join(map(self.function.float_argument, op.weight_steps))
             problem = f"attention::with_quantised_weights({problem}, {steps})"
         return f"{text}  auto problem = {problem};\n"
 
@@ -114,6 +117,13 @@ class AttentionHooks(GemmHooks):
         body = self._score(run, left_out).text()
         return f"  auto {name} = [=](ix batch, ix row, ix vector) {{\n{body}  }};\n"
 
+    def _step_operand(self, hook: VectorHook, x: Value) -> Term:
+        """A quantiser's parameters are arguments, so that all the layers share one kernel."""
+        number = scalar_weight(x) if self.op.weight_steps and x.dtype == F32 else None
+        if number is not None:
+            return hook.elements.argument(x, number.item())
+        return hook.elements.at(x, aligned(hook.index, x))
+
     def _score(self, run: int, left_out: int | None) -> Body:
         """It loads the steps' operands, and returns a lambda that applies the steps."""
         with self.vector_hook(self.gemm.n, run) as hook:
@@ -121,7 +131,7 @@ class AttentionHooks(GemmHooks):
             body.second_stage = hook.scope
             hook.scope.header = f"return [=]({hook.pack}& accumulators)"
             for step, others in self._steps(left_out):
-                operands = [hook.elements.at(x, aligned(hook.index, x)) for x in others]
+                operands = [self._step_operand(hook, x) for x in others]
                 fast = scalars.FAST_MATH.get(step.op) if self.gemm.dtype in SHORT_FLOATS else None
                 template = fast or hook.elements.operation(step.op, F32)
                 score = body.let("float", template, *step.arrange(score, operands))

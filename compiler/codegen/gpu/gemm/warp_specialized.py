@@ -266,5 +266,6 @@ def _registers(config: WarpSpecializedConfig, epilogue: Epilogue, has_open_sizes
         for_residual += 7
     for_runs = config.runs_per_pass * (for_residual + index * epilogue.outputs + copies)
     for_columns = config.pass_n // _BOX_COLUMNS * 3 * epilogue.vector_bytes
-    temporaries = 12 * index + (16 if epilogue.instructions > 8 else 0)
+    is_long = epilogue.instructions > 8 or epilogue.vector_bytes > 8
+    temporaries = 12 * index + 16 * is_long
     return config.accumulators_per_thread + for_runs + for_columns + temporaries
