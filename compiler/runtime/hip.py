@@ -1,10 +1,13 @@
 """The driver for AMD GPUs, on hip-python."""
 
+import ctypes
 import importlib.util
 import os
+import sys
+import tempfile
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -37,20 +40,34 @@ def _runtime_to_share() -> Path | None:
 
 
 @contextmanager
-def _loading_from(library: Path | None) -> Iterator[None]:
-    """Makes hip-python, which looks in `$ROCM_PATH/lib`, load that library."""
-    if library is None or not (library.parent.parent / "lib" / _RUNTIME).exists():
-        yield
-        return
-    before = os.environ.get("ROCM_PATH")
-    os.environ["ROCM_PATH"] = str(library.parent.parent)
+def _setting(mapping: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
+    before = {key: mapping[key]} if key in mapping else {}
+    mapping[key] = value
     try:
         yield
     finally:
-        if before is None:
-            del os.environ["ROCM_PATH"]
-        else:
-            os.environ["ROCM_PATH"] = before
+        del mapping[key]
+        mapping.update(before)
+
+
+@contextmanager
+def _loading_from(library: Path | None) -> Iterator[None]:
+    """Makes hip-python load that library, whatever its folder and its version's suffix.
+
+    hip-python asks pip's `rocm_sdk` package first, and then looks in `$ROCM_PATH/lib`.
+    """
+    if library is None:
+        yield
+        return
+    ctypes.CDLL(str(library))  # By its own path, beside which its dependencies lie.
+    with (
+        tempfile.TemporaryDirectory() as root,
+        _setting(os.environ, "ROCM_PATH", root),
+        _setting(sys.modules, "rocm_sdk", None),
+    ):
+        Path(root, "lib").mkdir()
+        Path(root, "lib", _RUNTIME).symlink_to(library)
+        yield
 
 
 @cache
@@ -62,7 +79,7 @@ def _bindings() -> Any:
     except ImportError as error:
         message = "AMD GPUs need the hip-python package, which exists for Linux on x86-64"
         raise Error(Category.DEVICE, message) from error
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         complaint = loader_complaint(error)
         # NumPy has loaded the system's C++ library by now, and there can be only one.
         remedy = (

@@ -61,7 +61,7 @@ def version_of(library: Path) -> str:
     return f"{version} (build {digest[:12]})".lstrip()
 
 
-def loader_complaint(error: RuntimeError) -> str:
+def loader_complaint(error: Exception) -> str:
     """The dynamic loader's own words, out of hip-python's message about a library."""
     return str(error).rpartition("': ")[2].removeprefix("b").strip("'\"")
 

@@ -56,11 +56,25 @@ def test_an_rdna_card_is_described_in_compute_units(environment, variables):
     assert printed == "8 Stand-in gfx1201 (simulated) (gfx1201, 8 CUs)"
 
 
-@pytest.mark.parametrize("order", ["import torch; find_card()", "find_card(); import torch"])
-def test_a_process_gets_only_the_hip_runtime_that_pytorch_brings(environment, tmp_path, order):
-    """This `torch` does what the ROCm wheel does: it loads a runtime from its own folder."""
-    (libraries := tmp_path / "torch/lib").mkdir(parents=True)
-    bundled = shutil.copy(f"{environment['ROCM_PATH']}/lib/libamdhip64.so", libraries)
+@pytest.mark.parametrize(
+    ("order", "file"),
+    [
+        ("import torch; find_card()", "torch/lib/libamdhip64.so"),
+        ("find_card(); import torch", "torch/lib/libamdhip64.so"),
+        ("import torch; find_card()", "torch/libamdhip64.so.7"),
+    ],
+)
+def test_a_process_gets_only_the_hip_runtime_that_pytorch_brings(
+    environment, tmp_path, order, file
+):
+    """This `torch` does what the ROCm wheel does: it loads a runtime from its own folder.
+
+    ROCm is installed from pip as well, which hip-python would prefer.
+    """
+    installed = f"{environment['ROCM_PATH']}/lib/libamdhip64.so"
+    (tmp_path / "rocm_sdk.py").write_text(f"def find_libraries(name): return [{installed!r}]")
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    bundled = str(shutil.copy(installed, tmp_path / file))
     (tmp_path / "torch/__init__.py").write_text(f"import ctypes; ctypes.CDLL({bundled!r})")
     code = f"""import os; from compiler.runtime.hip import find_card; {order}
 mapped = {{line.split()[-1] for line in open("/proc/self/maps")}}
