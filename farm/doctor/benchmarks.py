@@ -73,8 +73,8 @@ def _measure(layer: Layer, target: str, simulated: bool, report: Report) -> tupl
         return State.OK, "the small form is right (simulated, so its time means nothing)"
     best = max(each.tflops for each in timings)
     return State.OK, (
-        f"{timings[0].call_ms:.3f} ms, {timings[0].tflops:.3g} TFLOP/s; "
-        f"the best of {len(timings)} candidates has {best:.3g}"
+        f"{timings[0].call_ms:.3f} ms, {timings[0].tflops:.4g} TFLOP/s; "
+        f"the best of {len(timings)} candidates has {best:.4g}"
     )
 
 
