@@ -1,10 +1,8 @@
 """From a schedule to its plan: each distinct kernel is rendered once, and bound for each call."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from compiler.codegen.family import Chooser, by_cost
-from compiler.codegen.gpu.nests import render_side_by_side
 from compiler.codegen.memory_planner import share_slots
 from compiler.codegen.rendered import (
     STATUS_REF,
@@ -14,8 +12,8 @@ from compiler.codegen.rendered import (
     RenderedLaunch,
     TensorRef,
 )
+from compiler.codegen.renderer import Renderer
 from compiler.codegen.selection import family_of
-from compiler.errors import Error
 from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
 from compiler.ir.graph import Graph, Node, Origin, Value
@@ -34,54 +32,14 @@ from compiler.plan import (
     Step,
 )
 from compiler.schedule.calls import KernelCall
-from compiler.schedule.horizontal_fusion import CallGroup, group_independent_calls
 from compiler.schedule.layouts import weight_of
 from compiler.schedule.phases import ControlFlow, Schedule
-from compiler.schedule.spec import KernelSpec
 
 
 def lower(schedule: Schedule, architecture: Architecture, choose: Chooser = by_cost) -> Plan:
     faults: list[Origin | None] = []
-    block = _Binder(schedule, _Renderer(architecture, choose), faults).block()
+    block = _Binder(schedule, Renderer(architecture, choose), faults).block()
     return Plan(block, tuple(faults))
-
-
-class _Renderer:
-    def __init__(self, architecture: Architecture, choose: Chooser) -> None:
-        self._architecture, self._choose = architecture, choose
-        self._known: dict[tuple[KernelSpec, ...], list[RenderedLaunch]] = {}
-
-    def groups(self, calls: Sequence[KernelCall]) -> list[CallGroup]:
-        if self._architecture.is_gpu:
-            return list(group_independent_calls(calls))
-        return [(call,) for call in calls]
-
-    def launches(self, group: CallGroup) -> list[RenderedLaunch]:
-        specs = tuple(call.spec for call in group)
-        if specs not in self._known:
-            try:
-                self._known[specs] = (
-                    render(specs[0], self._architecture, self._choose)
-                    if len(specs) == 1
-                    else [render_side_by_side(specs, self._choose, self._architecture)]
-                )
-            except Error as error:
-                _blame(error, group[0])
-                raise
-        return self._known[specs]
-
-
-def render(spec: KernelSpec, architecture: Architecture, choose: Chooser) -> list[RenderedLaunch]:
-    """The launches of all the chosen variants, without those that no size needs."""
-    if 0 in spec.graph.root.shape:
-        return []
-    family = family_of(spec, architecture)
-    launches = [
-        dataclasses.replace(launch, blocks=launch.blocks * enabled)
-        for config, enabled in choose(family, spec, architecture)
-        for launch in family.render(spec, config, architecture)
-    ]
-    return [launch for launch in launches if launch.blocks != 0]
 
 
 def note_missed_fast_paths(
@@ -90,26 +48,13 @@ def note_missed_fast_paths(
     for call in schedule.calls():
         family = family_of(call.spec, architecture)
         if family.missed and (note := family.missed(call.spec, architecture)):
-            missed.add(_origin(call), *note)
-
-
-def _origin(call: KernelCall) -> Origin | None:
-    anchor = call.spec.anchor
-    return (call.outputs[0] if anchor is None else call.values[anchor]).origin
-
-
-def _blame(error: Error, call: KernelCall) -> None:
-    origin = _origin(call)
-    if origin and not error.operator:
-        error.operator, error.node = origin.operator, origin.name
+            missed.add(call.origin, *note)
 
 
 class _Binder:
     """Gives the stored values of one graph their buffers, and writes its block of the plan."""
 
-    def __init__(
-        self, schedule: Schedule, renderer: _Renderer, faults: list[Origin | None]
-    ) -> None:
+    def __init__(self, schedule: Schedule, renderer: Renderer, faults: list[Origin | None]) -> None:
         """`faults` is `Plan.faults`, to which all regions add."""
         self._schedule, self._renderer, self._faults = schedule, renderer, faults
         self._buffers = {
@@ -166,19 +111,21 @@ class _Binder:
                 else:
                     self._buffers[call.values[node]] = self._buffer(call.values[alias])
                     updated.add(self._buffers[call.values[node]])
-        groups = self._renderer.groups(calls)
-        launches = [launch for group in groups for launch in self._bind(group)]
+        groups = self._renderer.groups(calls, needed_later)
+        launches = [launch for group in groups for launch in self._bind(*group)]
         written = {buffer for launch in launches for buffer in launch.written}
         kept = {self._buffer(value) for value in needed_later}
         # An empty tensor has no kernel, but those that read it still need its address.
-        creates = tuple(buffer for buffer in new if buffer in kept or buffer not in written)
+        unwritten = {buffer for launch in launches for buffer in launch.buffers} - written
+        creates = tuple(buffer for buffer in new if buffer in kept or buffer in unwritten)
         slots = share_slots(launches, outside={STATUS, *creates, *updated.difference(new)})
-        rendered = (launch for group in groups for launch in self._renderer.launches(group))
+        rendered = (launch for group in groups for launch in group.launches)
         limited = dict.fromkeys(size for launch in rendered for size in launch.limited)
         return LaunchSequence(tuple(launches), slots, creates, tuple(limited))
 
-    def _bind(self, group: CallGroup) -> list[Launch]:
-        launches = self._renderer.launches(group)
+    def _bind(
+        self, group: Sequence[KernelCall], launches: Sequence[RenderedLaunch]
+    ) -> list[Launch]:
         values = [value for call in group for value in call.values]
         origins = tuple(dict.fromkeys(origin for call in group for origin in call.origins))
         references = dict.fromkeys(each for launch in launches for each in launch.buffers)

@@ -33,6 +33,12 @@ class KernelCall:
         return [value for value, node in pairs if isinstance(node.op, Input)]
 
     @property
+    def origin(self) -> Origin | None:
+        """The one ONNX node to name in a message about it."""
+        anchor = self.spec.anchor
+        return (self.outputs[0] if anchor is None else self.values[anchor]).origin
+
+    @property
     def outputs(self) -> list[Value]:
         return [self.values[each.node] for each in self.spec.outputs]
 

@@ -4,9 +4,12 @@ A spec names nothing outside itself. Its tensors are numbered, and of a weight i
 facts that decide the code. So the like layers of a model have equal specs, and share one rendering.
 """
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from compiler.ir.dims import Dim, Expr, Symbol, substitute
 from compiler.ir.gemm import Gemm
 from compiler.ir.graph import Node, Primitive, Value
 from compiler.ir.indexing import Order
@@ -86,6 +89,14 @@ class KernelSpec:
     def graph(self) -> "Subgraph":
         return Subgraph(self)
 
+    def with_sizes(self, values: Mapping[Symbol, Dim]) -> "KernelSpec":
+        """The spec for the runs in which these symbols have these values."""
+        nodes = tuple(
+            node._replace(op=_substituted(node.op, values), type=_substituted(node.type, values))
+            for node in self.nodes
+        )
+        return dataclasses.replace(self, nodes=nodes)
+
     def __str__(self) -> str:
         lines = []
         for number, node in enumerate(self.nodes):
@@ -98,6 +109,19 @@ class KernelSpec:
             over = "" if output.alias is None else f" over %{output.alias}"
             lines.append(f"store %{output.node}{over}")
         return "\n".join(lines)
+
+
+def _substituted(item: Any, values: Mapping[Symbol, Dim]) -> Any:
+    if isinstance(item, Expr):
+        return substitute(item, values)
+    if isinstance(item, tuple):
+        return tuple(_substituted(each, values) for each in item)
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        fields = (each.name for each in dataclasses.fields(item))
+        return dataclasses.replace(
+            item, **{x: _substituted(getattr(item, x), values) for x in fields}
+        )
+    return item
 
 
 class Subgraph:

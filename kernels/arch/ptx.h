@@ -72,6 +72,16 @@ namespace isa {
 DEVICE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
 DEVICE u32 shuffle_xor_word(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 
+// `x & mask | bits` in one instruction. The compiler makes two of it if both are constants.
+DEVICE u32 and_or(u32 x, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+// Each hexadecimal digit of `selector` picks one of the eight bytes of `low` and `high`.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  return __byte_perm(low, high, selector);
+}
+
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 DEVICE void cp_async_16(void* shared, const void* global, int source_bytes) {

@@ -20,6 +20,15 @@ template <class T> Words<4> mma_m16n8k32(Words<4> a, Words<2> b, Words<4> c) {
 
 template <int Pending> void cp_async_wait_group() { sim::cp_async_wait_group(Pending); }
 
+inline u32 and_or(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u64 bytes = u64(high) << 32 | low;
+  u32 result = 0;
+  for (int i = 0; i < 4; i++)
+    result |= u32(bytes >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+}
+
 // Not the host's address, which has too many bits for a descriptor.
 inline u32 shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - shared_memory();

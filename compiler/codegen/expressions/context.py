@@ -37,6 +37,10 @@ class KernelContext:
         values = self.graph.numbers
         return self.architecture.is_gpu and any(x.dtype in BYTES and x.size != 1 for x in values)
 
+    def share(self, value: Value, buffer: TensorRef) -> None:
+        """Says that an input is a tensor of another spec of the launch. They get one pointer."""
+        self._references[value] = buffer
+
     def fault_site(self, value: Value) -> FaultSite:
         return FaultSite(self._first_node + self.graph.numbers[value])
 

@@ -37,15 +37,22 @@ class Function:
         self._limited: dict[Dim, None] = {}
         self._trailing: tuple[Dim, ...] = ()
         self._buffers: dict[BufferRef, str] = {}
+        self._locals: dict[BufferRef, str] = {}
         self._tensor_maps: list[TensorMap] = []
         self._written: dict[BufferRef, None] = {}
         self._sizes: dict[object, tuple[str, Dim | FaultSite]] = {}
 
     def buffer(self, buffer: BufferRef, written: bool = False) -> str:
         """The name of the pointer to `buffer`."""
+        if buffer in self._locals:
+            return self._locals[buffer]
         if written:
             self._written[buffer] = None
         return self._buffers.setdefault(buffer, f"b{len(self._buffers)}")
+
+    def keep_local(self, buffer: BufferRef, name: str) -> None:
+        """Says that `buffer` is no argument, because the body declares a pointer of that name."""
+        self._locals[buffer] = name
 
     def buffer_number(self, buffer: BufferRef) -> int:
         """The place of `buffer` among the launch's buffers, by which a tensor map names it."""

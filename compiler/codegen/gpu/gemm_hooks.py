@@ -55,10 +55,11 @@ class VectorHook:
 class GemmHooks:
     """`operands` and `epilogue` return the definitions of local variables of the kernel."""
 
-    def __init__(self, context: KernelContext) -> None:
+    def __init__(self, context: KernelContext, function: Function | None = None) -> None:
+        """With `function`, the GEMM is a part of that kernel."""
         self.context = context
         self.gemm = context.graph.gemm
-        self.function = Function(context.architecture)
+        self.function = function or Function(context.architecture)
         sizes = self.gemm.m, self.gemm.n, self.gemm.k
         self.function.limit(*(size + _LARGEST_TILE for size in sizes))
 

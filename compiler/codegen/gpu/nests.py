@@ -122,6 +122,14 @@ def render_side_by_side(
     return function.launch("map", text, dims.total(counts), threads=THREADS, effort=len(counts))
 
 
+def row_of_block(context: KernelContext, function: Function, threads: int) -> str:
+    """The statements with which all `threads` of a block compute a spec that has only one row."""
+    width = gpu_vector_width(context.graph, IterationSpace.of(context.graph).inner_size)
+    nest = _GpuNest(context, NestConfig(width, threads), function)
+    nest.write_units("0")
+    return f"  {{\n{textwrap.indent(nest.body.text(), '  ')}  }}\n"
+
+
 FAMILY = Family("loop nest", candidates, cost, render, variants)
 
 

@@ -24,11 +24,11 @@ template <> struct ZeroPoints<Codebook> {
 };
 
 // T is the type in which the GEMM multiplies. ZERO is 0 unless Zero is `SameZero`.
-template <class T, int K, int BITS, int BLOCK, int ZERO, class Scale, class Zero>
+template <class T, int K_, int BITS, int BLOCK, int ZERO_, class Scale, class Zero>
 struct BlockOperand {
   typedef T Element;
   typedef ZeroPoints<Zero> Zeros;
-  static constexpr int PANEL = 64, PER_WORD = 32 / BITS;
+  static constexpr int K = K_, ZERO = ZERO_, PANEL = 64, PER_WORD = 32 / BITS;
   static constexpr int WORDS = (K + PER_WORD - 1) / PER_WORD, BLOCKS = (K + BLOCK - 1) / BLOCK;
 
   const u32* words;

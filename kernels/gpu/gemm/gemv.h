@@ -22,53 +22,83 @@ template <int COUNT, class T> DEVICE T warp_reduce_scatter(T (&values)[COUNT], i
   return total;
 }
 
-// A block computes ROWS x COLUMNS results. Its threads share K, which is `chunks` 16-byte chunks,
-// and each has COLUMNS loads of B in flight. Where B is a weight, the first loads start while the
-// previous kernel is still running. The hook takes one result at a time.
-template <int ROWS, int COLUMNS, int THREADS, bool B_IS_WEIGHT, class A, class B, class Hook>
-DEVICE void gemv(A a, B b, int m, int n, int chunks, Hook hook) {
-  constexpr int CHUNK = 16 / sizeof *a.data, COUNT = ROWS * COLUMNS;
-  typedef typename AccumulatorOf<typename A::Element>::Type Accumulator;
-  u32 across = u32(n + COLUMNS - 1) / COLUMNS, down = u32(m + ROWS - 1) / ROWS;
-  u32 block = block_index(), thread = thread_index();
-  int row = block % down * ROWS, column = block / down % across * COLUMNS;
-  int batch = block / down / across;
+// The ROWS x COLUMNS results that a block computes. Its warps share K, and each leaves its partial
+// sums in shared memory.
+template <int ROWS_, int COLUMNS_, int THREADS_> struct GemvTile {
+  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, THREADS = THREADS_;
+  static constexpr int COUNT = ROWS * COLUMNS, WARPS = THREADS / WARP_SIZE;
+  static_assert(COUNT <= THREADS, "the epilogue has a thread for each result");
+  int m, n, chunks; // K is `chunks` 16-byte chunks of A.
+  int batch, row, column;
 
-  // Rows past the end repeat the last one, and what is computed from them is dropped.
-  auto load = [=](const auto& operand, int row, int rows, int chunk) {
-    auto offset = operand.of_row(batch, smaller(row, rows - 1)).offset;
-    return load_pack<CHUNK>(operand.data + (offset + operand.of_chunk(chunk).offset),
-                            chunk < chunks);
-  };
-  decltype(load(b, 0, 0, 0)) from_b[COLUMNS];
-  if (!B_IS_WEIGHT) grid_dependency_sync();
-  UNROLL for (int j = 0; j < COLUMNS; j++)
-    from_b[j] = load(b, column + j, n, thread);
-  if (B_IS_WEIGHT) grid_dependency_sync();
-
-  Accumulator accumulators[COUNT] = {};
-  ROLLED for (int chunk = thread; chunk < chunks; chunk += THREADS) {
-    decltype(load(a, 0, 0, 0)) from_a[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++)
-      from_a[i] = load(a, row + i, m, chunk);
-    UNROLL for (int j = 0; j < COLUMNS; j++) {
-      UNROLL for (int e = 0; e < CHUNK; e++) {
-        UNROLL for (int i = 0; i < ROWS; i++)
-          accumulators[i * COLUMNS + j] += widen(from_a[i].v[e]) * widen(from_b[j].v[e]);
-      }
-      from_b[j] = load(b, column + j, n, chunk + THREADS);
-    }
+  DEVICE GemvTile(int m, int n, int chunks) : m(m), n(n), chunks(chunks) {
+    u32 across = u32(n + COLUMNS - 1) / COLUMNS, down = u32(m + ROWS - 1) / ROWS;
+    u32 block = block_index();
+    row = block % down * ROWS, column = block / down % across * COLUMNS;
+    batch = block / down / across;
   }
 
-  Accumulator* partial = reinterpret_cast<Accumulator*>(shared_memory());
-  Accumulator of_warp = warp_reduce_scatter(accumulators, thread % WARP_SIZE);
-  if (thread % WARP_SIZE < COUNT)
-    partial[thread / WARP_SIZE * COUNT + thread % WARP_SIZE] = of_warp;
-  barrier();
-  row += thread / COLUMNS, column += thread % COLUMNS;
-  if (thread >= COUNT || row >= m || column >= n) return;
-  Pack<Accumulator, 1> total = {};
-  UNROLL for (int warp = 0; warp < THREADS / WARP_SIZE; warp++)
-    total.v[0] += partial[warp * COUNT + thread];
-  hook(batch, row, column, total);
-}
+  // Rows past the end repeat the last one, and what is computed from them is dropped.
+  template <class Source>
+  DEVICE auto load(const Source& source, int at, int rows, int chunk) const {
+    auto offset = source.of_row(batch, smaller(at, rows - 1)).offset;
+    return load_pack<16 / sizeof *source.data>(
+        source.data + (offset + source.of_chunk(chunk).offset), chunk < chunks);
+  }
+
+  // Where this warp's sums go, row by row. A kernel may compute several products.
+  template <class Sum> static DEVICE Sum* partial_sums(int product) {
+    u32 warp = (u32)thread_index() / WARP_SIZE;
+    return reinterpret_cast<Sum*>(shared_memory()) + (product * WARPS + warp) * COUNT;
+  }
+
+  // After a barrier, adds up the warps' sums and gives each result to the hook. A result goes to
+  // the same thread in each product, so a later hook can read what an earlier one stored there.
+  template <class Product, class Hook>
+  DEVICE void finish(const Product&, int product, Hook hook) const {
+    typedef typename Product::Sum Sum;
+    u32 thread = thread_index();
+    int i = row + thread / COLUMNS, j = column + thread % COLUMNS;
+    if (thread >= COUNT || i >= m || j >= n) return;
+    const Sum* sums = reinterpret_cast<Sum*>(shared_memory()) + product * WARPS * COUNT + thread;
+    Pack<Sum, 1> total = {};
+    UNROLL for (int warp = 0; warp < WARPS; warp++)
+      total.v[0] += sums[warp * COUNT];
+    hook(batch, i, j, total);
+  }
+};
+
+// A product starts its first loads of B when it is constructed, which for a weight is while the
+// previous kernel is still running. `multiply` leaves the warp's partial sums in shared memory.
+//
+// Here B is dense. A thread takes whole chunks of K, and has a load in flight for each column.
+template <class Tile, class B> struct DenseProduct {
+  typedef typename AccumulatorOf<typename B::Element>::Type Sum;
+  static constexpr int CHUNK = 16 / sizeof(typename B::Element), COLUMNS = Tile::COLUMNS;
+  B b;
+  Pack<typename B::Element, CHUNK> from_b[COLUMNS];
+
+  DEVICE DenseProduct(const Tile& tile, const B& b) : b(b) {
+    UNROLL for (int j = 0; j < COLUMNS; j++)
+      from_b[j] = tile.load(b, tile.column + j, tile.n, thread_index());
+  }
+
+  template <class A> DEVICE void multiply(const Tile& tile, const A& a, int product) {
+    Sum sums[Tile::COUNT] = {};
+    ROLLED for (int chunk = thread_index(); chunk < tile.chunks; chunk += Tile::THREADS) {
+      Pack<typename A::Element, CHUNK> from_a[Tile::ROWS];
+      UNROLL for (int i = 0; i < Tile::ROWS; i++)
+        from_a[i] = tile.load(a, tile.row + i, tile.m, chunk);
+      UNROLL for (int j = 0; j < COLUMNS; j++) {
+        UNROLL for (int e = 0; e < CHUNK; e++) {
+          UNROLL for (int i = 0; i < Tile::ROWS; i++)
+            sums[i * COLUMNS + j] += widen(from_a[i].v[e]) * widen(from_b[j].v[e]);
+        }
+        from_b[j] = tile.load(b, tile.column + j, tile.n, chunk + Tile::THREADS);
+      }
+    }
+    u32 lane = (u32)thread_index() % WARP_SIZE;
+    Sum total = warp_reduce_scatter(sums, lane);
+    if (lane < Tile::COUNT) Tile::template partial_sums<Sum>(product)[lane] = total;
+  }
+};

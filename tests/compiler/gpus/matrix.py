@@ -76,7 +76,7 @@ def inspect(model, architecture, precision, shapes=None, choose=by_cost):
             )
         if not all(loop.hides_its_loads for loop in main_loops(listings.get(kernel.name, {}))):
             found.problems.append(f"{kernel.name} waits for a load in the step that issued it")
-        is_gemv = "gemv<" in launches[kernel.name].kernel.source
+        is_gemv = "GemvTile<" in launches[kernel.name].kernel.source
         left_operand = launches[kernel.name].buffers[0]
         if uses_matrix_cores(instructions[kernel.name]):
             found.on_matrix_cores += 1

@@ -1,5 +1,7 @@
 """Quantised weights stay packed, and the kernels that read them decode them."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -8,7 +10,13 @@ from onnx import numpy_helper
 
 import compiler
 from compiler.codegen.family import Variant, by_cost
-from compiler.codegen.gpu.block_gemm import FAMILY, DecodeFirst, DecodingLoader, PackedRows
+from compiler.codegen.gpu.block_gemm import (
+    FAMILY,
+    DecodeFirst,
+    DecodingLoader,
+    MmaPackedRows,
+    PackedRows,
+)
 from compiler.hardware.processors import available_levels
 from tests.compiler.checks import assert_right, every_candidate
 from tests.compiler.gpus.matrix import inspect
@@ -16,7 +24,8 @@ from tests.compiler.gpus.toolchains import real_toolchain
 from tests.compiler.operators.nodes import MICROSOFT, OneNode, floats, integers, stored, symbolic
 
 SLOW = pytest.mark.slow
-TARGETS = ["cpu", pytest.param("sim:gfx942", marks=SLOW)]
+NAMED = os.environ.get("FARM_TEST_TARGET")
+TARGETS = [NAMED] if NAMED else ["cpu", pytest.param("sim:gfx942", marks=SLOW)]
 
 
 def product(k, n, bits=4, block=32, zeros=None, dtype=np.float32):
@@ -89,7 +98,27 @@ def test_each_way_in_which_a_gpu_reads_them(way, card, precision, bits):
         return [Variant(next(x for x in family.ranked(spec, architecture) if isinstance(x, way)))]
 
     model = product(1112, 70, bits=bits, zeros=None if bits == 2 else "packed").model
-    assert_right(model, f"sim:{card}", precision, *feeds(1112)[1:], choose=choose)
+    assert_right(model, NAMED or f"sim:{card}", precision, *feeds(1112)[1:], choose=choose)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("precision", "k", "options", "config"),
+    [
+        ("fp16", 3360, {"zeros": "packed"}, MmaPackedRows(8, 16, 256)),
+        ("bf16", 160, {"zeros": "float", "block": 64}, MmaPackedRows(8, 32, 256)),
+        ("fp16", 96, {}, MmaPackedRows(1, 16, 512)),
+    ],
+)
+def test_tensor_cores_multiply_a_few_rows_with_4_bit_codes(precision, k, options, config):
+    def choose(family, spec, architecture):
+        if family is not FAMILY:
+            return by_cost(family, spec, architecture)
+        assert config in family.candidates(spec, architecture)
+        return [Variant(config)]
+
+    model = product(k, 70, **options).model
+    assert_right(model, NAMED or "sim:sm_80", precision, *feeds(k), choose=choose)
 
 
 @SLOW
@@ -142,7 +171,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("sim:gfx942", marks=SLOW)])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_stay_packed_in_a_saved_program(name, target, tmp_path):
     model = MODELS[name]()

@@ -175,14 +175,14 @@ def templates(m, n, k, precision="fp16", card="sm_90"):
     net = Network()
     model = net.model(net.MatMul(net.input("x", [m, k]), np.ones((k, n), np.float32)))
     sources = [each.kernel.source for each in launches(model, precision, card)]
-    found = (re.findall(r"^  (\w*gem[mv])<", source, re.MULTILINE) for source in sources)
+    found = (re.findall(r"^  (\w*gemm|GemvTile)<", source, re.MULTILINE) for source in sources)
     return set(itertools.chain(*found))
 
 
 def test_the_kernel_is_chosen_by_shape_and_card():
     assert templates(4096, 768, 768) == {"warp_specialized_gemm"}
-    assert templates(1, 1024, 2048) == templates(1, 1024, 2048, "fp32", "gfx942") == {"gemv"}
-    assert templates("rows", 1024, 2048) >= {"gemv", "warp_specialized_gemm"}
+    assert templates(1, 1024, 2048) == templates(1, 1024, 2048, "fp32", "gfx942") == {"GemvTile"}
+    assert templates("rows", 1024, 2048) >= {"GemvTile", "warp_specialized_gemm"}
     assert templates(32, 1000, 2048) == {"gemm"}
     assert templates(4096, 765, 768) == templates(4096, 768, 768, card="sm_80") == {"gemm"}
 

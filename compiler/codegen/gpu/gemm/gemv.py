@@ -1,10 +1,13 @@
 """GEMMs with a few rows, as in decoding: `kernels/gpu/gemm/gemv.h`."""
 
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.gpu.gemm.problem import Problem
-from compiler.codegen.gpu.gemm_hooks import GemmHooks
+from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture
 from compiler.ir import dims
@@ -16,12 +19,69 @@ _ACCUMULATOR_BYTES = 4
 
 
 @dataclass(frozen=True)
-class GemvConfig:
+class GemvTile:
     """A block computes `rows` x `columns` results, and its threads share K."""
 
     rows: int
     columns: int
     threads: int
+
+    product: ClassVar[str]
+    """The class that multiplies, and the header that has it."""
+    header: ClassVar[str]
+
+    def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
+        return [self.launch([GemmHooks(context)])]
+
+    def sums_bytes(self, products: int, architecture: Architecture) -> int:
+        warps = self.threads // architecture.warp_size
+        return products * warps * self.rows * self.columns * _ACCUMULATOR_BYTES
+
+    def launch(
+        self,
+        products: Sequence[GemmHooks],
+        declarations: str = "",
+        prologue: str = "",
+        prologue_bytes: int = 0,
+    ) -> RenderedLaunch:
+        """One kernel for GEMMs of equal sizes, whose hooks have one function.
+
+        The `prologue` runs once the weights' loads have started. Its shared memory comes after
+        that of the sums.
+        """
+        first, tile = products[0], f"GemvTile<{self.rows}, {self.columns}, {self.threads}>"
+        gemm, function = first.gemm, first.function
+        loading, multiplying, finishing = f"  {tile} tile({first.sizes()});\n", "", ""
+        for i, hooks in enumerate(products):
+            loading += hooks.operands(f"left{i}", f"right{i}")
+            product = f"{self.product}<{tile}, decltype(right{i})>"
+            loading += f"  {product} product{i}(tile, right{i});\n"
+            multiplying += f"  product{i}.multiply(tile, left{i}, {i});\n"
+            epilogue = f"{hooks.epilogue(gemm.n, 1)}  tile.finish(product{i}, {i}, epilogue);\n"
+            finishing += f"  {{\n{textwrap.indent(epilogue, '  ')}  }}\n"
+        sync = "  grid_dependency_sync();\n"
+        start = loading + sync if all(map(has_weights, products)) else sync + loading
+        return function.launch(
+            first.kind,
+            f"{declarations}{start}{prologue}{multiplying}  barrier();\n{finishing}",
+            gemm.batches * dims.ceil_div(gemm.m, self.rows) * dims.ceil_div(gemm.n, self.columns),
+            threads=self.threads,
+            shared_bytes=self.sums_bytes(len(products), function.architecture) + prologue_bytes,
+            headers=[self.header],
+            syncs_itself=True,
+            is_template=True,
+            effort=1 + len(products),
+        )
+
+
+def has_weights(hooks: GemmHooks) -> bool:
+    return hooks.b_is_weight == cpp_bool(True)
+
+
+@dataclass(frozen=True)
+class GemvConfig(GemvTile):
+    product = "DenseProduct"
+    header = "gpu/gemm/gemv.h"
 
     def cycles(self, problem: Problem, architecture: Architecture) -> float:
         """The time to issue a multiprocessor's instructions, and one load's latency for each step.
@@ -35,25 +95,6 @@ class GemvConfig:
         results, loads = self.rows * self.columns, self.rows + self.columns
         instructions = steps * (chunk * (results + loads) + 8 * loads) + 3 * results + 60
         return 1070 + warps * instructions / 4 + 1520 * steps + 48 * results
-
-    def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
-        hooks = GemmHooks(context)
-        gemm, function = hooks.gemm, hooks.function
-        text = hooks.operands("a", "b") + hooks.epilogue(gemm.n, 1)
-        settings = f"{self.rows}, {self.columns}, {self.threads}, {hooks.b_is_weight}"
-        warps = self.threads // function.architecture.warp_size
-        launch = function.launch(
-            hooks.kind,
-            f"{text}  gemv<{settings}>(a, b, {hooks.sizes()}, epilogue);\n",
-            gemm.batches * dims.ceil_div(gemm.m, self.rows) * dims.ceil_div(gemm.n, self.columns),
-            threads=self.threads,
-            shared_bytes=warps * self.rows * self.columns * _ACCUMULATOR_BYTES,
-            headers=["gpu/gemm/gemv.h"],
-            syncs_itself=True,
-            is_template=True,
-            effort=2,
-        )
-        return [launch]
 
 
 _CONFIGS = (
