@@ -1,6 +1,7 @@
 """Finds room for the inputs that a program updates in place. See `primitives.Reserve`."""
 
 import weakref
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,27 +20,30 @@ def reserve(device: Device, memory: Memory, past: Tensor, axis: int, length: int
     A buffer that is too short is replaced by one of twice the length that is needed, so a
     sequence of any length moves only a few times.
     """
-    shape = (*past.shape[:axis], length, *past.shape[axis + 1 :])
-    buffer = _buffer_of(device, past, axis)
+    shape = past.shape
+    if length != shape[axis]:
+        shape = (*shape[:axis], length, *shape[axis + 1 :])
+    # A decoder has dozens of caches, so the usual case of a GPU takes the shortest way.
+    whole = past.buffer_shape or past.shape
+    if past.array is None and whole[axis] >= length and _differs_only_on(axis, whole, shape):
+        return Tensor(past.dtype, shape, past.address, past.owner, False, whole)
+    buffer = _borrowed(device, past, axis)
     if buffer is None or buffer.shape[axis] < length:
         buffer = _moved(device, memory, past, axis, 2 * length)
-    present = Tensor(past.dtype, shape, buffer.address, buffer.owner)
-    present.buffer_shape = buffer.shape
+    present = Tensor(past.dtype, shape, buffer.address, buffer.owner, False, buffer.shape)
     if device.uses_host_memory:
         assert buffer.array is not None
         present.array = prefix(buffer.array, shape)
     return present
 
 
-def _buffer_of(device: Device, past: Tensor, axis: int) -> Tensor | None:
-    """The dense memory that `past` is the start of, if the device can write it where it is."""
-    if past.array is None:
-        whole = past.buffer_shape or past.shape
-        fits = _differs_only_on(axis, whole, past.shape)
-        return Tensor(past.dtype, whole, past.address, past.owner) if fits else None
-    buffer = Tensor.on_host(_array_behind(past.array, axis))
-    assert buffer.array is not None
-    buffer.address = device.borrow(buffer.array) if past.array.flags.writeable else None
+def _borrowed(device: Device, past: Tensor, axis: int) -> Tensor | None:
+    """The dense array that `past` is the start of, if the device can write it where it is."""
+    if past.array is None or not past.array.flags.writeable:
+        return None
+    array = _array_behind(past.array, axis)
+    buffer = Tensor.on_host(array)
+    buffer.address = device.borrow(array)
     return buffer if buffer.address else None
 
 
@@ -52,6 +56,7 @@ def _array_behind(array: Array, axis: int) -> Array:
     return base if is_alike and base.ctypes.data == array.ctypes.data else array
 
 
+@lru_cache
 def _differs_only_on(axis: int, a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return len(a) == len(b) and a[:axis] == b[:axis] and a[axis + 1 :] == b[axis + 1 :]
 

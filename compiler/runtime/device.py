@@ -54,6 +54,7 @@ class Tensor:
         address: int | None = None,
         owner: object = None,
         is_fresh: bool = False,
+        buffer_shape: tuple[int, ...] | None = None,
     ) -> None:
         self.dtype = dtype
         self.shape = shape
@@ -63,7 +64,7 @@ class Tensor:
         self.is_fresh = is_fresh
         """Whether this run made it and has not given it away, so that the caller may have it."""
         self.array: Array | None = None
-        self.buffer_shape: tuple[int, ...] | None = None
+        self.buffer_shape = buffer_shape
         """For a cache that is updated in place: the shape of the dense memory at `address`, of
         which the tensor is the start on each axis."""
 
@@ -72,6 +73,10 @@ class Tensor:
         tensor = cls(array.dtype, array.shape)
         tensor.array = array
         return tensor
+
+    def alias(self) -> "Tensor":
+        """The same memory on the device, without what a run has learnt about it."""
+        return Tensor(self.dtype, self.shape, self.address, self.owner, False, self.buffer_shape)
 
     @property
     def bytes(self) -> int:

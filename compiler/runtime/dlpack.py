@@ -94,22 +94,21 @@ class DeviceArray:
     It is dense, unless it is a cache that a program updates in place.
     """
 
-    __slots__ = ("_address", "_buffer_shape", "_gpu", "_owner", "dtype", "shape")
+    __slots__ = ("_gpu", "_tensor", "dtype", "shape")
 
     def __init__(self, gpu: Gpu, tensor: Tensor) -> None:
+        """`tensor` has no array and is not fresh. Nothing may change it from now on."""
         self.dtype = tensor.dtype
         self.shape = tensor.shape
         self._gpu = gpu
-        self._address = tensor.address
-        self._owner = tensor.owner
-        self._buffer_shape = tensor.buffer_shape
+        self._tensor = tensor
 
     def numpy(self) -> Array:
         """A copy on the host."""
         with self._gpu.current:
             if self._gpu.is_shared:
                 self._gpu.driver.synchronize_device()
-            return self._gpu.read([tensor_of(self)])[0]
+            return self._gpu.read([self._tensor])[0]
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -149,9 +148,7 @@ class DeviceArray:
 
 
 def tensor_of(array: DeviceArray) -> Tensor:
-    tensor = Tensor(array.dtype, array.shape, array._address, array._owner)
-    tensor.buffer_shape = array._buffer_shape
-    return tensor
+    return array._tensor.alias()
 
 
 class Importer:
@@ -166,7 +163,7 @@ class Importer:
         """None for anything but an array in a GPU's memory."""
         kind: type = type(given)
         if kind is DeviceArray and given._gpu is self._gpu:
-            return tensor_of(given)
+            return given._tensor
         try:
             if api := _exchange_api(kind):
                 described = _DLTensor()
@@ -183,7 +180,7 @@ class Importer:
         if not (gpu := self._gpu_of(name, *given.__dlpack_device__())):
             return None
         if isinstance(given, DeviceArray):
-            return tensor_of(given)
+            return given._tensor
         # The capsule is kept, and frees the array in the end.
         capsule = given.__dlpack__(stream=gpu.driver.stream)
         return self._tensor(name, _contents(capsule), capsule)

@@ -76,7 +76,7 @@ class Executor(Engine):
             tensor = Tensor.on_host(array)
             self._memory.address_of(tensor)
             self._device.synchronize()
-        return DeviceArray(self.gpu, tensor)
+        return DeviceArray(self.gpu, tensor.alias())
 
     def weights(self) -> Sequence[Buffer]:
         return list(self._weights)
@@ -117,13 +117,13 @@ class Executor(Engine):
     def _tensor(self, argument: Tensor | Array, is_ordinary: bool) -> Tensor:
         if not isinstance(argument, Tensor):
             return Tensor.on_host(argument)
-        if is_ordinary and argument.buffer_shape not in (None, argument.shape):
+        address, shape = argument.address, argument.shape
+        if is_ordinary and argument.buffer_shape not in (None, shape):
             return Tensor.on_host(self._device.read([argument])[0])
-        if is_ordinary:
-            argument.buffer_shape = None
-        if not argument.address or argument.address % INPUT_ALIGNMENT:
+        if not address or address % INPUT_ALIGNMENT:
             return self._memory.duplicate(argument)
-        return argument
+        # The tensor may belong to a `DeviceArray`, and a run changes those of ordinary inputs.
+        return Tensor(argument.dtype, shape, address, argument.owner) if is_ordinary else argument
 
     def _hand_over(self, results: Sequence[Tensor]) -> list[Any]:
         """A tensor that this run created is given away once, and a cache stays where it is.
@@ -150,7 +150,7 @@ class Executor(Engine):
             if stays and not tensor.buffer_shape:
                 own = tensor if tensor.is_fresh else self._memory.duplicate(tensor)
                 own.is_fresh = False
-                outputs.append(DeviceArray(gpu, own))
+                outputs.append(DeviceArray(gpu, own.alias()))
             else:
                 outputs += self._hand_over([tensor])
         return outputs

@@ -230,13 +230,14 @@ class _ReservationRunner:
         device, memory = self._context.device, self._context.memory
         tensors, sizes = frame.tensors, frame.sizes.values
         lengths = self._lengths(*map(sizes.__getitem__, self._symbols))
+        addresses = set()
         for op, length, past, present in zip(
             self._reserves, lengths, self.reads, self.creates, strict=True
         ):
             tensors[present] = tensor = reserve(device, memory, tensors[past], op.axis, length)
             sizes[op.capacity] = (tensor.buffer_shape or tensor.shape)[op.axis]
-        addresses = [tensors[each].address for each in self.creates if all(tensors[each].shape)]
-        if len(set(addresses)) < len(addresses):
+            addresses.add(tensor.address)
+        if len(addresses) < len(lengths) and all(tensors[each].bytes for each in self.creates):
             raise Error(Category.SHAPE, "two inputs that are updated in place are the same array")
 
 

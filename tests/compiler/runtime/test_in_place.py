@@ -35,7 +35,7 @@ def appending(target):
 
 
 def address(array):
-    return array.ctypes.data if isinstance(array, np.ndarray) else array._address
+    return array.ctypes.data if isinstance(array, np.ndarray) else array._tensor.address
 
 
 def test_an_appended_cache_moves_only_when_it_has_doubled(target):
