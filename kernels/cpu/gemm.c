@@ -21,6 +21,8 @@ struct Job {
   const char *left, *right;
   const struct Axes *left_batches, *left_rows, *left_runs, *right_batches, *right_k;
   char *sums, *carried, *widened, *packed;
+  // Whether the columns are taken from the last to the first. See `turns_back`.
+  int is_backwards;
 };
 
 struct Block {
@@ -73,7 +75,12 @@ static inline void gather_bf16(void* to, const char* from, ix count, ix stride) 
   gather_short(to, from, count, stride, AS_BF16);
 }
 
-static ix ceil_div(ix a, ix b) { return (a + b - 1) / b; }
+// A step of a small recurrent layer would spend more time in these divisions than in its products.
+// Nearly all of its quotients are 0 or 1, or have the divisor 1.
+DEVICE ix quotient(ix a, ix b) { return a < b ? 0 : b == 1 ? a : a < 2 * b ? 1 : a / b; }
+DEVICE ix modulo(ix a, ix b) { return a - quotient(a, b) * b; }
+
+static ix ceil_div(ix a, ix b) { return quotient(a + b - 1, b); }
 
 // The size of equal parts of `total` that are no larger than `most`.
 static ix even_part(ix total, ix most) {
@@ -105,7 +112,7 @@ static void find_rows(const struct Job* job, struct Block block, const char** ro
       row += stride;
     } else if (i < block.rows) {
       row = matrix + place(job->left_rows, block.top + i);
-      in_line = line - (block.top + i) % line;
+      in_line = line - modulo(block.top + i, line);
     }
     rows[i] = row;
   }
@@ -115,8 +122,9 @@ static void find_rows(const struct Job* job, struct Block block, const char** ro
 static struct Run* find_runs(const struct Job* job, ix k, ix count, struct Run* runs) {
   const struct DirectGemm* p = job->gemm;
   for (ix end = k + count, steps; k < end; k += steps, runs++) {
-    steps = smaller(p->run - k % p->run, end - k);
-    runs->first = place(job->left_runs, k / p->run) + k % p->run * p->left_step;
+    ix run = quotient(k, p->run), in_run = k - run * p->run;
+    steps = smaller(p->run - in_run, end - k);
+    runs->first = place(job->left_runs, run) + in_run * p->left_step;
     runs->end = runs->first + steps * p->left_step;
   }
   return runs;
@@ -203,16 +211,19 @@ static void multiply_slab(const struct Job* job, struct Block block, const char*
   } else {
     ix across = ceil_div(p->n, microkernel.width);
     panel_bytes = p->k * line;
-    panels = job->right + (block.batch * across + block.left / microkernel.width) * panel_bytes +
+    panels = job->right +
+             (block.batch * across + quotient(block.left, microkernel.width)) * panel_bytes +
              k * line;
-    to_next = is_last ? (p->block_columns / microkernel.width * p->k - k) * line : count * line;
+    to_next =
+        is_last ? (quotient(p->block_columns, microkernel.width) * p->k - k) * line : count * line;
   }
 
   ix stride = p->block_columns * microkernel.accumulator_bytes;
+  ix panel_count = ceil_div(block.columns, microkernel.width);
   for (ix i = 0, fetched = 0, height; i < block.rows; i += height, fetched += count * CACHE_LINE) {
     height = height_of(&microkernel, block.rows - i);
     Multiply* multiply = height == 1 ? microkernel.multiply_row : microkernel.multiply;
-    const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS], *panel = panels;
+    const char *const *rows = all_rows + i, *widened[MOST_TILE_ROWS];
     const struct Run *runs = found, *end = found_end;
     if (p->left_format != AS_SUMS) {
       widen_rows(job, rows, runs, end, widened);
@@ -222,9 +233,12 @@ static void multiply_slab(const struct Job* job, struct Block block, const char*
     // The first tiles of a slab fetch the weights of the next.
     ix ahead = fetched < count * line ? to_next + fetched : 0;
     char* sums = job->sums + (count == p->k ? 0 : i * stride);
-    for (ix j = 0; j < block.columns; j += microkernel.width, panel += panel_bytes)
-      multiply(runs, end, rows, panel, sums + j * microkernel.accumulator_bytes, stride, k > 0,
-               panel + ahead);
+    for (ix step = 0; step < panel_count; step++) {
+      ix j = job->is_backwards ? panel_count - 1 - step : step;
+      const char* panel = panels + j * panel_bytes;
+      multiply(runs, end, rows, panel, sums + j * microkernel.width * microkernel.accumulator_bytes,
+               stride, k > 0, panel + ahead);
+    }
     if (is_last)
       call->epilogue(call->arguments, block.batch, block.top + i, height, block.left, block.columns,
                      sums, p->block_columns);
@@ -295,6 +309,17 @@ static void multiply_block(const struct Job* job, struct Block block) {
   }
 }
 
+// A recurrent layer multiplies a row or two by the same weights in every step. If it always read
+// them in one order, a cache that is a little too small would have evicted each just before its
+// use. So every other step reads them backwards, starting with those that are still there.
+static int turns_back(const struct Call* call) {
+  static __thread const void* last_weights;
+  static __thread int was_backwards;
+  was_backwards = call->right == last_weights && !was_backwards;
+  last_weights = call->right;
+  return was_backwards;
+}
+
 // The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
 // The workspace holds a tile's converted rows, a block's sums, a slab of panels and the carried
 // sums.
@@ -318,14 +343,18 @@ static void run_directly(const struct Call* call, ix first, ix end, char* worksp
   ix tiles = ceil_div(p->m, microkernel->rows), across = ceil_div(p->n, p->block_columns);
   ix block_tiles = even_part(tiles, MOST_BLOCK_TILES);
   ix stop = smaller(end * p->pieces_in_task, p->batches * tiles * across);
-  for (ix piece = first * p->pieces_in_task, taken; piece < stop; piece += taken) {
-    ix in_batch = piece % (tiles * across);
-    ix above = in_batch / (block_tiles * across) * block_tiles;
+  ix start = first * p->pieces_in_task;
+  job.is_backwards = p->m <= 2 && !p->right_bytes && turns_back(call);
+  for (ix next = start, taken; next < stop; next += taken) {
+    ix piece = job.is_backwards ? stop - 1 - (next - start) : next;
+    ix batch = quotient(piece, tiles * across), in_batch = piece - batch * tiles * across;
+    ix above = quotient(in_batch, block_tiles * across) * block_tiles;
     ix down = smaller(block_tiles, tiles - above), in_band = in_batch - above * across;
-    taken = smaller(down - in_band % down, stop - piece);
-    struct Block block = {.batch = piece / (tiles * across),
-                          .top = (above + in_band % down) * microkernel->rows,
-                          .left = in_band / down * p->block_columns};
+    ix in_column = modulo(in_band, down);
+    taken = job.is_backwards ? 1 : smaller(down - in_column, stop - piece);
+    struct Block block = {.batch = batch,
+                          .top = (above + in_column) * microkernel->rows,
+                          .left = quotient(in_band, down) * p->block_columns};
     block.rows = smaller(taken * microkernel->rows, p->m - block.top);
     block.columns = smaller(p->block_columns, p->n - block.left);
     multiply_block(&job, block);

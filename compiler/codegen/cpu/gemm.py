@@ -40,6 +40,7 @@ from compiler.schedule.addressing import Axes, Strided
 from compiler.schedule.spec import KernelSpec, Subgraph
 
 _METHODS = {"DIRECT": 0, "BLOCK_WEIGHTS": 2}
+_FEW_ROWS = 32
 _MOST_BLOCK_TILES = 40
 _MOST_BLOCK_K = 512
 _MOST_TILE_ROWS = 8
@@ -70,11 +71,13 @@ def candidates(spec: KernelSpec, architecture: Architecture) -> list[CpuGemmConf
 def cost(spec: KernelSpec, config: CpuGemmConfig, architecture: Architecture) -> float:
     """The work for one row of A and one element of K, in vector multiply-adds.
 
-    Each panel also loads the element of A. So a narrower microkernel pays only if it saves padding.
+    Each panel also loads the element of A. So a narrower microkernel pays only if it saves padding,
+    of the columns or of a few rows.
     """
-    n, microkernel = spec.graph.gemm.n, config.microkernel
+    m, n, microkernel = spec.graph.gemm.m, spec.graph.gemm.n, config.microkernel
     panels = -(-n // microkernel.width) if isinstance(n, int) else 1 / microkernel.width
-    return panels * (microkernel.vectors + 0.25) * (16 / 36 if config.winograd else 1)
+    padding = (m + -m % microkernel.rows) / m if isinstance(m, int) and 0 < m <= _FEW_ROWS else 1
+    return padding * panels * (microkernel.vectors + 0.25) * (16 / 36 if config.winograd else 1)
 
 
 def render(

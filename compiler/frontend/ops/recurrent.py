@@ -272,7 +272,7 @@ def _run(
         state = None if given is None else _swap_layout(b, node, of_rank(given, 3, "a state"))
         initial.append(_or_zeros(b, state, layer.state_shape, layer.x, "a state does not fit"))
     initial = [layer.padded(b, state) for state in initial]
-    projected = _in_step_order(b, layer, _projected(b, layer, bias))
+    projected = _projected(b, layer, bias)
     active = None
     if (lengths := node.optional(4)) is not None:
         # Going backwards, a short sequence keeps its initial state until its last element comes.
@@ -281,7 +281,7 @@ def _run(
         active = _in_step_order(b, layer, b.broadcast(active, (steps, *layer.state_shape[:2], 1)))
 
     def step(b: Builder, number: Dim, states: list[Value]) -> Sequence[Value]:
-        updated = cell(b, b.squeeze(b.slice(projected, 0, number, 1), 0), states)
+        updated = cell(b, _at_step(b, layer, projected, number), states)
         if active is not None:
             now = b.squeeze(b.slice(active, 0, number, 1), 0)
             updated = [b.where(now, new, old) for new, old in zip(updated, states, strict=True)]
@@ -309,6 +309,15 @@ def _projected(b: Builder, layer: _Layer, bias: Value) -> Value:
     weights = b.reshape(b.transpose(layer.w, (1, 0, 2)), (depth, directions * width))
     y = b.add(b.matmul(layer.x, weights), b.reshape(bias, [directions * width]))
     return b.transpose(b.reshape(y, (*layer.x.shape[:2], directions, width)), (0, 2, 1, 3))
+
+
+def _at_step(b: Builder, layer: _Layer, x: Value, number: Dim) -> Value:
+    """What each direction reads of [step, direction, ...] in one step."""
+    parts = [
+        b.slice(b.slice(x, 1, direction, 1), 0, x.shape[0] - 1 - number if backwards else number, 1)
+        for direction, backwards in enumerate(layer.backwards)
+    ]
+    return b.squeeze(b.concat(parts, 1), 0)
 
 
 def _in_step_order(b: Builder, layer: _Layer, x: Value) -> Value:
