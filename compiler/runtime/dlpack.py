@@ -162,7 +162,7 @@ class Importer:
     def adopt(self, name: str, given: Any) -> Tensor | None:
         """None for anything but an array in a GPU's memory."""
         kind: type = type(given)
-        if kind is DeviceArray and given._gpu is self._gpu:
+        if isinstance(given, DeviceArray) and given._gpu is self._gpu:
             return given._tensor
         try:
             if api := _exchange_api(kind):

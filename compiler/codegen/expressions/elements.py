@@ -137,6 +137,9 @@ class Elements:
                 behind = self._behind.get((value, index))
                 behind = through_view(value, index) if behind is None else behind
                 return self.at(inputs[0], behind, guard)
+            case p.Elementwise() if body.gpu and _divides_by_shared_root(value):
+                x, root = (self.at(each, aligned(index, each), guard) for each in inputs)
+                return body.let(ctype, "{} * {}", x, body.let(ctype, "1.0f / {}", root))
             case p.Elementwise():
                 operands = [
                     self._coefficient(op.op, x) or self.at(x, aligned(index, x), guard)
@@ -303,3 +306,11 @@ class Elements:
             number = body.function.argument(self.context.fault_site(user))
             body.write(f"if ({{}}) *{status} = (i32){number};", wrong, scope=wrong.scope)
         return body.variable(body.let("ix", "{} ? (ix){} : 0", valid, wrapped), size)
+
+
+def _divides_by_shared_root(value: Value) -> bool:
+    """As a norm does. One reciprocal then serves a row, and a root's is never out of range."""
+    if value.op != p.Elementwise(Op.DIV) or value.dtype != F32:
+        return False
+    divisor = value.inputs[1]
+    return divisor.op == p.Elementwise(Op.SQRT) and divisor.shape != value.shape

@@ -12,77 +12,21 @@ from typing import TypeAlias
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.family import Family, Variant
-from compiler.codegen.gpu import gemm, nests
+from compiler.codegen.gpu import block_gemv, gemm, nests
+from compiler.codegen.gpu.block_gemv import LANES, PackedRows
 from compiler.codegen.gpu.gemm import register_prefetch
-from compiler.codegen.gpu.gemm.gemv import GemvTile
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.gpu.gemm.variants import variants_by_rows
 from compiler.codegen.rendered import BufferRef, RenderedLaunch, Scratch, TensorRef
-from compiler.hardware.architectures import Architecture, Vendor
-from compiler.ir import primitives as p
-from compiler.ir.gemm import Gemm
-from compiler.ir.types import SHORT_FLOATS
+from compiler.hardware.architectures import Architecture
 from compiler.schedule.spec import Input, KernelSpec, Output, SpecNode
 
 _K_INNERMOST = (1, 0)
-_MMA_STEP = 32
-"""The elements of K that a warp of `block_gemv_mma.h` multiplies at once, with one scale."""
 _MOST_SCRATCH_BYTES = 100 << 20
 """A vocabulary's matrix is larger, and its scratch memory would undo much of the saving."""
 
 # The costs are in the cycles of the other GEMM kernels. They are counts of instructions, not fits.
 _DECODE_INSTRUCTIONS = 5
-_FIXED_INSTRUCTIONS = 150
-"""Of each thread of a GEMV, for its addresses and its sums."""
-_UNFUSED_CYCLES = 1500
-"""Only a tile of one row can share its launch with a norm; see `one_row`."""
-_LANES = 128
-"""The threads for which a multiprocessor issues an instruction in each cycle."""
-
-
-@dataclass(frozen=True)
-class PackedRows(GemvTile):
-    product = "PackedProduct"
-    header = "gpu/gemm/block_gemv.h"
-
-    def cycles(self, problem: Problem, architecture: Architecture) -> float:
-        blocks = -(-problem.m // self.rows) * -(-problem.n // self.columns)
-        weights = problem.k * self.columns
-        instructions = weights * self._instructions_per_weight + _FIXED_INSTRUCTIONS * self.threads
-        issuing = -(-blocks // architecture.multiprocessors) * instructions / _LANES
-        rounds = -(-weights // (self.threads * self._weights_in_flight))
-        return 1070 + issuing + 1520 * rounds + _UNFUSED_CYCLES * (self.rows > 1)
-
-    @property
-    def _instructions_per_weight(self) -> float:
-        return 2.5 + 1.3 * self.rows
-
-    @property
-    def _weights_in_flight(self) -> int:
-        """Of a thread."""
-        return 128 if self.rows == 1 else 64
-
-
-@dataclass(frozen=True)
-class MmaPackedRows(PackedRows):
-    product = "MmaPackedProduct"
-    header = "gpu/gemm/block_gemv_mma.h"
-
-    @property
-    def _instructions_per_weight(self) -> float:
-        return 1.3 + 8 / self.columns + 0.2 * (self.rows > 1)
-
-    @property
-    def _weights_in_flight(self) -> int:
-        return 192 if self.columns == 16 else 256
-
-    @staticmethod
-    def can_multiply(matrix: Gemm, architecture: Architecture) -> bool:
-        op = matrix.block_weights and matrix.block_weights.op
-        assert isinstance(op, p.BlockDecode)
-        has_mma = architecture.vendor is Vendor.NVIDIA and matrix.dtype in SHORT_FLOATS
-        is_whole = op.block % _MMA_STEP == op.k % _MMA_STEP == 0
-        return has_mma and op.bits == 4 and is_whole and not op.has_codebook
 
 
 @dataclass(frozen=True)
@@ -93,7 +37,7 @@ class DecodingLoader:
 
     def cycles(self, problem: Problem, architecture: Architecture) -> float:
         decoded = -(-self.tiled.tiles(problem) // architecture.multiprocessors) * self.tiled.tile_n
-        decoding = decoded * problem.k / self.tiled.k_splits * _DECODE_INSTRUCTIONS / _LANES
+        decoding = decoded * problem.k / self.tiled.k_splits * _DECODE_INSTRUCTIONS / LANES
         return self.tiled.cycles(problem, architecture) + decoding
 
     def render(self, spec: KernelSpec, architecture: Architecture) -> list[RenderedLaunch]:
@@ -154,26 +98,11 @@ def _decoding(spec: KernelSpec) -> KernelSpec:
 
 Config: TypeAlias = PackedRows | DecodingLoader | DecodeFirst
 
-_PACKED_ROWS = (
-    PackedRows(1, 8, 256),
-    PackedRows(1, 16, 256),
-    PackedRows(1, 32, 256),
-    PackedRows(4, 16, 256),
-)
-_MMA_PACKED_ROWS = (
-    MmaPackedRows(1, 16, 256),
-    MmaPackedRows(1, 16, 512),
-    MmaPackedRows(1, 32, 256),
-    MmaPackedRows(8, 16, 256),
-    MmaPackedRows(8, 32, 256),
-)
-
 
 def candidates(spec: KernelSpec, architecture: Architecture) -> tuple[Config, ...]:
     problem = Problem.of(_decoded(spec))
     tiled = register_prefetch.fitting(problem, architecture)
-    has_mma = MmaPackedRows.can_multiply(spec.graph.gemm, architecture)
-    configs: list[Config] = [*(_MMA_PACKED_ROWS if has_mma else _PACKED_ROWS)]
+    configs: list[Config] = [*block_gemv.candidates(spec.graph.gemm, architecture)]
     configs += [DecodingLoader(x) for x in tiled if x.threads(architecture) % x.tile_n == 0]
     if problem.n * problem.k * problem.dtype.itemsize <= _MOST_SCRATCH_BYTES:
         configs += map(DecodeFirst, gemm.candidates(_decoded(spec), architecture))

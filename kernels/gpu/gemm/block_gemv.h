@@ -1,24 +1,16 @@
-// The products of `gemv.h` for quantised blocks, which multiply straight from the packed words.
+// The product of `gemv.h` for quantised blocks, which multiplies straight from the packed words.
 #pragma once
 
 #include "gpu/gemm/block_operand.h"
 #include "gpu/gemm/gemv.h"
 
-// The loads that a thread has in flight, if K takes `steps` of them and registers allow `most`.
-// All rounds are equally long, so that the last one wastes few steps.
-DEVICE constexpr int loads_in_flight(int steps, int most) {
-  int rounds = (steps + most - 1) / most;
-  return (steps + rounds - 1) / rounds;
-}
-
 // With ordinary multiply-adds. A thread takes four columns, whose words are one 16-byte load, and
-// the threads with the same columns share K.
-template <class Tile, class B> struct PackedProduct {
+// the threads with the same columns share K. Each has the loads of DEPTH steps in flight.
+template <class Tile, class B, int DEPTH> struct PackedProduct {
   typedef float Sum;
   static constexpr int ROWS = Tile::ROWS, CHUNK = 16 / sizeof(typename B::Element);
   static constexpr int RUN = CHUNK > B::PER_WORD ? CHUNK : B::PER_WORD;
   static constexpr int OWN = 4, ACROSS = Tile::COLUMNS / OWN, STEP = Tile::THREADS / ACROSS * RUN;
-  static constexpr int DEPTH = loads_in_flight((B::K + STEP - 1) / STEP, ROWS == 1 ? 4 : 2);
   static_assert(B::PANEL % Tile::COLUMNS == 0);
   B b;
   typename B::template Codes<RUN, OWN> codes[DEPTH];

@@ -24,11 +24,12 @@ template <> struct ZeroPoints<Codebook> {
 };
 
 // T is the type in which the GEMM multiplies. ZERO is 0 unless Zero is `SameZero`.
-template <class T, int K_, int BITS, int BLOCK, int ZERO_, class Scale, class Zero>
+template <class T, int K_, int BITS, int BLOCK_, int ZERO_, class Scale_, class Zero>
 struct BlockOperand {
   typedef T Element;
+  typedef Scale_ Scale;
   typedef ZeroPoints<Zero> Zeros;
-  static constexpr int K = K_, ZERO = ZERO_, PANEL = 64, PER_WORD = 32 / BITS;
+  static constexpr int K = K_, BLOCK = BLOCK_, ZERO = ZERO_, PANEL = 64, PER_WORD = 32 / BITS;
   static constexpr int WORDS = (K + PER_WORD - 1) / PER_WORD, BLOCKS = (K + BLOCK - 1) / BLOCK;
 
   const u32* words;
@@ -77,7 +78,7 @@ struct BlockOperand {
            float((1 << (23 - bit)) + ZERO);
   }
 
-private:
+  // Where a column's word, scale or zero point is, in an array of so many rows.
   static DEVICE u32 place(u32 column, u32 row, u32 rows) {
     return (column / PANEL * rows + row) * PANEL + column % PANEL;
   }

@@ -23,8 +23,9 @@ template <int COUNT, class T> DEVICE T warp_reduce_scatter(T (&values)[COUNT], i
 }
 
 // The ROWS x COLUMNS results that a block computes. Its warps share K, and each leaves its partial
-// sums in shared memory.
-template <int ROWS_, int COLUMNS_, int THREADS_> struct GemvTile {
+// sums in shared memory. A prologue has left A there too.
+template <int ROWS_, int COLUMNS_, int THREADS_, bool HAS_PROLOGUE_> struct GemvTile {
+  static constexpr bool HAS_PROLOGUE = HAS_PROLOGUE_;
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, THREADS = THREADS_;
   static constexpr int COUNT = ROWS * COLUMNS, WARPS = THREADS / WARP_SIZE;
   static_assert(COUNT <= THREADS, "the epilogue has a thread for each result");

@@ -10,13 +10,8 @@ from onnx import numpy_helper
 
 import compiler
 from compiler.codegen.family import Variant, by_cost
-from compiler.codegen.gpu.block_gemm import (
-    FAMILY,
-    DecodeFirst,
-    DecodingLoader,
-    MmaPackedRows,
-    PackedRows,
-)
+from compiler.codegen.gpu.block_gemm import FAMILY, DecodeFirst, DecodingLoader
+from compiler.codegen.gpu.block_gemv import MmaPackedRows, PackedRows
 from compiler.hardware.processors import available_levels
 from tests.compiler.checks import assert_right, every_candidate
 from tests.compiler.gpus.matrix import inspect

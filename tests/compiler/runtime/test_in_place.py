@@ -8,9 +8,9 @@ import pytest
 
 import compiler
 from compiler.runtime.sim import SimDriver
+from tests.compiler.decoders import decoder
 from tests.compiler.operators.nodes import floats
 from tests.compiler.references import open_session
-from tests.compiler.test_generation import decoder
 
 IN_PLACE = compiler.Options(in_place=["past*"], verify=True)
 

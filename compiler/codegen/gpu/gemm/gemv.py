@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.gpu.gemm.problem import Problem
@@ -11,11 +11,21 @@ from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture
 from compiler.ir import dims
+from compiler.ir.gemm import Gemm
 from compiler.ir.types import F32, SHORT_FLOATS
 
 _MOST_ROWS = 8
 """With more, tiles in shared memory are always quicker."""
 _ACCUMULATOR_BYTES = 4
+
+
+class Pipeline(NamedTuple):
+    """What a product's loads need of a kernel. None leaves it to the header or the toolchain."""
+
+    depth: int | None = None
+    """The steps of K whose loads a thread has in flight."""
+    resident: int | None = None
+    """The blocks that must fit a multiprocessor."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,11 @@ class GemvTile:
     def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
         return [self.launch([GemmHooks(context)])]
 
+    def pipeline(
+        self, products: Sequence[Gemm], has_prologue: bool, architecture: Architecture
+    ) -> Pipeline:
+        return Pipeline()
+
     def sums_bytes(self, products: int, architecture: Architecture) -> int:
         warps = self.threads // architecture.warp_size
         return products * warps * self.rows * self.columns * _ACCUMULATOR_BYTES
@@ -49,12 +64,15 @@ class GemvTile:
         The `prologue` runs once the weights' loads have started. Its shared memory comes after
         that of the sums.
         """
-        first, tile = products[0], f"GemvTile<{self.rows}, {self.columns}, {self.threads}>"
+        first, has_prologue = products[0], bool(prologue)
+        tile = f"GemvTile<{self.rows}, {self.columns}, {self.threads}, {cpp_bool(has_prologue)}>"
         gemm, function = first.gemm, first.function
+        gemms = [each.gemm for each in products]
+        depth, resident = self.pipeline(gemms, has_prologue, function.architecture)
         loading, multiplying, finishing = f"  {tile} tile({first.sizes()});\n", "", ""
         for i, hooks in enumerate(products):
             loading += hooks.operands(f"left{i}", f"right{i}")
-            product = f"{self.product}<{tile}, decltype(right{i})>"
+            product = f"{self.product}<{tile}, decltype(right{i}){f', {depth}' if depth else ''}>"
             loading += f"  {product} product{i}(tile, right{i});\n"
             multiplying += f"  product{i}.multiply(tile, left{i}, {i});\n"
             epilogue = f"{hooks.epilogue(gemm.n, 1)}  tile.finish(product{i}, {i}, epilogue);\n"
@@ -70,6 +88,7 @@ class GemvTile:
             headers=[self.header],
             syncs_itself=True,
             is_template=True,
+            resident=resident,
             effort=1 + len(products),
         )
 
