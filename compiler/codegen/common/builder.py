@@ -20,6 +20,14 @@ TASK_ELEMENTS = 1 << 14
 """About how many elements a CPU task should handle, to be worth handing to another core."""
 
 _CPU_WIDTHS = (64, 32, 16, 8, 4, 1)
+_LARGE_BLOCK = 512
+_MANY_UNITS = 1 << 20
+
+
+def gpu_block_size(units: Dim) -> int:
+    """For threads that each do little. An H200 starts a block only every 1.2 ns, which in small
+    blocks of such threads is longer than their loads and stores take."""
+    return _LARGE_BLOCK if dims.is_at_most(_MANY_UNITS, units) else THREADS
 
 
 def gpu_vector_width(graph: Subgraph, size: Dim) -> int:
@@ -40,16 +48,19 @@ class KernelBuilder:
     """A kernel with a GPU thread, or an iteration of a CPU's loop, for each of `units`.
 
     On a CPU, `work` is the number of elements that a unit handles, from which the size of a task
-    follows. With None, one task does all the units in order.
+    follows. With None, one task does all the units in order. `threads` is a GPU's block size.
     """
 
-    def __init__(self, context: KernelContext, units: Dim, work: Dim | None = 1) -> None:
+    def __init__(
+        self, context: KernelContext, units: Dim, work: Dim | None = 1, threads: int = THREADS
+    ) -> None:
         self.function = Function(context.architecture)
         self.body = Body(self.function)
         self.elements = Elements(context, self.body)
         self._units = units
         each = units if work is None else TASK_ELEMENTS // dims.maximum(work, 1)
-        self._each = THREADS if self.body.gpu else dims.maximum(each, 1)
+        self._threads = threads if self.body.gpu else 1
+        self._each = threads if self.body.gpu else dims.maximum(each, 1)
 
     @contextmanager
     def unit(self) -> Iterator[tuple[Scope, Dim]]:
@@ -74,8 +85,7 @@ class KernelBuilder:
 
     def launch(self, kind: str, *headers: str, enabled: Dim = 1) -> RenderedLaunch:
         blocks = dims.ceil_div(self._units, self._each) * enabled
-        threads = THREADS if self.body.gpu else 1
         headers = ("gpu/gpu.h", *headers) if self.body.gpu else headers
         return self.function.launch(
-            kind, self.body.text(), blocks, threads=threads, headers=headers
+            kind, self.body.text(), blocks, threads=self._threads, headers=headers
         )

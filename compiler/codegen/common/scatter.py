@@ -1,6 +1,6 @@
 """Scatter: a copy of a tensor in which some rows are replaced or combined with updates."""
 
-from compiler.codegen.common.builder import KernelBuilder, vector_width
+from compiler.codegen.common.builder import KernelBuilder, gpu_block_size, vector_width
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.expressions.memory import store
@@ -26,7 +26,7 @@ def render(spec: KernelSpec, architecture: Architecture) -> list[RenderedLaunch]
     # Lanes stay within a row, since two updates of different rows may go to one place.
     width = vector_width(context, root.shape[order[-1]]) if root.rank > 1 else 1
 
-    copy = KernelBuilder(context, root.size // width, width)
+    copy = KernelBuilder(context, root.size // width, width, gpu_block_size(root.size // width))
     with copy.vector(root.shape, order, width) as (scope, index):
         store(
             copy.body,
@@ -36,7 +36,7 @@ def render(spec: KernelSpec, architecture: Architecture) -> list[RenderedLaunch]
             copy.elements.at(data, index),
         )
 
-    put = KernelBuilder(context, updates.size // width, work=None)
+    put = KernelBuilder(context, updates.size // width, None, gpu_block_size(updates.size // width))
     body = put.body
     with put.vector(updates.shape, order, width) as (scope, index):
         at = put.elements.position(root, indices, index[:1], 0, True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
-from compiler.codegen.common.builder import THREADS, gpu_vector_width
+from compiler.codegen.common.builder import THREADS, gpu_block_size, gpu_vector_width
 from compiler.codegen.common.nests import IterationSpace, Nest
 from compiler.codegen.expressions.accumulators import SERIAL_TERMS, Accumulator
 from compiler.codegen.expressions.body import Scope, Term
@@ -101,7 +101,13 @@ def _threads_per_row(space: IterationSpace, vectors: int, warp_size: int) -> int
 def render(
     spec: KernelSpec, config: NestConfig, architecture: Architecture
 ) -> list[RenderedLaunch]:
-    return [_GpuNest(KernelContext(spec, architecture), config).launch()]
+    return [_GpuNest(KernelContext(spec, architecture), config, _block_size(spec, config)).launch()]
+
+
+def _block_size(spec: KernelSpec, config: NestConfig) -> int:
+    """Unless a row is shared by more threads than a warp has."""
+    is_map = spec.anchor is None and spec.reduced is None
+    return gpu_block_size(spec.graph.root.size // config.vector_width) if is_map else THREADS
 
 
 def render_side_by_side(
@@ -110,16 +116,18 @@ def render_side_by_side(
     """One launch of independent elementwise kernels, each of which has a range of its blocks."""
     function, text, first_node = Function(architecture), "  u32 block = block_index();\n", 0
     counts: list[Dim] = []
-    for spec in specs:
+    chosen = [choose(FAMILY, spec, architecture) for spec in specs]
+    threads = max(_block_size(x, each[0].config) for x, each in zip(specs, chosen, strict=True))
+    for spec, spec_variants in zip(specs, chosen, strict=True):
         context = KernelContext(spec, architecture, first_node)
         first_node += len(spec.nodes)
-        for config, enabled in choose(FAMILY, spec, architecture):
-            nest = _GpuNest(context, config, function)
+        for config, enabled in spec_variants:
+            nest = _GpuNest(context, config, threads, function)
             counts.append(nest.write_units("block") * enabled)
             count = f"(u32){function.size(counts[-1])}"
             body = textwrap.indent(nest.body.text(), "  ")
             text += f"  if (block < {count}) {{\n{body}    return;\n  }}\n  block -= {count};\n"
-    return function.launch("map", text, dims.total(counts), threads=THREADS, effort=len(counts))
+    return function.launch("map", text, dims.total(counts), threads=threads, effort=len(counts))
 
 
 def row_of_block(context: KernelContext, function: Function, threads: int) -> str:
@@ -135,13 +143,17 @@ FAMILY = Family("loop nest", candidates, cost, render, variants)
 
 class _GpuNest(Nest):
     def __init__(
-        self, context: KernelContext, config: NestConfig, function: Function | None = None
+        self,
+        context: KernelContext,
+        config: NestConfig,
+        threads: int,
+        function: Function | None = None,
     ) -> None:
         super().__init__(context, IterationSpace.of(context.graph), function)
         self._config = config
         sharing = config.threads_per_row * config.rows_per_block
         self._spans_warps = sharing > context.architecture.warp_size
-        self._threads = sharing if self._spans_warps else THREADS
+        self._threads = sharing if self._spans_warps else threads
 
     def launch(self) -> RenderedLaunch:
         blocks = self.write_units("block_index()")
