@@ -19,6 +19,7 @@ from compiler.passes.explicit_casts import obey_explicit_casts
 from compiler.passes.gates import split_gated_products
 from compiler.passes.integers import shorten_integer_products
 from compiler.passes.loops import count_on_the_host, stack_what_loops_append
+from compiler.passes.mixing import transpose_turned_matmuls, unroll_tiny_matmuls
 from compiler.passes.packed_weights import widen_weights_in_kernels
 from compiler.passes.precision import choose_precision
 from compiler.passes.qdq import multiply_quantised_integers
@@ -26,6 +27,7 @@ from compiler.passes.quantiser_scales import fold_quantiser_scales
 from compiler.passes.reads import read_at_the_source
 from compiler.passes.requantisation import drop_requantisation
 from compiler.passes.rewriting import PassContext
+from compiler.passes.rounded_states import carry_rounded_states
 from compiler.passes.shared_heads import stack_queries_of_shared_heads
 from compiler.passes.siblings import merge_sibling_matmuls
 from compiler.passes.signedness import choose_byte_signs
@@ -50,6 +52,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     split_gated_products,
     recognise_attention,
     stack_queries_of_shared_heads,
+    unroll_tiny_matmuls,
     fold_strides_into_channels,
     count_on_the_host,
     read_at_the_source,
@@ -67,6 +70,8 @@ _REQUIRED: tuple[Pass, ...] = (
     expand_primitives,
     align_contractions,
     choose_precision,
+    transpose_turned_matmuls,
+    carry_rounded_states,
     split_long_matmuls,
 )
 

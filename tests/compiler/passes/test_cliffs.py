@@ -1,0 +1,62 @@
+"""Kinds of layer in the zoo that were once slower than eager PyTorch on a GPU."""
+
+import numpy as np
+import pytest
+
+from compiler.plan import HostLoop
+from tests.compiler.checks import assert_right, kernel_counts, launches, noise, optimized, plan_of
+from tests.compiler.network import Network
+
+
+def token_mixer(batch, follower):
+    net = Network()
+    x = net.linear(net.input("x", [batch, 20, 8], width=8), 64)
+    mixed = net.linear(net.Transpose(x, perm=[0, 2, 1]).wide(20), 20)
+    return net.model(follower(net, x + net.Transpose(mixed, perm=[0, 2, 1])))
+
+
+@pytest.mark.parametrize("batch", [1, 3, "N"])
+@pytest.mark.parametrize("follower", [Network.layer_norm, lambda net, x: net.linear(x, 8)])
+def test_a_layer_that_mixes_tokens_has_the_channels_as_its_columns(batch, follower):
+    model = token_mixer(batch, follower)
+    gemms = [each for each in launches(model) if each.kernel.kind == "matmul"]
+    mixing = [x for x in gemms if any(origin.operator == "Transpose" for origin in x.origins)]
+    assert {each.written[-1].shape[-2:] for each in mixing} == {(20, 64)}
+
+
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_mixed_tokens_are_right(batch):
+    feed = {"x": noise(1 if batch == 1 else 3, 20, 8)}
+    assert_right(token_mixer(batch, Network.layer_norm), "sim:sm_80", "fp16", feed)
+
+
+def test_heads_are_mixed_without_a_gemm_or_a_transposed_copy():
+    net = Network()
+    scores = net.Transpose(net.input("x", [1, 4, 64, 64]), perm=[0, 2, 3, 1]).wide(4)
+    model = net.model(net.Transpose(net.linear(scores, 3), perm=[0, 3, 1, 2]))
+    assert kernel_counts(model) == {"map": 1}
+    assert_right(model, "sim:sm_80", "fp32", {"x": noise(1, 4, 64, 64)})
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrent_step_at_fp16_is_a_gemm_and_a_cell(operator, gates):
+    net = Network()
+    weights = (net.weights(2, gates * 16, 16, scale=0.25) for _ in "WR")
+    options = {"linear_before_reset": 1} if operator == "GRU" else {}
+    x = net.linear(net.input("x", [5, 3, 16], width=16), 16)
+    layer = getattr(net, operator)(
+        x, *weights, hidden_size=16, direction="bidirectional", **options
+    )
+    model = net.model(layer)
+    (loop,) = (x for x in plan_of(optimized(model)).main.steps if isinstance(x, HostLoop))
+    assert [each.kernel.kind for each in loop.body.launches()] == ["matmul", "map"]
+    assert_right(model, "sim:sm_80", "fp16", {"x": noise(5, 3, 16)})
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(100, 128), (4000, 512)])
+def test_many_light_threads_come_in_large_blocks(rows, threads):
+    net = Network()
+    x, edges = net.input("x", [rows, 301]), net.input("edges", [rows], np.int64)
+    summed = net.ScatterND(x, net.Unsqueeze(edges, [1]), net.Gather(x, edges), reduction="add")
+    model = net.model(summed, net.Gather(x, edges) + 1.0, x * 2.0)
+    assert {each.kernel.threads for each in launches(model)} == {threads}
