@@ -21,6 +21,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
@@ -72,6 +73,10 @@ class Case:
     def ratio(self) -> float:
         return self.eager_ms / self.ours_ms
 
+    @property
+    def peer(self) -> str:
+        return "plain eager" if self.uncaptured else "a graph"
+
     def __str__(self) -> str:
         return f"{self.family.name} at batch {self.batch}"
 
@@ -109,9 +114,13 @@ def eager_call(case: Case, model: torch.nn.Module, feed: Feed) -> Callable[[], o
     model.to("cuda").to(dtype)
     if inputs[0].ndim == 4:
         inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)
+        # `to` does not move a tensor that a layer has cached as a plain attribute.
+        for name, x in vars(layer).items():
+            if isinstance(x, torch.Tensor):
+                setattr(layer, name, x.cuda().to(dtype if x.is_floating_point() else x.dtype))
     return lambda: model(*inputs)
 
 
@@ -133,7 +142,7 @@ def captured(case: Case, call: Callable[[], object]) -> Callable[[], object]:
 
 
 def compile_ours(case: Case, path: Path, feed: Feed, gpu: SharedGpu) -> compiler.Program:
-    shapes = {name: tuple(x.shape) for name, x in feed.items()}
+    shapes = {name: tuple(x.shape) for name, x in feed.items()} if case.batch > 1 else None
     with ExitStack() as loading:
         options = compiler.Options(
             threads=1, before_device=lambda: loading.enter_context(gpu.use(alone=False))
@@ -237,15 +246,17 @@ def summarize(cases: list[Case]) -> None:
             for kernel in sorted(case.kernels, key=lambda each: -each.ms)[:_KERNELS_SHOWN]:
                 print(f"    {kernel.ms:.3f} ms in {kernel.name} ({', '.join(kernel.nodes[:3])})")
             print(*(f"    {note}\n" for note in case.notes), sep="", end="")
-    for batch in sorted({case.batch for case in cases}):
-        if timed := [c for c in cases if c.batch == batch and math.isfinite(c.ratio)]:
-            mean = statistics.geometric_mean(case.ratio for case in timed)
-            slowest = min(timed, key=lambda case: case.ratio)
-            print(
-                f"batch {batch}: {mean:.2f} times PyTorch's speed in the mean of {len(timed)}; "
-                f"{sum(case.ratio < 1 for case in timed)} slower; "
-                f"the least is {slowest.ratio:.2f}, for {slowest.family.name}"
-            )
+    groups = defaultdict(list)
+    for case in cases:
+        if math.isfinite(case.ratio):
+            groups[case.batch, case.peer].append(case)
+    for (batch, peer), timed in sorted(groups.items()):
+        mean = statistics.geometric_mean(case.ratio for case in timed)
+        slowest = min(timed, key=lambda case: case.ratio)
+        print(
+            f"batch {batch}, beside {peer}: {mean:.2f} times its speed in a mean of {len(timed)}; "
+            f"the least is {slowest.ratio:.2f}, for {slowest.family.name}"
+        )
 
 
 def main() -> None:
@@ -262,7 +273,7 @@ def main() -> None:
         for batch in family.batches
         if str(batch) in args.batches.split(",")
     ]
-    print_row(["model", "batch", "error", "ours, ms", "eager, ms", "ratio", "eager is"])
+    print_row(["model", "batch", "error", "ours, ms", "eager, ms", "ratio", "peer"])
     print_row(["---"] * 7)
     cases = []
     with (
@@ -274,8 +285,7 @@ def main() -> None:
             print(json.dumps(asdict(case)), file=file, flush=True)
             if math.isfinite(case.ratio):
                 times = f"{case.ours_ms:.3f}", f"{case.eager_ms:.3f}", f"{case.ratio:.2f}"
-                mode = "plain" if case.uncaptured else "a graph"
-                print_row([case.family.name, case.batch, f"{case.error:.1e}", *times, mode])
+                print_row([case.family.name, case.batch, f"{case.error:.1e}", *times, case.peer])
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     summarize(cases)
     raise SystemExit(any(case.failure or case.ratio < 1 for case in cases))

@@ -29,6 +29,7 @@ Feed = dict[str, torch.Tensor]
 # The zoo's copies of these are far smaller than today's defaults, or need a setting to run.
 _SMALL = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 _CONFIGS = {
+    "albert": {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072},
     "gptj": _SMALL | {"rotary_dim": 16},
     "gptneox": _SMALL | {"intermediate_size": 1024},
     "esm": _SMALL | {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"},
