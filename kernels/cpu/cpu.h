@@ -72,30 +72,39 @@ DEVICE half float_to_half(float x) {
 
 #include "cpu/vectors.h"
 
-// Within 2 ulp. Results under about 2e-38 are zero.
-DEVICE float exp_f32(float x) {
+// exp(x) is (1 + r * series) * 2**n, where n is x / ln 2, rounded, and r is what that leaves of x.
+struct Exponential {
+  float r, series;
+  u32 n; // in its low bits
+};
+
+DEVICE struct Exponential split_exp(float x) {
   const float shifter = 0x1.8p23f;
-  float bounded = x > 89.0f ? 89.0f : x < -86.6f ? -86.6f : x;
-  float shifted = bounded * 1.44269504f + shifter, n = shifted - shifter;
-  float r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+  float shifted = x * 1.44269504f + shifter, n = shifted - shifter;
+  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
   float series = 1.0f / 5040;
   series = series * r + 1.0f / 720;
   series = series * r + 1.0f / 120;
   series = series * r + 1.0f / 24;
   series = series * r + 1.0f / 6;
   series = series * r + 0.5f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
+  return (struct Exponential){r, series * r + 1.0f, f32_bits(shifted)};
+}
+
+// Within 2 ulp. Results under about 2e-38 are zero.
+DEVICE float exp_f32(float x) {
+  struct Exponential e = split_exp(x > 89.0f ? 89.0f : x < -86.6f ? -86.6f : x);
   // 2**(n - 1) is a float even where 2**n is not.
-  float result = series * bits_f32((f32_bits(shifted) + 126) << 23) * 2.0f;
+  float result = (e.series * e.r + 1.0f) * bits_f32((e.n + 126) << 23) * 2.0f;
   return x < -86.6f ? 0.0f : result;
 }
 
+// Within 3 ulp. It is t / (t + 2) for t = exp(2x) - 1, which near zero is the series without its 1.
 DEVICE float tanh_f32(float x) {
-  float a = fabsf(x), s = a * a;
-  float near = a + a * s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835))));
-  float far = 1.0f - 2.0f / (exp_f32(2.0f * a) + 1.0f);
-  return copysignf(a < 0.3f ? near : far, x);
+  float a = fabsf(x);
+  struct Exponential e = split_exp(2.0f * pick_f32(a > 10.0f, 10.0f, a));
+  float power = bits_f32((e.n + 127) << 23), t = e.series * e.r * power + (power - 1.0f);
+  return copysignf(t / (t + 2.0f), x);
 }
 
 // The Taylor series near zero, and Abramowitz and Stegun's formula 7.1.26 elsewhere.
