@@ -67,6 +67,10 @@ class Addressing:
     def offset(self, value: Value, index: Index) -> Dim:
         return offset(index, value.shape, self.orders[value])
 
+    def innermost(self, value: Value) -> int | None:
+        """The last axis in the value's order that is longer than 1."""
+        return next((axis for axis in self.orders[value][::-1] if value.shape[axis] != 1), None)
+
     def source(self, value: Value) -> Value:
         """The value that is behind any views of `value`."""
         while isinstance(value.op, p.VIEWS) and value not in self.stored:

@@ -17,11 +17,13 @@ from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir.dims import Dim
-from compiler.ir.indexing import unflatten
-from compiler.schedule.spec import KernelSpec
+from compiler.ir.indexing import Index, unflatten
+from compiler.schedule.layouts import Copy
+from compiler.schedule.spec import KernelSpec, Subgraph
 
 _LARGEST_BLOCK = 512
 _INTERLEAVED_ROWS = 4
+_TURNED_SIDE = 16
 _BUSY_THREADS = 1 << 16
 """Enough threads to hide the latency of a card's loads."""
 _LONG_ROW = 512
@@ -110,6 +112,18 @@ def _block_size(spec: KernelSpec, config: NestConfig) -> int:
     return gpu_block_size(spec.graph.root.size // config.vector_width) if is_map else THREADS
 
 
+def _turned_axis(graph: Subgraph) -> int | None:
+    """For a map that stores a long axis of its input further out, that axis."""
+    root = graph.root
+    if graph.anchor or graph.reduced or not isinstance(root.op, Copy):
+        return None
+    read, written = map(graph.layouts.innermost, (root.inputs[0], root))
+    if read is None or written is None or read == written:
+        return None
+    is_long = all(dims.is_at_most(_TURNED_SIDE, root.shape[axis]) for axis in (read, written))
+    return read if is_long else None
+
+
 def render_side_by_side(
     specs: Sequence[KernelSpec], choose: Chooser, architecture: Architecture
 ) -> RenderedLaunch:
@@ -133,7 +147,7 @@ def render_side_by_side(
 def row_of_block(context: KernelContext, function: Function, threads: int) -> str:
     """The statements with which all `threads` of a block compute a spec that has only one row."""
     width = gpu_vector_width(context.graph, IterationSpace.of(context.graph).inner_size)
-    nest = _GpuNest(context, NestConfig(width, threads), function)
+    nest = _GpuNest(context, NestConfig(width, threads), threads, function)
     nest.write_units("0")
     return f"  {{\n{textwrap.indent(nest.body.text(), '  ')}  }}\n"
 
@@ -182,9 +196,25 @@ class _GpuNest(Nest):
             f"if (unit >= {count}) " + ("return;" if sharing == 1 else f"unit = {count} - 1;"),
         ]
         with body.block(body.top) as scope:
-            flat = body.parameter("unit", units) * width + body.add_lanes(scope, width)
-            self.unit(scope, unflatten(flat, space.sizes(space.outer)))
+            unit, lane = body.parameter("unit", units), body.add_lanes(scope, width)
+            self.unit(scope, self._outer_index(unit, lane, width))
         return dims.ceil_div(units, threads // sharing)
+
+    def _outer_index(self, unit: Dim, lane: Dim, width: int) -> Index:
+        """Units follow the order of the output, unless the kernel transposes.
+
+        There a warp's loads would each touch 32 sectors of memory. So two neighbouring threads fill
+        a sector of the output, and such pairs lie along the axis that is innermost in the input.
+        """
+        space = self.space
+        sizes, across = space.sizes(space.outer), _turned_axis(self.graph)
+        if across is None:
+            return unflatten(unit * width + lane, sizes)
+        place, vectors = space.outer.index(across), sizes[-1] // width
+        pair = 2 if dims.is_multiple(vectors, 2) else 1
+        others = [*sizes[:place], *sizes[place + 1 : -1]]
+        *index, part, at, in_pair = unflatten(unit, [*others, vectors // pair, sizes[place], pair])
+        return (*index[:place], at, *index[place:], (part * pair + in_pair) * width + lane)
 
     @contextmanager
     def along_row(
