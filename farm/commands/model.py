@@ -277,6 +277,7 @@ def perf(
             "peak_device_bytes": program.peak_device_bytes,
             "kernels": kernels,
             "kinds": totals,
+            "missed_fast_paths": list(program.missed_fast_paths),
         }
         _show(output, facts, views.perf_sections(facts, top))
 

@@ -184,6 +184,7 @@ def perf_sections(facts: Facts, top: int) -> list[Section]:
     ]
     if facts["peak_device_bytes"] is not None:
         notes.append(f"{format_size(facts['peak_device_bytes'])} of device memory")
+    notes += facts["missed_fast_paths"]
     if facts["target"].startswith("sim"):
         notes.append("These times are the simulator's and say nothing about the card.")
 

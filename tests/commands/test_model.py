@@ -107,6 +107,7 @@ def test_a_saved_program_is_run_verified_and_timed_at_any_shape(farm, saved):
     assert any("dense" in origin for kernel in facts["kernels"] for origin in kernel["origins"])
     totals = [sum(row["ms"] for row in facts[key]) for key in ("kernels", "kinds")]
     assert totals[0] == pytest.approx(totals[1])
+    assert facts["missed_fast_paths"] == []
     assert "Totals by kind" in farm("perf", saved).out
     assert "1 kernel" in farm("read", saved).out
 

@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
+from compiler import codegen
+from compiler.hardware.architectures import GPUS
+from compiler.ir.missed import MissedFastPaths
 from compiler.plan import HostLoop
+from compiler.schedule import schedule_graph
 from tests.compiler.checks import assert_right, kernel_counts, launches, noise, optimized, plan_of
 from tests.compiler.network import Network
 
@@ -60,3 +64,24 @@ def test_many_light_threads_come_in_large_blocks(rows, threads):
     summed = net.ScatterND(x, net.Unsqueeze(edges, [1]), net.Gather(x, edges), reduction="add")
     model = net.model(summed, net.Gather(x, edges) + 1.0, x * 2.0)
     assert {each.kernel.threads for each in launches(model)} == {threads}
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [([2, 48, 20], [0, 2, 1]), ([17, 3, 19], [2, 1, 0]), (["N", 24, 2, 16], [0, 3, 2, 1])],
+)
+def test_a_transpose_whose_threads_follow_its_input_is_right(shape, order):
+    net = Network()
+    x = net.input("x", shape)
+    model = net.model(net.Transpose(x, perm=order) + 1.0, x * 2.0)
+    feed = {"x": noise(*(3 if size == "N" else size for size in shape))}
+    assert_right(model, "sim:sm_80", "fp32", feed)
+
+
+def test_a_large_gemm_that_stores_transposed_is_noted():
+    net = Network()
+    product = net.linear(net.input("x", [2048, 512], width=512), 512)
+    schedule = schedule_graph(optimized(net.model(net.Transpose(product))), GPUS["sm_90"])
+    codegen.note_missed_fast_paths(schedule, GPUS["sm_90"], missed := MissedFastPaths())
+    (note,) = missed.sentences()
+    assert "stores one element at a time" in note

@@ -15,6 +15,7 @@ from compiler.codegen.gpu.gemm.tma_operands import why_not_tma
 from compiler.codegen.gpu.gemm.variants import variants_by_rows
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
+from compiler.schedule.layouts import Copy
 from compiler.schedule.spec import KernelSpec
 
 Config: TypeAlias = TiledConfig | warp_specialized.WarpSpecializedConfig | gemv.GemvConfig
@@ -50,9 +51,16 @@ def missed(spec: KernelSpec, architecture: Architecture) -> tuple[str, str] | No
     problem = Problem.of(spec)
     work = problem.batches * problem.m * problem.n * problem.k
     is_large = work >= _LARGE_WORK and min(problem.m, problem.n) >= _LARGE_SIDE
+    if is_large and _stores_transposed(spec):
+        return "A large GEMM stores one element at a time", "its result is needed transposed"
     if not architecture.tma or problem.tma or problem.dtype.itemsize > 2 or not is_large:
         return None
     return "A large GEMM does not use TMA", why_not_tma(spec.graph.gemm)
+
+
+def _stores_transposed(spec: KernelSpec) -> bool:
+    root, innermost = spec.graph.root, spec.graph.layouts.innermost
+    return isinstance(root.op, Copy) and innermost(root) != innermost(root.inputs[0])
 
 
 FAMILY = Family("gemm", candidates, cost, render, variants, missed)
