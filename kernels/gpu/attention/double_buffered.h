@@ -54,7 +54,7 @@ public:
       loop_with_copies(own_queries, rows);
     } else {
       if constexpr (Rows::NEEDS_SURVEY) survey_through_registers(own_queries, rows);
-      loop_through_registers(own_queries, rows);
+      loop_through_registers<false>(own_queries, rows);
     }
   }
 
@@ -103,13 +103,16 @@ private:
   // Loads return in order, so a wait for the mask is also a wait for every load before it. A step
   // therefore waits at one point only, between its products, and then issues all its loads: those
   // of the next tile's mask, and of K and V for the tile after that.
-  template <class Rows> DEVICE void loop_through_registers(QueryTile own_queries, Rows& rows) {
+  //
+  // A survey, which is the first pass of `quantised_softmax.h`, is the same loop without V.
+  template <bool IS_SURVEY, class Rows>
+  DEVICE void loop_through_registers(QueryTile own_queries, Rows& rows) {
     auto advance_to = [&](int i) DEVICE_LAMBDA {
       key_loader_.store(key_tile(i));
-      value_loader_.store(value_tile(i));
+      if (!IS_SURVEY) value_loader_.store(value_tile(i));
       scheduling_barrier();
       rows.fetch_score_operands(smaller(i, work_.tiles - 1));
-      fetch(i + 1);
+      IS_SURVEY ? fetch_for_survey(i + 1) : fetch(i + 1);
       scheduling_barrier();
     };
     advance_to(0);
@@ -117,29 +120,15 @@ private:
       shared_barrier();
       rows.mma.multiply_keys(own_queries, key_tile(i));
       scheduling_barrier();
-      rows.template compute_weights<true>(i);
+      if constexpr (IS_SURVEY) rows.template survey<true>(i);
+      else rows.template compute_weights<true>(i);
       advance_to(i + 1);
-      rows.mma.multiply_values(value_tile(i));
+      if (!IS_SURVEY) rows.mma.multiply_values(value_tile(i));
     }
   }
 
-  // The same loop without V, as the first pass of `quantised_softmax.h`.
   template <class Rows> DEVICE void survey_through_registers(QueryTile own_queries, Rows& rows) {
-    auto advance_to = [&](int i) DEVICE_LAMBDA {
-      key_loader_.store(key_tile(i));
-      scheduling_barrier();
-      rows.fetch_score_operands(smaller(i, work_.tiles - 1));
-      fetch_for_survey(i + 1);
-      scheduling_barrier();
-    };
-    advance_to(0);
-    ROLLED for (int i = 0; i < work_.tiles; i++) {
-      shared_barrier();
-      rows.mma.multiply_keys(own_queries, key_tile(i));
-      scheduling_barrier();
-      rows.template survey<true>(i);
-      advance_to(i + 1);
-    }
+    loop_through_registers<true>(own_queries, rows);
     fetch(0);
     rows.end_survey();
     shared_barrier();
