@@ -14,6 +14,7 @@ import onnx
 import compiler
 import model_zoo
 from farm import verdicts
+from farm.cluster import gpus
 from farm.commands.model_views import result_facts
 from farm.commands.names import model_named
 from farm.commands.options import TextOrJson, print_json
@@ -117,6 +118,7 @@ def open_subject(
 
     `verifying` is given by `farm verify`, which takes several sets of shapes.
     """
+    gpus.prepare()  # So that an integrated GPU is not taken for the discrete card beside it.
     shape_sets, given = parse_dims(dims or ()), parse_values(values or ())
     if len(shape_sets) > 1 and verifying is None:
         raise UsageError("--input-dim names an input twice, which only `farm verify` takes")

@@ -7,6 +7,7 @@ import pytest
 from farm.cluster import gpus
 from farm.cluster.gpus import CUDA, HIP, ROCR
 from farm.jobs import machine
+from tests.farm.harness import write_model
 
 MI300, RX9070, RAPHAEL, STRIX, RENOIR = 90402, 120001, 100306, 110501, 90012
 
@@ -89,6 +90,14 @@ def test_the_three_variables_select_cards_as_rocm_does(tmp_path, monkeypatch, va
 )
 def test_an_integrated_gpu_is_used_only_if_it_is_alone(tmp_path, targets, nvidia, expected):
     assert offered(amd_machine(tmp_path, *targets), nvidia) == expected
+
+
+def test_a_command_for_one_model_passes_over_an_integrated_gpu(cli, tmp_path, monkeypatch):
+    cards = [gpus.AmdGpu("gfx1036", "GPU-0"), gpus.AmdGpu("gfx1201", "GPU-1")]
+    monkeypatch.setattr(gpus, "_amd_gpus", lambda root: cards)
+    write_model(tmp_path / "model.onnx", "Neg")
+    assert cli("run", "model.onnx", "--target", "ref").code == 0
+    assert os.environ[HIP] == "1"
 
 
 def test_an_integrated_gpu_can_be_chosen_by_hand(tmp_path, monkeypatch):
