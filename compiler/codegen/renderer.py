@@ -67,7 +67,7 @@ class Renderer:
     def _one_row_tile(self, call: KernelCall) -> GemvTile | None:
         """The GEMV that was chosen for a single row and for no more, if there is one."""
         spec = call.spec
-        if one_row.has_one_row(spec) == 0 or 0 in spec.graph.root.shape:
+        if one_row.has_one_row(spec) == 0 or spec.graph.is_empty:
             return None
         with _blaming(call):
             variants = self._choose(family_of(spec, self._architecture), spec, self._architecture)
@@ -107,7 +107,7 @@ class Renderer:
 
 def render(spec: KernelSpec, architecture: Architecture, choose: Chooser) -> list[RenderedLaunch]:
     """The launches of all the chosen variants, without those that no size needs."""
-    if 0 in spec.graph.root.shape:
+    if spec.graph.is_empty:
         return []
     family = family_of(spec, architecture)
     launches = [

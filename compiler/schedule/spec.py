@@ -151,6 +151,12 @@ class Subgraph:
         self.layouts = Addressing(orders, set(self.inputs))
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it is known to have no results. A reshape to open sizes may hide that."""
+        anchored = self.anchor.outputs[:1] if self.anchor and self.path else ()
+        return any(0 in value.shape for value in (self.root, *anchored))
+
+    @property
     def gemm(self) -> Gemm:
         """The anchor, which must be a contraction, as a GEMM."""
         assert self.anchor is not None

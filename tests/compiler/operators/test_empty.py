@@ -1,9 +1,10 @@
-"""Sums of nothing, whose results are not empty."""
+"""Sums of nothing, whose results are not empty, and empty results of open shape."""
 
 import numpy as np
 import pytest
 
 import compiler
+from tests.compiler.network import Network
 from tests.compiler.operators.nodes import OneNode, floats, stored, symbolic
 
 
@@ -20,3 +21,13 @@ def test_a_product_without_depth_forgets_the_run_before(dtype):
     for depth in (5, 0):
         (y,) = program.run({"x0": x[:, :, :depth], "x1": w[:, :depth]})
         np.testing.assert_array_equal(y, np.full((2, 9, 6), depth, dtype))
+
+
+def test_an_empty_product_that_is_reshaped_at_run_time_stores_nothing():
+    net = Network()
+    product = net.MatMul(net.input("x", [0, 4096]), net.weights(4096, 3))
+    model = net.model(net.Reshape(product, net.input("shape", [2], np.int64), allowzero=1))
+    program = compiler.compile(model, "sim:gfx942")
+    (y,) = program.run({"x": np.zeros((0, 4096), np.float32), "shape": np.array([5, 0])})
+    assert y.shape == (5, 0)
+    assert not program.kernels
