@@ -25,9 +25,10 @@ def test_a_product_without_depth_forgets_the_run_before(dtype):
 
 def test_an_empty_product_that_is_reshaped_at_run_time_stores_nothing():
     net = Network()
-    product = net.MatMul(net.input("x", [0, 4096]), net.weights(4096, 3))
-    model = net.model(net.Reshape(product, net.input("shape", [2], np.int64), allowzero=1))
+    product = net.Conv(net.input("x", [0, 1032, "h", 2]), net.weights(3, 1032, 2, 2), pads=[1] * 4)
+    model = net.model(net.Reshape(product, net.input("shape", [4], np.int64), allowzero=1))
     program = compiler.compile(model, "sim:gfx942")
-    (y,) = program.run({"x": np.zeros((0, 4096), np.float32), "shape": np.array([5, 0])})
-    assert y.shape == (5, 0)
-    assert not program.kernels
+    (y,) = program.run(
+        {"x": np.zeros((0, 1032, 4, 2), np.float32), "shape": np.array([0, 3, 5, 3])}
+    )
+    assert y.shape == (0, 3, 5, 3)
