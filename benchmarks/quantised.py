@@ -5,6 +5,7 @@
 ONNX Runtime's `quantize_static` writes each replica in QDQ form, with a scale for each channel of
 the weights. Of a transformer it quantises only the MatMuls. The quantised file is compiled at fp16,
 which is then the precision of what is left in floats. Times are taken as in `gpu.py`.
+The forms of one model take turns in one process, so that they meet the same clock speeds.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,8 @@ import compiler
 
 CALIBRATION_SAMPLES = 2
 CHECKED_SAMPLES = 2
+TURNS = 5
+CALLS_IN_A_TURN = 20
 
 
 @dataclass(frozen=True)
@@ -99,23 +103,31 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def measure(
-    case: Case, folder: Path, all_compiled: threading.Barrier, turn: threading.Lock
-) -> Case:
-    """Compiles beside the other cases, and is then timed alone."""
+    cases: list[Case], folder: Path, all_compiled: threading.Barrier, gpu: threading.Lock
+) -> list[Case]:
+    """The forms of one model at one batch, fp16 first. They compile beside the other models."""
     try:
-        program, x = compiled(case, folder), sample_of(case)
-        few = {"input": x[:CHECKED_SAMPLES].numpy()}
-        paths = case.path(folder), replace(case, form="fp16").path(folder)
-        results = {path: replicas.reference(path).run(None, few)[0] for path in set(paths)}
-        expected, unquantised = (results[path] for path in paths)
-        feed = {"input": x.cuda()}
-        actual = program.run(feed)[0].numpy()[:CHECKED_SAMPLES]
+        programs, x = [compiled(case, folder) for case in cases], sample_of(cases[0])
+        few, feed = {"input": x[:CHECKED_SAMPLES].numpy()}, {"input": x.cuda()}
+        paths = [case.path(folder) for case in cases]
+        expected = {path: replicas.reference(path).run(None, few)[0] for path in set(paths)}
+        actual = [program.run(feed)[0].numpy()[:CHECKED_SAMPLES] for program in programs]
     finally:
         all_compiled.wait()
-    with turn:
-        ms, launches = median_ms(lambda: program.run(feed)), program.profile(feed)
-    errors = distance(actual, expected), distance(expected, unquantised)
-    return Case(case.model, case.batch, case.form, ms, *errors, launches)
+    with gpu:
+        calls = [partial(program.run, feed) for program in programs]
+        turns = [[median_ms(call, CALLS_IN_A_TURN) for call in calls] for _ in range(TURNS)]
+        launches = [program.profile(feed) for program in programs]
+    return [
+        replace(
+            case,
+            ms=statistics.median(turn[i] for turn in turns),
+            error=distance(actual[i], expected[paths[i]]),
+            quantisation_error=distance(expected[paths[i]], expected[paths[0]]),
+            launches=launches[i],
+        )
+        for i, case in enumerate(cases)
+    ]
 
 
 def report(cases: list[Case]) -> None:
@@ -146,9 +158,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also has the time of every launch")
     args = parser.parse_args()
     models, forms = args.models.split(","), ["fp16", *args.forms.split(",")]
-    todo = [
-        Case(*each) for each in itertools.product(models, map(int, args.batches.split(",")), forms)
-    ]
+    settings = itertools.product(models, map(int, args.batches.split(",")))
+    todo = [[Case(model, batch, form) for form in forms] for model, batch in settings]
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -159,7 +170,8 @@ def main() -> None:
         for job in [pool.submit(write_files, name, folder, "int8" in forms) for name in models]:
             job.result()
         locks = manager.Barrier(len(todo)), manager.Lock()
-        cases = [job.result() for job in [pool.submit(measure, x, folder, *locks) for x in todo]]
+        jobs = [pool.submit(measure, each, folder, *locks) for each in todo]
+        cases = [case for job in jobs for case in job.result()]
     print(torch.cuda.get_device_name())
     report(cases)
     if args.json:
