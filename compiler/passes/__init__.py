@@ -34,6 +34,7 @@ from compiler.passes.signedness import choose_byte_signs
 from compiler.passes.split_k import split_long_matmuls
 from compiler.passes.splitting import split_long_reductions
 from compiler.passes.strides import fold_strides_into_channels
+from compiler.passes.tiny_weights import scale_up_tiny_weights
 from compiler.passes.variance import take_variances_in_one_pass
 from compiler.passes.weights import fold_into_weights
 from compiler.passes.widening import widen_short_floats
@@ -53,6 +54,7 @@ _OPTIONAL: tuple[Pass, ...] = (
     recognise_attention,
     stack_queries_of_shared_heads,
     unroll_tiny_matmuls,
+    scale_up_tiny_weights,
     fold_strides_into_channels,
     count_on_the_host,
     read_at_the_source,

@@ -64,8 +64,15 @@ def _projection(b: Rewriter, node: Node, source: Value) -> _Projection | None:
     # Any user but a view would have been the GEMM's epilogue, and would now need a kernel of its
     # own.
     if all(user and isinstance(user.op, p.VIEWS) for user in b.old_users[result]):
-        return _Projection(weights, bias, result)
+        return None if _enters_a_region(b, result) else _Projection(weights, bias, result)
     return None
+
+
+def _enters_a_region(b: Rewriter, x: Value) -> bool:
+    """A loop or a branch needs a dense copy, which the epilogue of a GEMM of its own can store."""
+    users = [user for user in b.old_users.get(x, ()) if user]
+    views = (user.outputs[0] for user in users if isinstance(user.op, p.VIEWS))
+    return any(user.op.regions for user in users) or any(_enters_a_region(b, y) for y in views)
 
 
 def _merge(b: Rewriter, x: Value, family: list[_Projection]) -> dict[Value, Value]:

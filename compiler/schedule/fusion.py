@@ -223,7 +223,7 @@ class _Fuser:
                 return False
         if not isinstance(op, (*POINTWISE, *_GATHERS)):
             return False
-        if len(accesses) == 1 and not accesses[0].repeats:
+        if (len(accesses) == 1 and not accesses[0].repeats) or _is_read_in_parts(node, accesses):
             return True
         return len(accesses) <= _MOST_REPEATS and self._is_cheap(node, accesses)
 
@@ -290,6 +290,19 @@ def _follow(access: _Access, node: Node, operand: int) -> _Access:
     else:
         repeats = not isinstance(op, _READ_ONCE)
     return _Access(access.group, (*access.route, node), access.repeats or repeats)
+
+
+def _is_read_in_parts(node: Node, accesses: list[_Access]) -> bool:
+    """Whether it only joins slices, and one kernel slices it up again, as a GRU's gates do."""
+    joins_slices = isinstance(node.op, p.Concat) and all(
+        isinstance(x.op, p.Slice) for x in node.inputs
+    )
+    if not joins_slices or len(accesses) > _MOST_REPEATS or len({x.group for x in accesses}) > 1:
+        return False
+    return all(
+        not access.repeats and any(isinstance(step.op, p.Slice) for step in access.route)
+        for access in accesses
+    )
 
 
 def _joins_twice(node: Node) -> bool:

@@ -16,6 +16,7 @@ from compiler.codegen.family import Chooser, Family, Variant
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
+from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.ir.indexing import Index, unflatten
 from compiler.schedule.layouts import Copy
@@ -24,6 +25,8 @@ from compiler.schedule.spec import KernelSpec, Subgraph
 _LARGEST_BLOCK = 512
 _INTERLEAVED_ROWS = 4
 _TURNED_SIDE = 16
+_SLOW_OPS = (p.Op.SIGMOID, p.Op.TANH, p.Op.ERF, p.Op.EXP, p.Op.LOG, p.Op.POW)
+_MANY_SLOW_OPS = 3
 _BUSY_THREADS = 1 << 16
 """Enough threads to hide the latency of a card's loads."""
 _LONG_ROW = 512
@@ -72,7 +75,9 @@ def variants(spec: KernelSpec, architecture: Architecture) -> list[Variant[NestC
     space = IterationSpace.of(graph)
     width = gpu_vector_width(graph, space.inner_size)
     # A window's loads wait for one another, so a small tensor needs threads more than wide loads.
-    while graph.anchor and width > 2 and dims.is_less(graph.root.size, width * _BUSY_THREADS):
+    # So does one whose elements each take several slow functions, as in a recurrent cell.
+    narrowest = 2 if graph.anchor else 1 if _is_slow_map(graph) else width
+    while width > narrowest and dims.is_less(graph.root.size, width * _BUSY_THREADS):
         width //= 2
 
     def config(threads: int) -> NestConfig:
@@ -88,6 +93,11 @@ def variants(spec: KernelSpec, architecture: Architecture) -> list[Variant[NestC
         return [Variant(config(_threads_per_row(space, vectors, warp_size)))]
     is_long = dims.if_less(_LONG_ROW, vectors)
     return [Variant(config(warp_size), 1 - is_long), Variant(config(_LARGEST_BLOCK), is_long)]
+
+
+def _is_slow_map(graph: Subgraph) -> bool:
+    ops = (node.op.op for node in graph.nodes if isinstance(node.op, p.Elementwise))
+    return not graph.reduced and sum(op in _SLOW_OPS for op in ops) >= _MANY_SLOW_OPS
 
 
 def _threads_per_row(space: IterationSpace, vectors: int, warp_size: int) -> int:

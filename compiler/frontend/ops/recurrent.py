@@ -16,6 +16,7 @@ from compiler.frontend.node import Node, invalid, unsupported
 from compiler.frontend.operands import widen
 from compiler.frontend.ops.quantization import dequantized, rounded_to_uint8
 from compiler.frontend.registry import operator
+from compiler.ir import primitives as p
 from compiler.ir import regions
 from compiler.ir.builder import Builder
 from compiler.ir.dims import Dim
@@ -307,8 +308,23 @@ def _projected(b: Builder, layer: _Layer, bias: Value) -> Value:
     """[step, direction, batch, gate and hidden]"""
     directions, depth, width = layer.w.shape
     weights = b.reshape(b.transpose(layer.w, (1, 0, 2)), (depth, directions * width))
-    y = b.add(b.matmul(layer.x, weights), b.reshape(bias, [directions * width]))
+    y = _in_source_order(
+        b, layer.x, lambda x: b.add(b.matmul(x, weights), b.reshape(bias, [directions * width]))
+    )
     return b.transpose(b.reshape(y, (*layer.x.shape[:2], directions, width)), (0, 2, 1, 3))
+
+
+def _in_source_order(b: Builder, x: Value, by_row: Callable[[Value], Value]) -> Value:
+    """`by_row(x)`, computed before the views that only reorder the rows of `x`.
+
+    Exporters transpose the steps to the front, and a GEMM is quickest on evenly spaced rows.
+    """
+    if isinstance(x.op, p.Transpose) and x.op.order[-1] == x.rank - 1:
+        return b.transpose(_in_source_order(b, x.inputs[0], by_row), x.op.order)
+    if isinstance(x.op, p.Reshape) and x.inputs[0].shape[-1:] == x.shape[-1:]:
+        y = _in_source_order(b, x.inputs[0], by_row)
+        return b.reshape(y, (*x.shape[:-1], y.shape[-1]))
+    return by_row(x)
 
 
 def _at_step(b: Builder, layer: _Layer, x: Value, number: Dim) -> Value:

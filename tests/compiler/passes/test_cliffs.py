@@ -6,6 +6,7 @@ import pytest
 from compiler import codegen
 from compiler.hardware.architectures import GPUS
 from compiler.ir.missed import MissedFastPaths
+from compiler.ir.primitives import MatMul
 from compiler.plan import HostLoop
 from compiler.schedule import schedule_graph
 from tests.compiler.checks import assert_right, kernel_counts, launches, noise, optimized, plan_of
@@ -85,3 +86,25 @@ def test_a_large_gemm_that_stores_transposed_is_noted():
     codegen.note_missed_fast_paths(schedule, GPUS["sm_90"], missed := MissedFastPaths())
     (note,) = missed.sentences()
     assert "stores one element at a time" in note
+
+
+@pytest.mark.parametrize("is_normalised", [True, False])
+def test_tiny_weights_multiply_in_fp16_only_after_a_norm(is_normalised):
+    net = Network()
+    x = net.linear(net.input("x", [20, 32], width=32), 32)
+    gate = net.MatMul(net.layer_norm(x) if is_normalised else x, net.weights(32, 16, scale=1e-6))
+    model = net.model(gate)
+    *_, last = (node.op for node in optimized(model).nodes if isinstance(node.op, MatMul))
+    assert (last.operand_type == np.float16) == is_normalised
+    assert_right(model, "sim:sm_80", "fp16", {"x": noise(20, 32)})
+
+
+def test_a_recurrent_layer_projects_its_input_before_the_steps_move_to_the_front():
+    net = Network()
+    x = net.linear(net.input("x", [2, 5, 3, 16], width=16), 16)
+    columns = net.Reshape(net.Transpose(x, perm=[0, 2, 1, 3]), [6, 5, 16])
+    weights = (net.weights(1, 64, 16, scale=0.25) for _ in "WR")
+    model = net.model(net.LSTM(net.Transpose(columns, perm=[1, 0, 2]), *weights, hidden_size=16))
+    *_, projection = (node for node in optimized(model).nodes if isinstance(node.op, MatMul))
+    assert projection.outputs[0].shape == (2, 5, 3, 64)
+    assert_right(model, "cpu", "fp32", {"x": noise(2, 5, 3, 16)})
