@@ -9,10 +9,9 @@ from compiler.codegen.rendered import (
     BufferRef,
     FaultSite,
     PackedWeight,
-    RenderedLaunch,
     TensorRef,
 )
-from compiler.codegen.renderer import Renderer
+from compiler.codegen.renderer import RenderedGroup, Renderer
 from compiler.codegen.selection import family_of
 from compiler.hardware.architectures import Architecture
 from compiler.ir import primitives as p
@@ -112,7 +111,7 @@ class _Binder:
                     self._buffers[call.values[node]] = self._buffer(call.values[alias])
                     updated.add(self._buffers[call.values[node]])
         groups = self._renderer.groups(calls, needed_later)
-        launches = [launch for group in groups for launch in self._bind(*group)]
+        launches = [launch for group in groups for launch in self._bind(group)]
         written = {buffer for launch in launches for buffer in launch.written}
         kept = {self._buffer(value) for value in needed_later}
         # An empty tensor has no kernel, but those that read it still need its address.
@@ -123,11 +122,10 @@ class _Binder:
         limited = dict.fromkeys(size for launch in rendered for size in launch.limited)
         return LaunchSequence(tuple(launches), slots, creates, tuple(limited))
 
-    def _bind(
-        self, group: Sequence[KernelCall], launches: Sequence[RenderedLaunch]
-    ) -> list[Launch]:
-        values = [value for call in group for value in call.values]
-        origins = tuple(dict.fromkeys(origin for call in group for origin in call.origins))
+    def _bind(self, group: RenderedGroup) -> list[Launch]:
+        calls, launches, ahead = group
+        values = [*(value for call in calls for value in call.values), *ahead]
+        origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
         references = dict.fromkeys(each for launch in launches for each in launch.buffers)
         buffers = {reference: self._resolve(reference, values) for reference in references}
         return [

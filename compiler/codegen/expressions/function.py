@@ -21,7 +21,7 @@ _WIDE_INDICES = "  typedef i64 ix;\n  typedef u64 ux;\n"
 
 _PREFETCHED_BYTES = 128 << 10
 """The largest weight that a loop nest prefetches. A larger one is likely a sparsely read table."""
-_PREFETCHED_GEMM_BYTES = 8 << 20
+PREFETCHED_GEMM_BYTES = 8 << 20
 
 
 class Function:
@@ -37,6 +37,7 @@ class Function:
         self._limited: dict[Dim, None] = {}
         self._trailing: tuple[Dim, ...] = ()
         self._buffers: dict[BufferRef, str] = {}
+        self._ahead: list[TensorRef] = []
         self._locals: dict[BufferRef, str] = {}
         self._tensor_maps: list[TensorMap] = []
         self._written: dict[BufferRef, None] = {}
@@ -49,6 +50,10 @@ class Function:
         if written:
             self._written[buffer] = None
         return self._buffers.setdefault(buffer, f"b{len(self._buffers)}")
+
+    def prefetch(self, weight: TensorRef) -> None:
+        """Has the kernel prefetch a weight that it does not read, after those that it does."""
+        self._ahead.append(weight)
 
     def keep_local(self, buffer: BufferRef, name: str) -> None:
         """Says that `buffer` is no argument, because the body declares a pointer of that name."""
@@ -142,6 +147,8 @@ class Function:
         widths. One that `is_template` is slow to build and has its index arithmetic outside its
         inner loops, so it is built only with 64 bits.
         """
+        for weight in self._ahead:
+            self.buffer(weight)
         if self.architecture.is_gpu:
             headers = [*(headers or ["gpu/gpu.h"]), *self._headers]
             declaration = f"KERNEL({threads}) {NAME}"
@@ -193,7 +200,7 @@ class Function:
 
     def _prologue(self, threads: int, syncs_itself: bool) -> str:
         """A GPU kernel prefetches its weights while it waits for the kernel before it."""
-        most = _PREFETCHED_GEMM_BYTES if syncs_itself else _PREFETCHED_BYTES
+        most = PREFETCHED_GEMM_BYTES if syncs_itself else _PREFETCHED_BYTES
         lines = []
         for buffer, name in self._buffers.items():
             if _is_weight(buffer):

@@ -61,11 +61,15 @@ def test_a_norm_that_something_else_reads_keeps_its_own_kernel():
     assert (kinds(model)[0], kinds(model).count("matmul")) == ("reduce", 1)
 
 
-def test_a_product_that_reads_other_columns_of_the_one_before_is_launched_after_it():
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_product_that_reads_other_columns_of_the_one_before_is_launched_after_it(is_packed):
+    """The first launch prefetches the second one's weights if they are packed."""
     nodes = "a = {a} r = Gather<axis = 1>(a, order) b = {b} y = Mul(r, b)"
-    model = layer(f"{RMS_NORM} {nodes}", 1)
+    model = layer(f"{RMS_NORM} {nodes}", 1, is_packed)
     model.graph.initializer.append(numpy_helper.from_array(np.arange(N) * 7 % N, "order"))
-    assert kinds(model) == ["matmul", "matmul"]
+    first, second = launches(model)
+    matrix = max(second.buffers, key=lambda buffer: buffer.bytes)
+    assert (matrix in first.buffers) == is_packed
 
 
 @pytest.mark.parametrize(
