@@ -320,6 +320,39 @@ static int turns_back(const struct Call* call) {
   return was_backwards;
 }
 
+// Whether A is one row that is read where it lies, in one run, and B is packed and one slab deep.
+static int is_one_short_row(const struct DirectGemm* p) {
+  int is_plain = p->method == DIRECT && p->left_format == AS_SUMS && !p->right_bytes;
+  return is_plain && p->m == 1 && p->run == p->k && p->k > 0 && p->k <= MOST_BLOCK_K;
+}
+
+// Such a product is a step of a small recurrent layer, and takes less time than the blocking would.
+static void multiply_one_row(const struct Call* call, ix first, ix end, char* sums) {
+  const struct DirectGemm* p = (const struct DirectGemm*)call->gemm;
+  const struct Microkernel* microkernel = call->microkernel;
+  ix width = microkernel->width, panel_bytes = p->k * width * microkernel->weight_bytes;
+  ix across = ceil_div(p->n, p->block_columns), panels = ceil_div(p->n, width);
+  ix start = first * p->pieces_in_task,
+     stop = smaller(end * p->pieces_in_task, p->batches * across);
+  const struct Run run = {0, p->k * p->left_step};
+  int is_backwards = turns_back(call);
+  for (ix next = start; next < stop; next++) {
+    ix piece = is_backwards ? stop - 1 - (next - start) : next, batch = quotient(piece, across);
+    ix left = (piece - batch * across) * p->block_columns;
+    ix columns = smaller(p->block_columns, p->n - left), count = ceil_div(columns, width);
+    const char* row =
+        (const char*)call->left + p->left_start + place((const struct Axes*)p->axes, batch);
+    const char* block =
+        (const char*)call->right + (batch * panels + quotient(left, width)) * panel_bytes;
+    for (ix step = 0; step < count; step++) {
+      ix j = is_backwards ? count - 1 - step : step;
+      microkernel->multiply_row(&run, &run + 1, &row, block + j * panel_bytes,
+                                sums + j * width * microkernel->accumulator_bytes, 0, 0, block);
+    }
+    call->epilogue(call->arguments, batch, 0, 1, left, columns, sums, p->block_columns);
+  }
+}
+
 // The pieces are in this order: batch, block of rows, block of columns, tile in the block of rows.
 // The workspace holds a tile's converted rows, a block's sums, a slab of panels and the carried
 // sums.
@@ -365,5 +398,7 @@ static void run_directly(const struct Call* call, ix first, ix end, char* worksp
 
 void farm_product(const struct Call* call, ix first, ix end, char* workspace) {
   if (call->gemm[0] == WINOGRAD) run_winograd(call, first, end, (float*)workspace);
+  else if (is_one_short_row((const struct DirectGemm*)call->gemm))
+    multiply_one_row(call, first, end, workspace);
   else run_directly(call, first, end, workspace);
 }
