@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Collection
 
 from compiler.ir import primitives as p
+from compiler.ir.gemm import k_of
 from compiler.ir.graph import Graph, Node, Value
 from compiler.ir.types import F32, STRING, DType
 from compiler.passes.range_analysis import (
@@ -17,8 +18,10 @@ from compiler.passes.range_analysis import (
     expects_raw_features,
     is_embedding,
 )
+from compiler.passes.ranges import guess_size
 from compiler.passes.rewriting import PassContext
 
+_MANY_PRODUCTS = 1 << 27
 _SHALLOW = 4
 """A matmul with no more terms than this in each sum transforms points or positions."""
 
@@ -31,9 +34,9 @@ def choose_precision(graph: Graph, context: PassContext) -> Graph:
     analysis = RangeAnalysis(graph, context.precision)
     rounded = {node for node in graph.walk() if _may_round_operands(node, analysis)}
     for node in graph.walk():
-        if _is_fp32_attention(node) and node not in rounded:
+        if node not in rounded and (what := _costly_in_fp32(node, context)):
             reason = f"its operands may not fit {context.precision.name}"
-            context.missed.add(node.origin, "attention multiplies in fp32", reason)
+            context.missed.add(node.origin, f"{what} multiplies in fp32", reason)
     narrowed = _values_to_narrow(graph, rounded, analysis)
     return _with_types(graph, rounded, narrowed, context.precision.dtype)
 
@@ -55,10 +58,16 @@ def _may_round_operands(node: Node, analysis: RangeAnalysis) -> bool:
     return fits and not expects_raw_features(node, operands[0], precision)
 
 
-def _is_fp32_attention(node: Node) -> bool:
-    """Whether its inputs are fp32, without the model having asked for that."""
-    is_undecided = isinstance(node.op, p.Attention) and node.op.operand_type is None
-    return is_undecided and node.inputs[0].dtype == F32
+def _costly_in_fp32(node: Node, context: PassContext) -> str | None:
+    """What to call a contraction that loses much by multiplying in fp32, unless the model asks."""
+    is_undecided = isinstance(node.op, p.Contraction) and node.op.operand_type is None
+    if not is_undecided or node.inputs[0].dtype != F32:
+        return None
+    if isinstance(node.op, p.Attention):
+        return "attention"
+    products = node.outputs[0].size * k_of(node.op, node.inputs[1])
+    is_large = guess_size(products) >= _MANY_PRODUCTS and not _is_shallow(node)
+    return "a large GEMM" if context.gpu and is_large else None
 
 
 def _is_shallow(node: Node) -> bool:

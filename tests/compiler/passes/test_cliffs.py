@@ -3,13 +3,21 @@
 import numpy as np
 import pytest
 
-from compiler import codegen
+from compiler import codegen, frontend, passes
 from compiler.hardware.architectures import GPUS
 from compiler.ir.missed import MissedFastPaths
 from compiler.ir.primitives import MatMul
 from compiler.plan import HostLoop
 from compiler.schedule import schedule_graph
-from tests.compiler.checks import assert_right, kernel_counts, launches, noise, optimized, plan_of
+from tests.compiler.checks import (
+    VERIFY,
+    assert_right,
+    kernel_counts,
+    launches,
+    noise,
+    optimized,
+    plan_of,
+)
 from tests.compiler.network import Network
 
 
@@ -108,3 +116,12 @@ def test_a_recurrent_layer_projects_its_input_before_the_steps_move_to_the_front
     *_, projection = (node for node in optimized(model).nodes if isinstance(node.op, MatMul))
     assert projection.outputs[0].shape == (2, 5, 3, 64)
     assert_right(model, "cpu", "fp32", {"x": noise(2, 5, 3, 16)})
+
+
+def test_a_large_gemm_that_stays_in_fp32_is_noted():
+    net = Network()
+    model = net.model(net.MatMul(net.input("x", [2048, 256]), net.weights(256, 256, scale=1e-6)))
+    graph, missed = frontend.import_model(model, None).graph, MissedFastPaths()
+    passes.optimize(graph, "fp16", GPUS["sm_90"], VERIFY, missed)
+    (note,) = missed.sentences()
+    assert note.startswith("a large GEMM multiplies in fp32, because its operands may not fit fp16")
