@@ -147,13 +147,29 @@ class _Assigner:
         if on_gpu:
             operands = gemm.operands()[:1] if gemm.block_weights else gemm.operands()
             tiled = [self._tileable(gemm, each) for each in operands]
-            return (*tiled, *node.inputs[len(tiled) :])
+            others = node.inputs[len(tiled) :]
+            is_attention = isinstance(node.op, p.Attention)
+            return (*tiled, *(map(self._along_keys, others) if is_attention else others))
         a, b = gemm.operands()
         # Code generation packs a constant B into the layout of its microkernel.
         is_packed = isinstance(w.op, p.Constant) and w.size != 0
         if not is_packed and gemm.block_weights is None:
             w = self._with_strides(gemm, b, is_a=False)
         return self._with_strides(gemm, a, is_a=True), w
+
+    def _along_keys(self, bias: Value) -> Value:
+        """A computed bias of attention's scores, laid out so that a warp reads it in whole lines.
+
+        One that is broadcast is left alone, because a copy would be larger than it.
+        """
+        source = self.layouts.source(bias)
+        if not isinstance(source.op, p.Elementwise) or source.size != bias.size or bias.rank < 2:
+            return bias
+        index = any_index(bias.shape)
+        key, offset = index[-1], self.layouts.address(bias, index)[1]
+        if not isinstance(key, Symbol) or key not in dims.symbols_of(offset - key):
+            return bias
+        return self._copy(bias, row_major(bias.rank), bias.storage)
 
     def _with_channels_in_order(self, x: Value) -> Value:
         """A window reads an element many times, so a copy costs less than gathering it."""

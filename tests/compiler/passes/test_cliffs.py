@@ -38,6 +38,7 @@ def test_a_layer_that_mixes_tokens_has_the_channels_as_its_columns(batch, follow
 
 
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.slow
 def test_mixed_tokens_are_right(batch):
     feed = {"x": noise(1 if batch == 1 else 3, 20, 8)}
     assert_right(token_mixer(batch, Network.layer_norm), "sim:sm_80", "fp16", feed)
@@ -79,6 +80,7 @@ def test_many_light_threads_come_in_large_blocks(rows, threads):
     ("shape", "order"),
     [([2, 48, 20], [0, 2, 1]), ([17, 3, 19], [2, 1, 0]), (["N", 24, 2, 16], [0, 3, 2, 1])],
 )
+@pytest.mark.slow
 def test_a_transpose_whose_threads_follow_its_input_is_right(shape, order):
     net = Network()
     x = net.input("x", shape)
@@ -125,3 +127,16 @@ def test_a_large_gemm_that_stays_in_fp32_is_noted():
     passes.optimize(graph, "fp16", GPUS["sm_90"], VERIFY, missed)
     (note,) = missed.sentences()
     assert note.startswith("a large GEMM multiplies in fp32, because its operands may not fit fp16")
+
+
+@pytest.mark.slow
+def test_a_computed_bias_of_attention_is_stored_along_the_keys():
+    net = Network()
+    q, k, v = (net.linear(net.input(name, [2, 24, 16], width=16), 16) for name in "qkv")
+    bias = net.Transpose(net.Relu(net.input("bias", [24, 2, 24])), perm=[1, 2, 0])
+    scores = net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])) * 0.25 + bias
+    model = net.model(net.MatMul(net.Softmax(scores), v))
+    attention = next(each for each in launches(model) if each.kernel.kind == "attention")
+    assert (2, 24, 24) in [each.shape for each in attention.buffers]
+    feed = {name: noise(2, 24, 16, seed=seed) for seed, name in enumerate("qkv")}
+    assert_right(model, "sim:sm_80", "fp16", feed | {"bias": noise(24, 2, 24)})
