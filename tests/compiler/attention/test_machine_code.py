@@ -71,6 +71,23 @@ def test_amd_loads_masks_and_biases_a_step_ahead_without_spilling(card, change, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "precision", "count"), [("gfx1201", "fp32", 2), ("gfx942", "fp16", 4)]
+)
+def test_an_amd_tile_leaves_room_to_prefetch_several_biases(card, precision, count):
+    """Large tiles run short of registers with multiply-adds, and of loads in flight with MFMAs."""
+
+    def spelling(net, *operands):
+        biases = [net.input(f"bias{i}", [16, 1, 1001, 1001]) for i in range(count)]
+        return spellings.plain(net, *operands, lambda scores: sum(biases, start=scores))
+
+    model = spellings.attention_model(spelling, (16, 8, 1001, 64))
+    results = build_with_hiprtc(card, tiled_kernels(launches(model, precision, card)))
+    assert {each.kernel.kind for each in results} == {"attention"}
+    assert [fault for each in results for fault in each.faults] == []
+
+
+@pytest.mark.slow
 def test_amd_does_not_wait_to_copy_a_load_where_keys_and_values_are_one_tensor():
     net = Network()
     q, k = (

@@ -23,6 +23,8 @@ _KEYS_FOR_EACH_PARTIAL_ROW = 8
 """A split must read this many keys for each row of partial results that it stores."""
 _MERGING_LANES = 8
 _MOST_REGISTERS = 255
+_MOST_LOADS_IN_FLIGHT = 63
+"""An AMD wave counts its outstanding loads in six bits, and stalls if it issues more."""
 _MOST_RESIDENT = 4
 _RESERVED_SHARED_BYTES = 1024
 """What NVIDIA's driver takes for each block."""
@@ -197,6 +199,8 @@ def _resident(tiling: Tiling, problem: Problem, architecture: Architecture) -> i
     shared_bytes = _shared_bytes(tiling, problem, architecture)
     if not architecture.has_async_copy:
         registers += tiling.stage_bytes(problem) // (4 * threads)
+        if tiling.loads_in_a_step(problem, architecture) > _MOST_LOADS_IN_FLIGHT:
+            return 0
     if registers > _MOST_REGISTERS or shared_bytes > architecture.shared_bytes:
         return 0
     reserved = _RESERVED_SHARED_BYTES if architecture.vendor is Vendor.NVIDIA else 0

@@ -92,24 +92,28 @@ class Tiling:
     def q_bytes(self, problem: Problem) -> int:
         return self.tile_m * problem.qk_row_bytes
 
+    def loads_in_a_step(self, problem: Problem, architecture: Architecture) -> int:
+        """The most that a thread issues. Masks and biases may take one for each element."""
+        elements = self.tile_m * self.tile_n * problem.score_loads
+        return -(-(self.stage_bytes(problem) // 16 + elements) // self.threads(architecture))
+
     def registers(self, problem: Problem, architecture: Architecture) -> int:
         """An estimate of what a thread needs. Tests hold it to no spills."""
         threads = self.group_threads(architecture)
         scores = self.group_m * self.tile_n // threads
         outputs = self.group_m * problem.v_row_bytes // problem.dtype.itemsize // threads
         queries = self.group_m * problem.qk_row_bytes // (4 * threads) * self.q_in_registers
+        # Without asynchronous copies, the next tile's masks and biases wait in registers.
+        prefetched = 0 if architecture.has_async_copy else problem.score_loads * max(scores, 16)
         if self.mma is AttentionMma.SIMT:
             rows = self.group_m * 8 // threads
-            return scores + outputs + self.tile_n // 2 + 6 * rows + 48
+            return scores + outputs + prefetched + self.tile_n // 2 + 6 * rows + 48
         fragments = 0 if self.mma is AttentionMma.WARPGROUP else 24 + self.group_m // 2
         if self.mma is AttentionMma.TRANSPOSED and threads == 32:
             # On RDNA 3 each half of a warp holds the whole of an operand.
             queries, fragments = 2 * queries, fragments + 40
         weights = scores // 2 * self.speculative
-        operands = min(problem.score_loads, 2) * 16
-        if not architecture.has_async_copy:
-            # The next tile's masks and biases wait in registers.
-            operands = problem.score_loads * max(scores, 16)
+        operands = prefetched or min(problem.score_loads, 2) * 16
         hooks = 8 * bool(problem.symbols) + operands
         return scores + outputs + queries + weights + fragments + hooks + 32
 
