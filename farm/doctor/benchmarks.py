@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,8 @@ def benchmarks(target: compiler.TargetInfo) -> Iterator[tuple[Finding, Sequence[
     for layer in LAYERS:
         measure = partial(_measure, layer, target.name, is_simulated(target))
         finding, fields = examine_and_collect(f"{layer.name} {layer.precision}", measure, _SECONDS)
+        if unfinished := fields.get("unfinished"):
+            finding = replace(finding, detail=f"{finding.detail}, with {', '.join(unfinished)}")
         yield finding, fields.get("timings", ())
 
 
@@ -57,16 +59,17 @@ def _measure(layer: Layer, target: str, simulated: bool, report: Report) -> tupl
     try:
         expected = compiler.compile(workload.case.model, "ref").run(workload.case.feed)
         for rank in range(1 if simulated else _CANDIDATES):
-            choose = _ByRank(rank)
+            choose = _ByRank(rank, report)
             model, options = workload.case.model, compiler.Options(cache=False)
             program = compile_with(choose, model, target, layer.precision, None, options)
             if timings and choose.configurations == timings[-1].configurations:
                 break
             repeats = 1 if simulated else _REPEATS
             timings.append(_time(program, workload, expected, choose.configurations, repeats))
-            report(timings=timings)
+            report(timings=timings, unfinished=None)
     except compiler.Error as error:
         return State.PROBLEM, str(error)
+    report(unfinished=None)
     if wrong := next((each for each in timings if each.problem), None):
         return State.PROBLEM, f"{wrong.problem}, with {', '.join(wrong.configurations)}"
     if simulated:
@@ -79,10 +82,13 @@ def _measure(layer: Layer, target: str, simulated: bool, report: Report) -> tupl
 
 
 class _ByRank:
-    """A `Chooser` that gives each main kernel its configuration of that rank, or its last."""
+    """A `Chooser` that gives each main kernel its configuration of that rank, or its last.
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    It reports each choice at once, so that it is known if the toolchain or the card then crashes.
+    """
+
+    def __init__(self, rank: int, report: Report) -> None:
+        self._rank, self._report = rank, report
         self.configurations: dict[str, float] = {}
 
     def __call__(
@@ -92,6 +98,7 @@ class _ByRank:
             return by_cost(family, spec, architecture)
         config = family.ranked(spec, architecture)[: self._rank + 1][-1]
         self.configurations[repr(config)] = family.cost(spec, config, architecture)
+        self._report(unfinished=list(self.configurations))
         return [Variant(config)]
 
 

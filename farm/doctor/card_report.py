@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ _VARIABLES = (
 
 def write_report(path: Path, target: compiler.TargetInfo) -> Iterator[Finding]:
     """Runs every check. The file is saved after each, since a new card may hang its machine."""
+    path = _file_to_replace(path)
     revision = provenance.revision_of(Path(compiler.__file__), provenance.DISTRIBUTION)
     contents: dict[str, Any] = {
         "format": _FORMAT,
@@ -49,14 +51,25 @@ def write_report(path: Path, target: compiler.TargetInfo) -> Iterator[Finding]:
     _save(path, contents | {"complete": True})
 
 
-def _save(path: Path, contents: dict[str, Any]) -> None:
-    try:
+def _file_to_replace(path: Path) -> Path:
+    """Saving renames a draft, which must not take the place of a device or of a symbolic link."""
+    with suppress(OSError):  # Saving will then fail too, and say why.
         if path.exists() and not path.is_file():
             raise UsageError(f"cannot write {path}: it is not a regular file")
-        draft = Path(f"{path}.{os.getpid()}.tmp")
+        if path.is_symlink():
+            return Path(os.path.realpath(path))
+    return path
+
+
+def _save(path: Path, contents: dict[str, Any]) -> None:
+    draft = Path(f"{path}.{os.getpid()}.tmp")
+    try:
         with draft.open("w") as file:
             print(json.dumps(contents, indent=2, default=dataclasses.asdict), file=file, flush=True)
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 import json
 import os
 
@@ -40,7 +41,7 @@ def test_the_file_has_the_self_test_and_each_timed_candidate(report, monkeypatch
     assert (printed.code, found["complete"], found["simulated"]) == (0, True, False)
     assert [each["state"] for each in found["self_test"]] == ["ok"]
     (layer,) = found["benchmarks"]
-    assert layer["detail"] in printed.out
+    assert layer["detail"] in printed.out and ", with" not in layer["detail"]
     configurations = [str(each["configurations"]) for each in layer["candidates"]]
     assert len(set(configurations)) == len(configurations) > 0
     assert all(each["tflops"] > 0 and each["problem"] is None for each in layer["candidates"])
@@ -64,6 +65,32 @@ def test_a_crash_and_a_wrong_result_are_recorded_and_the_rest_goes_on(report, mo
     crashed, wrong = found["benchmarks"]
     assert (crashed["detail"], crashed["candidates"]) == ("Aborted", [])
     assert wrong["candidates"][0]["problem"].startswith("output 'y'")
+
+
+def test_the_configuration_that_crashes_is_named(report, monkeypatch):
+    first, *_ = report("cpu", SMALL_GEMM)[1]["benchmarks"][0]["candidates"]
+    monkeypatch.setattr(compiler.Program, "benchmark", lambda *_: os.abort())
+    (layer,) = report("cpu", SMALL_GEMM)[1]["benchmarks"]
+    assert layer["detail"] == f"Aborted, with {', '.join(first['configurations'])}"
+
+
+def test_a_symbolic_link_is_written_through(report, tmp_path):
+    (tmp_path / "card.json").symlink_to("elsewhere.json")
+    report("cpu")
+    assert (tmp_path / "card.json").is_symlink()
+    assert json.loads((tmp_path / "elsewhere.json").read_text())["complete"]
+
+
+def test_a_full_disk_leaves_the_earlier_file_and_no_draft(report, monkeypatch, tmp_path):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "card.json").write_text('"earlier"')
+    monkeypatch.setattr(os, "fsync", fail)
+    printed, found = report("cpu")
+    assert (printed.code, found) == (2, "earlier")
+    assert "cannot write card.json: No space left" in printed.err
+    assert [each.name for each in tmp_path.glob("card*")] == ["card.json"]
 
 
 def test_an_interrupted_run_leaves_what_it_has_found(report, monkeypatch, tmp_path):
