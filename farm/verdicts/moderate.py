@@ -1,4 +1,4 @@
-"""Tells which values of a model cannot be an infinity, or a huge number such as a mask's -3e38."""
+"""Tells which values of a model cannot be huge, like a mask's -3e38, and which weights are tiny."""
 
 import numpy as np
 import onnx
@@ -7,6 +7,8 @@ from onnx import external_data_helper, numpy_helper
 from model_zoo import Array
 
 _LARGEST_CONSTANT = 1e6
+# Below this, the spacing of fp16's subnormals adds to a weight's relative rounding error.
+_TINY_WEIGHT = 2.0**-12
 
 # Their results are bounded, or no model gives them a mask.
 _ALWAYS_MODERATE = frozenset({
@@ -50,6 +52,15 @@ class ModerateValues:
         if isinstance(known, bool):
             return known
         return bool((self._magnitudes(name) < _LARGEST_CONSTANT).all())
+
+    def has_tiny_channel(self, name: str) -> bool:
+        """Whether the value is a matrix or a filter, in a channel of which every weight is tiny."""
+        weights = self._magnitudes(name)
+        if weights.ndim < 2 or not weights.size:
+            return False
+        planes = weights.reshape(*weights.shape[:2], -1)
+        peaks = np.concatenate([planes.max((0, 2)), planes.max((1, 2))])
+        return bool(((peaks > 0) & (peaks < _TINY_WEIGHT)).any())
 
     def _magnitudes(self, name: str) -> Array:
         """NaN, which passes no test, unless the value is a constant that is in memory."""

@@ -9,7 +9,7 @@ passes with a quick floor of two samples needs no more.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -101,7 +101,8 @@ def _cached_floor(expectation: Expectation, precision: str, quick: bool) -> list
 def _floor_of(case: Case, model: Model, run: Run, precision: str, quick: bool) -> Noise:
     quantised, more = is_quantised(model), _needs_more_samples(model, case)
     bits = max(_BITS_LOST[precision], _LEAST_BITS_LOST_IF_QUANTISED * quantised)
-    samples = _samples(run, case, bits, _MORE_SAMPLES if more else _SAMPLES)
+    settings = partial(multipliers, bits, underflow=precision == "fp16")
+    samples = _samples(run, case, settings, _MORE_SAMPLES if more else _SAMPLES)
     listed, floor = detection_outputs(model), RELATIVE_FLOOR[precision]
     measure = partial(_measure, case, listed=listed, floor=floor, quantised=quantised)
     if not quick or more:
@@ -126,7 +127,9 @@ def _is_quiet(noise: Noise, case: Case, precision: str) -> bool:
     )
 
 
-def _samples(run: Run, case: Case, bits_lost: int, count: int) -> Iterator[Outputs]:
+def _samples(
+    run: Run, case: Case, settings: Callable[[np.random.Generator], Feed], count: int
+) -> Iterator[Outputs]:
     rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS_FOR_A_CASE
     for number in range(count):
         if number >= _FEWEST_SAMPLES and time.monotonic() > deadline:
@@ -134,7 +137,7 @@ def _samples(run: Run, case: Case, bits_lost: int, count: int) -> Iterator[Outpu
         # Equal values are rounded alike, and an engine may or may not keep them equal.
         feed: Feed = {n: _jittered(v, rng) for n, v in case.feed.items() if number % 2}
         with suppress(Refused):
-            yield run(case.feed | feed | multipliers(bits_lost, rng))
+            yield run(case.feed | feed | settings(rng))
 
 
 def _jittered(value: Value, rng: np.random.Generator) -> Value:

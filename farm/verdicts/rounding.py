@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from farm.verdicts.long_sums import summed_exactly
 from farm.verdicts.moderate import ModerateValues
 from model_zoo import Feed
 from model_zoo.skeleton import all_graphs, default_opset, subgraphs
@@ -38,17 +39,17 @@ _DATA_INPUTS = {"Pow": 1, "Resize": 1, "Upsample": 1, "NonMaxSuppression": 2}
 _FINITE_OPERANDS = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"})
 _OPSET_OF_WHERE = 9
 
-# ONNX Runtime adds up millions of terms one after another, with an error that an engine need not
-# share. The copy computes these exactly, so that the reference's own error counts as noise.
-_LONG_SUMS = frozenset({
-    "CumSum", "GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum",
-    "ReduceSumSquare",
-})  # fmt: skip
+# Adding this to an fp32 value rounds it to a multiple of 2**-24, the spacing of fp16's subnormals.
+_SUBNORMAL_ROUNDER = 0.75
+_UNDERFLOW = f"{_PREFIX}.underflow"
 
 
-def multipliers(bits_lost: int, rng: np.random.Generator) -> Feed:
-    """The extra inputs of a rounding model, for one sample."""
-    feed: Feed = {}
+def multipliers(bits_lost: int, rng: np.random.Generator, *, underflow: bool) -> Feed:
+    """The extra inputs of a rounding model, for one sample.
+
+    With `underflow`, tiny weights lose further bits, as they do in fp16.
+    """
+    feed: Feed = {_UNDERFLOW: np.array(_SUBNORMAL_ROUNDER * underflow, np.float32)}
     for element, least in _LEAST_BITS_LOST.items():
         middle = 2 ** max(bits_lost, least)
         multiplier = rng.integers(middle * 3 // 4, middle * 3 // 2)
@@ -87,7 +88,8 @@ def _multiplier_names(element: int) -> tuple[str, str]:
 
 
 def _multiplier_ports() -> list[onnx.ValueInfoProto]:
-    names = (name for element in _LEAST_BITS_LOST for name in _multiplier_names(element))
+    names = [name for element in _LEAST_BITS_LOST for name in _multiplier_names(element)]
+    names.append(_UNDERFLOW)
     return [helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in names]
 
 
@@ -102,6 +104,8 @@ class _Rewriter:
         """`variable` names the values that depend on the input data; `rounded`, those done."""
         nodes = []
         self._moderate.enter(graph)
+        # A Softmax that a MatMul reads is attention. Its rows are short, and too many for fp64.
+        multiplied = {node.input[0] for node in graph.node if node.op_type == "MatMul"}
         for node in graph.node:
             inner = subgraphs(node)
             for body in inner:
@@ -115,7 +119,8 @@ class _Rewriter:
             if inner or reads_data:
                 variable.update(filter(None, node.output))
             if reads_data and not inner and node.op_type not in _EXACT:
-                nodes += self._with_rounding(node, rounded)
+                attends = node.op_type == "Softmax" and node.output[0] in multiplied
+                nodes += self._with_rounding(node, rounded, exact_sums=not attends)
                 continue
             nodes.append(node)
             if reads_data and not inner and floats <= rounded:
@@ -123,20 +128,23 @@ class _Rewriter:
         del graph.node[:]
         graph.node.extend(nodes)
 
-    def _with_rounding(self, node: onnx.NodeProto, rounded: set[str]) -> list[onnx.NodeProto]:
+    def _with_rounding(
+        self, node: onnx.NodeProto, rounded: set[str], *, exact_sums: bool
+    ) -> list[onnx.NodeProto]:
         def is_guarded(name: str) -> bool:
             is_finite = node.op_type in _FINITE_OPERANDS or name in self._moderate
             return not is_finite and self._opset >= _OPSET_OF_WHERE
 
-        element = self._types.get(node.input[0])
+        exact_sums &= self._types.get(node.input[0]) == TensorProto.FLOAT
         before, after = [], []
         for position, name in enumerate(node.input[: _DATA_INPUTS.get(node.op_type)]):
             if self._is_float(name) and name not in rounded:
                 copy = node.input[position] = next(self._names)
+                tiny = node.op_type in _FINITE_OPERANDS and self._moderate.has_tiny_channel(name)
                 if position == 1 and node.op_type in ("Conv", "ConvTranspose"):
-                    before += self._round_flattened(name, copy)
+                    before += self._round_flattened(name, copy, tiny)
                 else:
-                    before += self._round(name, copy, self._types[name], is_guarded(name))
+                    before += self._round(name, copy, self._types[name], is_guarded(name), tiny)
         for position, name in enumerate(node.output):
             if self._is_float(name):
                 node.output[position] = next(self._names)
@@ -144,38 +152,24 @@ class _Rewriter:
                     node.output[position], name, self._types[name], is_guarded(name)
                 )
                 rounded.add(name)
-        return [*before, *self._summed_exactly(node, element), *after]
-
-    def _summed_exactly(self, node: onnx.NodeProto, element: int | None) -> list[onnx.NodeProto]:
-        if node.op_type not in _LONG_SUMS or element != TensorProto.FLOAT:
-            return [node]
-        terms, total, correction = itertools.islice(self._names, 3)
-        if node.op_type == "GlobalAveragePool":  # It has no fp64 kernel, so it gets a second pass.
-            return [
-                helper.make_node(node.op_type, node.input, [total]),
-                helper.make_node("Sub", [node.input[0], total], [terms]),
-                helper.make_node(node.op_type, [terms], [correction]),
-                helper.make_node("Add", [total, correction], node.output),
-            ]
-        widen = helper.make_node("Cast", node.input[:1], [terms], to=TensorProto.DOUBLE)
-        narrow = helper.make_node("Cast", [total], node.output, to=element)
-        node.input[0], node.output[0] = terms, total
-        return [widen, node, narrow]
+        return [*before, *(summed_exactly(node, self._names) if exact_sums else [node]), *after]
 
     def _is_float(self, name: str) -> bool:
         return self._types.get(name) in _LEAST_BITS_LOST
 
-    def _round_flattened(self, source: str, result: str) -> list[onnx.NodeProto]:
+    def _round_flattened(self, source: str, result: str, tiny: bool) -> list[onnx.NodeProto]:
         """ONNX Runtime multiplies 40 times slower if the last axis is 1, as in a 1 x 1 filter."""
         flat, rounded, shape = itertools.islice(self._names, 3)
         return [
             helper.make_node("Flatten", [source], [flat], axis=0),
-            *self._round(flat, rounded, self._types[source], guarded=False),
+            *self._round(flat, rounded, self._types[source], guarded=False, tiny=tiny),
             helper.make_node("Shape", [source], [shape]),
             helper.make_node("Reshape", [rounded, shape], [result]),
         ]
 
-    def _round(self, source: str, result: str, element: int, guarded: bool) -> list[onnx.NodeProto]:
+    def _round(
+        self, source: str, result: str, element: int, guarded: bool, tiny: bool = False
+    ) -> list[onnx.NodeProto]:
         nodes = []
 
         def emit(operator: str, *inputs: str, to: int | None = None) -> str:
@@ -184,7 +178,10 @@ class _Rewriter:
 
         narrow = element != TensorProto.FLOAT
         wide = emit("Cast", source, to=TensorProto.FLOAT) if narrow else source
-        value = emit("Sub", *(emit("Mul", wide, name) for name in _multiplier_names(element)))
+        products = [emit("Mul", wide, name) for name in _multiplier_names(element)]
+        if tiny:
+            products = [emit("Add", product, _UNDERFLOW) for product in products]
+        value = emit("Sub", *products)
         if guarded:
             value = emit("Where", emit("IsNaN", value), wide, value)
         if narrow:

@@ -241,6 +241,38 @@ def test_an_engine_may_sum_more_exactly_than_the_reference(expect, node, exact):
     assert judged(expectation, output * 1.05, "fp32").status == "inaccurate"
 
 
+def standardised(x):
+    return (x - x.mean()) / np.sqrt(x.var() + 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("node", "exact"),
+    [
+        ("Softmax(x)", lambda x: softmax(x)),
+        ("LogSoftmax(x)", lambda x: np.log(softmax(x))),
+        ("LpNormalization(x)", lambda x: x / np.linalg.norm(x)),
+        ("LayerNormalization(x, gain)", lambda x: 2 * standardised(x)),
+        ("InstanceNormalization(x, gain, bias)", lambda x: 2 * standardised(x) + 3),
+    ],
+)
+def test_an_engine_may_normalise_more_exactly_than_the_reference(expect, node, exact):
+    graph = f"(float[1, 1, 200000] x) => (float[1, 1, 200000] y) {{ y = {node} }}"
+    x = np.where(weights(1, 1, 200_000) > 1, np.float32(0.8), np.float32(0.1))
+    x[..., 0] = 17
+    expectation = expect(graph, x, gain=np.float32([2]), bias=np.float32([3]))
+    output = exact(x.astype(np.float64)).astype(np.float32)
+    assert judged(expectation, output, "fp32").message is None
+    assert judged(expectation, output * 1.02, "fp32").status == "inaccurate"
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 50), (2, 3, 6, 7)])
+def test_the_rounding_copy_normalises_each_image_and_channel(expect, shape):
+    graph = f"""(float{list(shape)} x) => (float{list(shape)} y)
+        {{ y = InstanceNormalization<epsilon = 0.1>(x, gain, bias) }}"""
+    expectation = expect(graph, weights(*shape), gain=weights(3), bias=weights(3, seed=1))
+    assert 0 < verdicts.noise_floor(expectation, "fp32")[0].floats["y"].max() < 1e-4
+
+
 def test_the_tail_of_a_softmax_is_checked_however_small_it_is(expect):
     graph = "(float[1, 400] x) => (float[1, 400] y) { y = Softmax(x) }"
     expectation = expect(graph, x := np.linspace(0, -120, 400, dtype=np.float32)[None])
@@ -304,6 +336,18 @@ def test_probabilities_must_add_up_to_one_however_noisy_each_is(expect):
     output[5] *= 1.005
     assert "add up to 1.00" in judged(expectation, output, "fp16").message
     assert judged(expectation, output, "fp16", 0.02).status == "pass"
+
+
+def test_the_error_of_subnormal_weights_grows_with_the_activations(expect):
+    graph = "(float[300, 32] x) => (float[300, 5] y) { y = MatMul(x, w) }"
+    w = W * np.float32([1, 1, 1, 1, 1e-5])
+    expectation = expect(graph, x := 200 * weights(300, 32), w=w)
+    output = rounded(rounded(x) @ rounded(w))
+    assert judged(expectation, output, "fp16").status == "pass"
+    assert judged(expectation, output * np.float32([1, 1, 1, 1, 0.9]), "fp16").status != "pass"
+    exact = x @ w
+    exact[:, 4] = output[:, 4]
+    assert judged(expectation, exact, "fp32").status == "inaccurate"
 
 
 def test_a_channel_of_tiny_weights_may_be_off_by_fp16_subnormals(expect):
