@@ -147,8 +147,8 @@ class Checker:
     def _invariants(self, name: str, actual: Array) -> Difference:
         expected = self._expected[name]
         floors = RELATIVE_FLOOR[self.precision], _SOFTMAX_FLOOR[self.precision]
-        if self._is_fp32_softmax(name):
-            return check_sums(actual, expected, *floors)
+        if self._is_fp32_softmax(name) and (sums := check_sums(actual, expected, *floors)).problem:
+            return sums
         if self._quantised and (levels := levels_behind(self.expectation.model, name)):
             return check_levels(actual, expected, levels, *floors)
         return Difference()
@@ -161,7 +161,8 @@ class Checker:
             own_scale = np.maximum(slice_peaks(magnitudes), self.tolerance * peak)
             return _UNMEASURED_FACTOR * self.tolerance * own_scale
         absolute = min(_ABSOLUTE_FLOOR[self.precision], TOLERANCES[self.precision] * peak)
-        if self._is_fp32_softmax(name):
+        # An engine may take the exponentials of quantised logits from a table.
+        if self._is_fp32_softmax(name) and not self._quantised:
             absolute = _SOFTMAX_FLOOR[self.precision]
         allowance = np.maximum(measured, RELATIVE_FLOOR[self.precision] * magnitudes + absolute)
         if not self.users_tolerance or not scale:
@@ -171,8 +172,7 @@ class Checker:
         return np.maximum(allowance * stretch, self.users_tolerance * magnitudes / SLICE_LIMIT)
 
     def _is_fp32_softmax(self, name: str) -> bool:
-        """An engine may quantise the probabilities of a quantised model."""
-        wide = self._expected[name].dtype == np.float32 and not self._quantised
+        wide = self._expected[name].dtype == np.float32
         return wide and is_softmax(self.expectation.model, name)
 
     def _integers(self, name: str, actual: Array, expected: Array) -> Finding:

@@ -17,6 +17,8 @@ _SPAN = 256
 """No 8-bit value is more steps than this from zero."""
 
 _LEAST_OFFSET = 1e-3
+_SUM_OF_REFERENCE = 1e-4
+"""How far from 1 the reference's own probabilities may add up."""
 
 # A value that was never quantised lies this near a level, in steps, one time in five.
 _NEAR, _NEAR_BY_CHANCE = 0.1, 0.2
@@ -72,7 +74,7 @@ def check_levels(
     offset = min(2 * float(np.median(distance)), relative * _SPAN / 2) + _LEAST_OFFSET
     between = distance * ((distance - offset) * levels.step > slack)
     if not between.any():
-        return check_sums(actual, expected, relative, absolute) if levels.softmax else Difference()
+        return Difference()
     element = np.unravel_index(between.argmax(), between.shape)
     return Difference(
         problem=f"lies between its quantisation levels in {np.count_nonzero(between)} of "
@@ -91,6 +93,14 @@ def _keeps_to_levels(distances: Array, values: Array) -> bool:
 
 
 def _class_axis(probabilities: Array) -> int | None:
-    """The axis of the softmax, unless a reshape has merged it with another, or split it."""
-    axes = (axis for axis, size in reversed(list(enumerate(probabilities.shape))) if size > 1)
-    return next((axis for axis in axes if np.allclose(probabilities.sum(axis), 1, 1e-4)), None)
+    """The axis of the softmax, unless a reshape has merged it with another, or split it.
+
+    Another axis may nearly add up to 1 too, as in a matching, so the nearest is taken.
+    """
+    errors = {
+        axis: np.abs(probabilities.sum(axis) - 1).max()
+        for axis in reversed(range(probabilities.ndim))
+        if probabilities.shape[axis] > 1
+    }
+    axes = (axis for axis, error in errors.items() if error <= _SUM_OF_REFERENCE)
+    return min(axes, key=errors.__getitem__, default=None)

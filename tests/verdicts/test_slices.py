@@ -10,7 +10,7 @@ import pytest
 from farm import verdicts
 from farm.verdicts import rounding
 from farm.verdicts.graph_analysis import Levels
-from farm.verdicts.invariants import check_levels
+from farm.verdicts.invariants import check_levels, check_sums
 from farm.verdicts.slices import check_floats
 from model_zoo import InputHints
 from reports.signatures import signature_key
@@ -336,6 +336,23 @@ def test_probabilities_must_add_up_to_one_however_noisy_each_is(expect):
     output[5] *= 1.005
     assert "add up to 1.00" in judged(expectation, output, "fp16").message
     assert judged(expectation, output, "fp16", 0.02).status == "pass"
+
+
+def test_the_probabilities_of_a_quantised_model_must_add_up_to_one(expect):
+    graph = """(float[400, 64] x) => (float[400, 2] y) {
+        h = MatMul(x, w) q = QuantizeLinear(h, step, zero) d = DequantizeLinear(q, step, zero)
+        a = Add(d, k) b = Sub(a, k) y = Softmax(b) }"""
+    constants = {"w": CLASSIFIER[:, :2], "k": np.float32(30), "step": STEP, "zero": np.int8(0)}
+    expectation = expect(graph, weights(400, 64), **constants)
+    output = expectation.cases[0].expected["y"]
+    assert judged(expectation, rounded(output), "fp16").status == "pass"
+    assert "add up to 1.00" in judged(expectation, output * 1.003, "fp16").message
+
+
+def test_probabilities_add_up_along_the_axis_of_the_softmax_alone():
+    expected = np.array([[0.50002, 0.50002], [0.49998, 0.49998]])
+    assert check_sums(expected + [[0.01], [-0.01]], expected, 5e-4, 0).problem is None
+    assert check_sums(expected + [0.01, -0.01], expected, 5e-4, 0).where == "slice [:, 0]"
 
 
 def test_the_error_of_subnormal_weights_grows_with_the_activations(expect):
