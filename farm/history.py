@@ -377,7 +377,8 @@ class History:
         current |= {run.name for run in latest.inside}
         inside = [run for run in runs if run.name in current]
         before = [run for run in runs[: runs.index(inside[-1])] if run.name not in current]
-        return Window(inside, before, latest.label if len(inside) == 1 else "in the latest runs")
+        label = latest.label if len(inside) == 1 else "in the latest runs"
+        return Window(inside, before, label, gathered=True)
 
     def _last_with(self, runs: Sequence[Run], only: Filter) -> Run | None:
         for run in reversed(runs):

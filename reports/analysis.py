@@ -65,8 +65,12 @@ def analyse(
     frame: pd.DataFrame, window: Window, known: KnownFailures, past: Past, only: Filter
 ) -> Report:
     """Report on prepared rows of one branch, none of which is later than the window."""
-    opens = frame["order"].where(frame["run"].isin([run.name for run in window.inside]))
-    frame = frame.assign(inside=frame["order"] >= opens.groupby(frame["family"]).transform("min"))
+    listed = frame["run"].isin([run.name for run in window.inside])
+    opens = frame["order"].where(listed).groupby(frame["family"]).transform("min")
+    frame = frame.assign(
+        inside=frame["order"] >= opens,
+        gathered=listed & frame["rerun_of"].isna() & window.gathered,
+    )
     verdicts = mark_changes(frame[~frame["lost"]].reset_index(drop=True))
 
     # Noise is learnt from every series, so that a filter changes no finding.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from reports.detection.confirmation import RUNS_TO_BE_SURE
+from reports.detection.panel import Mask
 from reports.detection.shifts import SETTLED, Detector, Shift
 from reports.environment import code_changed, environment_changes
 from reports.figures import counted
@@ -104,10 +105,16 @@ def _noisy_changes(
     inside = frame["inside"].to_numpy()[layout.places] & (layout.places >= 0)
     opens = inside.shape[1] - inside.sum(axis=1)
     shifts = detector.shifts(opens)
+    gathered = frame["gathered"].to_numpy()[layout.places] & inside
+    for shift in _rises_since_later_runs(detector, gathered):
+        held = shifts.get(shift.row)
+        if held is None or held.size < 0 or (held.doubt and not shift.doubt):
+            shifts[shift.row] = shift
 
     # A step may still be a suspect when a short window has moved past its first run. It is reported
     # in the window that confirms it, or a report on each night alone would never do so.
     short = inside.any(axis=1) & ((inside & ~layout.panel.reruns).sum(axis=1) < RUNS_TO_BE_SURE)
+    short |= gathered.any(axis=1)
     older = [
         shift
         for shift in detector.shifts(np.where(short, opens - _LOOKBACK, inside.shape[1])).values()
@@ -126,6 +133,17 @@ def _noisy_changes(
     records = indexed(frame.loc[np.unique(np.array(list(ends.values()), int))])
     for row, (before, first, last) in ends.items():
         yield last, _describe(metric, layout, shifts[row], records[before], records[first])
+
+
+def _rises_since_later_runs(detector: Detector, gathered: Mask) -> Iterator[Shift]:
+    """The rises in windows that open at each line's second gathered run, its third, and so on.
+
+    Since an older run, a gain and its loss would cancel.
+    """
+    counts = gathered.cumsum(axis=1)
+    for earlier in range(1, counts.max()):
+        shifts = detector.shifts((counts <= earlier).sum(axis=1))
+        yield from (shift for shift in shifts.values() if shift.size > 0)
 
 
 def _confirmed_before_window(

@@ -52,6 +52,9 @@ class Window:
     inside: Sequence[Run]
     before: Sequence[Run]
     label: str
+    gathered: bool = False
+    """Whether it gathers the latest runs of different jobs. What a report on one of those runs
+    alone would find, and still holds, is then found too."""
 
 
 def choose_window(

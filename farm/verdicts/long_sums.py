@@ -5,6 +5,7 @@ share. The rounding copy computes them exactly, so that the reference's own erro
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
@@ -22,7 +23,7 @@ def summed_exactly(node: onnx.NodeProto, names: Iterator[str]) -> list[onnx.Node
     """The nodes that replace an fp32 node. `names` gives unused names for their values."""
     nodes = []
 
-    def emit(operator: str, *inputs: str, **attributes: object) -> str:
+    def emit(operator: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(operator, inputs, [output := next(names)], **attributes))
         return output
 

@@ -138,6 +138,25 @@ def test_a_later_sweep_of_some_of_the_models_does_not_replace_the_nightly(farm, 
     assert (models(report["regressions"]), len(report["runs"])) == (["a"], 2)
 
 
+def test_the_last_run_of_a_dropped_model_hides_no_slowdown_of_another(farm):
+    def is_fast(night):
+        return 12 <= night < 15
+
+    rows = fleet(2, 16, lambda n, _: 2 - is_fast(n), code_hash=lambda n: str(is_fast(n)))
+    farm.load([each for each in rows if each["model"] == "m0"], rows[1:22:2])
+    report = farm.json("report")
+    assert len(report["runs"]) == 2
+    assert [(each["model"], each["first_run"]) for each in report["regressions"]] == [("m0", "n15")]
+
+
+def test_partial_sweeps_keep_the_slowdown_that_the_nightly_confirmed(farm):
+    rows = fleet(12, 13, lambda n, m: 1.25 if m == 0 and n >= 8 else 1, code_hash="same")
+    swept = {"n11": ("m0", "m1"), "n12": ("m0", "m2")}
+    farm.load([r for r in rows if r["run"] not in swept or r["model"] in swept[r["run"]]])
+    for window in (["--until", "n10"], []):
+        assert models(farm.json("report", *window)["regressions"]) == ["m0"]
+
+
 def test_a_run_dated_in_the_future_hides_no_regression_and_loses_none(farm):
     future = {"run": "typo", "started": (datetime.now(UTC) + timedelta(days=900)).isoformat()}
     farm.load(verdicts("PPF", "tonight"), verdicts("PPP", "later"))

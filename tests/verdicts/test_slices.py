@@ -351,8 +351,9 @@ def test_the_probabilities_of_a_quantised_model_must_add_up_to_one(expect):
 
 def test_probabilities_add_up_along_the_axis_of_the_softmax_alone():
     expected = np.array([[0.50002, 0.50002], [0.49998, 0.49998]])
-    assert check_sums(expected + [[0.01], [-0.01]], expected, 5e-4, 0).problem is None
-    assert check_sums(expected + [0.01, -0.01], expected, 5e-4, 0).where == "slice [:, 0]"
+    change = np.array([0.01, -0.01])
+    assert check_sums(expected + change[:, None], expected, 5e-4, 0).problem is None
+    assert check_sums(expected + change, expected, 5e-4, 0).where == "slice [:, 0]"
 
 
 def test_the_error_of_subnormal_weights_grows_with_the_activations(expect):
