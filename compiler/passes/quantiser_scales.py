@@ -6,11 +6,13 @@ is more than all the rest of an int8 GEMM's epilogue.
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from compiler.ir import primitives as p
 from compiler.ir.folding import is_held_narrow, scalar_of
 from compiler.ir.graph import Graph, Primitive, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import F32
+from compiler.ir.types import F32, Array
 from compiler.passes.rewriting import (
     PassContext,
     Rewriter,
@@ -54,10 +56,16 @@ def is_moderate_scale(number: float) -> bool:
     return _LEAST_SCALE < number < 1 / _LEAST_SCALE
 
 
+def _may_overflow(constant: Array) -> bool:
+    """A mask is often multiplied by the least fp32 number. Divided by a scale, that would be
+    infinite, and its product with zero would be NaN."""
+    return bool((np.isfinite(constant) & (np.abs(constant) > 1 / _LEAST_SCALE)).any())
+
+
 def _divided(b: Rewriter, x: Value, scale: Value, depth: int) -> Value | None:
     """`x / scale`, if that takes no more operations than `x` does."""
     if isinstance(x.op, p.Constant):
-        return None if is_held_narrow(x) else b.div(x, scale)
+        return None if is_held_narrow(x) or _may_overflow(x.op.array) else b.div(x, scale)
     if not depth or x.op is None or not b.used_once(x):
         return None
     if is_op(x.op, Op.MUL) and (pair := with_constant(x.inputs)):

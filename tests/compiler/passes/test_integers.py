@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import compiler
@@ -285,3 +286,16 @@ def test_the_parts_of_a_concat_are_quantised_before_it():
     model = net.model(net.QuantizeLinear(joined, 0.03, np.uint8(120)))
     assert isinstance(optimized(model, "fp32", None).results[0].op, p.Concat)
     assert_right(model, "cpu", "fp32", {"x": noise(4, 5), "y": noise(4, 3)})
+
+
+def test_a_mask_of_the_least_float_is_not_divided_by_a_quantisers_scale():
+    """The quotient would be infinite, and every position that is not masked would be NaN."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[4, 4] x, float[4, 4] mask) => (int8[] y)
+        <float cap = {3}, float least = {-3.4e38}, float scale = {0.05}, int8 zero = {0}> {
+            scores = MatMul(x, x) bounded = Tanh(scores) capped = Mul(bounded, cap)
+            bias = Mul(mask, least) masked = Add(capped, bias)
+            y = QuantizeLinear(masked, scale, zero) }""")
+    feed = {"x": noise(4, 4), "mask": np.eye(4, dtype=np.float32)}
+    (actual,) = compiler.compile(model, "sim:gfx942").run(feed)
+    np.testing.assert_array_equal(actual, open_session(model).run(None, feed)[0])
