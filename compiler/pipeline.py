@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -171,7 +171,10 @@ def _check_settings(target: str, precision: str, options: Options) -> None:
 
 def _inputs_matching(patterns: Collection[str], signature: Signature) -> dict[str, int]:
     positions: dict[str, int] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    for pattern in patterns if is_several else [patterns]:
+        if not isinstance(pattern, str):
+            raise TypeError(f"in_place takes input names or patterns like 'past*', not {pattern!r}")
         if not (matched := signature.positions(pattern)):
             raise ValueError(f"in_place has {pattern!r}, which matches no required tensor input")
         positions |= matched

@@ -1,6 +1,9 @@
 """Finds room for the inputs that a program updates in place. See `primitives.Reserve`."""
 
+import itertools
+import math
 import weakref
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -35,6 +38,37 @@ def reserve(device: Device, memory: Memory, past: Tensor, axis: int, length: int
         assert buffer.array is not None
         present.array = prefix(buffer.array, shape)
     return present
+
+
+def any_overlap(buffers: Iterable[Tensor]) -> bool:
+    """Whether two results of `reserve` share memory."""
+    spans = sorted((start, end) for start, end in map(_span, buffers) if start < end)
+    return any(first[1] > second[0] for first, second in itertools.pairwise(spans))
+
+
+def apart_from_caches(
+    memory: Memory, inputs: Sequence[Tensor], is_ordinary: Sequence[bool]
+) -> list[Tensor]:
+    """The inputs, with a copy of each ordinary one that an update of a cache might overwrite."""
+    caches = [x for x, flag in zip(inputs, is_ordinary, strict=True) if not flag]
+    arrays = [_own_buffers.get(id(x.array.base), x.array) for x in caches if x.array is not None]
+    has_spans = any(x.array is None for x in itertools.compress(inputs, is_ordinary))
+    spans = [_span(x) for x in caches if x.array is None] if has_spans else []
+
+    def apart(x: Tensor) -> Tensor:
+        if x.array is not None:
+            is_shared = any(np.may_share_memory(x.array, array) for array in arrays)
+            return Tensor.on_host(x.array.copy()) if is_shared else x
+        start, end = _span(x)
+        return memory.duplicate(x) if any(a < end and start < z for a, z in spans) else x
+
+    return [apart(x) if flag else x for x, flag in zip(inputs, is_ordinary, strict=True)]
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The addresses at which its buffer on the device starts and ends."""
+    start = tensor.address or 0
+    return start, start + math.prod(tensor.buffer_shape or tensor.shape) * tensor.dtype.itemsize
 
 
 def _borrowed(device: Device, past: Tensor, axis: int) -> Tensor | None:

@@ -19,6 +19,7 @@ from compiler.plan import (
     Plan,
     Reservation,
 )
+from compiler.runtime.caches import apart_from_caches
 from compiler.runtime.device import INPUT_ALIGNMENT, Device, Tensor
 from compiler.runtime.dlpack import DeviceArray
 from compiler.runtime.engine import Engine, Parameters
@@ -99,7 +100,10 @@ class Executor(Engine):
         self._device.status[0] = 0
         # The caller's memory must outlast the kernels that read it, whatever goes wrong.
         try:
-            return self._main.run(frame, list(map(self._tensor, arguments, self._is_ordinary)))
+            inputs = list(map(self._tensor, arguments, self._is_ordinary))
+            if not all(self._is_ordinary):
+                inputs = apart_from_caches(self._memory, inputs, self._is_ordinary)
+            return self._main.run(frame, inputs)
         except BaseException:
             self._finish()
             raise

@@ -25,7 +25,7 @@ from compiler.plan import (
     Step,
 )
 from compiler.runtime.binding import Binder, Layout
-from compiler.runtime.caches import reserve
+from compiler.runtime.caches import any_overlap, reserve
 from compiler.runtime.checks import Checks
 from compiler.runtime.device import Device, Routine, Tensor
 from compiler.runtime.memory import Memory
@@ -230,15 +230,14 @@ class _ReservationRunner:
         device, memory = self._context.device, self._context.memory
         tensors, sizes = frame.tensors, frame.sizes.values
         lengths = self._lengths(*map(sizes.__getitem__, self._symbols))
-        addresses = set()
         for op, length, past, present in zip(
             self._reserves, lengths, self.reads, self.creates, strict=True
         ):
             tensors[present] = tensor = reserve(device, memory, tensors[past], op.axis, length)
             sizes[op.capacity] = (tensor.buffer_shape or tensor.shape)[op.axis]
-            addresses.add(tensor.address)
-        if len(addresses) < len(lengths) and all(tensors[each].bytes for each in self.creates):
-            raise Error(Category.SHAPE, "two inputs that are updated in place are the same array")
+        if any_overlap(map(tensors.__getitem__, self.creates)):
+            message = "two inputs that are updated in place are the same array, or overlap"
+            raise Error(Category.SHAPE, message)
 
 
 def _bind_shapes(

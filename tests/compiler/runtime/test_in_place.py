@@ -133,6 +133,30 @@ def test_one_buffer_is_both_the_past_and_the_present(target):
         program.run(feed | {"past_b": feed["past_a"]})
 
 
+def test_an_input_that_shares_a_caches_memory_is_read_as_it_was_given(target):
+    text = """(float[1, 64, 8] past, float[1, 64, 8] new, int64[1] at) => (float[] y, float[] z) {
+        y = TensorScatter(past, new, at) most = ReduceMax(y) z = Add(new, most) }"""
+    program, x = compiler.compile(model(text), target, options=IN_PLACE), floats(1, 64, 8)
+    feed = program.to_device({"past": x.copy(), "new": x, "at": np.array([1])})
+    y, z = map(np.asarray, program.run(feed | {"new": feed["past"]}))
+    np.testing.assert_array_equal(y, np.concatenate([x[:, :1], x[:, :-1]], 1))
+    np.testing.assert_array_equal(z, x + y.max())
+
+
+def test_caches_that_overlap_are_refused_before_either_is_written():
+    program, buffer = compiler.compile(model(SCATTERING), options=IN_PLACE), np.zeros(96, "f")
+    feed = {"past_a": buffer[:64].reshape(2, 4, 8), "past_b": buffer[32:].reshape(2, 4, 8)}
+    with pytest.raises(compiler.Error, match="or overlap"):
+        program.run(feed | {"new": floats(2, 2, 8), "at": np.array([1, 2])})
+    assert not buffer.any()
+
+
+@pytest.mark.parametrize("request_", [True, None, [3]])
+def test_a_request_that_is_not_a_name_is_refused(request_):
+    with pytest.raises(TypeError, match="in_place takes input names"):
+        compiler.compile(model(APPENDING), options=compiler.Options(in_place=request_))
+
+
 @pytest.mark.parametrize(
     ("nodes", "reason"),
     [
