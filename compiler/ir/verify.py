@@ -63,9 +63,19 @@ def _verify_precision_is_kept(before: Graph, after: Graph) -> None:
     chosen = {place: choice for _, place, choice in _choices(before) if choice is not None}
     places = list(_choices(after))
     kept = {place for _, place, choice in places if choice is not None}
+    kept.update(place for node in after.walk() for place in _kept_by_narrow_inputs(node))
     for node, place, _ in places:
         if place in chosen and place not in kept:
             _check(False, f"{_name(node)} has lost its {place[0]} type {chosen[place]}")
+
+
+def _kept_by_narrow_inputs(node: Node) -> Iterator[tuple[object, ...]]:
+    """A contraction of inputs that are already rounded may replace one that rounded them itself."""
+    if isinstance(node.op, p.Contraction) and (sums := node.op.accumulator_type) is not None:
+        if node.inputs[0].dtype != sums:
+            yield "operand", node.origin, sums
+        if node.outputs[0].type.narrowed is not None:
+            yield "storage", node.origin, type(node.op), sums, True
 
 
 def _choices(graph: Graph) -> Iterator[tuple[Node, tuple[object, ...], DType | None]]:

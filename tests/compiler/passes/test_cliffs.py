@@ -6,7 +6,7 @@ import pytest
 from compiler import codegen, frontend, passes
 from compiler.hardware.architectures import GPUS
 from compiler.ir.missed import MissedFastPaths
-from compiler.ir.primitives import MatMul
+from compiler.ir.primitives import Loop, MatMul
 from compiler.plan import HostLoop
 from compiler.schedule import schedule_graph
 from tests.compiler.checks import (
@@ -140,3 +140,12 @@ def test_a_computed_bias_of_attention_is_stored_along_the_keys():
     assert (2, 24, 24) in [each.shape for each in attention.buffers]
     feed = {name: noise(2, 24, 16, seed=seed) for seed, name in enumerate("qkv")}
     assert_right(model, "sim:sm_80", "fp16", feed | {"bias": noise(24, 2, 24)})
+
+
+def test_a_gru_that_resets_its_state_first_verifies_with_a_rounded_state():
+    """Two of the three products in its loop read the state. The third stays as it was."""
+    net = Network()
+    weights = noise(2, 120, 16) / 4, noise(2, 120, 40) / 6
+    y = net.GRU(net.input("x", ["t", "b", 16]), *weights, hidden_size=40, direction="bidirectional")
+    (loop,) = (node.op for node in optimized(net.model(y)).nodes if isinstance(node.op, Loop))
+    assert [x.dtype.name for x in loop.body.params[: loop.carried]] == ["float32", "float16"]
