@@ -3,7 +3,7 @@
 from model_zoo.cache import Cache
 from model_zoo.catalog import ZOO_REPO
 from model_zoo.errors import FetchError, HintError, SourceError
-from model_zoo.fetching import download_size, fetch, is_cached, pull
+from model_zoo.fetching import cache_growth, download_size, fetch, is_cached, pull
 from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
 from model_zoo.inputs.batches import batch_of, open_batch_axes, with_batch
 from model_zoo.model import Array, Feed, Model, Value
@@ -35,6 +35,7 @@ __all__ = [
     "Style",
     "Value",
     "batch_of",
+    "cache_growth",
     "data_sets",
     "download_size",
     "fetch",

@@ -16,7 +16,16 @@ from pathlib import Path, PurePosixPath
 from model_zoo.cache import Cache, key_of
 from model_zoo.errors import FetchError, SourceError
 from model_zoo.local import files_under
-from model_zoo.refs import ModelRef, Origin, RemoteFile, Repository, Shape, matches, normal_tag
+from model_zoo.refs import (
+    ModelRef,
+    Origin,
+    RemoteFile,
+    Repository,
+    Shape,
+    is_concrete,
+    matches,
+    normal_tag,
+)
 from model_zoo.settings import Settings
 from model_zoo.text import decode
 
@@ -121,7 +130,7 @@ def _records(manifest: str) -> dict[str, _Record]:
                 shapes=tuple(
                     (port["name"], tuple(port["shape"]))
                     for port in ports
-                    if port.get("shape") and all(isinstance(d, int) for d in port["shape"])
+                    if port.get("shape") and is_concrete(port["shape"])
                 ),
                 sha256=metadata.get("model_sha"),
                 tarball_sha256=metadata.get("model_with_data_sha"),

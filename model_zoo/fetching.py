@@ -14,7 +14,7 @@ from model_zoo.errors import FetchError
 from model_zoo.external import external_files
 from model_zoo.local import digest_of, files_under, model_files
 from model_zoo.model import Model
-from model_zoo.refs import ModelRef, Origin, Shape
+from model_zoo.refs import ModelRef, Origin, Shape, is_concrete
 from model_zoo.settings import Settings
 from model_zoo.skeleton import read_skeleton, refuse_stand_ins
 from model_zoo.sources import described, not_cached
@@ -59,6 +59,12 @@ def is_cached(ref: ModelRef, settings: Settings) -> bool:
 
 def download_size(refs: Iterable[ModelRef], settings: Settings) -> int:
     return sum(ref.download_size for ref in refs if not is_cached(ref, settings))
+
+
+def cache_growth(ref: ModelRef, settings: Settings) -> int:
+    """About how much the cache grows when the model is downloaded, unpacked or generated."""
+    key = cache_key(ref)
+    return 0 if key is None or Cache(settings).holds(key) else max(ref.size, ref.download_size)
 
 
 def cache_key(ref: ModelRef) -> str | None:
@@ -168,5 +174,5 @@ def _turnkey_shapes(path: Path) -> dict[str, Shape]:
     # These are only hints: where they are unreadable, shapes are guessed as for any other model.
     with suppress(yaml.YAMLError, OSError, KeyError, TypeError, ValueError, AttributeError):
         shapes = yaml.safe_load(path.read_bytes())["onnx_input_dimensions"]
-        return {str(name): tuple(map(int, shape)) for name, shape in shapes.items()}
+        return {str(name): tuple(shape) for name, shape in shapes.items() if is_concrete(shape)}
     return {}

@@ -112,6 +112,11 @@ class Filter:
         )
 
 
+def is_concrete(shape: object) -> bool:
+    """Whether a shape in the zoo's metadata is all sizes. An open axis may be a name, 0 or -1."""
+    return isinstance(shape, list) and all(isinstance(size, int) and size > 0 for size in shape)
+
+
 def normal_tag(tag: str) -> str:
     """The zoo spells one tag `Computer_Vision` in paths and `body analysis` in its manifest."""
     return tag.strip().lower().replace("_", "-").replace(" ", "-")

@@ -64,6 +64,12 @@ def choose(nvidia_count: int, root: Path = Path("/")) -> list[str]:
     return chosen
 
 
+def any_visible(root: Path = Path("/")) -> bool:
+    """Whether this machine seems to have a GPU, judged without loading a runtime."""
+    nvidia = any(root.glob("dev/nvidia[0-9]*")) and _listed(CUDA) not in ([], ["-1"])
+    return nvidia or bool(visible_amd_gpus(root))
+
+
 def gpu_in_slot(slot: int) -> str:
     """The GPU that Ray means by a slot number, on a node where it has read no list of GPUs.
 

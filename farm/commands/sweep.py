@@ -139,6 +139,8 @@ def _resume(
     if state_now(run) is RunState.RUNNING:
         raise UsageError(f"the run {run.name} is still live, as process {run.pid} on {run.host}")
     _remark_on_ignored(run, given)
+    place = {key: given.get(key) for key in _OF_THE_PLACE}
+    config = dataclasses.replace(stored_config(run).with_flags(place), db=config.db)
     if dry_run:
         describe_jobs(config, list(jobs.values()), output)
         return None
@@ -148,7 +150,6 @@ def _resume(
             store.mark(run.name, RunState.FINISHED)
         return run
 
-    config = stored_config(run).with_flags({key: given.get(key) for key in _OF_THE_PLACE})
     engines = [find_engine(name, run.engine_folders) for name in config.engine]
     if (now := commit or engines[0].revision().commit) != run.commit:
         raise UsageError(

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import model_zoo
+from farm.cluster import gpus
 from farm.cluster.division import GPU_TARGETS, divide_cores, divide_gpus, usual_jobs_per_gpu
 from farm.config import Config
 from farm.jobs import Job, machine
-from farm.results import Status
+from farm.results import OWN_ENGINE, Status
 from farm.store import Run
 from farm.sweep.plan import History, guessed_seconds, last_of
 
@@ -51,7 +52,7 @@ def jobs_at_once(config: Config, runs: Sequence[Run]) -> int:
         if same and config.target in ("auto", options.get("target")) and "at_once" in options:
             return int(options["at_once"])
     cpus = len(machine.usable_cores())
-    if config.target in GPU_TARGETS:
+    if _uses_a_gpu(config):
         per_gpu = config.jobs_per_gpu or usual_jobs_per_gpu(config.engine[0], config.workers, 1)
         per_gpu = 1 if config.tune else per_gpu
         division = divide_gpus(cpus, 1, machine.usable_memory(), config.cores, per_gpu)
@@ -59,6 +60,17 @@ def jobs_at_once(config: Config, runs: Sequence[Run]) -> int:
         division = divide_cores(cpus, config.cores, config.workers)
     fit = max(division.workers * division.lanes, 1)
     return config.workers if config.address and config.workers else min(fit, config.workers or fit)
+
+
+def _uses_a_gpu(config: Config) -> bool:
+    if config.target == "auto":
+        return tuple(config.engine) == (OWN_ENGINE,) and gpus.any_visible()
+    return config.target in GPU_TARGETS
+
+
+def _downloads(models: Iterable[model_zoo.ModelRef], zoo: model_zoo.Settings) -> dict[str, int]:
+    lacking = (m for m in models if m.download_size and not model_zoo.is_cached(m, zoo))
+    return {model.name: model.download_size for model in lacking}
 
 
 @dataclass(frozen=True)
@@ -73,19 +85,17 @@ class Storage:
     """Whether the cache reaches its limit, so that a later sweep downloads some models again."""
 
     @classmethod
-    def of(cls, models: Iterable[model_zoo.ModelRef], zoo: model_zoo.Settings) -> "Storage":
-        lacking = [m for m in models if m.download_size and not model_zoo.is_cached(m, zoo)]
-        if not lacking:
+    def of(cls, models: Sequence[model_zoo.ModelRef], zoo: model_zoo.Settings) -> "Storage":
+        if not (needed := sum(model_zoo.cache_growth(model, zoo) for model in models)):
             return cls({}, 0, False)
         cache = model_zoo.Cache(zoo)
         used = sum(entry.size for entry in cache.entries())
         room = max(cache.limit(used) - used, 0)
-        needed = sum(max(model.size, model.download_size) for model in lacking)
-        return cls({m.name: m.download_size for m in lacking}, min(needed, room), needed > room)
+        return cls(_downloads(models, zoo), min(needed, room), needed > room)
 
     def __str__(self) -> str:
         download, disk = map(model_zoo.format_size, (sum(self.downloads.values()), self.disk_bytes))
-        if not self.downloads:
+        if not (self.disk_bytes or self.evicts):
             return f"{download} to download"
         full = ", after which it evicts the least recently used" * self.evicts
         return f"{download} to download; the cache grows by {disk}{full}"
@@ -98,7 +108,7 @@ class Forecast:
         models = {job.model.name: job.model for job in jobs.values()}
         self._jobs = jobs
         self._left = dict(Durations.of(jobs, history).seconds)
-        self._downloads = dict(Storage.of(models.values(), zoo).downloads)
+        self._downloads = _downloads(models.values(), zoo)
         # As if a few jobs had taken as long as expected, so that one odd result moves it little.
         usual = statistics.fmean([*self._left.values(), 1])
         self._expected = self._taken = _FEWEST_TO_SCALE * usual

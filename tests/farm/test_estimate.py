@@ -1,12 +1,16 @@
 import json
+import tarfile
+from dataclasses import replace
 
 import pytest
 
-from farm.jobs import Job
+from farm.cluster import gpus
+from farm.config import Config
+from farm.jobs import Job, machine
 from farm.results import Status
-from farm.store import Store
-from farm.sweep.estimate import Durations, Forecast, Storage, spelled, wall_seconds
-from model_zoo import ModelRef, Origin, Settings
+from farm.store import RunState, Store
+from farm.sweep.estimate import Durations, Forecast, Storage, jobs_at_once, spelled, wall_seconds
+from model_zoo import ModelRef, Origin, Settings, pull, resolve
 from model_zoo.refs import RemoteFile, Repository
 from tests.farm.harness import write_model
 from tests.farm.test_store import result, run
@@ -50,6 +54,40 @@ def test_the_cache_grows_up_to_its_limit(tmp_path, limit, disk):
         [job.model for job in JOBS.values()], Settings(cache=tmp_path, limit=limit)
     )
     assert (storage.disk_bytes, "evicts" in str(storage)) == (disk, disk == limit)
+
+
+def test_what_is_unpacked_or_generated_takes_disk_but_no_download(tmp_path):
+    zoo = Settings(cache=tmp_path / "cache", limit=10**10)
+    write_model(tmp_path / "plain.onnx")
+    with tarfile.open(tmp_path / "packed.tar", "w") as archive:
+        archive.add(tmp_path / "plain.onnx", "model.onnx")
+    plain, packed, starter = (
+        resolve([str(source)], zoo)
+        for source in (tmp_path / "plain.onnx", tmp_path / "packed.tar", "starter:resnet50")
+    )
+    assert Storage.of(plain, zoo).disk_bytes == 0
+    assert Storage.of(packed, zoo).disk_bytes > 0
+    assert str(Storage.of(starter, zoo)).startswith("0 B to download; the cache grows by 9")
+    pull(packed[0], zoo)
+    assert Storage.of(packed, zoo).disk_bytes == 0
+
+
+@pytest.mark.parametrize(("has_gpu", "at_once"), [(True, 16), (False, 4)])
+def test_the_default_target_is_estimated_for_the_machines_device(monkeypatch, has_gpu, at_once):
+    monkeypatch.setattr(machine, "usable_cores", lambda: range(16))
+    monkeypatch.setattr(machine, "usable_memory", lambda: 100 << 30)
+    monkeypatch.setattr(gpus, "any_visible", lambda: has_gpu)
+    assert jobs_at_once(Config(), []) == at_once
+
+
+def test_a_dry_run_of_a_resume_estimates_with_the_runs_own_settings(cli):
+    options = {"target": "cuda", "address": "127.0.0.1:9", "workers": 4}
+    cut_short = replace(run(options=options, jobs=len(JOBS)), state=RunState.INTERRUPTED)
+    with Store.open("other.db") as store:
+        store.start_run(cut_short, (job.to_json() for job in JOBS.values()))
+    command = ("sweep", "--resume", "--dry-run", "--db", "other.db", "--format", "json")
+    assert json.loads(cli(*command).out)["jobs_at_once"] == 4
+    assert json.loads(cli(*command, "--workers", 7).out)["jobs_at_once"] == 7
 
 
 def test_times_are_spelled_to_a_useful_precision():

@@ -210,3 +210,11 @@ def test_a_cut_off_or_damaged_tarball_is_refused(tmp_path, fault):
     path = save_tarball(tmp_path / "a.tar.gz", members)
     path.write_bytes(fault(path.read_bytes()))
     assert "cut off" in str(refusal(path))
+
+
+@pytest.mark.parametrize("size", ["-1", "0", "batch", ".inf", "null"])
+def test_a_shape_with_an_open_axis_in_the_zoos_metadata_is_left_out(tmp_path, size):
+    onnx.save(build(RELU), tmp_path / "net.onnx")
+    stats = f"onnx_input_dimensions: {{open: [{size}, 4], fixed: [1, 4]}}"
+    (tmp_path / "turnkey_stats.yaml").write_text(stats)
+    assert fetched(str(tmp_path / "net.onnx")).shapes == {"fixed": (1, 4)}
