@@ -37,6 +37,12 @@ def test_reductions_and_scans_along_either_axis(target, axis, is_open):
     np.testing.assert_allclose(shares.sum(axis, np.float64), 1, rtol=2e-6)
 
 
+def test_a_sum_over_axes_that_lie_apart_in_memory(target):
+    x = np.full((40, 2, 1367), TERM)
+    (total,) = run(target, x, lambda net, t: net.ReduceSum(t, [0, 2]), is_open=True)
+    np.testing.assert_allclose(total, 40 * 1367 * float(TERM), rtol=2e-6)
+
+
 def test_windows_as_large_as_the_image(target):
     x = np.full((1, 2, 300, 301), TERM)
     means = run(
