@@ -6,6 +6,7 @@ Their sizes are not multiples of any tile size, and are large enough to need sev
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -140,10 +141,16 @@ def packed_weights() -> Case:
         weight = DequantizeLinear<axis = 0, block_size = 32>(codes, scales)
         single = MatMul(vector, weight)
         several = MatMul(x, weight)
+        narrow = DequantizeLinear<axis = 0, block_size = 32>(nibbles, scales)
+        decoded = MatMul(vector, narrow)
         """,
         {"vector": _noise(1, 256), "x": _noise(70, 256)},
-        "single several",
-        {"codes": codes, "scales": _noise(8, 1096, scale=0.002)},
+        "single several decoded",
+        {
+            "codes": codes,
+            "nibbles": (codes >> 4).astype(ml_dtypes.int4),
+            "scales": _noise(8, 1096, scale=0.002),
+        },
     )
 
 
@@ -189,6 +196,30 @@ def attention() -> Case:
     )
 
 
+def attention_in_bytes() -> Case:
+    """Its weights are quantised too. None is near enough to a tie for rounding errors to matter."""
+    draw = np.random.default_rng(0).integers
+    return make_case(
+        """
+        queries = DequantizeLinear(q, scale)
+        keys = DequantizeLinear(k, scale)
+        values = DequantizeLinear(v, scale)
+        scores = MatMul(queries, keys)
+        weights = Softmax(scores)
+        steps = QuantizeLinear(weights, step)
+        rounded = DequantizeLinear(steps, step)
+        mixed = MatMul(rounded, values)
+        """,
+        {
+            "q": draw(-64, 64, (1, 2, 19, 32), np.int8),
+            "k": draw(-64, 64, (1, 2, 32, 70), np.int8),
+            "v": draw(-64, 64, (1, 2, 70, 32), np.int8),
+        },
+        "mixed",
+        {"scale": np.array(1 / 64, np.float32), "step": np.array(1 / 256, np.float32)},
+    )
+
+
 def selection() -> Case:
     corners = np.abs(_noise(1, 300, 2, scale=40)).round()
     return make_case(
@@ -229,5 +260,6 @@ CASES = (
     quantised,
     packed_weights,
     attention,
+    attention_in_bytes,
     selection,
 )
