@@ -43,7 +43,7 @@ Engine = Annotated[
 EngineOption = Annotated[list[str] | None, flag("KEY=VALUE", "Passed on to the engine.")]
 Dataset = Annotated[str | None, flag("FILE", "Labelled items as .npz, for task accuracy.")]
 Tune = Annotated[bool | None, flag("", "Choose GPU kernels by timing them.", "--tune")]
-Tolerance = Annotated[str | None, flag("X", "Default: 1e-3 at fp32, 2e-2 at fp16.")]
+Tolerance = Annotated[str | None, flag("X", "A fixed limit on errors. Default: a measured one.")]
 Timeout = Annotated[str | None, flag("S", "For each job: 90, 15m, 1h30m. Default: 15m.")]
 LocateTimeout = Annotated[
     str | None, flag("S", "For finding a job's first wrong node; 0 for never. Default: 60.")
