@@ -44,7 +44,7 @@ Pass = Callable[[Graph, PassContext], Graph]
 _ALWAYS: tuple[Pass, ...] = (obey_explicit_casts,)
 """These record what the model asks for before any rewrite can hide it. They cannot be left out."""
 
-_OPTIONAL: tuple[Pass, ...] = (
+_PIPELINE: tuple[Pass, ...] = (
     drop_requantisation,
     multiply_quantised_integers,
     simplify_algebra,
@@ -67,8 +67,6 @@ _OPTIONAL: tuple[Pass, ...] = (
     multiply_bytes,
     shorten_integer_products,
     widen_weights_in_kernels,
-)
-_REQUIRED: tuple[Pass, ...] = (
     expand_primitives,
     align_contractions,
     choose_precision,
@@ -77,11 +75,16 @@ _REQUIRED: tuple[Pass, ...] = (
     split_long_matmuls,
 )
 
-PASSES = tuple(each.__name__ for each in _OPTIONAL)
+_REQUIRED = (expand_primitives, align_contractions, choose_precision, split_long_matmuls)
+
+ORDER = tuple(each.__name__ for each in _PIPELINE)
+"""The passes of both lists below, in the order in which they run."""
+
+PASSES = tuple(each.__name__ for each in _PIPELINE if each not in _REQUIRED)
 """The passes that can be left out."""
 
-REQUIRED_PASSES = tuple(each.__name__ for each in _REQUIRED)
-"""The passes that follow those, and that code generation depends on."""
+REQUIRED_PASSES = tuple(name for name in ORDER if name not in PASSES)
+"""The passes without which kernels cannot be generated, or would not be accurate."""
 
 
 def optimize(
@@ -93,7 +96,7 @@ def optimize(
 ) -> Graph:
     """`architecture` is None for the `ref` target. The passes add to `missed`."""
     context = PassContext(PRECISIONS[precision], architecture, missed or MissedFastPaths())
-    for number, run in enumerate((*_ALWAYS, *_OPTIONAL, *_REQUIRED)):
+    for number, run in enumerate((*_ALWAYS, *_PIPELINE)):
         name = run.__name__
         if name in options.skip_passes:
             if name in REQUIRED_PASSES:

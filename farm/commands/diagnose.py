@@ -221,11 +221,11 @@ def bisect(
 def _bisect_passes(subject: Examined, output: TextOrJson) -> None:
     if subject.jobs[0].engine != OWN_ENGINE:
         raise UsageError("--passes needs the project's own compiler: other engines name no passes")
-    import compiler
+    from compiler import passes
 
     with open_trials(subject.jobs[0], subject.settings, _tell) as trials:
         failure, cause = _first_failure(trials, subject.jobs, None)
-        found = bisect_passes(trials, compiler.PASSES, compiler.REQUIRED_PASSES, cause)
+        found = bisect_passes(trials, passes.ORDER, passes.REQUIRED_PASSES, cause)
     if output is TextOrJson.JSON:
         print_json({"pass": found.name, "evidence": found.evidence} | _row(failure))
         return

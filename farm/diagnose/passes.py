@@ -16,14 +16,15 @@ class GuiltyPass:
 
 
 def bisect_passes(
-    trials: Trials, optional: Sequence[str], required: Sequence[str], cause: Cause
+    trials: Trials, order: Sequence[str], required: Sequence[str], cause: Cause
 ) -> GuiltyPass:
-    """Both lists are in the order in which the passes run.
+    """`order` has all passes, and `required` some of them, in the order in which they run.
 
     Skipping a required pass ends the pipeline there, and NumPy evaluates the graph as it stands.
     """
     if cause.stage in (Stage.FETCH, Stage.PARSE):
         return GuiltyPass(None, "It fails in the importer, before any pass.")
+    optional = [name for name in order if name not in required]
     if shows(_without(trials, optional), cause):
         return _among_required(trials, optional, required, cause)
 
@@ -32,7 +33,9 @@ def bisect_passes(
     alone = _without(trials, [name])
     outcome = "passes" if works(alone) else "still fails"
     evidence = f"The failure appears with this pass. With all the others, the job {outcome}."
-    if works(_without(trials, [*optional[count:], required[0]])):
+    # Skipping all that follow it includes a required pass, so NumPy evaluates this pass's result.
+    following = order[order.index(name) + 1 :]
+    if set(following) & set(required) and works(_without(trials, following)):
         evidence += " Its graph is right in NumPy, so it may only expose a fault of a later stage."
     return GuiltyPass(name, evidence)
 

@@ -19,8 +19,7 @@ def planted(sound):
     wrong.__name__ = sound.__name__
     return wrong if sound.__name__ == {name!r} else sound
 
-passes._OPTIONAL = tuple(map(planted, passes._OPTIONAL))
-passes._REQUIRED = tuple(map(planted, passes._REQUIRED))
+passes._PIPELINE = tuple(map(planted, passes._PIPELINE))
 """
 
 MODEL = """
@@ -33,6 +32,7 @@ g (float[8] a, float[8] b) => (float[8] y) { y = Mul(a, b) }
     "name",
     [
         compiler.PASSES[1],
+        pytest.param(compiler.PASSES[-1], marks=pytest.mark.slow),
         pytest.param(compiler.REQUIRED_PASSES[0], marks=pytest.mark.slow),
         pytest.param(compiler.REQUIRED_PASSES[-1], marks=pytest.mark.slow),
     ],
@@ -41,4 +41,6 @@ def test_the_pass_that_spoils_the_answer_is_named(farm, tmp_path, monkeypatch, n
     (tmp_path / "sitecustomize.py").write_text(FAULT.format(name=name))
     monkeypatch.syspath_prepend(tmp_path)
     onnx.save(onnx.parser.parse_model(MODEL), "product.onnx")
-    assert farm("bisect product.onnx --passes --target ref")["pass"] == name
+    found = farm("bisect product.onnx --passes --target ref")
+    assert found["pass"] == name
+    assert "Its graph is right" not in found["evidence"]

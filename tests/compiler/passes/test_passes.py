@@ -46,6 +46,15 @@ def test_every_optional_pass_can_be_left_out(skipped):
     np.testing.assert_allclose(without, compiler.compile(model, "ref").run(feed)[0], atol=1e-4)
 
 
+@pytest.mark.parametrize("skipped", ["transpose_turned_matmuls", "carry_rounded_states"])
+def test_the_passes_after_one_that_is_left_out_still_run(skipped, tmp_path):
+    net = Network()
+    options = compiler.Options(skip_passes=frozenset({skipped}), dump=tmp_path)
+    compiler.compile(net.model(net.Neg(net.input("x", [4]))), "ref", options=options)
+    dumped = {file.stem[3:] for file in tmp_path.iterdir()}
+    assert {*compiler.PASSES, *compiler.REQUIRED_PASSES} - dumped == {skipped}
+
+
 def operand_types(model):
     nodes = [node for node in optimized(model).walk() if isinstance(node.op, p.Contraction)]
     return [node.op.multiplied_as(node.inputs[0].dtype).name for node in nodes]

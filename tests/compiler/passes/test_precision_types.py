@@ -81,7 +81,7 @@ def test_the_pipeline_names_the_pass_that_drops_precision(monkeypatch):
     def careless(graph, context):
         return rebuilt(graph)
 
-    monkeypatch.setattr(passes, "_REQUIRED", (*passes._REQUIRED, careless))
+    monkeypatch.setattr(passes, "_PIPELINE", (*passes._PIPELINE, careless))
     with pytest.raises(compiler.Error, match="has lost its storage type") as raised:
         compiler.compile(two_layers(), "ref", "fp16", options=VERIFY)
     assert raised.value.pass_name == "careless"
