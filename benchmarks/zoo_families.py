@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import replicas
 import torch
@@ -147,7 +148,18 @@ _BUILDERS = {
 }
 
 
+_REPEAT_INTERLEAVE = torch.repeat_interleave
+
+
+def _repeat_interleave(
+    x: torch.Tensor, repeats: int | torch.Tensor, dim: int | None = None
+) -> torch.Tensor:
+    """The exporter repeats the wrong axis if `dim` is negative, which makes CANINE invalid."""
+    return _REPEAT_INTERLEAVE(x, repeats, dim if dim is None else dim % x.ndim)
+
+
 @torch.no_grad()
+@mock.patch("torch.repeat_interleave", _repeat_interleave)
 def export(model: nn.Module, feed: Feed, path: Path, open_batch: bool = False) -> None:
     axes = {name: {0: "batch"} for name in feed} if open_batch else None
     options = {"dynamo": False, "opset_version": 17, "dynamic_axes": axes}
