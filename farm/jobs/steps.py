@@ -79,6 +79,7 @@ class Steps:
         with self._until_the_end(report), failures_reported(report), self.model() as model:
             exporter = model.skeleton.producer_name or None
             report(model_sha256=model.sha256, exporter=exporter, stage=Stage.PARSE)
+            report(fixed_batch=not model_zoo.open_batch_axes(model))
             compiled = self.compile(model, report)
             if not self.device.runnable:
                 report(status=Status.COMPILED, stage=None, **_peak_memory())
@@ -157,7 +158,7 @@ class Steps:
         shapes = expectation.shapes
         report(stage=Stage.RUN, shapes=shapes[0], checked_shapes=shapes)
         batch = model_zoo.batch_of(model, shapes[0])
-        report(batch=batch, fixed_batch=not model_zoo.open_batch_axes(model))
+        report(batch=batch)
 
         with self._alone(report):
             calls = self._run(compiled, expectation, batch, report)

@@ -113,22 +113,26 @@ class Store:
 
     def latest(
         self, engines: Collection[str], target: str | None
-    ) -> dict[tuple[str, str, str, int], tuple[Status, float]]:
-        """By model, precision, engine and batch: the last status and duration in 100 runs."""
+    ) -> dict[tuple[str, str, str, int | None], tuple[Status, float]]:
+        """By model, precision, engine and batch: the last status and duration in 100 runs.
+
+        The batch is None for a model that allows only one, whose result stands for every size.
+        """
         newest = sa.select(runs.c.id, runs.c.started).order_by(runs.c.started.desc()).limit(100)
         recent = newest.subquery()
         job = [*results.c["model", "precision", "engine", "series_batch"]]
         age = sa.func.row_number().over(partition_by=job, order_by=recent.c.started.desc())
         ranked = (
-            sa.select(*job, *results.c["status", "duration_s"], age.label("age"))
+            sa.select(*job, *results.c["fixed_batch", "status", "duration_s"], age.label("age"))
             .join_from(results, recent, results.c.run_id == recent.c.id)
             .where(results.c.engine.in_(engines), results.c.target == (target or results.c.target))
             .subquery()
         )
         with self._database.reading() as connection:
+            rows = connection.execute(sa.select(ranked).where(ranked.c.age == 1))
             return {
-                tuple(row[: len(job)]): (Status(row.status), row.duration_s or 0.0)
-                for row in connection.execute(sa.select(ranked).where(ranked.c.age == 1))
+                (model, precision, engine, None if fixed else batch): (Status(status), seconds or 0)
+                for model, precision, engine, batch, fixed, status, seconds, _ in rows
             }
 
     def status_counts(self, run_names: Collection[str]) -> dict[str, Counter[Status]]:
@@ -160,6 +164,7 @@ class Store:
         """The models of a run that allow only one batch size, with that size."""
         query = sa.select(results.c.model, results.c.batch).order_by(results.c.model)
         query = query.where(results.c.run_id == _id_of(run), results.c.fixed_batch)
+        query = query.where(results.c.batch.is_not(None))  # A job that fails early has no size.
         with self._database.reading() as connection:
             return dict(connection.execute(query).all())
 

@@ -14,8 +14,8 @@ from farm.files import strip_weights
 from farm.jobs import Job
 from farm.results import OWN_ENGINE, Status
 
-History = Mapping[tuple[str, str, str, int], tuple[Status, float]]
-"""By model, precision, engine and batch, the last status and duration."""
+History = Mapping[tuple[str, str, str, int | None], tuple[Status, float]]
+"""The last status and duration of each job, as `Store.latest` gives them."""
 
 # A rough guess at the duration of a job that has never run.
 _SECONDS_OF_ANY_JOB = 2.0
@@ -85,7 +85,6 @@ def make_job(
 
 def plan_jobs(config: Config, models: Sequence[model_zoo.ModelRef], history: History) -> list[Job]:
     """Long models first, so that none is left to run alone at the end; a model's jobs together."""
-
     batches: Sequence[int | None] = sorted(config.batch) or [None]
     every = (
         replace(make_job(config, *setup, batch), first_batch=batch == batches[0])
@@ -104,7 +103,8 @@ def plan_jobs(config: Config, models: Sequence[model_zoo.ModelRef], history: His
 
 
 def last_of(job: Job, history: History) -> tuple[Status, float] | None:
-    return history.get((job.model.name, job.precision, job.engine, job.batch or 1))
+    setup = job.model.name, job.precision, job.engine
+    return history.get((*setup, None)) or history.get((*setup, job.batch or 1))
 
 
 def guessed_seconds(job: Job) -> float:

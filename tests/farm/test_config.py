@@ -104,6 +104,8 @@ def test_models_that_took_long_go_first_with_their_own_settings(tmp_path):
         (("--name", "a,b", "--exclude", "b"), "a"),
         (("--last-status", "failed"), "b"),
         (("--last-status", "pass,new"), "ac"),
+        (("--last-status", "failed", "--batch", "16"), "b"),
+        (("--last-status", "new", "--batch", "16"), "ac"),
     ],
 )
 def test_a_dry_run_counts_what_the_filters_leave(cli, tmp_path, flags, expected):
@@ -111,7 +113,8 @@ def test_a_dry_run_counts_what_the_filters_leave(cli, tmp_path, flags, expected)
         write_model(tmp_path / f"models/{name}.onnx")
     with Store.open("farm.db") as store:
         store.import_runs([(run("old", -1), [result("a", Status.CRASH), result("b")])])
-        store.import_runs([(run("new"), [result("a"), result("b", Status.OOM)])])
+        fixed = result("b", Status.OOM, fixed_batch=True)
+        store.import_runs([(run("new"), [result("a"), fixed])])
     printed = cli("sweep", "models", "--precision", "fp32", "--dry-run", "--format", "json", *flags)
     planned = json.loads(printed.out)
     assert "".join(model["name"] for model in planned["models"]) == expected

@@ -81,6 +81,7 @@ def test_openvino_is_an_engine(run):
         "unsupported_operator",
         "unsupported operators: Det",
     )
+    assert refused.fixed_batch  # `--last-status` needs it of a job that fails early, too.
 
 
 def test_an_open_batch_takes_the_size_and_a_fixed_one_runs_once(run):
