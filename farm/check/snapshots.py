@@ -11,11 +11,10 @@ from pathlib import Path
 from farm.diagnose.git import environment, git
 from farm.engines import ONNXRUNTIME, OPENVINO
 from farm.errors import FarmError, GateFailed, UsageError
-from farm.jobs.trees import SHIPPED_PACKAGE, Tree
+from farm.jobs.trees import SHIPPED_PACKAGE, USUAL_IMPORT_ROOTS, Tree
 from farm.results import OWN_ENGINE
 from farm.sweep.code import EngineCode
 
-_USUAL_ROOTS = (".", "src", "python")
 _SUBMODULE_MODE = "160000"
 
 
@@ -34,8 +33,8 @@ def find_repository(engines: Sequence[EngineCode], given: Path | None) -> Path:
         raise UsageError(f"{given} is not in a git repository")
     if there and not git(there, "ls-files", "--", str(engine.location.resolve())).stdout:
         there = None  # A virtual environment often lies inside some other repository.
-    ours = given or (here and not engine.is_users and _root_with(here, engine, _USUAL_ROOTS))
-    if (top := here if ours else there or here) is None:
+    has_engine = here and not engine.is_users and _root_with(here, engine, USUAL_IMPORT_ROOTS)
+    if (top := here if given or has_engine else there or here) is None:
         raise UsageError("neither this folder nor the engine is in a git repository; see --repo")
     return top
 
@@ -46,7 +45,7 @@ def take_snapshots(
     base, candidate = scratch / "base", scratch / "candidate"
     _check_out(repository, commit, base)
     _copy_working_tree(repository, candidate)
-    roots, remarks = list(_USUAL_ROOTS), []
+    roots, remarks = list(USUAL_IMPORT_ROOTS), []
     for engine in engines:
         location = engine.location.parent.resolve() / engine.location.name
         inside = location.is_relative_to(repository)

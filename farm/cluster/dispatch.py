@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from farm.jobs import Job
+from farm.jobs.endings import EXTERNAL_SIGNALS
 from farm.jobs.job import Duplicate
 from farm.results import Category, Result, Stage, Status
 from model_zoo import ModelRef
@@ -29,7 +30,6 @@ _MODEL_FAULTS = {
     Category.LIMIT,
 }
 _MACHINE_FAULTS = {Category.DEVICE, Category.TOOLCHAIN}
-_EXTERNAL_SIGNALS = {"SIGKILL", "SIGTERM"}
 
 
 @dataclass(eq=False)
@@ -237,7 +237,7 @@ class Dispatcher:
 
 
 def _worth_a_retry(result: Result) -> bool:
-    return result.status is Status.INFRA or result.signal in _EXTERNAL_SIGNALS
+    return result.status is Status.INFRA or result.signal in EXTERNAL_SIGNALS
 
 
 def _may_be_the_site(result: Result) -> bool:

@@ -308,8 +308,9 @@ def _first_failure(
 ) -> tuple[Result, Cause]:
     """Leaves `trials` at the job that fails."""
     outcomes = []
-    for trials.job in jobs:
-        result = trials.run(locate_s=trials.job.locate_s)
+    for job in jobs:
+        trials.job = job
+        result = trials.run(locate_s=job.locate_s)
         _tell(f"{result.model}, {result.precision}: {result.status} {_headline(result)}")
         found = [] if works(result) else causes_of(result, located=True)
         for cause, general in zip(found, causes_of(result), strict=False):

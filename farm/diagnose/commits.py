@@ -20,6 +20,7 @@ from farm.diagnose.trials import Tell, causes_of, checked, shows, works
 from farm.errors import FarmError, GateFailed, UsageError
 from farm.jobs import Job, Supervisor
 from farm.jobs.messages import Share
+from farm.jobs.trees import USUAL_IMPORT_ROOTS
 from farm.results import OWN_ENGINE, Result
 from reports.metrics import METRICS, Kind, Metric
 
@@ -112,7 +113,7 @@ class _Tree:
         origin = code.repository
         top = Path(git(origin, "rev-parse", "--show-toplevel").stdout.strip()).resolve()
         folder = code.engine_location.parent.resolve()
-        self._import_roots: list[Path | str] = [".", "src", "python"]
+        self._import_roots: list[Path | str] = [*USUAL_IMPORT_ROOTS]
         if folder.is_relative_to(top):
             self._import_roots.insert(0, folder.relative_to(top))
         source = (origin / git(origin, "rev-parse", "--git-common-dir").stdout.strip()).resolve()
@@ -220,7 +221,8 @@ def _metric_test(metric: Metric, before: Sequence[Result], after: Sequence[Resul
     noise, timed = metric.noise, _is_timing(metric)
     # Added to each value, so that ratios of tiny values and of zeros mean something.
     offset = metric.negligible.get(after[0].precision) or (2 * noise.absolute if noise else 1)
-    offset *= not metric.share
+    if metric.share:  # Its cost is never near zero.
+        offset = 0
 
     def least(results: Sequence[Result]) -> float:
         values = [value for each in results if (value := getattr(each, metric.column)) is not None]

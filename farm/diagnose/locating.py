@@ -19,6 +19,7 @@ from farm.diagnose.recording import load_graph, recordings
 from farm.diagnose.search import shortest
 from farm.diagnose.trials import Trials, open_trials
 from farm.jobs import Job
+from farm.jobs.endings import EXTERNAL_SIGNALS
 from farm.jobs.runner import JobRunner
 from farm.jobs.watch import Report
 from farm.results import Result, Stage, Status
@@ -31,7 +32,7 @@ _SHORT_PREFIX = 32
 def located(runner: JobRunner, job: Job, result: Result) -> Result:
     """With the first wrong node of a wrong answer or a crash, if it is found in time."""
     wrong = result.status in LOCATED and result.stage != Stage.FETCH
-    killed = result.signal in ("SIGKILL", "SIGTERM")
+    killed = result.signal in EXTERNAL_SIGNALS
     if not (wrong and job.locate_s and result.hardware != "unknown") or killed or result.operator:
         return result
 

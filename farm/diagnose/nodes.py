@@ -81,8 +81,8 @@ def examine(trials: Trials, whole: Result) -> Examination:
 def first_wrong_outputs(graph: ModelGraph, exposed: Result) -> list[int]:
     """Nodes with right inputs and a wrong output, from which a wrong result descends.
 
-    None if the model's own outputs came out right: making every value an output keeps nodes
-    from being merged, and so hides the faults that merging brings.
+    There are none if the model's own outputs came out right: making every value an output keeps
+    nodes from being merged, and so hides the faults that merging brings.
     """
     wrong = {output.name for output in exposed.outputs if not output.passed}
     ends = [graph.producer[name] for name in graph.outputs if name in wrong]
@@ -152,10 +152,12 @@ class _RecordedRun:
         if result.status is not Status.INACCURATE:
             return Blame.FAILS, f"it ends in {result.status} at stage {result.stage}"
         submodel = self._graph.cut(nodes, self._values)
-        half = self._trials.job.precision != "fp32"
-        wrong_anyway = half and not works(self._trials.run_submodel(submodel, precision="fp32"))
-        half &= not wrong_anyway
-        precision = self._trials.job.precision if half else "fp32"
+        precision, at_fp32 = self._trials.job.precision, ""
+        if precision != "fp32":
+            if works(self._trials.run_submodel(submodel, precision="fp32")):
+                at_fp32 = "it is right at fp32, but "
+            else:
+                precision, at_fp32 = "fp32", "it is wrong at fp32 too, and "
         error = self._error_of_rounding(submodel, precision)
         if error is None:
             return Blame.WRONG_KERNEL, "but no reference could tell what rounding alone would do"
@@ -165,8 +167,7 @@ class _RecordedRun:
                 _, name, peak = overflow
                 return Blame.OVERFLOW, f"{name!r} reaches {peak:.3g}, and fp16 ends at 65504"
             return Blame.ROUNDING, rounding
-        elsewhere = "it is right at fp32, but " if half else "it is wrong at fp32 too, and "
-        return Blame.WRONG_KERNEL, elsewhere * (half or wrong_anyway) + rounding
+        return Blame.WRONG_KERNEL, at_fp32 + rounding
 
     def _error_of_rounding(self, submodel: Submodel, precision: str) -> float | None:
         outputs = evaluate(self._trials, _rounded(submodel, precision))

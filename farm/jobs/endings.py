@@ -11,6 +11,9 @@ import model_zoo
 from farm.jobs.watch import Ending, Limits, Outcome
 from farm.results import Category, Status
 
+EXTERNAL_SIGNALS = ("SIGKILL", "SIGTERM")
+"""A job that ends with one of these was stopped from outside, and did not crash by itself."""
+
 _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "its disk is full")
 # A C compiler needs about this much room in the temporary folder for one model's kernels.
 _LEAST_FREE_BYTES = 16 << 20

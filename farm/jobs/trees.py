@@ -15,6 +15,9 @@ from farm.results import OWN_ENGINE
 SHIPPED_PACKAGE = "farm_checked_trees"
 """On a cluster, the trees reach the nodes as tar files in a package of this name."""
 
+USUAL_IMPORT_ROOTS = (".", "src", "python")
+"""The folders of a repository in which its top-level packages commonly lie."""
+
 
 @dataclass(frozen=True)
 class Tree:
