@@ -14,21 +14,17 @@ from farm.verdicts.graph_analysis import (
     has_bfloat16,
     is_quantised,
     is_softmax,
-    levels_behind,
     ranking_behind,
 )
-from farm.verdicts.invariants import check_levels, check_sums
-from farm.verdicts.noise import RELATIVE_FLOOR, Noise
+from farm.verdicts.levels import LevelCheck
+from farm.verdicts.noise import Noise
+from farm.verdicts.precisions import PRECISIONS
+from farm.verdicts.probabilities import check_sums
 from farm.verdicts.records import TOLERANCES, Case, Expectation, Rule
 from farm.verdicts.slices import SLICE_LIMIT, check_floats, check_integers, slice_peaks
+from farm.verdicts.tails import BoundTail, Tail
 from farm.verdicts.ties import are_near_ties
 from model_zoo import Array
-
-# Sigmoid, tanh and erf are computed to about this absolute error, however small the result is.
-# In fp16 a tiny weight is off by the spacing of subnormals, 6e-8, times a sum of activations.
-_ABSOLUTE_FLOOR = {"fp32": 3e-7, "fp16": 2e-6, "bf16": 3e-7}
-# A softmax needs only exponentials, which keep their relative accuracy until they underflow.
-_SOFTMAX_FLOOR = {"fp32": 1e-30, "fp16": 6e-8, "bf16": 1e-30}
 
 # Without a noise floor, a slice may be off by this many tolerances of its largest value.
 _UNMEASURED_FACTOR = 3
@@ -134,7 +130,8 @@ class Checker:
         measured = self.noise.floats.get(name)
         if measured is not None and measured.shape != np.atleast_1d(expected).shape:
             measured = None
-        difference = check_floats(actual, expected, self._allowance(name, measured))
+        jumps = None if measured is None else self.noise.jumps.get(name)
+        difference = check_floats(actual, expected, self._allowance(name, measured), jumps)
         # Without a measured noise floor, or on the user's word, the whole tensor has a fixed limit.
         if not difference.problem and (measured is None or self.users_tolerance):
             problem = compare(actual, expected, self.tolerance).problem
@@ -145,13 +142,24 @@ class Checker:
         return Finding(difference, Rule.QUANTISED if raised and self._quantised else Rule.TOLERANCE)
 
     def _invariants(self, name: str, actual: Array) -> Difference:
-        expected = self._expected[name]
-        floors = RELATIVE_FLOOR[self.precision], _SOFTMAX_FLOOR[self.precision]
-        if self._is_fp32_softmax(name) and (sums := check_sums(actual, expected, *floors)).problem:
+        expected, precision = self._expected[name], PRECISIONS[self.precision]
+        if (
+            self._is_fp32_softmax(name)
+            and (sums := check_sums(actual, expected, precision)).problem
+        ):
             return sums
-        if self._quantised and (levels := levels_behind(self.expectation.model, name)):
-            return check_levels(actual, expected, levels, *floors)
-        return Difference()
+        levels = self._level_checks.get(name)
+        return levels.check(actual, precision) if levels else Difference()
+
+    @cached_property
+    def _level_checks(self) -> dict[str, LevelCheck]:
+        model, values = self.expectation.model, self.noise.tail_inputs
+        computed = self.case.computed or self.case.expected
+        return {
+            name: LevelCheck(bound, widened(np.asarray(computed[name])))
+            for name in self.noise.jumps
+            if (bound := BoundTail.of(Tail.of(model, name), values))
+        }
 
     def _allowance(self, name: str, measured: Array | None) -> Array:
         """How far each element may move, in the units of `check_floats`."""
@@ -160,11 +168,13 @@ class Checker:
         if measured is None:
             own_scale = np.maximum(slice_peaks(magnitudes), self.tolerance * peak)
             return _UNMEASURED_FACTOR * self.tolerance * own_scale
-        absolute = min(_ABSOLUTE_FLOOR[self.precision], TOLERANCES[self.precision] * peak)
+        absolute = min(PRECISIONS[self.precision].absolute, TOLERANCES[self.precision] * peak)
         # An engine may take the exponentials of quantised logits from a table.
         if self._is_fp32_softmax(name) and not self._quantised:
-            absolute = _SOFTMAX_FLOOR[self.precision]
-        allowance = np.maximum(measured, RELATIVE_FLOOR[self.precision] * magnitudes + absolute)
+            absolute = PRECISIONS[self.precision].underflow
+        allowance = np.maximum(
+            measured, PRECISIONS[self.precision].relative * magnitudes + absolute
+        )
         if not self.users_tolerance or not scale:
             return allowance
         # The user accepts this much error overall. It is shared out as the measured noise is.
@@ -238,7 +248,7 @@ class Checker:
         theirs = {name: self._expected[name] for name in ours}
         noise = self.noise.detections
         tolerance = self.users_tolerance or (0 if noise else self.tolerance)
-        noise = noise or detections.measure(theirs, [], RELATIVE_FLOOR[self.precision])
+        noise = noise or detections.measure(theirs, [], PRECISIONS[self.precision].relative)
         compared = detections.compare(ours, theirs, noise, tolerance) if noise else {}
         return {name: Finding(found, Rule.DETECTIONS) for name, found in compared.items()}
 

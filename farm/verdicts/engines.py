@@ -1,7 +1,7 @@
 """The implementations that compute references."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from farm.verdicts.records import Outputs, Reference
 from farm.verdicts.rounding import add_rounding, declared_types
 from farm.verdicts.saturation import may_saturate, with_unsigned_weights
 from farm.verdicts.zero_points import has_ignored_zero_points, with_float_zero_points
-from model_zoo import Feed, Model, pinned_shapes
+from model_zoo import Array, Feed, Model, pinned_shapes
 from model_zoo.external import load_with_weights
 from model_zoo.model import declared_dtype
 from model_zoo.skeleton import all_nodes
@@ -65,6 +65,26 @@ def open_rounding_engine(reference: Reference, model: Model, threads: int | None
         add_rounding(proto, _element_types(model, threads))
         session = _session(model, threads, proto)
     return _by_name(model, lambda feed: session.run(model.output_names, feed))
+
+
+def open_rounding_nodes(
+    model: Model, nodes: Sequence[onnx.NodeProto], inputs: Mapping[str, Array], output: str
+) -> Run:
+    """ONNX Runtime for some of the model's nodes, as `add_rounding` changes them."""
+    ports = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(t.dtype), t.shape)
+        for name, t in inputs.items()
+    ]
+    graph = helper.make_graph(nodes, "part", ports, [onnx.ValueInfoProto(name=output)])
+    versions = {
+        "opset_imports": model.skeleton.opset_import,
+        "ir_version": model.skeleton.ir_version,
+    }
+    proto = helper.make_model(graph, **versions)
+    with _refusals():
+        add_rounding(proto, declared_types(proto))
+        session = _plain_session(proto.SerializeToString(), _options(threads=1))
+    return lambda feed: {output: session.run([output], feed)[0]}
 
 
 def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int | None) -> Outputs:
@@ -179,8 +199,7 @@ def _onnxruntime(model: Model, threads: int | None) -> Callable[[Feed], Sequence
     return lambda feed: list(session.run(model.output_names, feed))
 
 
-def _session(model: Model, threads: int | None, changed: onnx.ModelProto | None = None) -> Any:
-    """A session for the model, or for a changed copy of it."""
+def _options(threads: int | None) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -191,6 +210,18 @@ def _session(model: Model, threads: int | None, changed: onnx.ModelProto | None 
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A few runs don't repay a second, packed copy of the weights.
     options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
+def _plain_session(source: str | bytes, options: Any) -> Any:
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _session(model: Model, threads: int | None, changed: onnx.ModelProto | None = None) -> Any:
+    """A session for the model, or for a changed copy of it."""
+    options = _options(threads)
     source: str | bytes = str(model.path)
     saturates, ignores = may_saturate(model.skeleton), has_ignored_zero_points(model.skeleton)
     if saturates or ignores or is_old(model.skeleton) or changed is not None:
@@ -199,7 +230,7 @@ def _session(model: Model, threads: int | None, changed: onnx.ModelProto | None 
         source = (with_unsigned_weights(proto) if saturates else proto).SerializeToString()
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(model.path.parent))
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return _plain_session(source, options)
 
 
 def _onnx_reference(model: Model, proto: onnx.ModelProto) -> Callable[[Feed], Sequence[Any]]:

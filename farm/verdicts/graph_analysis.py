@@ -1,13 +1,10 @@
 """Finds the operators and types in a graph that decide which rule judges an output."""
 
-import math
 import re
 from collections.abc import Set
 from dataclasses import dataclass
 
 import onnx
-from onnx import numpy_helper
-from onnx.external_data_helper import uses_external_data
 
 from model_zoo import Model
 from model_zoo.model import declared_shape
@@ -21,6 +18,13 @@ _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _ORDER_KEEPING = _RESHAPES | {"Cast"}
 _VALUE_KEEPING = _RESHAPES | {"Transpose"}
 
+MOVING = _VALUE_KEEPING | {
+    "Concat", "DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile",
+}  # fmt: skip
+"""Operators that only rearrange values."""
+
+SIZING = frozenset({"Shape", "Size"})
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -28,17 +32,6 @@ class Ranking:
 
     operand: str
     axis: int
-
-
-@dataclass(frozen=True)
-class Levels:
-    """An output that is an 8-bit value, dequantised."""
-
-    step: float
-    shifted: bool
-    """Whether a constant is then added."""
-    softmax: bool
-    """Whether the output is the softmax of that."""
 
 
 def is_quantised(model: Model) -> bool:
@@ -91,7 +84,7 @@ def _may_hold_boxes(port: onnx.ValueInfoProto) -> bool:
     return is_float and len(shape) == 3 and shape[-1] in {4, 6, 7}
 
 
-def _producer(
+def producer(
     model: Model, output: str, past: Set[str] = _ORDER_KEEPING
 ) -> tuple[onnx.NodeProto | None, str]:
     """The node that computes a value, looking `past` some operators, and its name for the value."""
@@ -103,32 +96,21 @@ def _producer(
 
 
 def is_softmax(model: Model, output: str) -> bool:
-    node, _ = _producer(model, output, _VALUE_KEEPING)
+    node, _ = producer(model, output, _VALUE_KEEPING)
     return node is not None and node.op_type == "Softmax"
 
 
-def levels_behind(model: Model, output: str) -> Levels | None:
-    constants = {tensor.name: tensor for tensor in model.skeleton.graph.initializer}
-    node, _ = _producer(model, output, _VALUE_KEEPING)
-    softmax = shifted = False
-    if node is not None and node.op_type == "Softmax":
-        softmax, (node, _) = True, _producer(model, node.input[0], _VALUE_KEEPING)
-    if node is not None and node.op_type == "Add" and node.input[1] in constants:
-        shifted, (node, _) = True, _producer(model, node.input[0], _VALUE_KEEPING)
-    if node is None or node.op_type != "DequantizeLinear" or len(node.input) < 3:
-        return None
-    scale, zero = (constants.get(name) for name in node.input[1:])
-    if scale is None or scale.data_type != onnx.TensorProto.FLOAT or math.prod(scale.dims) != 1:
-        return None
-    if zero is None or zero.data_type not in {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}:
-        return None
-    if uses_external_data(scale):
-        return None
-    return Levels(abs(numpy_helper.to_array(scale).item()), shifted, softmax)
+def data_dependent(model: Model) -> frozenset[str]:
+    """The values of the main graph that depend on more of the inputs than their shapes."""
+    names = {port.name for port in model.required_inputs}
+    for node in model.skeleton.graph.node:
+        if subgraphs(node) or (node.op_type not in SIZING and names.intersection(node.input)):
+            names.update(filter(None, node.output))
+    return frozenset(names)
 
 
 def ranking_behind(model: Model, output: str) -> Ranking | None:
-    node, name = _producer(model, output)
+    node, name = producer(model, output)
     if node is None:
         return None
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), None)

@@ -4,6 +4,7 @@ ONNX Runtime adds up millions of terms one after another, with an error that an 
 share. The rounding copy computes them exactly, so that the reference's own error counts as noise.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,14 +18,15 @@ _WIDENED = {"LayerNormalization": 3} | dict.fromkeys((
 ), 1)  # fmt: skip
 
 _DEFAULT_EPSILON = 1e-5
+_LARGE_WINDOW = 256
 
 
 def summed_exactly(node: onnx.NodeProto, names: Iterator[str]) -> list[onnx.NodeProto]:
     """The nodes that replace an fp32 node. `names` gives unused names for their values."""
     nodes = []
 
-    def emit(operator: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(operator, inputs, [output := next(names)], **attributes))
+    def emit(operator: str, *inputs: str, **settings: Any) -> str:
+        nodes.append(helper.make_node(operator, inputs, [output := next(names)], **settings))
         return output
 
     def channel_means(values: str) -> str:
@@ -32,15 +34,30 @@ def summed_exactly(node: onnx.NodeProto, names: Iterator[str]) -> list[onnx.Node
         rough = emit("GlobalAveragePool", values)
         return emit("Add", rough, emit("GlobalAveragePool", emit("Sub", values, rough)))
 
+    def constant(value: float) -> str:
+        return emit("Constant", value=helper.make_tensor("", TensorProto.FLOAT, (), [value]))
+
+    def window_means(values: str, rounds: int) -> str:
+        """Adding and subtracting a large number leaves high parts whose sums are exact."""
+        if not rounds:
+            return emit("AveragePool", values, **attributes)
+        large = emit("Mul", emit("GlobalMaxPool", emit("Abs", values)), constant(2 * window))
+        high = emit("Sub", emit("Add", values, large), large)
+        low = emit("Sub", values, high)
+        return emit("Add", window_means(high, 0), window_means(low, rounds - 1))
+
     if node.domain not in ("", "ai.onnx") or len(node.output) != 1:
         return [node]
     result = node.output[0]
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    window = math.prod(attributes.get("kernel_shape", ()))
     if node.op_type == "GlobalAveragePool":
         channel_means(node.input[0])
+    elif node.op_type == "AveragePool" and window >= _LARGE_WINDOW:
+        window_means(node.input[0], rounds=2)
     elif node.op_type == "InstanceNormalization":
         values, scale, bias = node.input
-        epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), _DEFAULT_EPSILON)
-        offset = emit("Constant", value=helper.make_tensor("", TensorProto.FLOAT, (), [epsilon]))
+        offset = constant(attributes.get("epsilon", _DEFAULT_EPSILON))
         centred = emit("Sub", values, channel_means(values))
         variance = channel_means(emit("Mul", centred, centred))
         # The rank is not known. With their axes reversed, the statistics end in channels by images.

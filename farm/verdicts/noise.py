@@ -22,21 +22,21 @@ from farm.verdicts import detections
 from farm.verdicts.caching import cached
 from farm.verdicts.comparison import compare, is_exact, rms, tensors_by_name, widened
 from farm.verdicts.detections import DetectionNoise
-from farm.verdicts.engines import Refused, Run, open_rounding_engine
+from farm.verdicts.engines import Refused, Run, intermediates, open_rounding_engine
 from farm.verdicts.graph_analysis import detection_outputs, is_quantised
+from farm.verdicts.precisions import PRECISIONS
 from farm.verdicts.records import TOLERANCES, Case, Expectation, Outputs
 from farm.verdicts.rounding import multipliers
 from farm.verdicts.smoothing import Movement
+from farm.verdicts.tails import BoundTail, Tail
 from model_zoo import Array, Feed, Model, Value
 
-# How many of fp32's 24 bits a sample loses. fp16 itself loses 13. At fp32 the loss stands for
-# other orders of summation, Winograd convolution and polynomial approximations.
-_BITS_LOST = {"fp32": 5, "fp16": 13, "bf16": 16}
 # In a quantised model, one value that changes its level sets off many more.
 _LEAST_BITS_LOST_IF_QUANTISED = 10
 
-RELATIVE_FLOOR = {"fp32": 2e-5, "fp16": 5e-4, "bf16": 4e-3}
-"""No value's noise is less than this share of the value."""
+# The noise of a quantised output is at least this share of a level. So two values in five may
+# change their level, but not every second one, as they do in an engine that truncates.
+_LEVEL_SHARE = 0.55
 
 # Small and discrete outputs have little to average over, so they get more samples.
 _SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 8, 16, 3
@@ -63,6 +63,12 @@ class Noise:
 
     detections: DetectionNoise | None = None
 
+    jumps: Mapping[str, Array] = field(default_factory=dict)
+    """For each element of a quantised output, how far a change of one level moves it."""
+
+    tail_inputs: Mapping[str, Array] = field(default_factory=dict)
+    """The values that the float tails of a quantised model read in the reference."""
+
     is_partial: bool = False
     """Whether it comes from so few samples that it can pass a program, but not fail one."""
 
@@ -88,7 +94,9 @@ def _cached_floor(expectation: Expectation, precision: str, quick: bool) -> list
             run = open_rounding_engine(reference, model, expectation.threads)
         except Refused:
             return [vars(Noise())] * len(cases)
-        noises = (_floor_of(case, model, run, precision, quick) for case in cases)
+        noises: Iterator[Noise] = (_floor_of(case, model, run, precision, quick) for case in cases)
+        if is_quantised(model):
+            noises = map(partial(_with_level_noise, expectation), cases, noises)
         return [vars(n) | {"detections": n.detections and vars(n.detections)} for n in noises]
 
     inputs = [precision, quick, [[case.feed, case.expected, case.computed] for case in cases]]
@@ -100,10 +108,10 @@ def _cached_floor(expectation: Expectation, precision: str, quick: bool) -> list
 
 def _floor_of(case: Case, model: Model, run: Run, precision: str, quick: bool) -> Noise:
     quantised, more = is_quantised(model), _needs_more_samples(model, case)
-    bits = max(_BITS_LOST[precision], _LEAST_BITS_LOST_IF_QUANTISED * quantised)
+    bits = max(PRECISIONS[precision].bits_lost, _LEAST_BITS_LOST_IF_QUANTISED * quantised)
     settings = partial(multipliers, bits, underflow=precision == "fp16")
     samples = _samples(run, case, settings, _MORE_SAMPLES if more else _SAMPLES)
-    listed, floor = detection_outputs(model), RELATIVE_FLOOR[precision]
+    listed, floor = detection_outputs(model), PRECISIONS[precision].relative
     measure = partial(_measure, case, listed=listed, floor=floor, quantised=quantised)
     if not quick or more:
         return measure(samples)
@@ -111,6 +119,25 @@ def _floor_of(case: Case, model: Model, run: Run, precision: str, quick: bool) -
     if _is_quiet(noise := measure(iter(first)), case, precision):
         return replace(noise, is_partial=True)
     return measure(chain(first, samples))
+
+
+def _with_level_noise(expectation: Expectation, case: Case, noise: Noise) -> Noise:
+    """The samples may all have left a quantised value on a level that an engine moves it from."""
+    model, floats = expectation.model, dict(noise.floats)
+    tails = [tail for name in floats if (tail := Tail.of(model, name))]
+    if not (names := sorted({name for tail in tails for name in tail.inputs})):
+        return noise
+    try:
+        values = tensors_by_name(intermediates(model, case.feed, names, expectation.threads))
+        bound = [each for tail in tails if (each := BoundTail.of(tail, values))]
+        jumps = {each.tail.output: np.atleast_1d(each.jumps()).astype("f4") for each in bound}
+    except Refused:
+        return noise
+    for tail in (each.tail for each in bound):
+        # ONNX Runtime's integer Softmax gives every probability near 1 one level too few.
+        share = 1 if any(source.holds_probabilities for source in tail.sources) else _LEVEL_SHARE
+        floats[tail.output] = np.maximum(floats[tail.output], share * jumps[tail.output])
+    return replace(noise, floats=floats, jumps=jumps, tail_inputs=values)
 
 
 def _needs_more_samples(model: Model, case: Case) -> bool:

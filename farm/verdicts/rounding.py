@@ -7,12 +7,13 @@ nothing overflows. The multipliers are inputs, so one session serves any precisi
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from farm.verdicts.graph_analysis import MOVING, SIZING
 from farm.verdicts.long_sums import summed_exactly
 from farm.verdicts.moderate import ModerateValues
 from model_zoo import Feed
@@ -24,12 +25,10 @@ _PREFIX = "farm.rounding"
 _LEAST_BITS_LOST = {TensorProto.FLOAT: 0, TensorProto.FLOAT16: 14, TensorProto.BFLOAT16: 17}
 
 # These only move or select values, so they make no rounding error.
-_EXACT = frozenset({
-    "Abs", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements",
-    "GatherND", "Identity", "MaxPool", "Neg", "OneHot", "Pad", "Range", "Relu",
-    "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose",
-    "Unsqueeze", "Where",
-})  # fmt: skip
+_EXACT = MOVING | {
+    "Abs", "Dropout", "GatherElements", "GatherND", "MaxPool", "Neg", "OneHot", "Pad", "Range",
+    "Relu", "Where",
+}  # fmt: skip
 
 # How many leading inputs are data. The others are settings, such as scales and exponents.
 _DATA_INPUTS = {"Pow": 1, "Resize": 1, "Upsample": 1, "NonMaxSuppression": 2}
@@ -49,15 +48,20 @@ def multipliers(bits_lost: int, rng: np.random.Generator, *, underflow: bool) ->
 
     With `underflow`, tiny weights lose further bits, as they do in fp16.
     """
-    feed: Feed = {_UNDERFLOW: np.array(_SUBNORMAL_ROUNDER * underflow, np.float32)}
-    for element, least in _LEAST_BITS_LOST.items():
-        middle = 2 ** max(bits_lost, least)
-        multiplier = rng.integers(middle * 3 // 4, middle * 3 // 2)
-        for name, value in zip(
-            _multiplier_names(element), (multiplier, multiplier - 1), strict=True
-        ):
-            feed[name] = np.array(value, np.float32)
-    return feed
+    middles = [2 ** max(bits_lost, least) for least in _LEAST_BITS_LOST.values()]
+    return _extra_inputs([rng.integers(m * 3 // 4, m * 3 // 2) for m in middles], underflow)
+
+
+def no_rounding() -> Feed:
+    """The extra inputs with which a rounding model computes what the original does."""
+    return _extra_inputs([1] * len(_LEAST_BITS_LOST), underflow=False)
+
+
+def _extra_inputs(factors: Sequence[int | np.integer], underflow: bool) -> Feed:
+    values = {_UNDERFLOW: _SUBNORMAL_ROUNDER * underflow}
+    for element, factor in zip(_LEAST_BITS_LOST, factors, strict=True):
+        values.update(zip(_multiplier_names(element), (int(factor), int(factor) - 1), strict=True))
+    return {name: np.array(value, np.float32) for name, value in values.items()}
 
 
 def add_rounding(model: onnx.ModelProto, types: Mapping[str, int]) -> None:
@@ -88,9 +92,7 @@ def _multiplier_names(element: int) -> tuple[str, str]:
 
 
 def _multiplier_ports() -> list[onnx.ValueInfoProto]:
-    names = [name for element in _LEAST_BITS_LOST for name in _multiplier_names(element)]
-    names.append(_UNDERFLOW)
-    return [helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in names]
+    return [helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in no_rounding()]
 
 
 class _Rewriter:
@@ -115,7 +117,7 @@ class _Rewriter:
                     node.input.extend(port.name for port in _multiplier_ports())
             floats = set(filter(self._is_float, node.input))
             self._moderate.follow(node, floats)
-            reads_data = node.op_type not in {"Shape", "Size"} and variable.intersection(node.input)
+            reads_data = node.op_type not in SIZING and variable.intersection(node.input)
             if inner or reads_data:
                 variable.update(filter(None, node.output))
             if reads_data and not inner and node.op_type not in _EXACT:

@@ -39,6 +39,10 @@ class _Partition:
     shape: Shape
     block: Shape
 
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.block) < _LARGE_SLICE
+
     def sums(self, values: Array) -> Array:
         for axis, (size, step) in enumerate(zip(self.shape, self.block, strict=True)):
             if step >= size:
@@ -100,25 +104,37 @@ def slice_peaks(magnitudes: Array) -> Array:
     return peaks
 
 
-def check_floats(actual: Array, expected: Array, noise: Array) -> Difference:
-    """`noise` is how far rounding may move each element. NaNs and infinities are not judged."""
+def check_floats(
+    actual: Array, expected: Array, noise: Array, jumps: Array | None = None
+) -> Difference:
+    """`noise` is how far rounding may move each element. NaNs and infinities are not judged.
+
+    In a small slice, all elements may have jumped together, so their noise is at least `jumps`.
+    """
     ours, theirs = (np.atleast_1d(widened(tensor)) for tensor in (actual, expected))
     noise = np.atleast_1d(noise)
     if not (finite := np.isfinite(theirs)).all():
         ours, theirs = np.where(finite, ours, 0), np.where(finite, theirs, 0)
+    local_noise = noise if jumps is None else np.maximum(noise, jumps)
     with np.errstate(all="ignore"):
         error = np.abs(ours - theirs)
-        squares = np.where(error > 0, np.minimum(error / noise, _LARGEST_RATIO), 0) ** 2
-    used, index = _worst_slice(theirs.shape, partial(_share_of_limit, squares))
+        squares = _squared_ratios(error, noise)
+        local_squares = squares if jumps is None else _squared_ratios(error, local_noise)
+
+    def share_of_limit(partition: _Partition) -> Array:
+        sums = partition.sums(local_squares if partition.is_small else squares)
+        return np.asarray(np.sqrt(sums / partition.sizes()) / partition.limits())
+
+    used, index = _worst_slice(theirs.shape, share_of_limit)
     if used <= 1:
-        return Difference(limit_used=used, problem=_lost_lead(ours.real, theirs.real, noise))
+        return Difference(limit_used=used, problem=_lost_lead(ours.real, theirs.real, local_noise))
 
     scale = rms(theirs[index]) or rms(ours[index])
     peak = float(np.abs(theirs[index]).max()) or float(np.abs(ours[index]).max())
     relative = rms(error[index]) / scale
     element = _worst_element(index, squares[index])
     largest_limit = (
-        _Partition(theirs.shape, (1,) * theirs.ndim).limits().item() * noise[element] / peak
+        _Partition(theirs.shape, (1,) * theirs.ndim).limits().item() * local_noise[element] / peak
     )
     return Difference(
         limit_used=used,
@@ -129,8 +145,8 @@ def check_floats(actual: Array, expected: Array, noise: Array) -> Difference:
     )
 
 
-def _share_of_limit(squares: Array, partition: _Partition) -> Array:
-    return np.asarray(np.sqrt(partition.sums(squares) / partition.sizes()) / partition.limits())
+def _squared_ratios(error: Array, noise: Array) -> Array:
+    return np.where(error > 0, np.minimum(error / noise, _LARGEST_RATIO), 0) ** 2
 
 
 def _lost_lead(actual: Array, expected: Array, noise: Array) -> str | None:

@@ -9,8 +9,8 @@ import pytest
 
 from farm import verdicts
 from farm.verdicts import rounding
-from farm.verdicts.graph_analysis import Levels
-from farm.verdicts.invariants import check_levels, check_sums
+from farm.verdicts.precisions import PRECISIONS
+from farm.verdicts.probabilities import check_sums
 from farm.verdicts.slices import check_floats
 from model_zoo import InputHints
 from reports.signatures import signature_key
@@ -231,7 +231,12 @@ def test_an_overflow_is_found_in_the_branch_that_was_taken(expect, flag, node):
 
 @pytest.mark.parametrize(
     ("node", "exact"),
-    [("ReduceSum(x)", 100_000), ("ReduceL2(x)", 100), ("GlobalAveragePool(x)", 0.1)],
+    [
+        ("ReduceSum(x)", 100_000),
+        ("ReduceL2(x)", 100),
+        ("GlobalAveragePool(x)", 0.1),
+        ("AveragePool<kernel_shape = [1000000]>(x)", 0.1),
+    ],
 )
 def test_an_engine_may_sum_more_exactly_than_the_reference(expect, node, exact):
     graph = f"(float[1, 1, 1000000] x) => (float[1, 1, 1] y) {{ y = {node} }}"
@@ -283,48 +288,12 @@ def test_the_tail_of_a_softmax_is_checked_however_small_it_is(expect):
 
 
 STEP = np.float32(0.05)
-X, CLASSIFIER, BIAS = weights(40, 64), weights(64, 10) / 8, weights(10)
-LOGITS = X @ CLASSIFIER
+CLASSIFIER = weights(64, 10) / 8
+LOGITS = weights(40, 64) @ CLASSIFIER
 
 
 def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
-
-
-TAILS = {
-    "Transpose<perm = [0, 1]>(d)": lambda x: x,
-    "Add(d, bias)": lambda x: x + BIAS,
-    "Softmax(d)": softmax,
-}
-
-
-@pytest.mark.parametrize(
-    ("tail", "precision"), [*((tail, "fp32") for tail in TAILS), ("Add(d, bias)", "fp16")]
-)
-def test_a_quantised_value_may_change_its_level_but_not_leave_the_levels(expect, tail, precision):
-    graph = f"""(float[40, 64] x) => (float[40, 10] y) {{
-        a = QuantizeLinear(x, step, zero) b = DequantizeLinear(a, step, zero) h = MatMul(b, w)
-        q = QuantizeLinear(h, step, zero) d = DequantizeLinear(q, step, zero) y = {tail} }}"""
-    expectation = expect(graph, X, w=CLASSIFIER, bias=BIAS, step=STEP, zero=np.int8(0))
-    store = rounded if precision == "fp16" else np.asarray
-
-    def problem(logits):
-        output = store(TAILS[tail](store(logits))).astype(np.float32)
-        return judged(expectation, output, precision).message
-
-    exact = np.rint(X / STEP) * STEP @ CLASSIFIER
-    logits = np.rint(exact / STEP * np.float32(1.00002)) * STEP
-    assert problem(logits) is None
-    assert problem(logits + 127 * STEP - store(127 * STEP)) is None
-    logits[7, 3] += (0.45 if precision == "fp16" else 0.1) * STEP
-    assert "between its quantisation levels" in problem(logits)
-
-
-def test_an_engine_may_leave_out_the_last_quantisation():
-    for count in (1, 5, 10, 400):
-        exact = np.maximum(LOGITS.ravel()[:count], 0)
-        expected, levels = np.rint(exact / STEP) * STEP, Levels(STEP, False, False)
-        assert check_levels(exact, expected, levels, 2e-5, 0).problem is None
 
 
 def test_probabilities_must_add_up_to_one_however_noisy_each_is(expect):
@@ -352,8 +321,8 @@ def test_the_probabilities_of_a_quantised_model_must_add_up_to_one(expect):
 def test_probabilities_add_up_along_the_axis_of_the_softmax_alone():
     expected = np.array([[0.50002, 0.50002], [0.49998, 0.49998]])
     change = np.array([0.01, -0.01])
-    assert check_sums(expected + change[:, None], expected, 5e-4, 0).problem is None
-    assert check_sums(expected + change, expected, 5e-4, 0).where == "slice [:, 0]"
+    assert check_sums(expected + change[:, None], expected, PRECISIONS["fp16"]).problem is None
+    assert check_sums(expected + change, expected, PRECISIONS["fp16"]).where == "slice [:, 0]"
 
 
 def test_the_error_of_subnormal_weights_grows_with_the_activations(expect):
