@@ -74,7 +74,9 @@ def _ref(path: Path, settings: Settings) -> ModelRef:
     with suppress(OSError, FetchError):
         size = path.stat().st_size
         if not archives.is_archive(path.name):
-            opset = default_opset(read_skeleton(path, settings.strip_weights))
+            skeleton = read_skeleton(path, settings.strip_weights)
+            opset = default_opset(skeleton)
+            size = sum(file.stat().st_size for file in model_files(path, skeleton))
     name = path.parent.name if path.name.lower() == "model.onnx" else stem(path)
     return ModelRef(
         name=printable(name or "model"),

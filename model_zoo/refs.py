@@ -41,7 +41,7 @@ class ModelRef:
     """The model or its tarball, on disk or in `repository`; for a starter, its graph."""
 
     size: int = 0
-    """Of the model in bytes; 0 when unknown."""
+    """Of the model in bytes, with a local file's external data; 0 when unknown."""
 
     sha256: str | None = None
     """Of the file at `path`, where a listing or manifest promises one."""

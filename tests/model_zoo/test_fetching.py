@@ -129,6 +129,11 @@ def test_external_data_is_part_of_the_digest_and_must_be_whole(tmp_path):
     assert "weights.bin of model.onnx is missing" in str(refusal(path))
 
 
+def test_external_data_counts_towards_the_size_that_a_sweep_plans_with(tmp_path):
+    path, data = save_external(tmp_path / "m/model.onnx"), tmp_path / "m/weights.bin"
+    assert model_zoo.resolve_one(str(path)).size == path.stat().st_size + data.stat().st_size
+
+
 def test_external_data_stays_in_the_models_folder(tmp_path):
     model = onnx.load(save_external(tmp_path / "model.onnx"), load_external_data=False)
     model.graph.initializer[0].external_data[0].value = "../weights.bin"
