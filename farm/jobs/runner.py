@@ -141,9 +141,10 @@ class JobRunner:
     def _device(self, engine: str, target: str, tree: Tree | None) -> Device | Unusable:
         if (key := (engine, target, tree)) in self._devices:
             return self._devices[key]
-        if engine == OWN_ENGINE and tree is None:
-            with suppress(Exception):  # The child meets the same error, and reports it.
-                load_engine(OWN_ENGINE)
+        # Whatever the engine, each step reads its model with the compiler's parser. Imported here,
+        # that is loaded once and not in every child.
+        with suppress(Exception):  # The child meets the same error, and reports it.
+            load_engine(OWN_ENGINE)
 
         def describe(report: Report) -> None:
             with failures_reported(report):

@@ -1,6 +1,7 @@
 """Runs a function in a forked process, under a deadline and a memory cap."""
 
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -210,6 +211,7 @@ def peak_bytes(usage: resource.struct_rusage) -> int:
 
 
 def _set_up_child(limits: Limits, scratch: str, printing: int) -> None:
+    gc.freeze()  # A collection would visit, and so copy, every object that the child inherited.
     os.dup2(printing, 1)
     os.dup2(printing, 2)
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
