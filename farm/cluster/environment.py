@@ -16,6 +16,7 @@ _DEFAULTS = {
     "RAY_memory_monitor_refresh_ms": "0",
     # A sweep needs few workers and starts them itself, so idle ones would only waste memory.
     "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 
 

@@ -49,6 +49,7 @@ _TOKEN_HELP = (
 def embedded(*, at_least_one_gpu: bool = False) -> Iterator[None]:
     """Starts a private Ray on loopback, which ends with this process even if that is killed."""
     _disable_api_server()
+    _disable_monitors()
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with temp_dir() as folder:
         try:
@@ -149,6 +150,11 @@ def _disable_api_server() -> None:
     if not hasattr(Node, "start_api_server"):
         raise FarmError(f"cannot start Ray {ray.__version__} quietly: install a supported release")
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def _disable_monitors() -> None:
+    """One serves an autoscaler and the other forwards logs. `ray.init` has no switch for them."""
+    Node.start_monitor = Node.start_log_monitor = lambda *_: None  # type: ignore[method-assign]
 
 
 class _WithoutCurrentFolder(JobConfig):
