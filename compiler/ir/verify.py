@@ -44,7 +44,8 @@ def _verify_region(graph: Graph, outer: Iterable[Symbol]) -> None:
 def _verify_precision(node: Node) -> None:
     op, name = node.op, _name(node)
     for value in node.outputs:
-        _check(_can_stand_for(value.storage, value.dtype), f"{name} cannot store {value.type}")
+        if not _can_stand_for(value.storage, value.dtype):
+            _check(False, f"{name} cannot store {value.type}")
     if isinstance(op, p.Contraction):
         dtype = node.inputs[0].dtype
         operand, sums = op.multiplied_as(dtype), op.accumulator_type

@@ -105,7 +105,8 @@ def optimize(
         try:
             # The old graph holds weights, so it is kept only for the verifier.
             before, graph = graph if options.verify else None, run(graph, context)
-            if options.verify:
+            # Most passes find nothing to do, and return the graph that was verified already.
+            if options.verify and (graph is not before or run in _ALWAYS):
                 verify(graph, before)
         except Error as error:
             error.pass_name = name
