@@ -210,6 +210,8 @@ def _options(threads: int | None) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A few runs don't repay a second, packed copy of the weights.
     options.add_session_config_entry("session.disable_prepacking", "1")
+    # Planning which buffers to reuse takes time that is quadratic in the number of nodes.
+    options.enable_mem_reuse = False
     return options
 
 
