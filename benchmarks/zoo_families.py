@@ -95,7 +95,10 @@ def _classifier(name: str, batch: int) -> tuple[nn.Module, Feed]:
 
 
 def _detector(name: str, batch: int) -> tuple[nn.Module, Feed]:
-    return replicas.detector(name, num_classes=5)(), {"images": torch.rand(batch, 3, 224, 224)}
+    # With FCOS's own threshold, untrained weights would find no box, and nothing would be checked.
+    options = {"score_thresh": 0.05} if name.startswith("fcos") else {}
+    model = replicas.detector(name, num_classes=5, **options)()
+    return model, {"images": torch.rand(batch, 3, 224, 224)}
 
 
 class _FirstOutput(nn.Module):
