@@ -1,131 +1,39 @@
 """Detections as sets: rounding reorders boxes of nearly equal score, and that is not an error.
 
 Rounding also decides which of two overlapping boxes is suppressed, and whether a score near the
-threshold is kept. The reference's rounded samples show which detections can come and go.
+threshold is kept. The reference's rounded samples show which detections can come and go. One that
+comes must still be among the candidates that the model computes before it suppresses any.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
 from farm.verdicts import comparison
-from farm.verdicts.comparison import Difference, is_exact, widened
+from farm.verdicts.comparison import Difference
+from farm.verdicts.detection_rows import Layout, Rows, Tensors
 from farm.verdicts.slices import UNSEEN_SHARE
-from model_zoo import Array, Shape
-
-Tensors = Mapping[str, Array]
-
-# Outputs up to this wide (boxes, labels, scores) identify a detection. Masks only follow along.
-_NARROW = 8
-_CANDIDATES = 32
+from model_zoo import Array
 
 # To measure the noise, rows are first paired if they are within this share of a column's scale.
 _LOOSE_REACH = 0.05
 # A column's noise is this quantile of its changes, which leaves out rows that were paired wrongly.
 _NOISE_QUANTILE = 0.9
-# One detection may be off by this many times a column's noise, and the column's median by one.
-_REACH = 5
+# One detection may be off by twice the largest change in its column, but by between these many
+# times the column's noise. Where many changes were seen, the lower bound is less.
+_REACH, _LONGEST_REACH = 5, 10
+_MANY_CHANGES, _SHORTEST_REACH = 500, 3
+# Two boxes within this many times the noise come from the same anchor or proposal.
+_SAME_BOX = 2
 
+# One more sample lacks about 1/n as many new detections as n samples did. An engine may lack this
+# many times more.
+_UNSEEN_FACTOR = 4
 
-@dataclass(frozen=True)
-class _Layout:
-    """Which outputs have a row for each detection, and how their axes count detections."""
-
-    anchor: str
-    names: Sequence[str]
-    leading_axes: int
-
-    @classmethod
-    def of(cls, tensors: Tensors) -> Self | None:
-        def merit(name: str) -> tuple[bool, bool, int]:
-            tensor = tensors[name]
-            narrow = tensor.ndim in {2, 3} and tensor.shape[-1] <= _NARROW
-            return narrow and tensor.shape[-1] >= 4 and not is_exact(tensor), narrow, tensor.ndim
-
-        numeric = {n: t for n, t in tensors.items() if t.ndim and t.dtype.kind not in "OSUc"}
-        if (anchor := max(numeric, key=merit, default=None)) is None:
-            return None
-        shape = numeric[anchor].shape
-        leading = shape[:-1] if len(shape) > 1 and shape[-1] <= _NARROW else shape[:2]
-        names = [name for name, t in numeric.items() if t.shape[: len(leading)] == leading]
-        return cls(anchor, names, len(leading))
-
-    def rows(self, tensors: Tensors, expected: Tensors) -> "_Rows | None":
-        """None unless `tensors` differ from `expected` in nothing but the count of detections."""
-        axes = self.leading_axes
-        leading: Shape = tensors[self.anchor].shape[:axes]
-        if len(leading) < axes or leading[:-1] != expected[self.anchor].shape[: axes - 1]:
-            return None
-        columns = {}
-        for name in self.names:
-            tensor, trailing = tensors[name], expected[name].shape[axes:]
-            if (tensor.shape, tensor.dtype) != (leading + trailing, expected[name].dtype):
-                return None
-            columns[name] = tensor.reshape(math.prod(leading), math.prod(trailing))
-        return _Rows(columns, np.arange(math.prod(leading)) // max(leading[-1], 1))
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A table of detections. Each narrow output gives its columns; each wide one counts as one."""
-
-    outputs: Tensors
-    image: Array
-
-    def __len__(self) -> int:
-        return len(self.image)
-
-    @property
-    def narrow(self) -> Array:
-        tables = [widened(t) for t in self.outputs.values() if t.shape[1] <= _NARROW]
-        return np.hstack([np.empty((len(self), 0)), *tables])
-
-    @property
-    def wide(self) -> list[Array]:
-        return [table for table in self.outputs.values() if table.shape[1] > _NARROW]
-
-    @property
-    def column_names(self) -> list[str]:
-        widths = {name: table.shape[1] for name, table in self.outputs.items()}
-        narrow = [name for name, width in widths.items() if width <= _NARROW for _ in range(width)]
-        return narrow + [name for name, width in widths.items() if width > _NARROW]
-
-    def scales(self) -> Array:
-        """The largest value of each column, or 0 for labels and indices, which must be equal."""
-        narrow = np.nan_to_num(self.narrow)
-        whole = (narrow == np.rint(narrow)).all(axis=0)
-        peaks = np.where(whole, 0, np.abs(narrow).max(axis=0, initial=0))
-        return np.append(peaks, [np.abs(widened(t)).max(initial=0) for t in self.wide])
-
-    def pairs(self, other: "_Rows", reach: Array) -> tuple[Array, Array, Array]:
-        """The rows that have a partner in `other`, those partners, and the gap in each column."""
-        ours, theirs = self.narrow, other.narrow
-        narrow_reach = reach[: ours.shape[1]]
-        candidates: list[tuple[float, int, int, int]] = []
-        for row in range(len(self)):
-            gaps = np.abs(theirs - ours[row])
-            close = np.flatnonzero((gaps <= narrow_reach).all(1) & (other.image == self.image[row]))
-            distances = (gaps[close] / np.where(narrow_reach > 0, narrow_reach, 1)).sum(axis=1)
-            # Padded outputs have thousands of equal rows: those nearest in position stand for all.
-            best = np.lexsort((abs(close - row), distances))[:_CANDIDATES]
-            candidates += [(distances[i], abs(close[i] - row), row, close[i]) for i in best]
-        partners: dict[int, int] = {}
-        taken: set[int] = set()
-        for _, _, row, partner in sorted(candidates):
-            if row not in partners and partner not in taken:
-                partners[row] = partner
-                taken.add(partner)
-        here, there = np.array(list(partners), int), np.array(list(partners.values()), int)
-        wide = [
-            [np.abs(widened(a[i]) - widened(b[j])).mean() for i, j in partners.items()]
-            for a, b in zip(self.wide, other.wide, strict=True)
-        ]
-        gaps = np.column_stack([np.abs(ours[here] - theirs[there]), *wide])
-        paired = (gaps <= reach).all(axis=1)
-        return here[paired], there[paired], gaps[paired]
+# Fewer samples may easily have missed a kind of change. Fewer candidates show no rule.
+_ENOUGH_SAMPLES, _ENOUGH_CANDIDATES = 8, 50
 
 
 @dataclass(frozen=True)
@@ -133,63 +41,143 @@ class DetectionNoise:
     columns: Array
     """How far rounding moves each column of a detection that stays."""
 
+    reach: Array
+    """How far it may move each column of one detection."""
+
     unstable: Array
     """For each of the reference's detections, whether some sample lacked it."""
 
     most_changed: int
     """The most detections that one sample lacked or added."""
 
+    most_unseen: int
+    """How many detections that no sample lacked an engine may lack."""
 
-def measure(expected: Tensors, samples: Sequence[Tensors], floor: float) -> DetectionNoise | None:
+    candidates: Array | None = None
+    """The narrow columns of every detection that the model could select, where those are known."""
+
+    most_unknown: int = 0
+    """How many detections may be no candidate. A second stage makes new ones from new proposals."""
+
+    most_corrupt: int = 0
+    """How many of those may have a candidate's box or no area. A new proposal has neither."""
+
+
+def candidate_outputs(expected: Tensors) -> Sequence[str]:
+    """The outputs to list the candidates of. There are none for a batch of images."""
+    layout = Layout.of(expected)
+    due = layout.rows(expected, expected) if layout and layout.leading_axes == 1 else None
+    return list(due.without_wide().outputs) if due else ()
+
+
+def measure(
+    expected: Tensors, samples: Sequence[Tensors], floor: float, candidates: Tensors | None = None
+) -> DetectionNoise | None:
     """`floor` is the least noise, as a share of each column's scale."""
-    if (layout := _Layout.of(expected)) is None:
+    if (layout := Layout.of(expected)) is None:
         return None
     due = layout.rows(expected, expected)
     assert due is not None
     tables = [rows for sample in samples if (rows := layout.rows(sample, expected)) is not None]
     scales = due.scales()
-    gaps = [np.zeros((1, len(scales))), *(due.pairs(t, _LOOSE_REACH * scales)[2] for t in tables)]
-    columns = np.maximum(np.quantile(np.vstack(gaps), _NOISE_QUANTILE, axis=0), floor * scales)
+    columns, reach = _column_noise(tables, due, scales, floor)
+    known = _as_table(candidates, expected, due, floor) if candidates else None
+    if known:
+        # A detection that has come has its true partner among the candidates, and not a neighbour.
+        narrow, width = [table.without_wide() for table in tables], known.narrow.shape[1]
+        columns[:width], reach[:width] = _column_noise(narrow, known, scales[:width], floor)
+    pairings = [due.pairs(table, reach) for table in tables]
     unstable, most_changed = np.zeros(len(due), bool), 0
-    for table in tables:
-        found = due.pairs(table, _REACH * columns)[0]
+    for table, (found, _, _) in zip(tables, pairings, strict=True):
         unstable |= ~np.isin(np.arange(len(due)), found)
         most_changed = max(most_changed, max(len(due), len(table)) - len(found))
-    return DetectionNoise(columns, unstable, most_changed)
+    unseen_share = max(UNSEEN_SHARE, _UNSEEN_FACTOR / max(len(tables), 1))
+    unseen = math.ceil(unseen_share * unstable.sum())
+    noise = DetectionNoise(columns, reach, unstable, most_changed, unseen)
+    if not known or not most_changed:
+        return noise
+    with_known = replace(noise, candidates=known.narrow)
+    counts = [
+        [rows.size for rows in _unknown_rows(table, partners, with_known, layout)]
+        for table, (_, partners, _) in zip(tables, pairings, strict=True)
+    ]
+    unknown, corrupt = (2 * int(count) for count in np.max(counts, axis=0))
+    unknown += bool(unknown or len(tables) < _ENOUGH_SAMPLES)
+    return replace(with_known, most_unknown=unknown, most_corrupt=corrupt)
+
+
+def _as_table(candidates: Tensors, expected: Tensors, due: Rows, floor: float) -> Rows | None:
+    """None unless the candidates line up, and include each of the reference's own detections."""
+    layout, due = Layout.of({name: expected[name] for name in candidates}), due.without_wide()
+    if layout is None or (known := layout.rows(candidates, expected)) is None:
+        return None
+    return known if len(due.pairs(known, floor * due.scales())[0]) == len(due) else None
+
+
+def _column_noise(
+    tables: Sequence[Rows], partners: Rows, scales: Array, floor: float
+) -> tuple[Array, Array]:
+    """And the reach of each column."""
+
+    def changes(reach: Array) -> Array:
+        return np.vstack([np.zeros_like(scales), *(t.pairs(partners, reach)[2] for t in tables)])
+
+    columns = np.quantile(changes(_LOOSE_REACH * scales), _NOISE_QUANTILE, axis=0)
+    columns = np.maximum(columns, floor * scales)
+    gaps = changes(_LONGEST_REACH * columns)
+    least = _SHORTEST_REACH if len(gaps) > _MANY_CHANGES else _REACH
+    return columns, np.clip(2 * gaps.max(axis=0), least * columns, _LONGEST_REACH * columns)
+
+
+def _unknown_rows(
+    table: Rows, paired: Sequence[int] | Array, noise: DetectionNoise, layout: Layout
+) -> tuple[Array, Array]:
+    """The rows that are no candidate, and those of them that a new proposal cannot explain."""
+    assert noise.candidates is not None
+    width, box = table.narrow.shape[1], table.columns_of(layout.anchor)
+    has_corners = box.sum() == 4 and len(noise.candidates) >= _ENOUGH_CANDIDATES
+    has_corners = has_corners and _have_area(noise.candidates[:, box]).all()
+    unknown, corrupt = [], []
+    for row in np.setdiff1d(np.arange(len(table)), paired):
+        gaps = np.abs(noise.candidates - table.narrow[row])
+        if (gaps <= noise.reach[:width]).all(axis=1).any():
+            continue
+        unknown.append(row)
+        same_box = (gaps <= _SAME_BOX * noise.columns[:width])[:, box].all(axis=1).any()
+        if same_box or (has_corners and not _have_area(table.narrow[row, box])):
+            corrupt.append(row)
+    return np.array(unknown, int), np.array(corrupt, int)
+
+
+def _have_area(corners: Array) -> Array:
+    return np.asarray((corners[..., 2:] > corners[..., :2]).all(axis=-1))
 
 
 def compare(
     actual: Tensors, expected: Tensors, noise: DetectionNoise, tolerance: float
 ) -> dict[str, Difference]:
     """Pairs each detection with the nearest of its image and label, for the outputs with rows."""
-    if (layout := _Layout.of(expected)) is None:
+    if (layout := Layout.of(expected)) is None:
         return {}
     due, ours = layout.rows(expected, expected), layout.rows(actual, expected)
     if due is None or ours is None or len(noise.columns) != len(due.column_names):
         return {}
-    limits = np.maximum(noise.columns, tolerance * due.scales())
-    found, partners, gaps = due.pairs(ours, _REACH * limits)
+    least = tolerance * due.scales()
+    limits = np.maximum(noise.columns, least)
+    noise = replace(noise, reach=np.maximum(noise.reach, _REACH * least))
+    found, partners, gaps = due.pairs(ours, noise.reach)
     differences = {
         name: replace(
             comparison.compare(ours.outputs[name][partners], rows[found], 0), problem=None
         )
         for name, rows in due.outputs.items()
     }
-    # Stored test data may list a few detections more or fewer than the reference that was sampled.
-    unstable = np.resize(noise.unstable, len(due))
-    missing = np.setdiff1d(np.arange(len(due)), found)
-    unexplained = missing[~unstable[missing]]
-    changed = max(len(due), len(ours)) - len(found)
-    unseen = math.ceil(UNSEEN_SHARE * unstable.sum())
-    if changed > 2 * noise.most_changed or len(unexplained) > unseen:
+    where = _too_many_changes(due, ours, found, noise) or _invented(ours, partners, noise, layout)
+    if where:
         problem = (
             f"has other detections than the reference: {len(found)} of its {len(ours)} "
             f"match one of the reference's {len(due)}"
         )
-        where = None
-        if lacking := [*unexplained, *missing]:
-            values = ", ".join(f"{value:.5g}" for value in due.narrow[lacking[0]])
-            where = f"the reference's detection {lacking[0]} ({values}), which has no match"
         return {name: replace(d, problem=problem, where=where) for name, d in differences.items()}
     if len(found):
         typical = np.median(gaps, axis=0)
@@ -201,3 +189,32 @@ def compare(
                 where=f"column {column - due.column_names.index(name)}",
             )
     return differences
+
+
+def _too_many_changes(due: Rows, ours: Rows, found: Array, noise: DetectionNoise) -> str | None:
+    """An example, if more detections have come or gone than rounding explains."""
+    # Stored test data may list a few detections more or fewer than the reference that was sampled.
+    unstable = np.resize(noise.unstable, len(due))
+    missing = np.setdiff1d(np.arange(len(due)), found)
+    unexplained = missing[~unstable[missing]]
+    changed = max(len(due), len(ours)) - len(found)
+    if changed <= 2 * noise.most_changed and len(unexplained) <= noise.most_unseen:
+        return None
+    if not (lacking := [*unexplained, *missing]):
+        return f"{changed} detections that the reference lacks"
+    return f"the reference's {_describe(due, lacking[0])}, which has no match"
+
+
+def _invented(ours: Rows, paired: Array, noise: DetectionNoise, layout: Layout) -> str | None:
+    """An example, if more of the detections are no candidate than rounding explains."""
+    if noise.candidates is None:
+        return None
+    unknown, corrupt = _unknown_rows(ours, paired, noise, layout)
+    if len(unknown) <= noise.most_unknown and len(corrupt) <= noise.most_corrupt:
+        return None
+    example = _describe(ours, [*corrupt, *unknown][0])
+    return f"{example}, which is none of the candidates that the model computes"
+
+
+def _describe(table: Rows, row: int) -> str:
+    return f"detection {row} ({', '.join(f'{value:.5g}' for value in table.narrow[row])})"

@@ -10,6 +10,7 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper
 
+from farm.verdicts.candidates import without_selection
 from farm.verdicts.old_opsets import is_old, upgraded
 from farm.verdicts.records import Outputs, Reference
 from farm.verdicts.rounding import add_rounding, declared_types
@@ -51,7 +52,7 @@ def open_engine(reference: Reference, model: Model, threads: int | None = None) 
             import compiler
 
             call = compiler.compile(model.path, "ref", shapes=pinned_shapes(model)).run
-    return _by_name(model, call)
+    return _by_name(model.output_names, call)
 
 
 def open_rounding_engine(reference: Reference, model: Model, threads: int | None) -> Run:
@@ -60,11 +61,11 @@ def open_rounding_engine(reference: Reference, model: Model, threads: int | None
         if reference is Reference.ONNX_REFERENCE:
             proto = _inlined(load_with_weights(model.path))
             add_rounding(proto, declared_types(_inlined(model.skeleton)))
-            return _by_name(model, _onnx_reference(model, proto))
+            return _by_name(model.output_names, _onnx_reference(model, proto))
         proto = _inlined(_load(model))
         add_rounding(proto, _element_types(model, threads))
         session = _session(model, threads, proto)
-    return _by_name(model, lambda feed: session.run(model.output_names, feed))
+    return _by_name(model.output_names, lambda feed: session.run(model.output_names, feed))
 
 
 def open_rounding_nodes(
@@ -84,7 +85,7 @@ def open_rounding_nodes(
     with _refusals():
         add_rounding(proto, declared_types(proto))
         session = _plain_session(proto.SerializeToString(), _options(threads=1))
-    return lambda feed: {output: session.run([output], feed)[0]}
+    return _by_name([output], lambda feed: session.run(None, feed))
 
 
 def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int | None) -> Outputs:
@@ -92,6 +93,16 @@ def intermediates(model: Model, feed: Feed, names: Sequence[str], threads: int |
     with _refusals():
         session = _session(model, threads, _with_outputs(_load(model), names))
         return dict(zip(names, session.run(list(names), feed), strict=True))
+
+
+def open_candidates(model: Model, outputs: Sequence[str], threads: int | None) -> Run:
+    """ONNX Runtime for a detector as `without_selection` changes it."""
+    with _refusals():
+        proto = _inlined(_load(model))
+        if not without_selection(proto.graph, outputs):
+            raise ValueError("no Gather selects its detections")
+        session = _session(model, threads, proto)
+    return _by_name(outputs, lambda feed: session.run(None, feed))
 
 
 def peaks(
@@ -139,10 +150,10 @@ def _with_taken_branches(
     return _with_taken_branches(model, flat, feed, threads)
 
 
-def _by_name(model: Model, call: Callable[[Feed], Sequence[Any]]) -> Run:
+def _by_name(names: Sequence[str], call: Callable[[Feed], Sequence[Any]]) -> Run:
     def run(feed: Feed) -> Outputs:
         with _refusals(), np.errstate(all="ignore"):
-            return dict(zip(model.output_names, map(_as_value, call(feed)), strict=True))
+            return dict(zip(names, map(_as_value, call(feed)), strict=True))
 
     return run
 

@@ -21,8 +21,9 @@ import numpy as np
 from farm.verdicts import detections
 from farm.verdicts.caching import cached
 from farm.verdicts.comparison import compare, is_exact, rms, tensors_by_name, widened
+from farm.verdicts.detection_rows import Tensors
 from farm.verdicts.detections import DetectionNoise
-from farm.verdicts.engines import Refused, Run, intermediates, open_rounding_engine
+from farm.verdicts.engines import Refused, Run, intermediates, open_candidates, open_rounding_engine
 from farm.verdicts.graph_analysis import detection_outputs, is_quantised
 from farm.verdicts.precisions import PRECISIONS
 from farm.verdicts.records import TOLERANCES, Case, Expectation, Outputs
@@ -42,6 +43,8 @@ _LEVEL_SHARE = 0.55
 _SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 8, 16, 3
 _SMALL_OUTPUT = 256
 _SECONDS_FOR_A_CASE = 30.0
+
+_MOST_CANDIDATE_VALUES = 1 << 17
 
 _QUICK_SAMPLES = 2
 # Under this share of the nominal tolerance, the full floor would not raise the tolerance either.
@@ -94,7 +97,9 @@ def _cached_floor(expectation: Expectation, precision: str, quick: bool) -> list
             run = open_rounding_engine(reference, model, expectation.threads)
         except Refused:
             return [vars(Noise())] * len(cases)
-        noises: Iterator[Noise] = (_floor_of(case, model, run, precision, quick) for case in cases)
+        noises: Iterator[Noise] = (
+            _floor_of(case, expectation, run, precision, quick) for case in cases
+        )
         if is_quantised(model):
             noises = map(partial(_with_level_noise, expectation), cases, noises)
         return [vars(n) | {"detections": n.detections and vars(n.detections)} for n in noises]
@@ -106,13 +111,13 @@ def _cached_floor(expectation: Expectation, precision: str, quick: bool) -> list
     ]
 
 
-def _floor_of(case: Case, model: Model, run: Run, precision: str, quick: bool) -> Noise:
+def _floor_of(case: Case, expectation: Expectation, run: Run, precision: str, quick: bool) -> Noise:
+    model = expectation.model
     quantised, more = is_quantised(model), _needs_more_samples(model, case)
     bits = max(PRECISIONS[precision].bits_lost, _LEAST_BITS_LOST_IF_QUANTISED * quantised)
     settings = partial(multipliers, bits, underflow=precision == "fp16")
     samples = _samples(run, case, settings, _MORE_SAMPLES if more else _SAMPLES)
-    listed, floor = detection_outputs(model), PRECISIONS[precision].relative
-    measure = partial(_measure, case, listed=listed, floor=floor, quantised=quantised)
+    measure = partial(_measure, case, expectation, precision)
     if not quick or more:
         return measure(samples)
     first = list(islice(samples, _QUICK_SAMPLES))
@@ -175,15 +180,29 @@ def _jittered(value: Value, rng: np.random.Generator) -> Value:
     return np.where(value == np.rint(value), value, moved)
 
 
+def _candidates(case: Case, expectation: Expectation, detected: Tensors) -> Tensors | None:
+    """What a detector selects from, if its graph shows that. It is the same at each precision."""
+    model, names = expectation.model, detections.candidate_outputs(detected)
+
+    def compute() -> Outputs | None:
+        try:
+            found = tensors_by_name(open_candidates(model, names, expectation.threads)(case.feed))
+        except Refused:
+            return None
+        return found if sum(t.size for t in found.values()) <= _MOST_CANDIDATE_VALUES else None
+
+    return cached(model, expectation.settings, "candidates", case.feed, compute) if names else None
+
+
 def _measure(
-    case: Case, samples: Iterator[Outputs], listed: list[str], floor: float, quantised: bool
+    case: Case, expectation: Expectation, precision: str, samples: Iterator[Outputs]
 ) -> Noise:
     own = tensors_by_name(case.computed or case.expected)
     due = {name: tensor for name, tensor in own.items() if tensor.dtype.kind not in "OSU"}
     movements: dict[str, Movement] = {}
     integers: dict[str, list[Array]] = {}
     shapes: dict[str, Array] = {}
-    listed = [name for name in listed if name in due]
+    listed = [name for name in detection_outputs(expectation.model) if name in due]
     detected = []
 
     def add(name: str, tensor: Array) -> None:
@@ -209,10 +228,14 @@ def _measure(
     for name, stored in tensors_by_name(case.expected if case.computed else {}).items():
         if name in movements and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
             movements[name].allow(widened(stored))
+    quantised = is_quantised(expectation.model)
     floats = {
         name: movement.noise(quantised=quantised).astype("f8" if due[name].itemsize > 4 else "f4")
         for name, movement in movements.items()
     }
     expected = {name: due[name] for name in listed}
-    as_sets = detections.measure(expected, detected, floor) if detected else None
+    if not listed or not detected:
+        return Noise(floats, integers, shapes)
+    candidates = _candidates(case, expectation, expected)
+    as_sets = detections.measure(expected, detected, PRECISIONS[precision].relative, candidates)
     return Noise(floats, integers, shapes, as_sets)

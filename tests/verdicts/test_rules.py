@@ -162,7 +162,7 @@ def test_scores_that_are_all_a_little_off_fail(detected):
     assert outcome(expectation, shuffled(outputs), "fp16")[0] == "inaccurate"
 
 
-def test_a_detector_whose_scores_all_lie_at_the_cut_is_a_weak_reference(stored):
+def test_a_detector_whose_scores_all_lie_at_the_cut_is_weak_but_may_invent_none(stored):
     graph = """(float[1, 1, 200] x) => (float[?, 4] boxes, float[?] scores) {
         s = Sigmoid(x) kept = NonMaxSuppression(all, s, most) at = Gather<axis = 1>(kept, two)
         table = Squeeze(all) flat = Squeeze(s)
@@ -180,3 +180,11 @@ def test_a_detector_whose_scores_all_lie_at_the_cut_is_a_weak_reference(stored):
     half = verdicts.judge(expectation, [best(scores.astype(np.float16))], "fp16")
     assert (half.status, half.weak) == ("pass", True)
     assert outcome(expectation, best(scores.astype(np.float16)), "fp32")[0] == "inaccurate"
+
+    # Any of the candidates may come, but none may be invented.
+    for output, factor in [(0, 0), (0, 1.05), (1, 1.03)]:
+        outputs = best(scores.astype(np.float16))
+        outputs[output][20] *= factor
+        message = verdicts.judge(expectation, [outputs], "fp16").message
+        assert "detection 20" in message
+        assert "none of the candidates" in message

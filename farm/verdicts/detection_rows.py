@@ -1,0 +1,125 @@
+"""Reads a detector's outputs as one table, with a row for each detection, and pairs two tables."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from farm.verdicts.comparison import is_exact, widened
+from model_zoo import Array, Shape
+
+Tensors = Mapping[str, Array]
+
+# Outputs up to this wide (boxes, labels, scores) identify a detection. Masks only follow along.
+_NARROW = 8
+_MOST_PARTNERS = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which outputs have a row for each detection, and how their axes count detections."""
+
+    anchor: str
+    """The output that holds the boxes, if one does."""
+
+    names: Sequence[str]
+    leading_axes: int
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> Self | None:
+        def merit(name: str) -> tuple[bool, bool, int]:
+            tensor = tensors[name]
+            narrow = tensor.ndim in {2, 3} and tensor.shape[-1] <= _NARROW
+            return narrow and tensor.shape[-1] >= 4 and not is_exact(tensor), narrow, tensor.ndim
+
+        numeric = {n: t for n, t in tensors.items() if t.ndim and t.dtype.kind not in "OSUc"}
+        if (anchor := max(numeric, key=merit, default=None)) is None:
+            return None
+        shape = numeric[anchor].shape
+        leading = shape[:-1] if len(shape) > 1 and shape[-1] <= _NARROW else shape[:2]
+        names = [name for name, t in numeric.items() if t.shape[: len(leading)] == leading]
+        return cls(anchor, names, len(leading))
+
+    def rows(self, tensors: Tensors, expected: Tensors) -> "Rows | None":
+        """None unless `tensors` differ from `expected` in nothing but the count of detections."""
+        axes = self.leading_axes
+        leading: Shape = tensors[self.anchor].shape[:axes]
+        if len(leading) < axes or leading[:-1] != expected[self.anchor].shape[: axes - 1]:
+            return None
+        columns = {}
+        for name in self.names:
+            tensor, trailing = tensors[name], expected[name].shape[axes:]
+            if (tensor.shape, tensor.dtype) != (leading + trailing, expected[name].dtype):
+                return None
+            columns[name] = tensor.reshape(math.prod(leading), math.prod(trailing))
+        return Rows(columns, np.arange(math.prod(leading)) // max(leading[-1], 1))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table of detections. Each narrow output gives its columns; each wide one counts as one."""
+
+    outputs: Tensors
+    image: Array
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+    @cached_property
+    def narrow(self) -> Array:
+        tables = [widened(t) for t in self.outputs.values() if t.shape[1] <= _NARROW]
+        return np.hstack([np.empty((len(self), 0)), *tables])
+
+    @property
+    def wide(self) -> list[Array]:
+        return [table for table in self.outputs.values() if table.shape[1] > _NARROW]
+
+    @property
+    def column_names(self) -> list[str]:
+        widths = {name: table.shape[1] for name, table in self.outputs.items()}
+        narrow = [name for name, width in widths.items() if width <= _NARROW for _ in range(width)]
+        return narrow + [name for name, width in widths.items() if width > _NARROW]
+
+    def without_wide(self) -> "Rows":
+        return Rows({n: t for n, t in self.outputs.items() if t.shape[1] <= _NARROW}, self.image)
+
+    def columns_of(self, output: str) -> Array:
+        """Which of the narrow columns belong to this output."""
+        return np.array([name == output for name in self.without_wide().column_names], bool)
+
+    def scales(self) -> Array:
+        """The largest value of each column, or 0 for labels and indices, which must be equal."""
+        narrow = np.nan_to_num(self.narrow)
+        whole = (narrow == np.rint(narrow)).all(axis=0)
+        peaks = np.where(whole, 0, np.abs(narrow).max(axis=0, initial=0))
+        return np.append(peaks, [np.abs(widened(t)).max(initial=0) for t in self.wide])
+
+    def pairs(self, other: "Rows", reach: Array) -> tuple[Array, Array, Array]:
+        """The rows that have a partner in `other`, those partners, and the gap in each column."""
+        ours, theirs = self.narrow, other.narrow
+        narrow_reach = reach[: ours.shape[1]]
+        offers: list[tuple[float, int, int, int]] = []
+        for row in range(len(self)):
+            gaps = np.abs(theirs - ours[row])
+            close = np.flatnonzero((gaps <= narrow_reach).all(1) & (other.image == self.image[row]))
+            distances = (gaps[close] / np.where(narrow_reach > 0, narrow_reach, 1)).sum(axis=1)
+            # Padded outputs have thousands of equal rows: those nearest in position stand for all.
+            best = np.lexsort((abs(close - row), distances))[:_MOST_PARTNERS]
+            offers += [(distances[i], abs(close[i] - row), row, close[i]) for i in best]
+        partners: dict[int, int] = {}
+        taken: set[int] = set()
+        for _, _, row, partner in sorted(offers):
+            if row not in partners and partner not in taken:
+                partners[row] = partner
+                taken.add(partner)
+        here, there = np.array(list(partners), int), np.array(list(partners.values()), int)
+        wide = [
+            [np.abs(widened(a[i]) - widened(b[j])).mean() for i, j in partners.items()]
+            for a, b in zip(self.wide, other.wide, strict=True)
+        ]
+        gaps = np.column_stack([np.abs(ours[here] - theirs[there]), *wide])
+        paired = (gaps <= reach).all(axis=1)
+        return here[paired], there[paired], gaps[paired]
