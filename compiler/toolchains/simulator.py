@@ -36,7 +36,7 @@ _KERNEL_FLAGS = (
     "-nostdlib",
     "-s",
 )
-_RUNTIME = Kernel("simulator", "runtime", '#include "sim/runtime/runtime.cpp"\n')
+RUNTIME = Kernel("simulator", "runtime", '#include "sim/runtime/runtime.cpp"\n')
 
 
 class _Gxx(Toolchain):
@@ -75,8 +75,11 @@ def _predefined(architecture: Architecture) -> list[str]:
     return [f"-D__CUDA_ARCH__={name.removeprefix('sm_')}0"]
 
 
+def runtime_toolchain() -> Toolchain:
+    return _Gxx(cpu("simulator", 16, 16), ("-O2", "-ftree-vectorize", "-pthread"))
+
+
 def runtime_image() -> bytes:
     """The library that runs kernels. It is no part of any program, so it is always cached."""
-    toolchain = _Gxx(cpu("simulator", 16, 16), ("-O2", "-ftree-vectorize", "-pthread"))
-    (code,) = build(toolchain, [_RUNTIME], cores=1, use_cache=True)
+    (code,) = build(runtime_toolchain(), [RUNTIME], cores=1, use_cache=True)
     return code.image

@@ -7,13 +7,14 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, redirect_stdout, suppress
 from pathlib import Path
 
 import onnx
 import psutil
 from onnx import TensorProto, helper
 
+from farm.cli import main
 from tests.environment import ROOT
 
 FAULTY = str(Path(__file__).with_name("faulty_engine.py"))
@@ -101,6 +102,13 @@ class Farm:
 
     def json(self, *arguments, **settings):
         return json.loads(self.run(*arguments, "--format", "json", **settings).out())
+
+    def query(self, *arguments):
+        """The JSON of a command that starts no Ray. It runs here, which saves its imports."""
+        printed = self.folder / "query.out"
+        with chdir(self.folder), printed.open("w") as out, redirect_stdout(out):
+            assert main([*arguments, "--db", self.db, "--format", "json"]) == 0
+        return json.loads(printed.read_text())
 
     def node(self, *arguments, cores=1, **environment):
         """A node with a cache of its own, as on a machine of its own."""

@@ -130,14 +130,14 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
         go_on(driver)
         driver.kill()
         driver.wait()
-        assert [run["state"] for run in farm.json("status")] == ["interrupted"]
+        assert [run["state"] for run in farm.query("status")] == ["interrupted"]
 
         driver = farm.start(*sweep, "--resume", wrapper=near.wrapper)
         go_on(driver)
         send(family(other), signal.SIGKILL)
         assert driver.wait(timeout=400) == 0, driver.err()
 
-        rows = farm.json("results")
+        rows = farm.query("results")
         assert store.run("night").state == "finished"
 
     assert len(rows) == JOBS

@@ -109,7 +109,7 @@ def test_a_cluster_runs_the_drivers_code_and_sets_a_broken_node_aside(farm):
     assert "needs a GPU" in farm.run(*sweep, "--target", "hip", code=2).err()
     refused = farm.run(*sweep, RAY_AUTH_TOKEN=secrets.token_hex(32), code=2)
     assert "no valid token" in refused.err()
-    assert len(farm.json("runs")) == 1
+    assert len(farm.query("runs")) == 1
 
 
 @pytest.mark.slow
@@ -166,7 +166,7 @@ def test_a_sweep_asks_an_empty_cluster_for_nodes_and_waits_up_to_a_limit(farm):
     wait_for(lambda: "Waiting up to 300 s" in driver.err(), "the sweep to wait")
     farm.node("--address", head.address)
     assert driver.wait(timeout=200) == 0, driver.err()
-    assert [row["status"] for row in farm.json("results")] == ["pass"] * 2
+    assert [row["status"] for row in farm.query("results")] == ["pass"] * 2
 
 
 @pytest.mark.parametrize(

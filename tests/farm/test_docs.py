@@ -72,7 +72,7 @@ def test_the_smallest_engine(farm):
     printed = farm.run("sweep", "open.onnx", "fixed.onnx", *flags).out()
     assert "6 of 6 jobs passed" in printed
     assert "1 model with a fixed batch size ran only once: fixed (batch 2)" in printed
-    assert [(r["model"], r["engine"], r["batch"]) for r in farm.json("results")] == [
+    assert [(r["model"], r["engine"], r["batch"]) for r in farm.query("results")] == [
         (model, engine, batch)
         for model, batches in (("fixed", [2]), ("open", [1, 4]))
         for engine in ("mine", "onnxruntime")

@@ -22,7 +22,7 @@ class Lanes:
     def __init__(self, stack, folder, count):
         self.folder, self.gate, self.journal = folder, folder / "gate", folder / "journal"
         share = Share(zoo=model_zoo.Settings(cache=folder), cores=1, gpu="0", jobs_at_once=count)
-        environment = {"GATE": self.gate, "GPU_JOURNAL": self.journal, "FARM_CACHE": folder}
+        environment = {"GATE": self.gate, "GPU_JOURNAL": self.journal}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "path", [*sys.path, str(Path(gpu_engine.__file__).parent)])
             for name, value in environment.items():

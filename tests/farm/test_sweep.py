@@ -14,7 +14,7 @@ from tests.farm.harness import WITH_FAULTY, wait_for, write_model
 from tests.hub import serve_hub
 
 
-def test_a_planted_fault_is_reported_triaged_and_confirmed(farm):
+def test_a_planted_fault_is_reported_triaged_and_confirmed(farm, cli):
     models = {"abs": ["Abs"], "abs-tanh": ["Abs", "Tanh"], "neg": ["Neg"], "tanh": ["Tanh"]}
     for name, operators in models.items():
         write_model(farm.folder / f"models/{name}.onnx", *operators)
@@ -27,21 +27,21 @@ def test_a_planted_fault_is_reported_triaged_and_confirmed(farm):
         ("after", "c0ffee", "cpu")
     }
 
-    report = farm.json("report", "--since", "before")
+    report = farm.query("report", "--since", "before")
     broken = {(r["model"], r["after"]) for r in report["regressions"] if r["kind"] == "status"}
     assert broken == {("abs-tanh", "inaccurate"), ("tanh", "inaccurate")}
-    groups = [(group["category"], group["models"]) for group in farm.json("triage")]
+    groups = [(group["category"], group["models"]) for group in farm.query("triage")]
     assert groups == [("mismatch", ["abs-tanh", "tanh"])]
 
     kept = ("started", "commit", "hardware", "target", "precision", "status")
     history = [
         {key: row[key] for key in kept} | {"run": f"elsewhere-{row['run']}", "model": "imported"}
         for run in ("before", "after")
-        for row in farm.json("results", "--run", run)
+        for row in farm.query("results", "--run", run)
         if row["model"] == "tanh"
     ]
     (farm.folder / "rows.json").write_text(json.dumps(history))
-    farm.run("import", "rows.json")
+    assert cli("import", "rows.json").code == 0
 
     again = farm.run(
         "rerun",
@@ -88,7 +88,7 @@ def test_two_sweeps_and_a_report_share_a_new_database(farm):
     wait_for(lambda: any("2/6" in sweep.err() for sweep in sweeps), "a result")
     farm.run("report", "--since", "1d")
     assert [sweep.wait(timeout=300) for sweep in sweeps] == [0, 0]
-    assert [run["statuses"] for run in farm.json("runs")] == [{"pass": 6}] * 2
+    assert [run["statuses"] for run in farm.query("runs")] == [{"pass": 6}] * 2
 
 
 @pytest.mark.slow

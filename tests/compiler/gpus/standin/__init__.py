@@ -8,10 +8,14 @@ the simulator. Its hipRTC is the real one, but notes which source made each code
 `settings.py` lists the variables that choose the cards and plant faults.
 """
 
+import os
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 from compiler.errors import Error
+from compiler.toolchains import cache, simulator
+from compiler.toolchains.build import build, fingerprint
 from compiler.toolchains.c import find_compiler
 from compiler.toolchains.hiprtc import find_hiprtc
 from tests.compiler.gpus.standin.api import FUNCTIONS
@@ -37,5 +41,14 @@ def install(folder):
         (libraries / name).unlink(missing_ok=True)
         (libraries / name).symlink_to("libstandin.so")
     # A cache of its own: a code object that was built elsewhere has no source on record.
-    cache = folder / "cache"
-    return {"ROCM_PATH": str(folder), "FARM_CACHE": str(cache), "PYTHONPATH": str(ROOT)}
+    own_cache = {"FARM_CACHE": str(folder / "cache")}
+    _copy_simulator_runtime(own_cache)
+    return {"ROCM_PATH": str(folder), "PYTHONPATH": str(ROOT)} | own_cache
+
+
+def _copy_simulator_runtime(environment):
+    """From this process's cache to the one that `environment` names. It is slow to build."""
+    toolchain, unit = simulator.runtime_toolchain(), [simulator.RUNTIME]
+    code = build(toolchain, unit, cores=1, use_cache=True)
+    with patch.dict(os.environ, environment):
+        cache.store(fingerprint(toolchain, unit), code)
