@@ -12,10 +12,10 @@ demo: install  ## Sweep the starter models and print the report.
 	$(BIN)/farm report
 
 test: install
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -q -n auto -m slow
+	$(BIN)/pytest -q -n auto --dist worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .

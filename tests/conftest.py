@@ -1,9 +1,14 @@
+import gc
 import os
 
 import pytest
 
 # ONNX Runtime has a telemetry client, and tests talk to loopback only.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collected tests and their modules live to the end, so scanning them is waste.
 
 
 @pytest.fixture(scope="session", autouse=True)
