@@ -32,12 +32,13 @@ def test_shortest_finds_the_boundary(first):
 @pytest.mark.parametrize(
     ("engine", "status", "operators"),
     [
-        pytest.param("wrong_fusion", "inaccurate", ["Neg", "Tanh"], marks=pytest.mark.slow),
+        ("wrong_fusion", "inaccurate", ["Neg", "Tanh"]),
         ("crash", "crash", ["Neg", "Tanh"]),
-        pytest.param("two_faults", "error", ["Tanh"], marks=pytest.mark.slow),
-        pytest.param("hang --timeout 5", "timeout", ["Tanh"], marks=pytest.mark.slow),
+        ("two_faults", "error", ["Tanh"]),
+        ("hang --timeout 5", "timeout", ["Tanh"]),
     ],
 )
+@pytest.mark.slow
 def test_each_kind_of_failure_is_reduced(farm, engine, status, operators):
     reduced = farm(f"reduce chain.onnx {ENGINES}:{engine}")
     assert (reduced["status"], reduced["operators"]) == (status, operators)

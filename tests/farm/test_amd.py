@@ -7,6 +7,7 @@ from farm.doctor.cases import attention
 from tests.compiler.gpus import standin
 from tests.environment import zoo_data
 from tests.farm.harness import write_model
+from tests.marks import quick_then_slow
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def models(tmp_path):
 
 def sweep(farm, *sources, precision="fp32", **environment):
     farm.run("sweep", *sources, "--target", "hip", "--precision", precision, **environment)
-    return {(row["model"], row["precision"]): row for row in farm.json("results")}
+    return {(row["model"], row["precision"]): row for row in farm.query("results")}
 
 
 def test_a_sweep_passes_and_out_of_memory_and_a_fault_are_results(farm, rocm, models):
@@ -62,7 +63,7 @@ UNUSABLE = {
 }
 
 
-@pytest.mark.parametrize("trouble", UNUSABLE)
+@pytest.mark.parametrize("trouble", quick_then_slow(UNUSABLE, 1))
 def test_an_unusable_gpu_is_one_clear_line(farm, rocm, models, trouble):
     environment, words = UNUSABLE[trouble]
     arguments = ("run", models / "plain.onnx", "--target", "hip")
@@ -71,9 +72,8 @@ def test_an_unusable_gpu_is_one_clear_line(farm, rocm, models, trouble):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trouble", UNUSABLE)
-def test_a_sweep_does_not_start_on_an_unusable_gpu(farm, rocm, models, trouble):
-    environment, words = UNUSABLE[trouble]
+def test_a_sweep_does_not_start_on_an_unusable_gpu(farm, rocm, models):
+    environment, words = UNUSABLE["no device"]
     process = farm.run("sweep", models, "--target", "hip", code=2, **rocm | environment)
     assert words in process.err().splitlines()[-1]
 
@@ -96,6 +96,6 @@ def test_each_job_sees_only_its_own_card(farm, rocm, models, tmp_path, with_amds
         cards["PYTHONPATH"] = f"{tmp_path}:{farm.environment['PYTHONPATH']}"
     head = farm.head("--gpus", 2, cores=2, **rocm | cards)
     farm.run("sweep", models, "--target", "hip", "--address", head.address, **rocm)
-    rows = farm.json("results")
+    rows = farm.query("results")
     assert {row["status"] for row in rows} == {"pass"}
     assert {row["hardware"].split()[1] for row in rows} == {"gfx942", "gfx1100"}

@@ -1,6 +1,9 @@
 import itertools
+import json
 import os
 import re
+import subprocess
+import sys
 import time
 
 import pytest
@@ -112,12 +115,30 @@ def test_the_cases_use_every_template():
     assert templates - used == {"gpu/attention/warp_specialized.h"}
 
 
+# The simulator runs all the cases on this card in tests/compiler/gpus.
+WITH_TWO_CASES = """
+import sys
+from farm import cli
+from farm.doctor import cases, selftest
+
+selftest.CASES = (cases.attention, cases.elementwise)
+sys.exit(cli.main())
+"""
+
+
 @pytest.mark.slow
 def test_the_self_test_goes_on_after_a_fault_and_names_what_failed(farm, tmp_path):
     rocm = standin.install(tmp_path / "rocm") | {"STANDIN_CARDS": "gfx1201"}
-    arguments = ("doctor", "--self-test", "--target", "hip")
-    found = by_subject(farm.json(*arguments, code=1, **rocm, STANDIN_FAULT="attention"))
+    arguments = ("doctor", "--self-test", "--target", "hip", "--format", "json")
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_TWO_CASES, *arguments],
+        env=farm.environment | rocm | {"STANDIN_FAULT": "attention"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1, done.stderr
+    found = by_subject(json.loads(done.stdout))
     failed = {subject: detail for subject, (state, detail) in found.items() if state != "ok"}
-    assert len(found) == 1 + 2 * len(CASES)
-    assert failed and all(subject.startswith("attention") for subject in failed)
+    assert len(found) == 1 + 2 * 2
+    assert list(failed) == ["attention fp32", "attention fp16"]
     assert all("Memory access fault by GPU" in detail for detail in failed.values())

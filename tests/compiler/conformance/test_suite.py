@@ -6,6 +6,8 @@ import compiler
 from tests.compiler.cases.graphs import F32, Graph
 from tests.compiler.conformance.suite import Verdict, judge, model_tests, operator_tests
 
+pytestmark = pytest.mark.usefixtures("reused_kernels")
+
 SHARDS = 8
 
 

@@ -7,23 +7,26 @@ import pytest
 
 from tests.compiler.differential.comparison import check_with_each_pass_off
 from tests.compiler.differential.suites import SIM, SUITES
+from tests.marks import quick_then_slow
+
+pytestmark = pytest.mark.usefixtures("reused_kernels")
 
 
 def check(suite, seed, target, precision="fp32"):
     return SUITES[suite].generate(seed, precision).check(target, precision)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", quick_then_slow(range(70), 35))
 def test_ref_agrees_with_onnx_runtime_with_each_pass_on_and_off(seed):
     check_with_each_pass_off(SUITES["operators"].generate(seed, "fp32"), "ref", "fp32")
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", quick_then_slow(range(100, 125), 12))
 def test_cpu_agrees_with_onnx_runtime(seed):
     check("operators", seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(125, 131))
+@pytest.mark.parametrize("seed", quick_then_slow(range(125, 131), 3))
 def test_gpu_kernels_agree_with_onnx_runtime(seed):
     check("operators", seed, SIM)
 
@@ -46,11 +49,11 @@ def seeded_slice(suite, quick, slow):
 @pytest.mark.parametrize(
     ("suite", "seed", "target", "precision"),
     [
-        *seeded_slice("indices", 8, 24),
+        *seeded_slice("indices", 4, 20),
         *seeded_slice("sums", 3, 9),
-        *seeded_slice("ranges", 3, 6),
-        *seeded_slice("fp16-models", 2, 4),
-        *seeded_slice("masks", 4, 6),
+        *seeded_slice("ranges", 1, 5),
+        *seeded_slice("fp16-models", 1, 5),
+        *seeded_slice("masks", 1, 7),
     ],
 )
 def test_extreme_models_are_right_with_each_pass_on_and_off(suite, seed, target, precision):

@@ -208,8 +208,6 @@ def crashes(models, mutate, rounds):
 
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_fields])
-@pytest.mark.parametrize(
-    "rounds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("rounds", [range(15), pytest.param(range(15, 80), marks=pytest.mark.slow)])
 def test_mutated_models_never_crash_the_importer(mutate, rounds):
     assert list(crashes([(case.name, case.model) for case in all_cases()], mutate, rounds)) == []

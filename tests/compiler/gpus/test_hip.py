@@ -19,6 +19,7 @@ from tests.compiler.gpus.kernels import kernels_of
 from tests.compiler.gpus.machine_code import disassemble
 from tests.compiler.gpus.test_headers import unit
 from tests.compiler.gpus.toolchains import real_toolchain
+from tests.marks import quick_then_slow
 
 SESSIONS = [
     name
@@ -47,7 +48,7 @@ def run_python(code, environment):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("variables", [{}, {"GPU_ENABLE_WGP_MODE": "0"}])
+@pytest.mark.parametrize("variables", quick_then_slow([{}, {"GPU_ENABLE_WGP_MODE": "0"}], 1))
 def test_an_rdna_card_is_described_in_compute_units(environment, variables):
     code = (
         "from compiler.runtime.hip import *; print(find_card().multiprocessors, find_card().name)"
@@ -58,11 +59,14 @@ def test_an_rdna_card_is_described_in_compute_units(environment, variables):
 
 @pytest.mark.parametrize(
     ("order", "file"),
-    [
-        ("import torch; find_card()", "torch/lib/libamdhip64.so"),
-        ("find_card(); import torch", "torch/lib/libamdhip64.so"),
-        ("import torch; find_card()", "torch/libamdhip64.so.7"),
-    ],
+    quick_then_slow(
+        [
+            ("import torch; find_card()", "torch/lib/libamdhip64.so"),
+            ("find_card(); import torch", "torch/lib/libamdhip64.so"),
+            ("import torch; find_card()", "torch/libamdhip64.so.7"),
+        ],
+        1,
+    ),
 )
 def test_a_process_gets_only_the_hip_runtime_that_pytorch_brings(
     environment, tmp_path, order, file

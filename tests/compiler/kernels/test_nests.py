@@ -9,6 +9,7 @@ from compiler.ir.types import replaced
 from tests.compiler.cases.graphs import Graph
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
+from tests.marks import quick_then_slow
 
 EDGES = [0, -0.0, 1e-30, 1e-6, 0.29, 0.31, 0.49, 0.51, 20, 86, 88.7, 89, 1e30, np.inf, np.nan]
 
@@ -64,8 +65,10 @@ def test_many_reductions_across_memory_share_blocks(target, side):
     assert_right(model, target, "fp32", {"x": noise(3, side * side, 4 * 407)})
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("width", [3, 7, 11])
+@pytest.mark.parametrize(
+    ("precision", "width"),
+    quick_then_slow([("fp32", 7), ("fp16", 11), ("fp16", 3), ("fp32", 11)], 2),
+)
 def test_neighbouring_pixels_share_their_windows(target, precision, width, monkeypatch):
     monkeypatch.setattr(windows, "_LARGE_TENSOR", 0)
     net = Network()

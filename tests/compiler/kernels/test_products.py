@@ -5,6 +5,7 @@ import compiler
 from tests.compiler import blocks
 from tests.compiler.checks import assert_right, noise
 from tests.compiler.network import Network
+from tests.marks import quick_then_slow
 
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -40,7 +41,8 @@ def test_products_of_other_types_are_exact(target, dtype):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "width"), list(zip(blocks.ATTENTIONS, [128, 48, 16, 192], strict=True))
+    ("spelling", "width"),
+    quick_then_slow(zip(blocks.ATTENTIONS, [128, 48, 16, 192], strict=True), 2),
 )
 def test_attention_over_several_tiles_of_keys(target, spelling, width):
     net = Network()
