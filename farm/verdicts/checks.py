@@ -131,7 +131,11 @@ class Checker:
         if measured is not None and measured.shape != np.atleast_1d(expected).shape:
             measured = None
         jumps = None if measured is None else self.noise.jumps.get(name)
-        difference = check_floats(actual, expected, self._allowance(name, measured), jumps)
+        # A level that changes, or an approximation in fp32, may well affect one slice alone.
+        adapt = self.precision != "fp32" and not self._quantised
+        adapt = adapt and measured is not None and not self.users_tolerance
+        allowance = self._allowance(name, measured)
+        difference = check_floats(actual, expected, allowance, jumps, adapt=adapt)
         # Without a measured noise floor, or on the user's word, the whole tensor has a fixed limit.
         if not difference.problem and (measured is None or self.users_tolerance):
             problem = compare(actual, expected, self.tolerance).problem

@@ -27,6 +27,7 @@ _REACH, _LONGEST_REACH = 5, 10
 _MANY_CHANGES, _SHORTEST_REACH = 500, 3
 # Two boxes within this many times the noise come from the same anchor or proposal.
 _SAME_BOX = 2
+_LEAST_OVERLAP = 0.5
 
 # One more sample lacks about 1/n as many new detections as n samples did. An engine may lack this
 # many times more.
@@ -135,8 +136,7 @@ def _unknown_rows(
     """The rows that are no candidate, and those of them that a new proposal cannot explain."""
     assert noise.candidates is not None
     width, box = table.narrow.shape[1], table.columns_of(layout.anchor)
-    has_corners = box.sum() == 4 and len(noise.candidates) >= _ENOUGH_CANDIDATES
-    has_corners = has_corners and _have_area(noise.candidates[:, box]).all()
+    has_corners = _has_corners(noise, box)
     unknown, corrupt = [], []
     for row in np.setdiff1d(np.arange(len(table)), paired):
         gaps = np.abs(noise.candidates - table.narrow[row])
@@ -144,13 +144,26 @@ def _unknown_rows(
             continue
         unknown.append(row)
         same_box = (gaps <= _SAME_BOX * noise.columns[:width])[:, box].all(axis=1).any()
-        if same_box or (has_corners and not _have_area(table.narrow[row, box])):
+        if same_box or (has_corners and not _area(table.narrow[row, box])):
             corrupt.append(row)
     return np.array(unknown, int), np.array(corrupt, int)
 
 
-def _have_area(corners: Array) -> Array:
-    return np.asarray((corners[..., 2:] > corners[..., :2]).all(axis=-1))
+def _has_corners(noise: DetectionNoise, box: Array) -> bool:
+    """Whether the candidates show that these columns are a low corner and a high one."""
+    if noise.candidates is None or len(noise.candidates) < _ENOUGH_CANDIDATES or box.sum() != 4:
+        return False
+    return bool(_area(noise.candidates[:, box]).all())
+
+
+def _area(corners: Array) -> Array:
+    return np.asarray(np.maximum(corners[..., 2:] - corners[..., :2], 0).prod(axis=-1))
+
+
+def _overlap(boxes: Array, box: Array) -> Array:
+    """Intersection over union."""
+    shared = _area(np.hstack([np.maximum(boxes, box)[:, :2], np.minimum(boxes, box)[:, 2:]]))
+    return np.asarray(shared / (_area(boxes) + _area(box) - shared))
 
 
 def compare(
@@ -172,7 +185,11 @@ def compare(
         )
         for name, rows in due.outputs.items()
     }
-    where = _too_many_changes(due, ours, found, noise) or _invented(ours, partners, noise, layout)
+    where = (
+        _too_many_changes(due, ours, found, noise)
+        or _invented(ours, partners, noise, layout)
+        or _displaced(due, ours, (found, partners, gaps), noise, layout)
+    )
     if where:
         problem = (
             f"has other detections than the reference: {len(found)} of its {len(ours)} "
@@ -214,6 +231,32 @@ def _invented(ours: Rows, paired: Array, noise: DetectionNoise, layout: Layout) 
         return None
     example = _describe(ours, [*corrupt, *unknown][0])
     return f"{example}, which is none of the candidates that the model computes"
+
+
+def _displaced(
+    due: Rows, ours: Rows, pairs: tuple[Array, Array, Array], noise: DetectionNoise, layout: Layout
+) -> str | None:
+    """An example, if a detection that never goes has kept its score and label, but not its place.
+
+    A new proposal that suppresses a box overlaps it, and one elsewhere has another score.
+    """
+    found, partners, gaps = pairs
+    box = due.columns_of(layout.anchor)
+    if (
+        not _has_corners(noise, box)
+        or box.all()
+        or len(noise.unstable) != len(due)
+        or not len(found)
+    ):
+        return None
+    lost = due.narrow[np.setdiff1d(np.flatnonzero(~noise.unstable), found)]
+    own_error = np.quantile(gaps[:, : len(box)], _NOISE_QUANTILE, axis=0)
+    for row in _unknown_rows(ours, partners, noise, layout)[0]:
+        values = ours.narrow[row]
+        twins = lost[(np.abs(lost - values) <= 2 * own_error)[:, ~box].all(axis=1)]
+        if (_overlap(twins[:, box], values[box]) < _LEAST_OVERLAP).any():
+            return f"{_describe(ours, row)}, which the reference has in another place"
+    return None
 
 
 def _describe(table: Rows, row: int) -> str:

@@ -22,15 +22,21 @@ _FP32 = PRECISIONS["fp32"]
 
 # A value that was never quantised lies this near a level one time in five.
 _NEAR, _NEAR_BY_CHANCE = 0.1, 0.2
-_SIGMAS_ABOVE_CHANCE = 4
+_SIGMAS_ABOVE_CHANCE = 5.5
 
 # A value shows fp32 arithmetic if it uses a small share of fp32's slack, and the job's precision
 # would allow it many times that slack. All but one value and a few more must show it.
 _EXACT_SHARE_OF_SLACK, _TELLING_RATIO = 1 / 8, 50
-_FEWEST_EXACT, _INEXACT_SHARE = 7, 0.01
+_FEWEST_EXACT, _INEXACT_SHARE = 5, 0.01
 
 # A tail's own rounding error may be this many times the most that these samples show.
 _SAMPLES, _MARGIN = 8, 3
+
+
+def _have_few_bits(values: Array) -> bool:
+    """Whether half of the distinct values end in six zero bits, as those from a narrow type do."""
+    last_bits = np.unique(values).astype(np.float32).view(np.uint32) & 0x3F
+    return bool(np.mean(last_bits == 0) >= 0.5)
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,14 @@ class LevelCheck:
     def _is_exact(self, wide: _Positions, narrow: _Positions) -> bool:
         """Whether the engine's values show fp32 arithmetic, where a narrower type was allowed."""
         telling = self._distinct(wide, narrow.slack > _TELLING_RATIO * wide.slack)
-        exact = np.count_nonzero((wide.distance < _EXACT_SHARE_OF_SLACK * wide.slack)[telling])
-        return bool(exact >= max(_FEWEST_EXACT, (1 - _INEXACT_SHARE) * telling.size - 1))
+        if telling.size < _FEWEST_EXACT:
+            return False
+        # No narrow type moves all values by the very same amount, so that shows fp32 too.
+        offsets = (wide.steps - np.rint(wide.steps))[telling]
+        is_exact = (
+            np.abs(offsets - np.median(offsets)) < _EXACT_SHARE_OF_SLACK * wide.slack[telling]
+        )
+        return bool(is_exact.sum() >= max(_FEWEST_EXACT, (1 - _INEXACT_SHARE) * telling.size - 1))
 
     def _may_be_unquantised(self, positions: _Positions) -> bool:
         """An engine that removes the last QuantizeLinear with its inverse is only more exact."""
@@ -124,8 +136,16 @@ class LevelCheck:
     def _of_values(self, actual: Array, precision: Precision) -> _Positions:
         [source] = self.bound.tail.sources
         steps = (actual - self.expected).ravel() / self.bound.step(source)
-        slack = self._dequantising_error(source, actual.ravel(), precision)
-        return _Positions(source, steps, slack, np.arange(steps.size))
+        values, elements = actual.ravel(), np.arange(steps.size)
+        slack = self._dequantising_error(source, values, precision)
+        if precision is _FP32 or _have_few_bits(values):
+            return _Positions(source, steps, slack, elements)
+        # The engine computed in fp32, so at most it rounded its constants: a gain and an offset.
+        middle = np.argsort(values)[values.size // 2]
+        offset = np.clip(steps[middle] - np.rint(steps[middle]), -slack[middle], slack[middle])
+        gain = 2 * precision.arithmetic * np.abs(values - values[middle]) / self.bound.step(source)
+        slack = gain + 2 * self._dequantising_error(source, values, _FP32)
+        return _Positions(source, steps - offset, slack, elements)
 
     def _of_logits(self, actual: Array, precision: Precision, axis: int) -> _Positions:
         """Probabilities give the logits up to a constant, so the top class is the origin."""

@@ -20,6 +20,10 @@ _CHANCE = 0.75
 # independent ones, and as at most this many.
 _MOST_INDEPENDENT = 16
 
+# At fp16, engines differ in how much they keep in fp32. One that rounds every value has an overall
+# error of about 0.4 of the noise. The limits shrink for those with less, but never below the noise.
+_SCALE_BY_OVERALL_ERROR = (0.07, 0.4), (0.5, 1.0)
+
 # A class wins clearly when its lead is this many times the noise in that lead.
 _CLEAR_LEAD = 1.5
 
@@ -105,11 +109,12 @@ def slice_peaks(magnitudes: Array) -> Array:
 
 
 def check_floats(
-    actual: Array, expected: Array, noise: Array, jumps: Array | None = None
+    actual: Array, expected: Array, noise: Array, jumps: Array | None = None, *, adapt: bool = False
 ) -> Difference:
     """`noise` is how far rounding may move each element. NaNs and infinities are not judged.
 
     In a small slice, all elements may have jumped together, so their noise is at least `jumps`.
+    With `adapt`, a tensor that is far more exact than its noise has lower limits for its slices.
     """
     ours, theirs = (np.atleast_1d(widened(tensor)) for tensor in (actual, expected))
     noise = np.atleast_1d(noise)
@@ -121,17 +126,22 @@ def check_floats(
         squares = _squared_ratios(error, noise)
         local_squares = squares if jumps is None else _squared_ratios(error, local_noise)
 
+    scale = _adapted_scale(error, noise, squares) if adapt else 1
+
     def share_of_limit(partition: _Partition) -> Array:
         sums = partition.sums(local_squares if partition.is_small else squares)
-        return np.asarray(np.sqrt(sums / partition.sizes()) / partition.limits())
+        adapted = np.maximum(partition.limits() * scale, SLICE_LIMIT)
+        # Single elements have heavy tails, so they keep their limit.
+        limits = np.where(partition.sizes() > 1, adapted, partition.limits())
+        return np.asarray(np.sqrt(sums / partition.sizes()) / limits)
 
     used, index = _worst_slice(theirs.shape, share_of_limit)
     if used <= 1:
         return Difference(limit_used=used, problem=_lost_lead(ours.real, theirs.real, local_noise))
 
-    scale = rms(theirs[index]) or rms(ours[index])
+    size = rms(theirs[index]) or rms(ours[index])
     peak = float(np.abs(theirs[index]).max()) or float(np.abs(ours[index]).max())
-    relative = rms(error[index]) / scale
+    relative = rms(error[index]) / size
     element = _worst_element(index, squares[index])
     largest_limit = (
         _Partition(theirs.shape, (1,) * theirs.ndim).limits().item() * local_noise[element] / peak
@@ -143,6 +153,12 @@ def check_floats(
         f"{largest_limit:.3g})",
         where=_describe(index, element, ours, theirs),
     )
+
+
+def _adapted_scale(error: Array, noise: Array, squares: Array) -> float:
+    """Quiet elements may hide the errors of noisy ones, or the reverse, so both count."""
+    overall = max(math.sqrt(squares.mean()), rms(error) / (rms(noise) or 1))
+    return float(np.interp(overall, *_SCALE_BY_OVERALL_ERROR))
 
 
 def _squared_ratios(error: Array, noise: Array) -> Array:

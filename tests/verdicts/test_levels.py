@@ -90,6 +90,13 @@ def test_an_fp16_engine_may_round_its_zero_point_but_not_leave_the_levels(judge_
     assert "between its quantisation levels" in problem(values, "fp16")
 
 
+def test_an_fp32_engine_may_round_its_scale_to_fp16_but_no_further(judge_of):
+    problem, _ = judge_of(TAILS["plain"][0])
+    assert problem((LEVELS + 128) * fp16(STEP) - fp16(128 * STEP), "fp16") is None
+    assert "between its quantisation levels" in problem(LEVELS * STEP * 1.002, "fp16")
+    assert "between its quantisation levels" in problem((LEVELS + 0.02) * STEP, "fp16")
+
+
 @pytest.mark.parametrize("name", ["plain", "boxes"])
 def test_an_engine_may_remove_the_last_pair_of_quantising_nodes(judge_of, name):
     nodes, tail = TAILS[name]

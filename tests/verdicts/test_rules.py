@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from farm import verdicts
-from farm.verdicts import Rule
+from farm.verdicts import Rule, detections
 from tests.model_zoo.samples import RELU, X, fetched, save, save_data
 
 
@@ -188,3 +188,22 @@ def test_a_detector_whose_scores_all_lie_at_the_cut_is_weak_but_may_invent_none(
         message = verdicts.judge(expectation, [outputs], "fp16").message
         assert "detection 20" in message
         assert "none of the candidates" in message
+
+
+def test_a_box_from_a_new_proposal_may_overlap_a_lost_one_but_not_take_its_score_elsewhere():
+    corners = np.arange(60, dtype=np.float32)[:, None] * 20.3 + np.float32([0, 0, 10.1, 10.1])
+    candidates = {"boxes": corners, "scores": np.linspace(0.9, 0.1, 60, dtype=np.float32)}
+
+    def listed(moved=0, by=0.0):
+        outputs = {name: rows[:40].copy() for name, rows in candidates.items()}
+        outputs["boxes"][moved] += by
+        return outputs
+
+    samples = [listed(moved=30, by=60.2), *[listed()] * 15]
+    noise = detections.measure(listed(), samples, 5e-4, candidates)
+
+    def where(outputs):
+        return detections.compare(outputs, listed(), noise, 0)["boxes"].where
+
+    assert where(listed(moved=7, by=1.5)) is None
+    assert "in another place" in where(listed(moved=7, by=8))

@@ -318,6 +318,20 @@ def test_the_probabilities_of_a_quantised_model_must_add_up_to_one(expect):
     assert "add up to 1.00" in judged(expectation, output * 1.003, "fp16").message
 
 
+def test_an_engine_that_is_more_exact_overall_has_less_room_in_a_slice():
+    expected, noise = np.ones((64, 64)), np.full((64, 64), 1e-3)
+    errors = noise * np.random.default_rng(0).standard_normal(noise.shape)
+
+    def problem(overall, in_one_row):
+        actual = expected + overall * errors
+        actual[9] = 1 + in_one_row * noise[9]
+        return check_floats(actual, expected, noise, adapt=True).problem
+
+    assert problem(overall=0.5, in_one_row=1.3) is None
+    assert problem(overall=0.05, in_one_row=1.3) is not None
+    assert problem(overall=0, in_one_row=0.99) is None
+
+
 def test_probabilities_add_up_along_the_axis_of_the_softmax_alone():
     expected = np.array([[0.50002, 0.50002], [0.49998, 0.49998]])
     change = np.array([0.01, -0.01])
