@@ -295,7 +295,8 @@ class History:
     def _analyse(self, window: Window, only: Filter) -> Report:
         frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS)
         known = self._known(frame)
-        report = analyse(frame, window, known, self._past(frame, known, window), only)
+        selections = {name: run.selection for name, run in self._stored.items()}
+        report = analyse(frame, window, known, self._past(frame, known, window), only, selections)
         return with_details(self._store, report)
 
     def _find(self, name: str, branch: str | None = None) -> Run | None:

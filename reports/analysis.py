@@ -1,7 +1,7 @@
 """From a history of result rows to a report."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -46,6 +46,11 @@ class Report:
     def common_causes(self) -> Sequence[CommonCause]:
         return common_causes([*self.regressions, *self.suspects, *self.improvements])
 
+    @property
+    def without_verdict(self) -> Sequence[Notice]:
+        """The missing jobs that a run should have judged."""
+        return [notice for notice in self.missing if not notice.on_purpose]
+
     def with_regressions(self, other: "Report", remark: str) -> "Report":
         """With the regressions of a report on other runs added, and a remark that says so."""
 
@@ -62,9 +67,17 @@ CHANGE_LISTS = ("regressions", "suspects", "known", "improvements", "rule_change
 
 
 def analyse(
-    frame: pd.DataFrame, window: Window, known: KnownFailures, past: Past, only: Filter
+    frame: pd.DataFrame,
+    window: Window,
+    known: KnownFailures,
+    past: Past,
+    only: Filter,
+    selections: Mapping[str, str],
 ) -> Report:
-    """Report on prepared rows of one branch, none of which is later than the window."""
+    """Report on prepared rows of one branch, none of which is later than the window.
+
+    `selections` has, by run, a text that is equal for the runs that were asked for the same jobs.
+    """
     listed = frame["run"].isin([run.name for run in window.inside])
     opens = frame["order"].where(listed).groupby(frame["family"]).transform("min")
     frame = frame.assign(
@@ -110,7 +123,7 @@ def analyse(
         improvements=[change for change in changes if not change.worse and not change.rules],
         rule_changes=[change for change in changes if change.rules],
         new=sorted(_new(frame, live[~live["lost"]]), key=_by_series),
-        missing=sorted(_missing(live), key=_by_series),
+        missing=sorted(_missing(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
         remarks=list(uncompared(verdicts)),
@@ -155,13 +168,17 @@ def _new(frame: pd.DataFrame, verdicts: pd.DataFrame) -> Iterator[Notice]:
         yield Notice(Series.of(row), str(status[row["series"]]), f"{detail} run {row['run']}")
 
 
-def _missing(frame: pd.DataFrame) -> Iterator[Notice]:
+def _missing(frame: pd.DataFrame, selections: Mapping[str, str]) -> Iterator[Notice]:
     """Jobs from the window or just before it, with no verdict in the last run like theirs."""
     setup = frame.groupby(_SETUP, observed=True, dropna=False).ngroup()
     order = frame["order"].where(frame["rerun_of"].isna())
     checked = ~frame["lost"] & frame["status"].isin(["pass", "inaccurate"])
+    in_window = order.where(frame["inside"])
+    selection = frame["run"].astype(object).map(selections).fillna("")
+    newest_alike = in_window.groupby([setup, selection]).transform("max")
     frame = frame.assign(
-        newest=order.where(frame["inside"]).groupby(setup).transform("max"),
+        newest=in_window.groupby(setup).transform("max"),
+        due=newest_alike.groupby(frame["family"]).transform("max"),
         baseline=order.where(~frame["inside"]).groupby(setup).transform("max").fillna(-1),
         was_checked=checked.groupby(frame["family"]).transform("any"),
     )
@@ -170,9 +187,10 @@ def _missing(frame: pd.DataFrame) -> Iterator[Notice]:
     unchecked = rows["was_checked"] & rows["status"].isin(["bad_reference", "compiled"])
     rows = rows.assign(no_verdict=rows["inside"] & (rows["lost"] | unchecked))
     for row in records(rows[absent | rows["no_verdict"]]):
+        on_purpose = not row["no_verdict"] and (row["due"] or 0) <= row["order"]
         if row["no_verdict"]:
             reason = row["message"] or ("the farm failed" if row["lost"] else "it was not checked")
             detail = f"no verdict in run {row['run']}: {reason}"
         else:
-            detail = f"last seen in run {row['run']}"
-        yield Notice(Series.of(row), row["status"], detail)
+            detail = f"last seen in run {row['run']}" + "; not selected since" * on_purpose
+        yield Notice(Series.of(row), row["status"], detail, on_purpose)

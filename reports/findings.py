@@ -92,3 +92,5 @@ class Notice:
     series: Series
     status: str
     detail: str
+    on_purpose: bool = False
+    """Whether a missing job was left out only by sweeps that were asked for other jobs."""

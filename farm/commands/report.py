@@ -74,8 +74,8 @@ def report(
     reporting.emit(_render(found, form or _format_of(output), results, repo_url), output)
     if fail_on_regression and found.regressions:
         raise GateFailed(f"{counted(len(found.regressions), 'regression')} {found.window.label}")
-    if fail_on_missing and found.missing:
-        raise GateFailed(f"no verdict on {counted(len(found.missing), 'job')} {found.window.label}")
+    if fail_on_missing and (jobs := len(found.without_verdict)):
+        raise GateFailed(f"no verdict on {counted(jobs, 'job')} {found.window.label}")
     if fail_on_missing and not found.history["inside"].any():
         raise GateFailed(f"no results {found.window.label}")
 

@@ -13,6 +13,12 @@ CLOCK_SKEW = timedelta(hours=15)
 LONGEST_RUN = timedelta(hours=20)
 """Imported rows of one run name whose starts lie further apart are of different nights."""
 
+_SELECTING = [
+    "sources", "name", "exclude", "tag", "min_opset", "max_opset", "min_size", "max_size",
+    "last_status", "batch",
+]  # fmt: skip
+"""The settings of a sweep that choose its jobs on one target, precision and engine."""
+
 
 class RunState(StrEnum):
     RUNNING = "running"
@@ -39,6 +45,11 @@ class Run:
     heartbeat: datetime | None = None
     host: str | None = None
     pid: int | None = None
+
+    @property
+    def selection(self) -> str:
+        """Equal for runs that were asked for the same jobs, and for all imported runs."""
+        return repr([self.options.get(key) or None for key in _SELECTING])
 
     @property
     def engine_folders(self) -> list[str]:

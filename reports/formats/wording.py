@@ -168,7 +168,7 @@ def _summary(report: Report, current: Sequence[Row]) -> Section:
         return Section("First results: nothing earlier to compare them with", notes)
     doubts = [
         (report.suspects, "suspect", "suspects"),
-        (report.missing, "job with no verdict", "jobs with no verdict"),
+        (report.without_verdict, "job with no verdict", "jobs with no verdict"),
         (report.rule_changes, "verdict changed with the rules", "verdicts changed with the rules"),
     ]
     caveats = " and ".join(counted(len(found), *nouns) for found, *nouns in doubts if found)

@@ -69,9 +69,8 @@ def report_on(rows, since="n0", known=()):
     firsts = frame.drop_duplicates("order").sort_values("order")
     runs = [Run.of(each) for each in records(firsts)]
     now = runs[-1].started + timedelta(hours=6)
-    return analyse(
-        frame, choose_window(runs, since, None, now), KnownFailures(known, now), Past(), Filter()
-    )
+    window = choose_window(runs, since, None, now)
+    return analyse(frame, window, KnownFailures(known, now), Past(), Filter(), {})
 
 
 def noisy_nights(seed, steps, drifts, count=600, nights=60, spikes=(0.02, 1.2, 2.0)):

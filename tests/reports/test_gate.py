@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from farm.commands.rerun import rerun_verdict
+from farm.store import Run, RunState, Store
+from tests.farm.test_store import result
 from tests.reports.simulation import failure, night, report_on, row, series, verdicts
 
 GATE = "--fail-on-regression"
@@ -26,6 +28,14 @@ def fleet(count, nights, slowdown=lambda night, model: 1, **fields):
         for n in range(nights)
         for m in range(count)
     ]
+
+
+def sweep(farm, nights, options):
+    """Stores a passing run for each of `nights`, which has a letter for each model."""
+    with Store.open(str(farm.folder / "farm.db")) as store:
+        for n, (names, settings) in enumerate(zip(nights, options, strict=True)):
+            stored = Run(name=f"n{n}", started=night(n), state=RunState.FINISHED, options=settings)
+            store.import_runs([(stored, [result(name) for name in names])])
 
 
 @pytest.mark.parametrize("hashes", [True, False])
@@ -173,6 +183,21 @@ def test_a_job_that_lost_its_verdict_is_missing(farm, status):
     assert models(farm.json("report", GATE)["missing"]) == ["net"]
     assert "but 1 job with no verdict" in farm("report", "--fail-on-missing", code=1)
     farm("report", "--model", "calm", "--fail-on-missing")
+
+
+@pytest.mark.parametrize(("asked_for", "code"), [({}, 1), ({"name": ["a"]}, 0)])
+@pytest.mark.parametrize("window", [[], ["--since", "n0"]])
+def test_a_sweep_of_some_models_fails_on_missing_only_if_it_was_asked_for_all(
+    farm, asked_for, code, window
+):
+    sweep(farm, ["ab", "ab", "a"], [{}, {}, asked_for])
+    assert models(farm.json("report", *window)["missing"]) == ["b"]
+    assert ("no verdict" in farm("report", *window, "--fail-on-missing", code=code)) == code
+
+
+def test_a_partial_sweep_does_not_excuse_the_job_that_the_next_nightly_drops(farm):
+    sweep(farm, ["ab", "b", "a"], [{}, {"name": ["b"]}, {}])
+    farm("report", "--since", "n0", "--fail-on-missing", code=1)
 
 
 def test_a_window_without_results_fails_on_missing(farm):
