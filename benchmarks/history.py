@@ -1,9 +1,11 @@
 """The regression gate as a detector: its misses and false alarms on simulated histories.
 
-python benchmarks/history.py [--seeds 1] [--noise KIND] [--largest 5000] [--jobs 1] [--verbose]
+python benchmarks/history.py [--seeds 1] [--first-seed 0] [--noise KIND] [--largest 5000]
+    [--longest 200] [--jobs 1] [--verbose]
 
 Each history goes through the detector of `farm report`, with its last seven runs as the window.
-`history_cost.py` measures the time that reports take, and `real_timings.py` uses real timings.
+`history_oracle.py` gives the best that any test could do, `history_cost.py` measures the time that
+reports take, and `real_timings.py` uses real timings.
 """
 
 import argparse
@@ -154,11 +156,11 @@ def evaluate(scenario: Scenario) -> Outcome:
     return history.outcome({row for row, s in shifts.items() if s.size > 0 and not s.doubt})
 
 
-def scenarios(noises: list[str], largest: int, seeds: int) -> Iterator[Scenario]:
+def scenarios(noises: list[str], largest: int, longest: int, seeds: range) -> Iterator[Scenario]:
     sizes = [(1, 2), (1, 10), (1, 200), (5, 5), (5, 40), (40, 2), (40, 10), (40, 200)]
     sizes += [(300, 5), (300, 40), (5000, 2), (5000, 15)]
-    for noise, (series, runs), code, seed in itertools.product(noises, sizes, CODE, range(seeds)):
-        if series > largest:
+    for noise, (series, runs), code, seed in itertools.product(noises, sizes, CODE, seeds):
+        if series > largest or runs > longest:
             continue
         calm = Scenario(noise=noise, series=series, runs=runs, code=code, seed=seed)
         yield calm
@@ -182,14 +184,17 @@ def _found(outcomes: list[tuple[Scenario, Outcome]], ratio: float, short: bool |
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--noise", action="append", choices=NOISES)
     parser.add_argument("--largest", type=int, default=5000, help="The most series in a history.")
+    parser.add_argument("--longest", type=int, default=200, help="The most runs in a history.")
     parser.add_argument("--jobs", type=int, default=1, help="The number of processes.")
     parser.add_argument("--verbose", action="store_true", help="List the histories that go wrong.")
     options = parser.parse_args()
 
     groups: dict[tuple[str, bool], list[tuple[Scenario, Outcome]]] = defaultdict(list)
-    every = list(scenarios(options.noise or list(NOISES), options.largest, options.seeds))
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    every = list(scenarios(options.noise or list(NOISES), options.largest, options.longest, seeds))
     with ProcessPoolExecutor(options.jobs) as pool:
         evaluated = list(zip(every, pool.map(evaluate, every), strict=True))
     for scenario, outcome in evaluated:
@@ -199,11 +204,12 @@ def main() -> None:
 
     header = ["noise", "hashes", "histories", "15%, 10+ runs", "15%, 5 runs", "2x at once"]
     table = [[*header, "1 false alarm", "more"]]
-    for (noise, hashed), outcomes in groups.items():
+    rows = {(noise, "yes" if hashed else "no"): each for (noise, hashed), each in groups.items()}
+    for labels, outcomes in (rows | {("all", "both"): evaluated}).items():
         alarms = [min(outcome.false_alarms, 2) for _, outcome in outcomes]
         found = [_found(outcomes, *each) for each in ((1.15, False), (1.15, True), (2, None))]
         counts = [alarms.count(1), alarms.count(2)]
-        table.append([noise, "yes" if hashed else "no", len(outcomes), *found, *counts])
+        table.append([*labels, len(outcomes), *found, *counts])
     for row in table:
         print("".join(f"{cell:<15}" for cell in row).rstrip())
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from reports.detection.confirmation import RUNS_TO_BE_SURE
-from reports.detection.panel import Mask
+from reports.detection.panel import RUNS_TO_BE_SURE, Mask
 from reports.detection.shifts import SETTLED, Detector, Shift
 from reports.environment import code_changed, environment_changes
 from reports.figures import counted

@@ -6,8 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from reports.detection.confirmation import RUNS_TO_BE_SURE
-from reports.detection.panel import LEAST_NOISE, Context, Floats, Integers, Mask, Panel
+from reports.detection.panel import (
+    LEAST_NOISE,
+    RUNS_TO_BE_SURE,
+    Context,
+    Floats,
+    Integers,
+    Mask,
+    Panel,
+)
 from reports.detection.shifts import SETTLED
 from reports.environment import contexts
 from reports.metrics import Metric, Noise

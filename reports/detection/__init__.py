@@ -7,5 +7,6 @@ The stages, each in its own module:
 3. `noise` and `segmentation`: a noise model is fitted, with the spikes, steps and drift that it
    cannot explain.
 4. `confirmation`: a step is checked against the temporary changes that the history has seen.
-5. `shifts`: the steps of each series are summed up as one change over a window.
+5. `envelope`: a second test, with no model of the noise, finds series that left their old range.
+6. `shifts`: the steps of each series are summed up as one change over a window.
 """

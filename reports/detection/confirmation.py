@@ -12,11 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from reports.detection.panel import LARGE, Context, Floats, Integers, Mask, Panel
+from reports.detection.panel import (
+    FEWEST_TO_POOL,
+    LARGE,
+    RUNS_TO_BE_SURE,
+    Context,
+    Floats,
+    Integers,
+    Mask,
+    Panel,
+)
 from reports.detection.segmentation import Segmentation
-
-RUNS_TO_BE_SURE = 3
-"""A level that has lasted so long is no spike."""
 
 _LARGE_WITHOUT_CAUSE = {
     Context.NOTHING: math.log(6),
@@ -31,9 +37,11 @@ _LARGE_IF_BUSY = math.log(1.5)
 _TOLERATED = 0.05
 """The expected number of false alarms, in a run, from steps of one size and age."""
 
+_TOLERATED_DOUBLINGS = 0.75
+"""The same for steps that come with new code or a new environment, and may be a doubling."""
 
-_MANY_PLACES, _CLEAR_MARGIN = 100, 1.2
-"""A rise is no noise if it exceeds, by this factor, the largest fall in at least so many places."""
+_FALSE_SHARE_IF_LARGE = 0.1
+"""The share of false alarms that is tolerated among large steps which begin together."""
 
 _TOO_SHORT_TO_RETURN = 8
 _NOTABLE_SIGMAS = 2.5
@@ -80,6 +88,7 @@ class _Edges:
     size: Floats
     before: Integers
     after: Integers
+    context: Integers
     is_noise: Mask
     """The series came back, or its code did not change."""
 
@@ -94,13 +103,12 @@ class Precedents:
         caused = panel.contexts >= Context.NEW_CODE
         self._explained = caused & (caused.sum(axis=1) <= (self._lengths + 1) / 3)[:, None]
         self._edges = _find_edges(panel, fit, self._explained)
+        self._spike_heights = fit.spikes[(fit.spikes > 0) & ~self._explained]
+        self._has_controls = (panel.contexts <= Context.SAME_CODE).sum() >= FEWEST_TO_POOL
         # Moves that stand out, whether or not they were fitted as steps.
         sigmas = np.abs(fit.scan.size) / fit.scan.error
         notable = sigmas >= _NOTABLE_SIGMAS
         self._moves = panel.runs[notable], fit.scan.size[notable], sigmas[notable]
-        # Of those that have two values before them and three after, if there are enough to tell.
-        inner = fit.scan.size[:, 2:-2][np.isfinite(fit.scan.size[:, 1:-3] + fit.scan.size[:, 2:-2])]
-        self._largest_fall = -inner.min() if inner.size >= _MANY_PLACES else math.inf
         self._later_runs = np.unique(panel.runs[np.isfinite(sigmas)])
 
     def doubt(self, step: Step) -> Doubt | None:
@@ -109,33 +117,79 @@ class Precedents:
         size = abs(step.size)
         large_with_cause = size >= LARGE and context >= Context.NEW_CODE
         if not large_with_cause:
-            if not step.significant and not self._exceeds_every_fall(step):
+            if not step.significant:
                 return Doubt.WEAK
             if doubt := self._own_precedent(step, context):
                 return doubt
-        if self._panel.timing and (doubt := self._blame_on_machine(step, context)):
+        if doubt := self.blame_on_machine(step):
             return doubt
 
         exposure = int(self._fit.exposure[step.row, step.column])
         # An exposure of two or less means that all the series in this context moved one way.
-        if size < 2 * self._panel.threshold and exposure > 2 and self._is_everyday(step):
+        if size < self._panel.sizeable and exposure > 2 and self._is_everyday(step):
             return Doubt.COMMON_NOISE
-        expected = exposure * self._rate_of_noise(step)
-        if not step.significant:
-            expected += exposure * math.erfc(size / step.error / math.sqrt(2)) / 2
-        # Where many series take the same step at once, a few false alarms are a small price.
-        run = self._panel.runs[step.row, step.column]
-        alike = self._resembling(step, 1) & (np.abs(self._edges.size) < _MUCH_LARGER * size)
-        company = int((alike & (self._edges.run == run)).sum()) - 1
-        tolerated = _TOLERATED + max(company, 0) * (0.1 if size >= LARGE else 0.01)
+        company = self._company(step)
         if large_with_cause:
-            tolerated += 1
-        elif size >= LARGE and context is Context.UNKNOWN and step.after >= RUNS_TO_BE_SURE:
+            return Doubt.COMMON_NOISE if self._is_one_of_many_spikes(step, company) else None
+        rate = self._rate_of_noise(step, self._resembling(step, -1))
+        expected = exposure * max(rate, self._rate_of_spikes(step))
+        # Where many series take the same step at once, a few false alarms are a small price.
+        beyond_chance = max(len(company) - 2 * expected, 0)
+        tolerated = _TOLERATED + beyond_chance * (_FALSE_SHARE_IF_LARGE if size >= LARGE else 0.01)
+        if size >= LARGE and context is Context.UNKNOWN and step.after >= RUNS_TO_BE_SURE:
             tolerated += 4 * _TOLERATED  # One earlier fix of that size is no sign of noise.
         return Doubt.COMMON_NOISE if expected > tolerated else None
 
-    def _blame_on_machine(self, step: Step, context: Context) -> Doubt | None:
-        size = abs(step.size)
+    def _company(self, step: Step) -> Floats:
+        """The sizes of the like steps that other series took in the same run and context."""
+        edges, sizes, place = self._edges, np.abs(self._edges.size), (step.row, step.column)
+        together = (edges.run == self._panel.runs[place]) & (edges.row != step.row)
+        together &= edges.context == self._panel.contexts[place]
+        together &= edges.after >= min(step.after, 2)
+        alike = self._resembling(step, 1) & (sizes < _MUCH_LARGER * abs(step.size))
+        return np.asarray(sizes[together & alike])
+
+    def _is_one_of_many_spikes(self, step: Step, company: Floats) -> bool:
+        """Whether noise explains a large step that came with a cause.
+
+        That takes a farm so large that every run has spikes which fall on new code and look like a
+        doubling. The largest step of the run is reported even there, so that the gate fails closed.
+        The others are reported if noise accounts for few of them (the Benjamini-Hochberg rule).
+        """
+        size, exposure = abs(step.size), self._fit.exposure[step.row, step.column]
+        opposite = -math.copysign(1, step.size) * self._edges.size
+
+        def expected_from(least: float) -> float:
+            larger = self._resembling(step, -1) & (opposite >= least)
+            return float(exposure * self._rate_of_noise(step, larger))
+
+        least_doubling = math.log(2) - _NOTABLE_SIGMAS * step.error
+        rank = int((company > size).sum())
+        if expected_from(min(size, least_doubling)) <= _TOLERATED_DOUBLINGS:
+            return False
+        if rank == 0 and size >= least_doubling:
+            return False
+        return expected_from(size) > _TOLERATED + _FALSE_SHARE_IF_LARGE * rank
+
+    def _rate_of_spikes(self, step: Step) -> float:
+        """The probability of as many spikes in a row as a young step has values, and as high."""
+        heights = self._spike_heights
+        if step.after >= RUNS_TO_BE_SURE or step.size < 0 or not len(heights):
+            return 0
+        # The next spike may set a record, by a margin that shrinks as more have been seen.
+        record = min(heights.max() / step.size, 1) ** len(heights)
+        as_high = np.count_nonzero(heights >= step.size) + record
+        inner_values = np.maximum(self._lengths - 2, 0).sum()
+        if step.after == 1:
+            return float(as_high / inner_values)
+        # Two spikes make a level that is their mean, so both are taken to be of any height.
+        return float((len(heights) / inner_values) ** 2 * record)
+
+    def blame_on_machine(self, step: Step) -> Doubt | None:
+        """The reason to think that the machine, and no commit, caused the step."""
+        if not self._panel.timing:
+            return None
+        size, context = abs(step.size), Context(self._panel.contexts[step.row, step.column])
         has_lasted = context > Context.NOTHING and step.after >= RUNS_TO_BE_SURE
         if size < _LARGE_WITHOUT_CAUSE.get(context, 0) and not has_lasted:
             return Doubt.UNCHANGED_CODE if context <= Context.SAME_CODE else Doubt.UNCHANGED_COMMIT
@@ -148,10 +202,6 @@ class Precedents:
         mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
         return Doubt.BUSY if mostly_busy and size < limit else None
 
-    def _exceeds_every_fall(self, step: Step) -> bool:
-        """Noise that is bounded, as between two speeds, has lighter tails than its model."""
-        return step.after >= RUNS_TO_BE_SURE and step.size > _CLEAR_MARGIN * self._largest_fall
-
     def _is_everyday(self, step: Step) -> bool:
         """Whether many runs have a move like this step's mirror image, and its run has few more."""
         runs, sizes, sigmas = self._moves
@@ -159,9 +209,11 @@ class Precedents:
         mirrors = np.bincount(runs[clear & (shares <= -0.8)], minlength=self._later_runs[-1] + 1)
         usual = float(np.median(mirrors[self._later_runs]))
         # A quarter of the runs is enough, unless the step has a known cause and has lasted.
+        # Where the generated code is the same, so is a single run.
+        same_code = self._panel.contexts[step.row, step.column] <= Context.SAME_CODE
+        enough = 1 if same_code else max(3, len(self._later_runs) / 4)
         if step.after < RUNS_TO_BE_SURE or not self._explained[step.row, step.column]:
-            often = np.count_nonzero(mirrors) >= max(3, len(self._later_runs) / 4)
-            usual = max(usual, float(often))
+            usual = max(usual, float(np.count_nonzero(mirrors) >= enough))
         alike = clear & (shares >= 0.8) & (shares < _MUCH_LARGER)
         company = (runs[alike] == self._panel.runs[step.row, step.column]).sum()
         return bool(usual >= 1 and company < 5 * usual)
@@ -188,19 +240,27 @@ class Precedents:
         return Doubt.HABIT if habit else Doubt.SEEN_BEFORE
 
     def _others_switch(self, step: Step) -> bool:
-        """Whether two other series have stayed at a level like the step's, and then returned."""
-        edges = self._edges
-        returns = self._resembling(step, -1) & edges.is_noise & (edges.before > 1)
-        others = set(edges.row[returns].tolist()) - {step.row}
-        return len(others) >= 2 and bool((edges.before[returns] >= RUNS_TO_BE_SURE).any())
+        """Whether other series fall by the step's size in different runs, with no known cause.
 
-    def _rate_of_noise(self, step: Step) -> float:
-        """The probability that noise gives a series such a step in one run."""
+        One of those falls has to be a return, and one has to end a level that had lasted.
+        """
+        edges = self._edges
+        falls = self._resembling(step, -1) & (edges.row != step.row)
+        falls &= edges.is_noise | (edges.context < Context.NEW_CODE)
+        scattered = min(len(set(edges.row[falls])), len(set(edges.run[falls]))) >= 2
+        lasted = (edges.before[falls] >= RUNS_TO_BE_SURE).any()
+        return bool(scattered and lasted and edges.is_noise[falls].any())
+
+    def _rate_of_noise(self, step: Step, opposite: Mask) -> float:
+        """The probability that noise gives a series such a step in one run.
+
+        `opposite` selects the edges that mirror the step's size.
+        """
         edges = self._edges
         # Shorter levels than the step's own are counted too, since long ones are seldom seen whole.
         lasted = min(step.after, (step.after + RUNS_TO_BE_SURE) // 2)
         calm = (step.before + 1) // 2
-        alike = self._resembling(step, -1) & (edges.before >= lasted)
+        alike = opposite & (edges.before >= lasted)
         # Where other series switch to such a level and back, any fall may be a return. A switch is
         # as likely after a long calm as after a short one.
         switching = self._others_switch(step)
@@ -209,6 +269,8 @@ class Precedents:
         counted = mirrors & (edges.is_noise | switching)
         # In a very short history, nothing has had time to return. Many falls are noise even so.
         young = mirrors & (self._lengths[edges.row] <= _TOO_SHORT_TO_RETURN)
+        if self._has_controls:  # Unchanged code shows the noise, so a gain from new code is real.
+            young &= edges.context < Context.NEW_CODE
         if young.sum() >= 3:
             counted |= young
         places = np.maximum(self._lengths - lasted - calm + 1, 0)
@@ -254,7 +316,7 @@ def _find_edges(panel: Panel, fit: Segmentation, explained: Mask) -> _Edges:
     row, column, size, before, after, returned = map(np.concatenate, zip(*parts, strict=True))
     context = panel.contexts[row, column]
     is_noise = (returned & ~explained[row, column]) | (context <= Context.SAME_CODE)
-    return _Edges(row, panel.runs[row, column], size, before, after, is_noise)
+    return _Edges(row, panel.runs[row, column], size, before, after, context, is_noise)
 
 
 def _has_return(rows: Integers, sizes: Floats) -> Mask:

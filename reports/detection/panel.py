@@ -19,6 +19,9 @@ LEAST_NOISE = 0.005
 LARGE = math.log(1.7)
 """A step that is reported at once if it comes with new code. A doubling may measure as this."""
 
+RUNS_TO_BE_SURE = 3
+"""A level that has lasted so long is no spike."""
+
 FEWEST_TO_POOL = 8
 """The number of series from which they can say something about each other."""
 
@@ -60,6 +63,11 @@ class Panel:
     """Whether the machine's state affects the values."""
     sampled: bool = False
     """Whether the values come from samples, and so are largely corrected for a busy machine."""
+
+    @property
+    def sizeable(self) -> float:
+        """Differences below this matter little, so they get less benefit of the doubt."""
+        return 2 * self.threshold
 
     @property
     def lengths(self) -> Integers:

@@ -10,6 +10,7 @@ from reports.detection.panel import (
     FEWEST_TO_POOL,
     LARGE,
     MAD_TO_SIGMA,
+    RUNS_TO_BE_SURE,
     Context,
     Floats,
     Integers,
@@ -38,6 +39,9 @@ _BASE_ODDS = {
     Context.NEW_ENVIRONMENT: 3,
 }
 """The odds against a step in a series that is watched alone."""
+
+_LEAST_ODDS_ONCE_LASTED = 2
+_PLACES_IN_A_WINDOW = 6
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ def segment(panel: Panel) -> Segmentation:
     prior = noise.Prior(np.maximum(math.sqrt(2) * panel.assumed_noise, least_scale))
     steps = abrupt
     # Steps that are only probable are fitted at first, or many of them would pass for wander.
-    probable = np.minimum(required, math.log(3 * values.shape[1]))
+    probable = np.minimum(required, _required_once_lasted(contexts, exposure))
+    probable = np.minimum(probable, math.log(3 * values.shape[1]))
     for _ in range(2):
         prior = noise.fit_prior(noise.residuals(values, steps), prior, least_scale)
         steps, scan = _search(values, _without_last(steps), prior, probable)
@@ -96,7 +101,8 @@ def segment(panel: Panel) -> Segmentation:
     falls = np.bincount(groups.ravel(), (scan.size < 0).ravel())[groups].astype(np.intp)
     exposure = np.minimum(exposure, 2 * np.minimum(rises, falls) + 2)
     required = _required_evidence(contexts, exposure)
-    steps, scan = _search(values, steps, prior, required - np.log1p(company))
+    lenient = np.minimum(required - np.log1p(company), _required_once_lasted(contexts, exposure))
+    steps, scan = _search(values, steps, prior, lenient)
 
     fit = noise.residuals(values, steps)
     variance = (prior.degrees * prior.scale**2 + fit.squares[0]) / (prior.degrees + fit.count)
@@ -152,6 +158,18 @@ def _required_evidence(contexts: Integers, exposure: Integers) -> Floats:
     # Runs with a known cause are fewer, so each can take a larger share of the false alarms.
     causes = [contexts == Context.NEW_ENVIRONMENT, contexts == Context.NEW_CODE]
     return np.asarray(np.log(base + exposure * np.select(causes, [0.05, 0.5], 1)))
+
+
+def _required_once_lasted(contexts: Integers, exposure: Integers) -> Floats:
+    """The lower bar for a step that has lasted, where no hash tells whether the code changed.
+
+    As in a group sequential test, the first looks at a step are strict and the last is lenient.
+    A short history has fewer places for such a step, so each takes more of the false alarms.
+    """
+    places = contexts.shape[1] - RUNS_TO_BE_SURE
+    lasted = (np.arange(contexts.shape[1]) <= places) & (contexts == Context.UNKNOWN)
+    odds = np.maximum(exposure * min(places / _PLACES_IN_A_WINDOW, 1), _LEAST_ODDS_ONCE_LASTED)
+    return np.where(lasted, np.log(odds), np.inf)
 
 
 def _company(steps: Mask, sizes: Floats, groups: Integers) -> Floats:

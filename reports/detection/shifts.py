@@ -9,8 +9,9 @@ from statistics import NormalDist, median
 import numpy as np
 
 from reports.detection.common import split_common
-from reports.detection.confirmation import RUNS_TO_BE_SURE, Doubt, Precedents, Step
-from reports.detection.panel import LARGE, Context, Floats, Integers, Panel
+from reports.detection.confirmation import Doubt, Precedents, Step
+from reports.detection.envelope import departures
+from reports.detection.panel import LARGE, RUNS_TO_BE_SURE, Context, Floats, Integers, Panel
 from reports.detection.segmentation import segment
 
 SETTLED = 5
@@ -63,6 +64,7 @@ class Detector:
         self._length = panel.values.shape[1]
         self._starts = self._length - panel.lengths
         self._tentative = self._tentative_steps()
+        self._departures = departures(self._panel.values, self._fit.exposure, panel.sizeable)
 
     def shifts(self, opens: Integers) -> dict[int, Shift]:
         """By row, the shifts that began in the window and still hold. `opens` is its columns."""
@@ -72,14 +74,30 @@ class Detector:
         settled = filter(None, map(self._settle, [*own, *self._shares_of_common(opens)]))
         # The last shift of a row wins: a rise before a fall, and a sure one before a suspect.
         ranked = sorted(settled, key=lambda s: (s.doubt is None, s.size > 0, -s.first, s.common))
-        return {shift.row: shift for shift in ranked if shift.doubt is None or shift.size > 0}
+        found = {shift.row: shift for shift in ranked if shift.doubt is None or shift.size > 0}
+        sure = {row for row, shift in found.items() if shift.doubt is None}
+        departed = filter(None, map(self._settle, self._departed(opens)))
+        return found | {shift.row: shift for shift in departed if shift.row not in sure}
+
+    def _departed(self, opens: Integers) -> Iterator[Shift]:
+        """The rises that the noise model may miss, because its tails are too heavy."""
+        for each in self._departures:
+            row, column, after = each.row, each.column, self._length - each.column
+            if column < opens[row] or row in self._fit.ramps:
+                continue
+            error = float(self._fit.noise[row]) * math.sqrt(1 / each.before + 1 / after)
+            step = Step(row, column, each.size, error, each.before, after, significant=True)
+            old, new = slice(column - each.before, column), slice(column, None)
+            shift = self._shift(row, old, new, error, self._precedents.blame_on_machine(step))
+            if shift.size > each.size / 2:  # Otherwise it stood still while the others got faster.
+                yield shift
 
     def _tentative_steps(self) -> dict[int, int]:
         """By row, the column of a recent rise that is notable but not significant."""
         scan, start = self._fit.scan, max(self._length - SETTLED, 0)
         size, error = scan.size[:, start:], scan.error[:, start:]
         large = (size >= LARGE) & (self._panel.contexts[:, start:] >= Context.NEW_CODE)
-        notable = size >= np.maximum(2 * self._panel.threshold, _SUSPICIOUS * error)
+        notable = size >= np.maximum(self._panel.sizeable, _SUSPICIOUS * error)
         last_level = self._fit.steps[:, ::-1].cumsum(axis=1)[:, ::-1][:, start:] == 0
         strength = np.where((notable | large) & last_level, size / error + large, 0)
         rows = np.flatnonzero(strength.any(axis=1))
@@ -105,7 +123,8 @@ class Detector:
             if fit.spikes[row, column - 1] * size > 0 and column - 1 > start:
                 column -= int(contexts[column - 1] >= contexts[column])
             values = self._panel.values[row]
-            progress = (values[column:] - _level(values[start:column][-SETTLED:])) / size
+            old = _without_spikes(values[start:column], fit.spikes[row, start:column])
+            progress = (values[column:] - _level(old[-SETTLED:])) / size
             after = max(int((progress > 0.25).sum()), 1)
             steps.append(Step(row, column, size, error, column - start, after, significant))
         return steps
@@ -168,12 +187,19 @@ class Detector:
         # Undoing an earlier step of the window is a change only if it loses an established gain.
         net = sign * sum(each.size for each in earlier) + path[-1]
         lost_gain = sign > 0 and step.before >= SETTLED
-        return not earlier or lost_gain or net >= max(threshold, 2.5 * step.error)
+        if not earlier or lost_gain or net >= max(threshold, 2.5 * step.error):
+            return True
+        # A series' first value may be a spike. The fall from it then hides no unrelated rise.
+        row, fall = step.row, earlier[0].column
+        from_first_value = len(earlier) == 1 and fall == self._starts[row] + 1
+        has_cause = self._panel.contexts[row, fall] >= Context.NEW_CODE
+        return bool(sign > 0 and from_first_value and not has_cause and net < -path[-1] / 2)
 
     def _shift(self, row: int, old: slice, new: slice, error: float, doubt: Doubt | None) -> Shift:
         """With its levels as they were measured, the machine's effect included."""
         old = slice(max(old.start, self._common_level_start(row, old.stop - 1)), old.stop)
-        usual, recent = (_level(self._measured[row, old][-n:]) for n in (_LEVEL_RUNS, SETTLED))
+        values = _without_spikes(self._measured[row, old], self._fit.spikes[row, old])
+        usual, recent = (_level(values[-runs:]) for runs in (_LEVEL_RUNS, SETTLED))
         return Shift(
             row=row,
             first=old.stop,
@@ -267,6 +293,12 @@ def shares_change(sizes: Floats, errors: Floats) -> Integers:
     unchanged = 2 * int((sizes <= 0).sum())
     bar = -NormalDist().inv_cdf(0.05 / (unchanged + 0.5))
     return np.flatnonzero(sizes >= bar * errors)
+
+
+def _without_spikes(values: Floats, spikes: Floats) -> Floats:
+    """The values that are no spikes, or all of them if none would be left."""
+    calm = np.isfinite(values) & (spikes == 0)
+    return values[calm] if calm.any() else values
 
 
 def _level(values: Floats) -> float:

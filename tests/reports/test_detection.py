@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.history import History, Scenario, as_panel, evaluate, simulate
+from benchmarks.history import NOISES, History, Scenario, as_panel, evaluate, simulate
 from reports.detection import noise
 from reports.detection.common import majority_value, split_common
 from reports.detection.panel import Context
@@ -202,3 +202,37 @@ def test_a_rise_far_beyond_every_fall_is_found_however_short_the_history():
     logs = 0.06 * (speeds.cumsum(axis=1) % 2) + np.random.default_rng(1).normal(0, 0.01, (300, 5))
     logs[0] = [0, 0, 0.13, 0.12, 0.18]
     assert regressed(logs) == {0}
+
+
+def test_a_step_that_a_switch_to_the_faster_speed_halves_is_found():
+    random = np.random.default_rng(0)
+    logs = NOISES["two_speed"](random, (300, 15))
+    logs[0] = [0, 0, 0.06, 0, 0.06, 0.06, 0, 0, 0.06, 0.06, 0.06, 0.06, 0.14, 0.14, 0.14]
+    assert regressed(logs) == {0}
+
+
+@pytest.mark.parametrize("spike", [0, 1])
+def test_a_spike_among_the_two_runs_before_a_step_does_not_hide_it(spike):
+    logs = NOISES["spiky"](np.random.default_rng(1), (300, 5))
+    new_code = np.zeros(logs.shape, bool)
+    logs[0], new_code[0, 2] = [0, 0, 0.16, 0.16, 0.16], True
+    logs[0, spike] += 0.5
+    assert regressed(logs, new_code) == {0}
+
+
+def test_of_the_spikes_that_fall_on_new_code_in_a_large_farm_only_the_largest_is_an_alarm():
+    logs = np.random.default_rng(0).normal(0, 0.01, (600, 2))
+    sizes = np.log(np.linspace(1.75, 2, 10))
+    logs[:10, 1] += sizes
+    logs[300:310, 0] += sizes
+    new_code = np.zeros(logs.shape, bool)
+    new_code[:300, 1] = True
+    assert regressed(logs, new_code) == {np.diff(logs).argmax()}
+
+
+def test_gains_from_new_code_do_not_hide_the_doublings_beside_them():
+    logs = np.random.default_rng(0).normal(0, 0.03, (100, 2))
+    logs[:40, 1] += np.log([2] * 5 + [0.5] * 35)
+    new_code = np.zeros(logs.shape, bool)
+    new_code[:40, 1] = True
+    assert regressed(logs, new_code) == set(range(5))
