@@ -9,7 +9,7 @@ from reports.findings import Change, Confidence, Notice, Run
 from reports.kernels import Fate, KernelChange, kernel_changes
 from reports.metrics import METRICS, Kind, Metric
 from reports.paired import Speed, Timing
-from reports.rows import WORKING, Row, Series, causes_of
+from reports.rows import PASSING, WORKING, Row, Series, causes_of
 
 # One sample of a time says nothing. Host memory depends on what the kernel cache held.
 _REPEATABLE = [
@@ -67,7 +67,7 @@ class Check:
     @property
     def any_works(self) -> bool:
         sides = (row for pair in self.pairs for row in (pair.base, pair.candidate))
-        return any(row["status"] in ("pass", "compiled") for row in sides)
+        return any(row["status"] in PASSING for row in sides)
 
 
 def compare_pairs(
@@ -143,7 +143,7 @@ def _changes(pair: Pair, base: Run, candidate: Run, threshold: float) -> Iterato
 
 
 def _causes(row: Row) -> dict[str, str]:
-    return {cause.signature: f"{cause.category}: {cause.pattern}" for cause in causes_of(row)}
+    return {cause.signature: cause.title for cause in causes_of(row)}
 
 
 def _differ(metric: Metric, before: float | None, after: float | None, precision: str) -> bool:

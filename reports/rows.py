@@ -39,6 +39,9 @@ COLUMNS = [*_LABELS, *_FAILURE, *_NUMBERS, "started", "dirty", "signature", "wea
 WORKING = ("pass", "compiled", "bad_reference")
 """The statuses that are no failure of the engine."""
 
+PASSING = ("pass", "compiled")
+"""The statuses of a job that did all that was asked of it."""
+
 _ARCHITECTURE = re.compile(r" \(gfx\w+, \d+ CUs\)$")
 """Ends the name of an AMD card. The first release recorded the name without it."""
 

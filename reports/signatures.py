@@ -31,6 +31,10 @@ class Cause:
     example: str
 
     @property
+    def title(self) -> str:
+        return f"{self.category}: {self.pattern}"
+
+    @property
     def signature(self) -> str:
         text = "\n".join((self.stage, self.category, skeleton(self.pattern)))
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]

@@ -100,7 +100,7 @@ def _changed_cause(history: Sequence[Row], window: Sequence[Row]) -> Change | No
 
 
 def _cause(row: Row) -> str:
-    return "; ".join(f"{cause.category}: {cause.pattern}" for cause in causes_of(row))
+    return "; ".join(cause.title for cause in causes_of(row))
 
 
 def _finding(

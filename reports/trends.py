@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from reports.rows import PASSING
+
 _NEARLY_ALL = 0.9
 _FORGOTTEN = np.timedelta64(30, "D")
 
@@ -32,7 +34,7 @@ def trend_of(rows: pd.DataFrame) -> Trend:
     started = rows["started"].dt.tz_localize(None).to_numpy()
     last_seen = pd.Series(started).groupby(job).max().to_numpy()
     key, signatures = pd.factorize(rows["signature"])
-    good = rows["status"].isin(["pass", "compiled"]).to_numpy()
+    good = rows["status"].isin(PASSING).to_numpy()
     lost, rerun = rows["lost"].to_numpy(), rows["rerun_of"].notna().to_numpy()
 
     counts, passes = np.zeros((2, len(last_seen)), bool)

@@ -19,7 +19,7 @@ from reports.formats import markdown
 from reports.formats.data import group_json
 from reports.formats.document import Section
 from reports.formats.tracking import issue_sections, tracking_json, tracking_sections
-from reports.formats.wording import no_failures_section, triage_sections
+from reports.formats.triage import no_failures_section, triage_sections
 from reports.rows import Filter, Series
 from reports.triage import Group
 

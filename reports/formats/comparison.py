@@ -10,7 +10,7 @@ from reports.figures import counted, error_figure, figure
 from reports.formats.data import Json
 from reports.formats.document import Section
 from reports.metrics import HEADLINE
-from reports.rows import Row, records
+from reports.rows import PASSING, Row, records
 
 _TIMES = {"latency_ms": "latency", "compile_s": "compile time"}
 _FIELDS = ["status", *(metric.column for metric in HEADLINE), "category", "message"]
@@ -49,7 +49,7 @@ class Pair:
 
 
 def _works(row: Row | None) -> bool:
-    return row is not None and row["status"] in ("pass", "compiled")
+    return row is not None and row["status"] in PASSING
 
 
 def pair_up(a: pd.DataFrame, b: pd.DataFrame) -> list[Pair]:

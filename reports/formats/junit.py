@@ -12,7 +12,7 @@ from reports.analysis import Report
 from reports.findings import Change
 from reports.formats.document import one_line, printable
 from reports.formats.wording import batch_words, commit_range, describe
-from reports.rows import Series, records
+from reports.rows import PASSING, Series, records
 from reports.signatures import headline
 
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -43,7 +43,7 @@ def render(report: Report) -> str:
         case = add_case(job, row["compile_s"] or 0)
         if changes := regressions.pop(job, None):
             _add_failure(case, changes)
-        elif row["status"] not in ("pass", "compiled"):
+        elif row["status"] not in PASSING:
             text = row["message"] or ""
             outcome = ElementTree.SubElement(
                 case, "error" if job in loud and row["failed"] else "skipped"

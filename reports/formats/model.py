@@ -8,11 +8,11 @@ from reports.figures import counted, figure
 from reports.findings import Run
 from reports.formats.data import Json, changes_json, group_json, run_json
 from reports.formats.document import Section, one_line
+from reports.formats.triage import group_section
 from reports.formats.wording import (
     RESULT_HEADER,
     batch_words,
     change_sections,
-    group_section,
     labeller,
     result_cells,
     short_commit,

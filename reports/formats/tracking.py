@@ -8,7 +8,8 @@ from reports.figures import counted
 from reports.findings import Run
 from reports.formats.data import Json, group_json
 from reports.formats.document import Prose, Section, one_line
-from reports.formats.wording import labeller, name_run, some_of, tracked_at
+from reports.formats.triage import tracked_at
+from reports.formats.wording import labeller, name_run, some_of
 from reports.rows import Row
 from reports.triage import Group, command_for
 
@@ -33,12 +34,13 @@ class Tracking:
             earlier = len(old.jobs) if old else len(group.jobs) - len(group.new_jobs)
             change = len(group.jobs) - earlier if self.previous else None
             listed.append((group, len(group.jobs), change))
-        renamed = {job for group in self.groups for job in {*group.jobs} - {*group.new_jobs}}
-        gone = (group for group in before.values() if not _relocated(group, renamed))
+        still_failing = {job for group in self.groups for job in {*group.jobs} - {*group.new_jobs}}
+        gone = (group for group in before.values() if not _relocated(group, still_failing))
         return [*listed, *((group, 0, -len(group.jobs)) for group in gone)]
 
 
 def _relocated(old: Group, still_failing: Iterable[object]) -> bool:
+    """Whether a cause has only changed its signature, because its first wrong node was found."""
     wrong = old.cause.category in ("mismatch", "non_finite", "crash")
     return wrong and {*old.jobs} <= {*still_failing}
 
@@ -50,7 +52,7 @@ def tracking_sections(scope: str, tracking: Tracking) -> list[Section]:
         notes.append(f"Changes are since run {name_run(tracking.previous)}.")
     rows = [
         [
-            f"{group.cause.category}: {group.cause.pattern}",
+            group.cause.title,
             group.cause.signature,
             f"{count:,}",
             _change(count, change),
@@ -115,7 +117,7 @@ def issue_sections(group: Group, row: Row, reduced: str, is_reduced: bool) -> li
     jobs = [[job.model, label(job)] for job in group.jobs[:_MOST_JOBS]]
     more = [f"These are the first {_MOST_JOBS}."] * (len(group.jobs) > _MOST_JOBS)
     return [
-        Section(one_line(f"{cause.category}: {cause.pattern}", 200), notes),
+        Section(one_line(cause.title, 200), notes),
         Section("To reproduce", reproduce=group.reproduce),
         Section("Message", log=row["message"] or row["status"]),
         *([Section("Log", log=row["log"])] if row["log"] else []),

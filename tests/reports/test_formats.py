@@ -8,7 +8,8 @@ from markdown_it import MarkdownIt
 
 from reports.formats import data, junit, markdown, terminal
 from reports.formats.document import printable
-from reports.formats.wording import report_sections, triage_sections
+from reports.formats.triage import triage_sections
+from reports.formats.wording import report_sections
 from tests.reports.simulation import AWKWARD, awkward_report, failure, report_on, row, verdicts
 
 
