@@ -61,7 +61,7 @@ def prune(
     context: typer.Context,
     before: Annotated[
         str | None,
-        typer.Option("--before", "--older-than", metavar="WHEN", help="90d, a date, or a run."),
+        typer.Option("--before", metavar="WHEN", help="90d, a date, or a run."),
     ] = None,
     keep: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Spare each branch's newest N runs.")
