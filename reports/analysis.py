@@ -174,7 +174,7 @@ def _missing(frame: pd.DataFrame, selections: Mapping[str, str]) -> Iterator[Not
     order = frame["order"].where(frame["rerun_of"].isna())
     checked = ~frame["lost"] & frame["status"].isin(["pass", "inaccurate"])
     in_window = order.where(frame["inside"])
-    selection = frame["run"].astype(object).map(selections).fillna("")
+    selection = frame["run"].astype(object).map(lambda run: selections.get(run, ""))
     newest_alike = in_window.groupby([setup, selection]).transform("max")
     frame = frame.assign(
         newest=in_window.groupby(setup).transform("max"),
