@@ -26,6 +26,14 @@ from reports.formats.data import to_csv
 from reports.formats.document import Section
 from reports.rows import FAMILY, Filter
 
+_ADDED = [
+    "branch", "versions", "latency_min_ms", "rules_version", "series_batch", "batch", "fixed_batch",
+    "tuned", "throughput", "top1", "top5", "agreement", "dataset_sha256", "exporter", "tags",
+    "kernel_times",
+]  # fmt: skip
+_CSV_FIELDS = [*(name for name in COLUMNS if name not in _ADDED), *_ADDED]
+"""Scripts may read columns by position, so those that a release adds come last."""
+
 
 class RowFormat(StrEnum):
     TEXT = "text"
@@ -69,7 +77,7 @@ def results(
     if output is RowFormat.JSON:
         print_json(rows)
     elif output is RowFormat.CSV:
-        emit(to_csv(COLUMNS, ({name: _cell(row[name]) for name in COLUMNS} for row in rows)))
+        emit(to_csv(_CSV_FIELDS, ({name: _cell(row[name]) for name in COLUMNS} for row in rows)))
     else:
         emit([_table(name, rows) for name in names] or [Section("No runs")])
 

@@ -101,10 +101,20 @@ def database(folder):
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.executescript(_DATABASE.read_text())
 
-    def ask(query):
+    def output(query, form):
         with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as printed:
-            assert cli.main([*query.split(), "--db", path, "--format", "json"]) == 0
-        return json.loads(printed.buffer.getvalue())
+            assert cli.main([*query.split(), "--db", path, "--format", form]) == 0
+            printed.flush()
+        return printed.buffer.getvalue().decode()
+
+    def ask(query):
+        return json.loads(output(query, "json"))
+
+    for query in ("results", "report", "compare night-1 night-2"):
+        header = output(query, "csv").partition("\n")[0].split(",")
+        yield from (
+            f"csv {query.split()[0]}: {place:02} {name}" for place, name in enumerate(header)
+        )
 
     for row in ask("results --run night-2"):
         del row["signature"]  # A migration may compute it anew.
