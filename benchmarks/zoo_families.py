@@ -35,6 +35,9 @@ _CONFIGS = {
     "gptneox": _SMALL | {"intermediate_size": 1024},
     "esm": _SMALL | {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"},
 }
+# ConvMixer's batch norms follow a ReLU, so some see a channel that is nearly always zero. Scaling
+# those up in every layer would turn all outputs into NaN.
+_LEAST_VARIANCE = {"convmixer_768_32": 0.03}
 _MOST_WEIGHTS = 7e8
 _TOKENS, _UNMASKED_TOKENS = 128, 120
 # The zoo's graph convolutions are shaped for the Cora data set.
@@ -81,7 +84,10 @@ def _timm(name: str, batch: int) -> tuple[nn.Module, Feed]:
 
     model = timm.create_model(name)
     size = model.default_cfg["input_size"][-1]
-    return _settled(model, size), {"x": torch.rand(batch, 3, size, size)}
+    for key, statistic in _settled(model, size).named_buffers():
+        if key.endswith("running_var"):
+            statistic.clamp_(min=_LEAST_VARIANCE.get(name, 0))
+    return model, {"x": torch.rand(batch, 3, size, size)}
 
 
 def _classifier(name: str, batch: int) -> tuple[nn.Module, Feed]:
