@@ -58,8 +58,8 @@ class Checker:
             problem = f"is one of {len(names)}, but the program returned {len(outputs)}"
             return {name: Finding(Difference(problem=problem)) for name in names}
         actual = dict(zip(names, outputs, strict=True))
-        findings = {name: self._output(name, value) for name, value in actual.items()}
-        return findings | self._as_sets(actual, findings)
+        as_sets = self._as_sets(actual)
+        return {name: as_sets.get(name) or self._output(name, actual[name]) for name in names}
 
     @cached_property
     def tolerance(self) -> float:
@@ -67,7 +67,7 @@ class Checker:
         nominal = self.users_tolerance or TOLERANCES[self.precision]
         if self.users_tolerance and not self._quantised:
             return nominal
-        if not self.noise.floats:
+        if not self.noise.floats and not self.noise.detections:
             narrow = has_bfloat16(self.expectation.model) and not self.users_tolerance
             sensitivity = self.expectation.sensitivity * self._quantised
             return max(nominal, 2 * sensitivity, _BFLOAT16_TOLERANCE * narrow)
@@ -236,20 +236,18 @@ class Checker:
             return False
         return bool((np.abs(np.subtract(actual.shape, expected.shape)) <= 2 * change).all())
 
-    def _as_sets(self, actual: Mapping[str, object], findings: Findings) -> Findings:
-        """New findings for the outputs that list detections, unless they equal the reference's.
+    def _as_sets(self, actual: Mapping[str, object]) -> Findings:
+        """Findings for the outputs that list detections, unless they equal the reference's.
 
         Rows that change places make the noise of single elements large, so it is no guide here.
         """
         ours = {n: t for n in self._detection_outputs if isinstance(t := actual[n], np.ndarray)}
-        if not ours.keys() <= self._expected.keys():
-            return {}
-        differences = [findings[name].difference for name in ours]
-        if any(d.non_finite for d in differences) or not any(
-            d.problem or d.rel_error for d in differences
-        ):
+        if not ours.keys() <= self._expected.keys() - self.expectation.random_outputs:
             return {}
         theirs = {name: self._expected[name] for name in ours}
+        differences = [compare(ours[name], theirs[name], 0) for name in ours]
+        if any(d.non_finite for d in differences) or not any(d.problem for d in differences):
+            return {}
         noise = self.noise.detections
         tolerance = self.users_tolerance or (0 if noise else self.tolerance)
         noise = noise or detections.measure(theirs, [], PRECISIONS[self.precision].relative)

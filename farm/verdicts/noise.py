@@ -21,7 +21,7 @@ import numpy as np
 from farm.verdicts import detections
 from farm.verdicts.caching import cached
 from farm.verdicts.comparison import compare, is_exact, rms, tensors_by_name, widened
-from farm.verdicts.detection_rows import Tensors
+from farm.verdicts.detection_rows import Layout, Tensors
 from farm.verdicts.detections import DetectionNoise
 from farm.verdicts.engines import Refused, Run, intermediates, open_candidates, open_rounding_engine
 from farm.verdicts.graph_analysis import detection_outputs, is_quantised
@@ -202,7 +202,9 @@ def _measure(
     movements: dict[str, Movement] = {}
     integers: dict[str, list[Array]] = {}
     shapes: dict[str, Array] = {}
-    listed = [name for name in detection_outputs(expectation.model) if name in due]
+    listed = {name: due[name] for name in detection_outputs(expectation.model) if name in due}
+    # Rows change places, so single elements of these are no guide. Masks are also very large.
+    in_rows = layout.names if (layout := Layout.of(listed)) else ()
     detected = []
 
     def add(name: str, tensor: Array) -> None:
@@ -220,7 +222,7 @@ def _measure(
 
     for sample in samples:
         tensors = tensors_by_name(sample)
-        for name in tensors.keys() & due.keys():
+        for name in tensors.keys() & due.keys() - set(in_rows):
             if tensors[name].ndim == due[name].ndim:
                 add(name, tensors[name])
         detected.append({name: tensors[name] for name in listed})
@@ -233,9 +235,8 @@ def _measure(
         name: movement.noise(quantised=quantised).astype("f8" if due[name].itemsize > 4 else "f4")
         for name, movement in movements.items()
     }
-    expected = {name: due[name] for name in listed}
     if not listed or not detected:
         return Noise(floats, integers, shapes)
-    candidates = _candidates(case, expectation, expected)
-    as_sets = detections.measure(expected, detected, PRECISIONS[precision].relative, candidates)
+    candidates = _candidates(case, expectation, listed)
+    as_sets = detections.measure(listed, detected, PRECISIONS[precision].relative, candidates)
     return Noise(floats, integers, shapes, as_sets)
