@@ -20,15 +20,7 @@ from tests.compiler.gpus.toolchains import real_toolchain
 from tests.environment import need, zoo_data
 from tests.marks import quick_then_slow
 
-# Like models go to unlike cards. `python -m tests.compiler.gpus.matrix` tries every pair.
-STARTERS = {"bvlc_alexnet": "gfx1100", "shufflenet": "gfx942", "squeezenet": "gfx1100"}
-REPLICAS = {
-    "resnet50": "gfx942",
-    "mobilenet-v2": "gfx1100",
-    "vit-base": "gfx942",
-    "bert-base": "gfx1100",
-    "gpt2": "gfx942",
-}
+REPLICAS = ("resnet50", "mobilenet-v2", "vit-base", "bert-base", "gpt2")
 TRANSFORMER = "mirror/Generative_AI/gptneox_Opset16_transformers/gptneox_Opset16.onnx"
 NO_HINTS = model_zoo.InputHints()
 
@@ -107,26 +99,28 @@ def test_no_tile_that_a_card_may_be_given_spills(architecture, precision):
     assert found.tiled > 8
 
 
-def assert_compiles(model, architecture, shapes):
-    real_toolchain(architecture)
-    found = inspect(model, architecture, "fp16", shapes)
-    assert found.problems == []
-    assert found.on_matrix_cores > 0
+def assert_compiles(model, shapes):
+    for architecture in ("gfx942", "gfx1100"):
+        real_toolchain(architecture)
+        found = inspect(model, architecture, "fp16", shapes)
+        assert found.problems == [], architecture
+        assert found.on_matrix_cores > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "architecture"), STARTERS.items())
-def test_starter_compiles_for_amd(settings, name, architecture):
-    with model_zoo.fetch(model_zoo.resolve_one(f"starter:{name}", settings), settings) as model:
-        assert_compiles(model.path, architecture, None)
+@pytest.mark.parametrize(
+    "reference", model_zoo.resolve(["starter"], model_zoo.Settings()), ids=lambda each: each.name
+)
+def test_starter_compiles_for_amd(settings, reference):
+    with model_zoo.fetch(reference, settings) as model:
+        assert_compiles(model.path, None)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "architecture"), REPLICAS.items())
-def test_the_replicas_compile_for_amd(settings, name, architecture):
+@pytest.mark.parametrize("name", REPLICAS)
+def test_the_replicas_compile_for_amd(settings, name):
     folder = Path(os.environ.get("FARM_REPLICAS", "FARM_REPLICAS"), name)
     need(folder.is_dir(), f"the replica {name} in the folder that FARM_REPLICAS names")
     with model_zoo.fetch(model_zoo.resolve_one(str(folder), settings), settings) as model:
         feed = model_zoo.sample_feed(model, NO_HINTS)
-        shapes = {name: array.shape for name, array in feed.items()}
-        assert_compiles(model.path, architecture, shapes)
+        assert_compiles(model.path, {name: array.shape for name, array in feed.items()})
