@@ -81,6 +81,11 @@ def dawdle():
     time.sleep(0.1)
 
 
+def paced():
+    gated()
+    dawdle()
+
+
 def leave():
     sys.exit(0)
 

@@ -61,9 +61,10 @@ def hosts():
 @pytest.mark.slow
 def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
     near, far = hosts
+    gate = farm.folder / "gate"
     expected = {f"m{i:03}": ("pass", None) for i in range(JOBS - len(FAULTS))} | FAULTS
     for name in expected:
-        write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "dawdle")
+        write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "paced")
     farm.environment["GPU_JOURNAL"] = str(journal := farm.folder / "journal")
     (farm.folder / "farm.toml").write_text(
         'node_timeout = 10\n[models."hang*"]\ntimeout = 3\n[models.hog]\nmemory = "600M"\n'
@@ -77,9 +78,15 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
                 return store.status_counts(["night"])["night"].total()
             return 0
 
+        def with_jobs_running(condition, what):
+            """Otherwise they wait, so that a fast machine does not run out of them."""
+            gate.touch()
+            wait_for(condition, what)
+            gate.unlink()
+
         def go_on(driver, jobs=5):
             goal = stored() + jobs
-            wait_for(lambda: stored() >= goal or driver.poll() is not None, "more results")
+            with_jobs_running(lambda: stored() >= goal or driver.poll() is not None, "more results")
             assert driver.poll() is None, driver.err()
 
         head = farm.head("--host", near.address, "--gpus", 1, cores=2, wrapper=near.wrapper)
@@ -95,7 +102,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
         go_on(driver)
 
         server.crash()
-        wait_for(lambda: "results are kept" in driver.err(), "the driver to miss the database")
+        with_jobs_running(lambda: "results are kept" in driver.err(), "the database to be missed")
         server.start()
         go_on(driver)
 
@@ -135,6 +142,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
         driver = farm.start(*sweep, "--resume", wrapper=near.wrapper)
         go_on(driver)
         send(family(other), signal.SIGKILL)
+        gate.touch()
         assert driver.wait(timeout=400) == 0, driver.err()
 
         rows = farm.query("results")
