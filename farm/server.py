@@ -10,6 +10,8 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+import numpy.ma  # noqa: F401  NumPy would import it in each child, for `unique` or `median`.
+
 from farm.check.pairs import run_pair
 from farm.diagnose.locating import located
 from farm.jobs.job import Job, PairedJob
