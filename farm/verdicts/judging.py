@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+import numpy as np
+
 from farm.verdicts.checks import Checker, Findings
+from farm.verdicts.comparison import is_exact, tensors_by_name
 from farm.verdicts.expecting import second_opinion
 from farm.verdicts.noise import Noise, noise_floor, quick_floor
 from farm.verdicts.overflow import first_overflow
-from farm.verdicts.records import SEPARATION, Call, Expectation, OutputCheck, Rule, Verdict
+from farm.verdicts.records import SEPARATION, Call, Case, Expectation, OutputCheck, Rule, Verdict
 from model_zoo import data_sets
 
 
@@ -56,7 +59,8 @@ def judge(
         rel_error=max(errors, default=None),
         tolerance=max(checker.tolerance for checker in checkers),
         weak=SEPARATION * strictest > (1 if expectation.spread is None else expectation.spread)
-        or any(finding.inconclusive for finding in every),
+        or any(finding.inconclusive for finding in every)
+        or all(map(_has_no_finite_value, cases)),
         reference=expectation.reference,
         rule=max((f.rule for f in every), key=list(Rule).index, default=Rule.TOLERANCE),
         outputs=checks,
@@ -91,6 +95,11 @@ def judge(
         node=overflow.node if overflow else None,
         operator=overflow.operator if overflow else None,
     )
+
+
+def _has_no_finite_value(case: Case) -> bool:
+    tensors = [tensor for tensor in tensors_by_name(case.expected).values() if tensor.size]
+    return bool(tensors) and not any(is_exact(t) or np.isfinite(t).any() for t in tensors)
 
 
 def _passed(findings: Findings) -> bool:

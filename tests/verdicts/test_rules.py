@@ -41,6 +41,12 @@ def test_nans_and_missing_outputs_fail(stored):
     assert "returned 0" in verdicts.judge(expectation, [[]], "fp16").message
 
 
+def test_a_reference_of_nothing_but_nans_is_weak(stored):
+    graph, nans = "(float[4] x) => (float[4] y) { y = Log(x) }", np.full(4, np.nan, np.float32)
+    verdict = verdicts.judge(stored(graph, [-np.ones(4, np.float32)], [nans]), [[nans]], "fp32")
+    assert (verdict.status, verdict.weak) == ("pass", True)
+
+
 def test_a_quantised_value_may_change_its_level_only_at_a_boundary(stored):
     x = np.float32([2.50001, 4, 7, 100.2])
     graph = "(float[4] x) => (uint8[4] y) { y = QuantizeLinear(x, s) }"
