@@ -1,10 +1,16 @@
-"""Finds room for the inputs that a program updates in place. See `primitives.Reserve`."""
+"""Finds room for the inputs that a program updates in place. See `primitives.Reserve`.
+
+A decoder has dozens of caches, and the GPU stands idle while they are checked in each step.
+"""
 
 import itertools
 import math
+import operator
 import weakref
+from bisect import bisect, bisect_left
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +18,8 @@ from compiler.ir.types import Array
 from compiler.plan import ALIGNMENT
 from compiler.runtime.device import Device, Tensor, prefix
 from compiler.runtime.memory import Memory
+
+_Shape: TypeAlias = tuple[int, ...]
 
 _own_buffers = weakref.WeakValueDictionary[int, Array]()
 """By `id`. A caller's array may be a view too, but what lies beyond that is not ours to write."""
@@ -23,12 +31,9 @@ def reserve(device: Device, memory: Memory, past: Tensor, axis: int, length: int
     A buffer that is too short is replaced by one of twice the length that is needed, so a
     sequence of any length moves only a few times.
     """
-    shape = past.shape
-    if length != shape[axis]:
-        shape = (*shape[:axis], length, *shape[axis + 1 :])
-    # A decoder has dozens of caches, so the usual case of a GPU takes the shortest way.
     whole = past.buffer_shape or past.shape
-    if past.array is None and whole[axis] >= length and _differs_only_on(axis, whole, shape):
+    shape, fits = _lengthened(past.shape, whole, axis, length)
+    if fits and past.array is None:
         return Tensor(past.dtype, shape, past.address, past.owner, False, whole)
     buffer = _borrowed(device, past, axis)
     if buffer is None or buffer.shape[axis] < length:
@@ -40,35 +45,46 @@ def reserve(device: Device, memory: Memory, past: Tensor, axis: int, length: int
     return present
 
 
+@lru_cache
+def _lengthened(shape: _Shape, whole: _Shape, axis: int, length: int) -> tuple[_Shape, bool]:
+    """The new shape, and whether a buffer of the shape `whole` has room for it."""
+    fits = _differs_only_on(axis, whole, shape) and whole[axis] >= length
+    return (*shape[:axis], length, *shape[axis + 1 :]), fits
+
+
 def any_overlap(buffers: Iterable[Tensor]) -> bool:
     """Whether two results of `reserve` share memory."""
-    spans = sorted((start, end) for start, end in map(_span, buffers) if start < end)
-    return any(first[1] > second[0] for first, second in itertools.pairwise(spans))
+    starts, ends = _spans(buffers)
+    return any(map(operator.lt, starts[1:], ends))
 
 
 def apart_from_caches(
     memory: Memory, inputs: Sequence[Tensor], is_ordinary: Sequence[bool]
 ) -> list[Tensor]:
     """The inputs, with a copy of each ordinary one that an update of a cache might overwrite."""
-    caches = [x for x, flag in zip(inputs, is_ordinary, strict=True) if not flag]
+    caches = list(itertools.compress(inputs, map(operator.not_, is_ordinary)))
     arrays = [_own_buffers.get(id(x.array.base), x.array) for x in caches if x.array is not None]
-    has_spans = any(x.array is None for x in itertools.compress(inputs, is_ordinary))
-    spans = [_span(x) for x in caches if x.array is None] if has_spans else []
-
-    def apart(x: Tensor) -> Tensor:
+    ordinary = list(itertools.compress(range(len(inputs)), is_ordinary))
+    starts, ends = _spans(caches if any(inputs[i].address for i in ordinary) else ())
+    apart = list(inputs)
+    for i in ordinary:
+        x = inputs[i]
         if x.array is not None:
-            is_shared = any(np.may_share_memory(x.array, array) for array in arrays)
-            return Tensor.on_host(x.array.copy()) if is_shared else x
-        start, end = _span(x)
-        return memory.duplicate(x) if any(a < end and start < z for a, z in spans) else x
+            if any(np.may_share_memory(x.array, array) for array in arrays):
+                apart[i] = Tensor.on_host(x.array.copy())
+        elif x.address and bisect_left(starts, x.address + x.bytes) > bisect(ends, x.address):
+            apart[i] = memory.duplicate(x)  # More caches start before its end than end before it.
+    return apart
 
-    return [apart(x) if flag else x for x, flag in zip(inputs, is_ordinary, strict=True)]
 
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """The addresses at which its buffer on the device starts and ends."""
-    start = tensor.address or 0
-    return start, start + math.prod(tensor.buffer_shape or tensor.shape) * tensor.dtype.itemsize
+def _spans(tensors: Iterable[Tensor]) -> tuple[list[int], list[int]]:
+    """The addresses at which their buffers on the device start, and end. Each list is sorted."""
+    starts, ends = [], []
+    for x in tensors:
+        if x.address and (count := math.prod(x.buffer_shape or x.shape)):
+            starts.append(x.address)
+            ends.append(x.address + count * x.dtype.itemsize)
+    return sorted(starts), sorted(ends)
 
 
 def _borrowed(device: Device, past: Tensor, axis: int) -> Tensor | None:
@@ -90,8 +106,7 @@ def _array_behind(array: Array, axis: int) -> Array:
     return base if is_alike and base.ctypes.data == array.ctypes.data else array
 
 
-@lru_cache
-def _differs_only_on(axis: int, a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+def _differs_only_on(axis: int, a: _Shape, b: _Shape) -> bool:
     return len(a) == len(b) and a[:axis] == b[:axis] and a[axis + 1 :] == b[axis + 1 :]
 
 

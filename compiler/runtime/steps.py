@@ -230,14 +230,14 @@ class _ReservationRunner:
         device, memory = self._context.device, self._context.memory
         tensors, sizes = frame.tensors, frame.sizes.values
         lengths = self._lengths(*map(sizes.__getitem__, self._symbols))
-        for op, length, past, present in zip(
-            self._reserves, lengths, self.reads, self.creates, strict=True
-        ):
-            tensors[present] = tensor = reserve(device, memory, tensors[past], op.axis, length)
+        presents = []
+        for op, length, past in zip(self._reserves, lengths, self.reads, strict=True):
+            presents.append(tensor := reserve(device, memory, tensors[past], op.axis, length))
             sizes[op.capacity] = (tensor.buffer_shape or tensor.shape)[op.axis]
-        if any_overlap(map(tensors.__getitem__, self.creates)):
+        if any_overlap(presents):
             message = "two inputs that are updated in place are the same array, or overlap"
             raise Error(Category.SHAPE, message)
+        tensors.update(zip(self.creates, presents, strict=True))
 
 
 def _bind_shapes(
