@@ -123,8 +123,8 @@ class _Binder:
         return LaunchSequence(tuple(launches), slots, creates, tuple(limited))
 
     def _bind(self, group: RenderedGroup) -> list[Launch]:
-        calls, launches, ahead = group
-        values = [*(value for call in calls for value in call.values), *ahead]
+        calls, launches = group
+        values = [value for call in calls for value in call.values]
         origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
         references = dict.fromkeys(each for launch in launches for each in launch.buffers)
         buffers = {reference: self._resolve(reference, values) for reference in references}

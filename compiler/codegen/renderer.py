@@ -28,8 +28,6 @@ class RenderedGroup(NamedTuple):
     calls: Sequence[KernelCall]
     launches: Sequence[RenderedLaunch]
     """They number the nodes of the calls on from one to the next."""
-    ahead: Sequence[Value] = ()
-    """Weights that they only prefetch, and that are numbered after those nodes."""
 
 
 class Renderer:
@@ -44,7 +42,6 @@ class Renderer:
         readers = Counter([*kept, *(value for call in calls for value in call.inputs)])
         groups: list[RenderedGroup] = []
         waiting: list[KernelCall] = []
-        later = [call for call in calls if self._one_row_tile(call)]
         for is_gemv, run in itertools.groupby(calls, lambda call: bool(self._one_row_tile(call))):
             if not is_gemv:
                 waiting = list(run)
@@ -52,8 +49,7 @@ class Renderer:
             gemvs = list(run)
             norm = waiting.pop() if waiting and _feeds_only(waiting[-1], gemvs, readers) else None
             groups += map(self._ordinary, group_independent_calls(waiting))
-            later = later[len(gemvs) :]
-            groups += self._with_one_row_fused(norm, gemvs, later)
+            groups += self._with_one_row_fused(norm, gemvs)
             waiting = []
         return [*groups, *map(self._ordinary, group_independent_calls(waiting))]
 
@@ -81,10 +77,8 @@ class Renderer:
         return chosen[0] if is_gemv else None
 
     def _with_one_row_fused(
-        self, norm: KernelCall | None, gemvs: Sequence[KernelCall], later: Sequence[KernelCall]
+        self, norm: KernelCall | None, gemvs: Sequence[KernelCall]
     ) -> Iterator[RenderedGroup]:
-        """`later` are the GEMVs that follow these, after other kernels."""
-        later = [*gemvs, *later]
         if norm:
             reader = next(call for call in gemvs if norm.outputs[0] in call.inputs)
             if (is_fused := one_row.has_one_row(reader.spec)) != 1:
@@ -92,15 +86,13 @@ class Renderer:
         tiles = [tile for call in gemvs if (tile := self._one_row_tile(call))]
         for calls, tile in one_row.in_pairs(gemvs, tiles):
             yield from (self._for_more_rows(call, tile) for call in calls)
-            later = later[len(calls) :]
-            ahead = one_row.weights_ahead(later)
             if norm and any(norm.outputs[0] in call.inputs for call in calls):
                 calls.insert(0, norm)
-            fused = one_row.FusedGemv.of(calls, tile, ahead)
+            fused = one_row.FusedGemv.of(calls, tile)
             if fused not in self._known:
                 with _blaming(calls[-1]):
                     self._known[fused] = [fused.render(self._architecture)]
-            group = RenderedGroup(calls, self._known[fused], ahead)
+            group = RenderedGroup(calls, self._known[fused])
             yield _enabled(group, one_row.has_one_row(calls[-1].spec))
 
     def _for_more_rows(self, call: KernelCall, tile: GemvTile) -> RenderedGroup:

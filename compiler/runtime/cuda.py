@@ -13,6 +13,7 @@ from compiler.runtime.driver import TENSOR_MAP_BYTES, Call, Card, Driver, Handle
 _DLPACK_CUDA = 2
 _ORDINAL = 0
 _NAME_BYTES = 256
+_ALL_IN_PERCENT = 100
 _FIRST_WITH_OVERLAP = 9
 """From this generation on, a kernel may start before the previous one ends (programmatic dependent
 launch). It waits in `grid_dependency_sync`."""
@@ -156,6 +157,10 @@ class CudaDriver(Driver):
             doing = f"to give {name} {shared_bytes} bytes of shared memory"
             _check(api.cuFuncSetAttribute(function, limit, shared_bytes), doing)
         return function
+
+    def prefer_shared_memory(self, function: Handle) -> None:
+        which = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _check(self._api.cuFuncSetAttribute(function, which, _ALL_IN_PERCENT), "to set a carveout")
 
     def encode_tensor_map(
         self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]

@@ -117,6 +117,9 @@ class Driver(ABC):
     def function(self, module: Handle, name: str, shared_bytes: int) -> Handle:
         """A kernel, made ready to launch with that much dynamic shared memory."""
 
+    def prefer_shared_memory(self, function: Handle) -> None:  # noqa: B027
+        """Where L1 cache and shared memory are one store, has the kernel take the least cache."""
+
     def encode_tensor_map(
         self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]
     ) -> bytes:

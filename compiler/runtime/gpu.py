@@ -63,6 +63,10 @@ class Gpu(Device):
             self._modules.append(module)
             for name in each.kernels:
                 self._functions[name] = self.driver.function(module, name, most_shared[name])
+        # Kernels that divide a multiprocessor's memory differently cannot share it.
+        if any(kernel.runs_ahead for kernel in kernels):
+            for function in self._functions.values():
+                self.driver.prefer_shared_memory(function)
 
     def routine(self, launches: Sequence[Launch]) -> "GpuRoutine":
         return GpuRoutine(self, launches, [self._functions[each.kernel.name] for each in launches])

@@ -21,7 +21,7 @@ _WIDE_INDICES = "  typedef i64 ix;\n  typedef u64 ux;\n"
 
 _PREFETCHED_BYTES = 128 << 10
 """The largest weight that a loop nest prefetches. A larger one is likely a sparsely read table."""
-PREFETCHED_GEMM_BYTES = 8 << 20
+_PREFETCHED_GEMM_BYTES = 8 << 20
 
 
 class Function:
@@ -37,7 +37,6 @@ class Function:
         self._limited: dict[Dim, None] = {}
         self._trailing: tuple[Dim, ...] = ()
         self._buffers: dict[BufferRef, str] = {}
-        self._ahead: list[TensorRef] = []
         self._locals: dict[BufferRef, str] = {}
         self._tensor_maps: list[TensorMap] = []
         self._written: dict[BufferRef, None] = {}
@@ -50,10 +49,6 @@ class Function:
         if written:
             self._written[buffer] = None
         return self._buffers.setdefault(buffer, f"b{len(self._buffers)}")
-
-    def prefetch(self, weight: TensorRef) -> None:
-        """Has the kernel prefetch a weight that it does not read, after those that it does."""
-        self._ahead.append(weight)
 
     def keep_local(self, buffer: BufferRef, name: str) -> None:
         """Says that `buffer` is no argument, because the body declares a pointer of that name."""
@@ -136,6 +131,7 @@ class Function:
         cluster: int | None = None,
         resident: int | None = None,
         spreading: tuple[tuple[int, int], ...] = (),
+        runs_ahead: bool = False,
     ) -> RenderedLaunch:
         """Completes the kernel. Every body that uses this function must be written by now.
 
@@ -147,8 +143,6 @@ class Function:
         widths. One that `is_template` is slow to build and has its index arithmetic outside its
         inner loops, so it is built only with 64 bits.
         """
-        for weight in self._ahead:
-            self.buffer(weight)
         if self.architecture.is_gpu:
             headers = [*(headers or ["gpu/gpu.h"]), *self._headers]
             declaration = f"KERNEL({threads}) {NAME}"
@@ -157,7 +151,7 @@ class Function:
             elif resident:
                 declaration = f"RESIDENT_KERNEL({threads}, {resident}) {NAME}"
             head = f"{declaration}({', '.join(self._parameters())}) {{\n"
-            head += self._prologue(threads, syncs_itself)
+            head += self._prologue(threads, syncs_itself, runs_ahead)
         else:
             head = f"void {NAME}(const i64* arguments, i64 first, i64 end, void* workspace) {{\n"
             head += self.unpacked()
@@ -170,7 +164,7 @@ class Function:
             digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
             name = f"{kind}_{digest[:16]}"
             text = source.replace(NAME, name)
-            return Kernel(name, kind, text, threads, shared_bytes, effort, spreading)
+            return Kernel(name, kind, text, threads, shared_bytes, effort, spreading, runs_ahead)
 
         bound = self.indices.bound
         may_overflow = dims.bounds(bound)[1] > INT32_MAX
@@ -198,9 +192,12 @@ class Function:
         is_ready = _is_weight(buffer) or not self.architecture.is_gpu
         return f"const {stored_as(buffer.dtype)}*{' RESTRICT' * is_ready}"
 
-    def _prologue(self, threads: int, syncs_itself: bool) -> str:
-        """A GPU kernel prefetches its weights while it waits for the kernel before it."""
-        most = PREFETCHED_GEMM_BYTES if syncs_itself else _PREFETCHED_BYTES
+    def _prologue(self, threads: int, syncs_itself: bool, runs_ahead: bool) -> str:
+        """A GPU kernel prefetches its weights while it waits for the kernel before it.
+
+        One that runs ahead is loading its matrices by then.
+        """
+        most = _PREFETCHED_GEMM_BYTES if syncs_itself and not runs_ahead else _PREFETCHED_BYTES
         lines = []
         for buffer, name in self._buffers.items():
             if _is_weight(buffer):

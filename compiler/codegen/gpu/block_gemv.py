@@ -23,9 +23,9 @@ _UNFUSED_CYCLES = 1500
 
 _MMA_STEP = 32
 """The elements of K that a warp multiplies at once on the tensor cores, with one scale."""
-_LOADING_REGISTERS = 36
-_OTHER_REGISTERS = 48
-"""What a thread of that kernel may hold of the weights, and what else it needs."""
+_MMA_COLUMNS = 8
+_STAGED_BYTES = 64 << 10
+"""The shared memory of a block's stages. With a prologue's row, it still fits every card."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,12 @@ class PackedRows(GemvTile):
         """Of a thread."""
         return 128 if self.rows == 1 else 64
 
-    def pipeline(
-        self, products: Sequence[Gemm], has_prologue: bool, architecture: Architecture
-    ) -> Pipeline:
-        op, _ = _blocks_of(products[0])
-        run = max(CHUNK_BYTES // products[0].dtype.itemsize, op.codes_in_word)
+    def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:
+        """The setting is the steps of K whose loads a thread has in flight."""
+        op, _ = _blocks_of(gemm)
+        run = max(CHUNK_BYTES // gemm.dtype.itemsize, op.codes_in_word)
         step = self.threads * 4 // self.columns * run
-        return Pipeline(_depth(-(-op.k // step), 4 if self.rows == 1 else 2))
+        return Pipeline((_depth(-(-op.k // step), 4 if self.rows == 1 else 2),))
 
 
 @dataclass(frozen=True)
@@ -70,23 +69,28 @@ class MmaPackedRows(PackedRows):
 
     @property
     def _instructions_per_weight(self) -> float:
-        return 1.3 + 8 / self.columns + 0.2 * (self.rows > 1)
+        return 1 if self.rows == 1 else 1.5 + 8 / self.columns
 
     @property
     def _weights_in_flight(self) -> int:
-        return 192
+        return 384
 
-    def pipeline(
-        self, products: Sequence[Gemm], has_prologue: bool, architecture: Architecture
-    ) -> Pipeline:
-        """Many blocks are resident, since one that waits for another adds its whole latency."""
-        loaded = [x for each in products for x in _blocks_of(each)[1]]
-        in_step = sum(-(-self.columns * x.storage.itemsize // 32) for x in loaded)
-        steps = -(-_blocks_of(products[0])[0].k // (self.threads // 32 * _MMA_STEP))
-        depth = _depth(steps, max(_LOADING_REGISTERS // in_step, 1))
-        registers = depth * (in_step + 4 * (not has_prologue)) + _OTHER_REGISTERS
-        resident = max(architecture.registers // (self.threads * registers), 1)
-        return Pipeline(depth, resident if self.rows == 1 else None)
+    @property
+    def runs_ahead(self) -> bool:
+        return self.rows == 1
+
+    def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:
+        """One stage for all of K if that fits, and else two. `PackedStage` checks their bytes."""
+        op, (_, *per_block) = _blocks_of(gemm)
+        of_a = 0 if has_prologue else self.rows * _MMA_STEP * gemm.dtype.itemsize
+        in_step = self.columns * (_MMA_STEP // 2 + sum(x.storage.itemsize for x in per_block))
+        steps, room = _MMA_COLUMNS // self.rows, _STAGED_BYTES // products
+        in_round = steps * (in_step + of_a)
+        rounds, stages = -(-op.k // (steps * _MMA_STEP)), 1
+        if rounds * in_round + of_a > room:
+            rounds, stages = _depth(rounds, (room // 2 - of_a) // in_round), 2
+        size = stages * (rounds * in_round + of_a)
+        return Pipeline((rounds * steps * _MMA_STEP, start, start + size), size)
 
 
 def _blocks_of(gemm: Gemm) -> tuple[p.BlockDecode, Sequence[Value]]:
@@ -109,8 +113,6 @@ _PACKED_ROWS = (
 )
 _MMA_PACKED_ROWS = (
     MmaPackedRows(1, 16, 256),
-    MmaPackedRows(1, 16, 512),
-    MmaPackedRows(1, 32, 256),
     MmaPackedRows(8, 16, 256),
     MmaPackedRows(8, 32, 256),
 )

@@ -12,23 +12,21 @@ from dataclasses import dataclass
 from compiler.codegen.common.nests import IterationSpace
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.context import KernelContext
-from compiler.codegen.expressions.function import PREFETCHED_GEMM_BYTES, Function
+from compiler.codegen.expressions.function import Function
 from compiler.codegen.gpu.gemm.gemv import GemvTile
 from compiler.codegen.gpu.gemm_hooks import GemmHooks
 from compiler.codegen.gpu.nests import row_of_block
-from compiler.codegen.rendered import RenderedLaunch, TensorRef
+from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import Architecture
 from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.dims import Dim, Symbol
 from compiler.ir.graph import Value
-from compiler.ir.types import TensorType
 from compiler.schedule.calls import KernelCall
 from compiler.schedule.fusion import POINTWISE
 from compiler.schedule.spec import KernelSpec, Weight
 
 _MOST_ROW_BYTES = 32 << 10
-_CALLS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -40,22 +38,18 @@ class FusedGemv:
     tile: GemvTile
     same: tuple[tuple[int, int], ...]
     """Pairs of an input and an earlier node that is the same tensor, numbered through all specs."""
-    ahead: tuple[TensorType, ...]
-    """The weights of later kernels that it prefetches. They are numbered after the specs' nodes."""
 
     @classmethod
-    def of(cls, calls: Sequence[KernelCall], tile: GemvTile, ahead: Sequence[Value]) -> "FusedGemv":
+    def of(cls, calls: Sequence[KernelCall], tile: GemvTile) -> "FusedGemv":
         values = [value for call in calls for value in call.values]
         stored = {x for call in calls for x in (*call.inputs, *call.outputs)}
         pairs = ((number, values.index(x)) for number, x in enumerate(values) if x in stored)
         same = tuple(pair for pair in pairs if pair[0] != pair[1])
-        return cls(tuple(call.spec for call in calls), tile, same, tuple(x.type for x in ahead))
+        return cls(tuple(call.spec for call in calls), tile, same)
 
     def render(self, architecture: Architecture) -> RenderedLaunch:
         """The launch for one row. The caller disables it for any other number."""
         function, contexts = Function(architecture), self._contexts(architecture)
-        for number, weight in enumerate(self.ahead, sum(len(spec.nodes) for spec in self.specs)):
-            function.prefetch(TensorRef(weight.storage, weight.shape, number, is_weight=True))
         if contexts[0].graph.anchor:
             return self.tile.launch([GemmHooks(each, function) for each in contexts])
         norm, *gemms = contexts
@@ -113,21 +107,6 @@ def is_prologue(call: KernelCall, gemm: KernelCall) -> bool:
     is_by_row = space.row == (root.rank - 1,) and root.shape == space.shape
     fits = is_by_row and root.size == rows * space.row_length and _bytes(root) <= _MOST_ROW_BYTES
     return fits and call.outputs[0] in gemm.inputs
-
-
-def weights_ahead(later: Sequence[KernelCall]) -> list[Value]:
-    """The packed weights of the next few of these GEMVs, for the one before them to prefetch.
-
-    They take less time to read than their kernels take to start, so the memory would otherwise
-    stand idle for most of a layer. Dense weights keep it busy as it is.
-    """
-    ahead: list[Value] = []
-    for call in later[:_CALLS_AHEAD]:
-        graph = call.spec.graph
-        packed = graph.gemm.block_weights.inputs if graph.gemm.block_weights else ()
-        if all(dims.is_at_most(x.size * x.storage.itemsize, PREFETCHED_GEMM_BYTES) for x in packed):
-            ahead += [call.values[graph.numbers[x]] for x in packed]
-    return ahead
 
 
 def in_pairs(

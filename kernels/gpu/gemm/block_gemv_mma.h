@@ -9,94 +9,151 @@
 #include "gpu/gemm/block_operand.h"
 #include "gpu/gemm/gemv.h"
 
-// N elements that stay in whole registers until one is used. Of a `Pack`, the compiler gives each
-// 16-bit element a register of its own as soon as it is loaded.
-template <class T, int N> struct InWords {
-  typedef typename Word<sizeof(T) * N>::Type Raw;
-  Raw raw;
-
-  DEVICE void load(const T* from) { raw = *reinterpret_cast<const Raw*>(from); }
-  DEVICE float operator[](int i) const {
-    union {
-      Raw raw;
-      T elements[N];
-    } both = {raw};
-    return widen(both.elements[i]);
-  }
-};
-
-// The weights are the MMA's left operand, so its 16 rows are columns of B, and its 8 columns are
-// rows of A. The four lanes of a group hold four neighbouring words, which must be of one block.
-// A lane has the loads of DEPTH such steps in flight.
-template <class Tile, class B, int DEPTH> struct MmaPackedProduct {
-  typedef float Sum;
+// DEPTH elements of K in shared memory: a tile's codes, a scale and a zero point for every 32 of
+// them, and the rows of A unless a prologue has left them elsewhere.
+//
+// The weights wait here and not in registers. So a block needs few registers, and the blocks of
+// several kernels fit a multiprocessor together: the later ones load while the first one runs.
+template <class Tile, class B, int DEPTH> struct PackedStage {
+  typedef typename B::Scale Scale;
+  typedef typename B::Zeros::Stored Zero;
   typedef typename B::Element T;
-  typedef isa::Floats<4> Accumulators;
-  static constexpr int RUN = 8, OWN = Tile::COLUMNS / 8, STEP = Tile::WARPS * 4 * RUN;
-  // The rows of A whose results a lane holds. With one row, all eight columns of the MMA are alike.
-  static constexpr int HELD = Tile::ROWS == 1 ? 1 : 2;
-  static_assert(B::PER_WORD == RUN && (Tile::ROWS == 1 || Tile::ROWS == 8));
+  static constexpr int COLUMNS = Tile::COLUMNS, WORDS = DEPTH / 8, STEPS = DEPTH / 32;
+  // The padding puts neighbouring rows of A in different banks.
+  static constexpr int PITCH = DEPTH + 32;
+  static constexpr int SCALES_START = WORDS * COLUMNS * 4;
+  static constexpr int ZEROS_START = SCALES_START + STEPS * COLUMNS * sizeof(Scale);
+  static constexpr int A_START =
+      ZEROS_START + B::Zeros::ARE_STORED * STEPS * COLUMNS * sizeof(Zero);
+  static constexpr int BYTES = A_START + !Tile::HAS_PROLOGUE * Tile::ROWS * PITCH * sizeof(T);
+  char* start;
 
-  DEVICE MmaPackedProduct(const Tile& tile, const B& b) : b_(b) {
-    UNROLL for (int d = 0; d < DEPTH; d++)
-      steps_[d] = load(tile, d * STEP);
+  // The swizzle spreads four neighbouring rows over the banks.
+  DEVICE u32* words(u32 row, u32 column) const {
+    return reinterpret_cast<u32*>(start) + row * COLUMNS + (column ^ row % 4 * COLUMNS / 32 * 8);
+  }
+  DEVICE Scale* scales(u32 step) const {
+    return reinterpret_cast<Scale*>(start + SCALES_START) + step * COLUMNS;
+  }
+  DEVICE Zero* zeros(u32 step) const {
+    return reinterpret_cast<Zero*>(start + ZEROS_START) + step * COLUMNS;
+  }
+  DEVICE T* row_of_a(u32 row) const { return reinterpret_cast<T*>(start + A_START) + row * PITCH; }
+
+  // These start to copy the elements from `first` on. Those past the end of K are zeros.
+  DEVICE void fetch_weights(const Tile& tile, const B& b, u32 first) const {
+    for_each_chunk<WORDS, COLUMNS, u32>([&](u32 row, u32 column) {
+      u32 word = first / 8 + row, from = B::place(tile.column + column, word, B::WORDS);
+      copy16(words(row, column), b.words + from, word < B::WORDS);
+    });
+    auto fetch_for_steps = [&](auto* to, auto* from) {
+      for_each_chunk<STEPS, COLUMNS, decltype(*from)>([&](u32 step, u32 column) {
+        u32 k = first + step * 32, place = B::place(tile.column + column, k / B::BLOCK, B::BLOCKS);
+        copy16(to + step * COLUMNS + column, from + place, k < B::K);
+      });
+    };
+    fetch_for_steps(scales(0), b.scales);
+    if constexpr (B::Zeros::ARE_STORED) fetch_for_steps(zeros(0), b.zeros);
   }
 
-  template <class A> DEVICE void multiply(const Tile& tile, const A& a, int product) {
-    float sums[HELD][OWN] = {};
-    auto row = a.of_row(0, smaller(tile.row + group() % Tile::ROWS, tile.m - 1)).offset;
-    auto chunk_of_a = [&](u32 start) {
-      u32 k = start + first();
-      auto chunk = a.data + (row + a.of_chunk(k / RUN).offset);
-      return load_pack<4>(reinterpret_cast<const u32*>(chunk), k < B::K);
-    };
-    ROLLED for (u32 start = 0; start < B::K; start += DEPTH * STEP) {
-      // The assembler would move each load from global memory down to its use, so that their
-      // latencies add up. It cannot move them past a barrier.
-      Pack<u32, 4> x[DEPTH];
-      if constexpr (!Tile::HAS_PROLOGUE) {
-        UNROLL for (int d = 0; d < DEPTH; d++)
-          x[d] = chunk_of_a(start + d * STEP);
-        barrier();
-      }
-      UNROLL for (int d = 0; d < DEPTH; d++) {
-        add_block(Tile::HAS_PROLOGUE ? chunk_of_a(start + d * STEP) : x[d], steps_[d], sums);
-        if constexpr (DEPTH * STEP < B::K) steps_[d] = load(tile, start + (d + DEPTH) * STEP);
-      }
-    }
-    float* partial = Tile::template partial_sums<float>(product) + group() * OWN;
-    UNROLL for (int i = 0; i < HELD; i++) {
-      UNROLL for (int j = 0; j < OWN; j++)
-        if (u32 held = in_group() * 2 + i; held < Tile::ROWS)
-          partial[held * Tile::COLUMNS + j] = sums[i][j];
-    }
+  template <class A> DEVICE void fetch_a(const Tile& tile, const A& a, u32 first) const {
+    if constexpr (!Tile::HAS_PROLOGUE)
+      for_each_chunk<Tile::ROWS, DEPTH, T>([&](u32 row, u32 k) {
+        auto from = a.of_row(0, smaller(tile.row + row, tile.m - 1)).offset;
+        from += a.of_chunk((first + k) / 8).offset;
+        copy16(row_of_a(row) + k, a.data + from, first + k < B::K);
+      });
   }
 
 private:
-  // What a lane loads of one block, for each of its columns.
-  struct Step {
-    Pack<u32, OWN> words;
-    InWords<typename B::Scale, OWN> scales;
-    InWords<typename B::Zeros::Stored, OWN> zeros;
-  };
-  B b_;
-  Step steps_[DEPTH];
+  // The block's threads share out the 16-byte chunks of a matrix. `visit` gets a row and a column.
+  template <int ROWS, int LENGTH, class Element, class Visit>
+  static DEVICE void for_each_chunk(Visit visit) {
+    constexpr u32 CHUNK = 16 / sizeof(Element), ACROSS = LENGTH / CHUNK, COUNT = ROWS * ACROSS;
+    UNROLL for (u32 pass = 0; pass < COUNT; pass += Tile::THREADS) {
+      u32 number = pass + (u32)thread_index() % Tile::THREADS;
+      if (number < COUNT) visit(number / ACROSS, number % ACROSS * CHUNK);
+    }
+  }
+};
 
-  // The remainder tells the compiler the range, from which it proves most steps to be inside K.
+// The weights are the MMA's left operand, so its 16 rows are columns of B. A step is 32 elements of
+// K, which have one scale, and of which each of a group's four lanes holds a word.
+//
+// The MMA's 8 columns are rows of A. With one row, they are 8 steps of that row instead, of which
+// each product keeps its own. So a warp loads and prepares A only once in such a round of steps.
+//
+// It has the shared memory from START to END: one stage if that holds all of K, and else two.
+template <class Tile, class B, int DEPTH, int START, int END> struct MmaPackedProduct {
+  typedef float Sum;
+  typedef typename B::Element T;
+  typedef isa::Floats<4> Accumulators;
+  typedef PackedStage<Tile, B, DEPTH> Stage;
+  static constexpr u32 ROWS = Tile::ROWS, OWN = Tile::COLUMNS / 8, STAGES = DEPTH < B::K ? 2 : 1;
+  static constexpr u32 STEPS_IN_ROUND = 8 / ROWS, ROUNDS = Stage::STEPS / STEPS_IN_ROUND;
+  static_assert(B::PER_WORD == 8 && (ROWS == 1 || ROWS == 8));
+  static_assert(Stage::STEPS % STEPS_IN_ROUND == 0 && START + STAGES * Stage::BYTES == END);
+
+  DEVICE MmaPackedProduct(const Tile& tile, const B& b) : b_(b) {
+    UNROLL for (int i = 0; i < STAGES; i++)
+      stage(i).fetch_weights(tile, b, i * DEPTH);
+  }
+
+  template <class A> DEVICE void multiply(const Tile& tile, const A& a, int product) {
+    UNROLL for (int i = 0; i < STAGES; i++)
+      stage(i).fetch_a(tile, a, i * DEPTH);
+    UNROLL for (int i = 0; i < STAGES; i++)
+      copy_commit();
+    Sums sums = {};
+    ROLLED for (u32 i = 0; i * DEPTH < B::K; i++) {
+      copy_wait<STAGES - 1>();
+      barrier();
+      UNROLL for (u32 first = 0; first < ROUNDS; first += Tile::WARPS)
+        if (u32 round = first + thread() / WARP_SIZE; round < ROUNDS)
+          add_round(stage(i), round * STEPS_IN_ROUND, chunk_of_a(a, i, round), sums);
+      if (u32 next = (i + STAGES) * DEPTH; next < B::K) {
+        barrier();
+        stage(i).fetch_weights(tile, b_, next);
+        stage(i).fetch_a(tile, a, next);
+      }
+      if (STAGES > 1) copy_commit();
+    }
+    store(sums, Tile::template partial_sums<float>(product) + group() * OWN);
+  }
+
+private:
+  // For the lane's two columns of the MMA, and its columns of B.
+  typedef float Sums[2][OWN];
+  B b_;
+
+  static DEVICE Stage stage(u32 i) { return {shared_memory() + START + i % STAGES * Stage::BYTES}; }
+
+  // The remainder tells the compiler the range, from which it proves most rounds to be whole.
   static DEVICE u32 thread() { return (u32)thread_index() % Tile::THREADS; }
   static DEVICE u32 group() { return thread() % WARP_SIZE / 4; }
   static DEVICE u32 in_group() { return thread() % 4; }
-  static DEVICE u32 first() { return (thread() / WARP_SIZE * 4 + in_group()) * RUN; }
 
-  // Past the end of K it repeats the last word, which is multiplied by zeros.
-  DEVICE Step load(const Tile& tile, u32 start) const {
-    u32 column = tile.column + group() * OWN, k = smaller(start + first(), B::K - RUN);
-    u32 block = B::place(column, k / B::BLOCK, B::BLOCKS);
-    Step step;
-    step.words = load_pack<OWN>(b_.words + B::place(column, k / RUN, B::WORDS));
-    step.scales.load(b_.scales + block);
-    if constexpr (B::Zeros::ARE_STORED) step.zeros.load(b_.zeros + block);
-    return step;
+  // The lane's eight elements in a round of stage `i`. Its group is a column of the MMA.
+  template <class A> static DEVICE Pack<u32, 4> chunk_of_a(const A& a, u32 i, u32 round) {
+    u32 in_stage = (round * STEPS_IN_ROUND + group() / ROWS) * 32 + in_group() * 8;
+    u32 k = i * DEPTH + in_stage;
+    const T* from = Tile::HAS_PROLOGUE ? a.data + a.of_chunk(k / 8).offset
+                                       : stage(i).row_of_a(group() % ROWS) + in_stage;
+    bool is_stored = !Tile::HAS_PROLOGUE || B::K % DEPTH == 0 || k < B::K;
+    return load_pack<4>(reinterpret_cast<const u32*>(from), is_stored);
+  }
+
+  static DEVICE void store(const Sums& sums, float* partial) {
+    UNROLL for (u32 j = 0; j < OWN; j++) {
+      if constexpr (ROWS == 1) {
+        float total =
+            all_reduce<4>(sums[0][j] + sums[1][j], [](float x, float y) { return x + y; });
+        if (in_group() == 0) partial[j] = total;
+      } else {
+        UNROLL for (u32 e = 0; e < 2; e++)
+          partial[(in_group() * 2 + e) * Tile::COLUMNS + j] = sums[e][j];
+      }
+    }
   }
 
   // fp16 has the digits to leave an odd code where it is, four bits up. bf16 has to shift it down.
@@ -131,7 +188,7 @@ private:
     return isa::mma_m16n8k16<T>({{factor, factor, factor, factor}}, x, sums);
   }
 
-  static DEVICE void add_block(const Pack<u32, 4>& x, const Step& step, float (&sums)[HELD][OWN]) {
+  static DEVICE void add_round(Stage from, u32 first_step, const Pack<u32, 4>& x, Sums& sums) {
     isa::Words<2> right[2];
     Accumulators start = {}, totals = {};
     UNROLL for (int odd = 0; odd < 2; odd++) {
@@ -140,19 +197,31 @@ private:
       if constexpr (B::Zeros::ARE_STORED)
         totals = add_multiple(power_of_two(0), right[odd], totals);
     }
-    UNROLL for (int j = 0; j < OWN; j += 2) {
-      u32 upper = step.words.v[j], lower = step.words.v[j + 1];
-      Accumulators products = start;
-      UNROLL for (int odd = 0; odd < 2; odd++) {
-        isa::Words<4> left = {{pair_of_codes(upper, odd), pair_of_codes(lower, odd),
-                               pair_of_codes(upper, odd + 2), pair_of_codes(lower, odd + 2)}};
-        products = isa::mma_m16n8k16<T>(left, right[odd], products);
+    u32 column = group() * OWN;
+    auto step_of = [](u32 e) DEVICE_LAMBDA { return (in_group() * 2 + e) / ROWS; };
+    Sums kept = {};
+    // Unrolled further, the loads would need more registers than a thread has.
+    _Pragma("unroll 4") for (u32 step = 0; step < STEPS_IN_ROUND; step++) {
+      auto words = load_pack<OWN>(from.words((first_step + step) * 4 + in_group(), column));
+      UNROLL for (u32 j = 0; j < OWN; j += 2) {
+        Accumulators products = start;
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+          u32 upper = words.v[j], lower = words.v[j + 1];
+          isa::Words<4> left = {{pair_of_codes(upper, odd), pair_of_codes(lower, odd),
+                                 pair_of_codes(upper, odd + 2), pair_of_codes(lower, odd + 2)}};
+          products = isa::mma_m16n8k16<T>(left, right[odd], products);
+        }
+        UNROLL for (u32 i = 0; i < 4; i++)
+          if (step_of(i % 2) == step) kept[i % 2][j + i / 2] = products.v[i];
       }
-      UNROLL for (int e = 0; e < 2 * HELD; e++) {
-        int row = e % HELD, down = e / HELD;
-        float sum = products.v[2 * down + row];
-        if constexpr (B::Zeros::ARE_STORED) sum -= step.zeros[j + down] * totals.v[row];
-        sums[row][j + down] += sum * step.scales[j + down];
+    }
+    UNROLL for (u32 e = 0; e < 2; e++) {
+      u32 step = first_step + step_of(e);
+      auto scales = load_pack<OWN>(from.scales(step) + column);
+      auto zeros = load_pack<OWN>(from.zeros(step) + column, B::Zeros::ARE_STORED);
+      UNROLL for (u32 j = 0; j < OWN; j++) {
+        if constexpr (B::Zeros::ARE_STORED) kept[e][j] -= widen(zeros.v[j]) * totals.v[e];
+        sums[e][j] += kept[e][j] * widen(scales.v[j]);
       }
     }
   }

@@ -2,6 +2,7 @@
 // across threads, so B goes straight to registers and no tile is staged in shared memory.
 #pragma once
 
+#include "gpu/gemm/epilogue_hook.h"
 #include "gpu/gemm/mma.h"
 #include "gpu/gemm/operand.h"
 
@@ -53,19 +54,33 @@ template <int ROWS_, int COLUMNS_, int THREADS_, bool HAS_PROLOGUE_> struct Gemv
     return reinterpret_cast<Sum*>(shared_memory()) + (product * WARPS + warp) * COUNT;
   }
 
-  // After a barrier, adds up the warps' sums and gives each result to the hook. A result goes to
-  // the same thread in each product, so a later hook can read what an earlier one stored there.
-  template <class Product, class Hook>
-  DEVICE void finish(const Product&, int product, Hook hook) const {
+  // The first stage of the hook, in the threads that will finish LANES neighbouring results each.
+  template <int LANES, class Hook> DEVICE LoadedHook<Hook> load_epilogue(Hook hook) const {
+    LoadedHook<Hook> loaded;
+    u32 result = thread_index() * LANES;
+    if (exists(result))
+      loaded.set(hook(batch, row + result / COLUMNS, (column + result % COLUMNS) / LANES));
+    return loaded;
+  }
+
+  // After a barrier, adds up the warps' sums and gives them to the hook. A result goes to the same
+  // thread in each product, so a later hook can load what an earlier one stored there.
+  template <int LANES, class Product, class Loaded>
+  DEVICE void finish(const Product&, int product, const Loaded& loaded) const {
     typedef typename Product::Sum Sum;
-    u32 thread = thread_index();
-    int i = row + thread / COLUMNS, j = column + thread % COLUMNS;
-    if (thread >= COUNT || i >= m || j >= n) return;
-    const Sum* sums = reinterpret_cast<Sum*>(shared_memory()) + product * WARPS * COUNT + thread;
-    Pack<Sum, 1> total = {};
-    UNROLL for (int warp = 0; warp < WARPS; warp++)
-      total.v[0] += sums[warp * COUNT];
-    hook(batch, i, j, total);
+    u32 result = thread_index() * LANES;
+    if (!exists(result)) return;
+    const Sum* sums = reinterpret_cast<Sum*>(shared_memory()) + product * WARPS * COUNT + result;
+    Pack<Sum, LANES> total = {};
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+      UNROLL for (int lane = 0; lane < LANES; lane++)
+        total.v[lane] += sums[warp * COUNT + lane];
+    }
+    loaded.finish(total);
+  }
+
+  DEVICE bool exists(u32 result) const {
+    return result < COUNT && row + int(result / COLUMNS) < m && column + int(result % COLUMNS) < n;
   }
 };
 

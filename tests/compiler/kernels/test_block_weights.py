@@ -102,7 +102,8 @@ def test_each_way_in_which_a_gpu_reads_them(way, card, precision, bits):
     [
         ("fp16", 3360, {"zeros": "packed"}, MmaPackedRows(8, 16, 256)),
         ("bf16", 160, {"zeros": "float", "block": 64}, MmaPackedRows(8, 32, 256)),
-        ("fp16", 96, {}, MmaPackedRows(1, 16, 512)),
+        ("fp16", 96, {}, MmaPackedRows(1, 16, 256)),
+        ("fp16", 14432, {"zeros": "packed", "block": 128}, MmaPackedRows(1, 16, 256)),
     ],
 )
 def test_tensor_cores_multiply_a_few_rows_with_4_bit_codes(precision, k, options, config):

@@ -61,15 +61,11 @@ def test_a_norm_that_something_else_reads_keeps_its_own_kernel():
     assert (kinds(model)[0], kinds(model).count("matmul")) == ("reduce", 1)
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
-def test_a_product_that_reads_other_columns_of_the_one_before_is_launched_after_it(is_packed):
-    """The first launch prefetches the second one's weights if they are packed."""
+def test_a_product_that_reads_other_columns_of_the_one_before_is_launched_after_it():
     nodes = "a = {a} r = Gather<axis = 1>(a, order) b = {b} y = Mul(r, b)"
-    model = layer(f"{RMS_NORM} {nodes}", 1, is_packed)
+    model = layer(f"{RMS_NORM} {nodes}", 1)
     model.graph.initializer.append(numpy_helper.from_array(np.arange(N) * 7 % N, "order"))
-    first, second = launches(model)
-    matrix = max(second.buffers, key=lambda buffer: buffer.bytes)
-    assert (matrix in first.buffers) == is_packed
+    assert kinds(model) == ["matmul", "matmul"]
 
 
 @pytest.mark.parametrize(

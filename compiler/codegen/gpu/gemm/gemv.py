@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from compiler.codegen.common.builder import gpu_vector_width
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
@@ -17,15 +18,18 @@ from compiler.ir.types import F32, SHORT_FLOATS
 _MOST_ROWS = 8
 """With more, tiles in shared memory are always quicker."""
 _ACCUMULATOR_BYTES = 4
+_RESIDENT_THREADS = 1280
+"""Of kernels that run ahead. It leaves each thread 48 registers, the fewest without spills."""
+_LANES = 2
+"""The fewest for which an epilogue has its loads in a stage of their own."""
 
 
 class Pipeline(NamedTuple):
-    """What a product's loads need of a kernel. None leaves it to the header or the toolchain."""
+    """How a product loads its weights."""
 
-    depth: int | None = None
-    """The steps of K whose loads a thread has in flight."""
-    resident: int | None = None
-    """The blocks that must fit a multiprocessor."""
+    settings: tuple[int, ...] = ()
+    """The template's arguments after the tile and the operand."""
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,16 @@ class GemvTile:
     """The class that multiplies, and the header that has it."""
     header: ClassVar[str]
 
+    @property
+    def runs_ahead(self) -> bool:
+        """See `Kernel.runs_ahead`."""
+        return False
+
     def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
         return [self.launch([GemmHooks(context)])]
 
-    def pipeline(
-        self, products: Sequence[Gemm], has_prologue: bool, architecture: Architecture
-    ) -> Pipeline:
+    def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:
+        """For one of a kernel's `products`. The shared memory from `start` on is free."""
         return Pipeline()
 
     def sums_bytes(self, products: int, architecture: Architecture) -> int:
@@ -67,30 +75,41 @@ class GemvTile:
         first, has_prologue = products[0], bool(prologue)
         tile = f"GemvTile<{self.rows}, {self.columns}, {self.threads}, {cpp_bool(has_prologue)}>"
         gemm, function = first.gemm, first.function
-        gemms = [each.gemm for each in products]
-        depth, resident = self.pipeline(gemms, has_prologue, function.architecture)
-        loading, multiplying, finishing = f"  {tile} tile({first.sizes()});\n", "", ""
+        shared_bytes = self.sums_bytes(len(products), function.architecture) + prologue_bytes
+        lanes = min(_LANES, *(gpu_vector_width(each.context.graph, gemm.n) for each in products))
+        loading, multiplying, epilogues = f"  {tile} tile({first.sizes()});\n", "", []
         for i, hooks in enumerate(products):
             loading += hooks.operands(f"left{i}", f"right{i}")
-            product = f"{self.product}<{tile}, decltype(right{i}){f', {depth}' if depth else ''}>"
-            loading += f"  {product} product{i}(tile, right{i});\n"
+            pipeline = self.pipeline(hooks.gemm, len(products), has_prologue, shared_bytes)
+            shared_bytes += pipeline.shared_bytes
+            settings = ", ".join([tile, f"decltype(right{i})", *map(str, pipeline.settings)])
+            loading += f"  {self.product}<{settings}> product{i}(tile, right{i});\n"
             multiplying += f"  product{i}.multiply(tile, left{i}, {i});\n"
-            epilogue = f"{hooks.epilogue(gemm.n, 1)}  tile.finish(product{i}, {i}, epilogue);\n"
-            finishing += f"  {{\n{textwrap.indent(epilogue, '  ')}  }}\n"
-        sync = "  grid_dependency_sync();\n"
+            epilogues.append(_loaded_epilogue(f"loaded{i}", hooks, lanes))
+            epilogues.append(f"  tile.finish<{lanes}>(product{i}, {i}, loaded{i});\n")
+        # The first epilogue's operands load while the products are computed.
+        work = f"{epilogues[0]}{prologue}{multiplying}  barrier();\n{''.join(epilogues[1:])}"
+        sync = f"  grid_dependency_sync{'_ahead' * self.runs_ahead}();\n"
         start = loading + sync if all(map(has_weights, products)) else sync + loading
         return function.launch(
             first.kind,
-            f"{declarations}{start}{prologue}{multiplying}  barrier();\n{finishing}",
+            f"{declarations}{start}{work}",
             gemm.batches * dims.ceil_div(gemm.m, self.rows) * dims.ceil_div(gemm.n, self.columns),
             threads=self.threads,
-            shared_bytes=self.sums_bytes(len(products), function.architecture) + prologue_bytes,
+            shared_bytes=shared_bytes,
             headers=[self.header],
             syncs_itself=True,
             is_template=True,
-            resident=resident,
             effort=1 + len(products),
+            resident=_RESIDENT_THREADS // self.threads if self.runs_ahead else None,
+            runs_ahead=self.runs_ahead,
         )
+
+
+def _loaded_epilogue(name: str, hooks: GemmHooks, lanes: int) -> str:
+    hook = textwrap.indent(hooks.two_stage_epilogue(hooks.gemm.n, lanes), "  ")
+    loaded = f"tile.load_epilogue<{lanes}>(epilogue)"
+    return f"  auto {name} = [&]() DEVICE_LAMBDA {{\n{hook}    return {loaded};\n  }}();\n"
 
 
 def has_weights(hooks: GemmHooks) -> bool:
