@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx.parser
+from onnx import numpy_helper
 
 from tests.compiler.network import Network
 
@@ -56,3 +57,40 @@ def product():
     """At fp16, a GPU multiplies it with its matrix instructions."""
     net = Network()
     return net.model(net.MatMul(net.input("a", [256, 128]), net.input("b", [128, 256])))
+
+
+def contractions():
+    """A convolution, attention, and products with 4-bit weights and of bytes, side by side."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>
+        contractions (float[8, 64, 16, 16] image, float[1, 2, 64, 64] heads, float[1, 512] row,
+                      uint8[128, 128] bytes)
+            => (float[] features, float[] attended, float[] projected, int32[] sums) {
+          features = Conv <pads = [1, 1, 1, 1]> (image, filters)
+          attended = Attention <is_causal = 1> (heads, heads, heads)
+          projected = com.microsoft.MatMulNBits <K = 512, N = 64, block_size = 32>
+            (row, codes, scales)
+          sums = MatMulInteger(bytes, signed)
+        }""")
+    weights = {
+        "filters": _pattern(np.float32, 64, 64, 3, 3) / 512,
+        "codes": _pattern(np.uint8, 64, 16, 16),
+        "scales": _pattern(np.float32, 64, 16) / 512,
+        "signed": _pattern(np.int8, 128, 128),
+    }
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def contractions_feed():
+    return {
+        "image": _pattern(np.float32, 8, 64, 16, 16) / 64,
+        "heads": _pattern(np.float32, 1, 2, 64, 64) / 64,
+        "row": _pattern(np.float32, 1, 512) / 64,
+        "bytes": _pattern(np.uint8, 128, 128),
+    }
+
+
+def _pattern(dtype, *shape):
+    """Saved samples hold these numbers, so they must not depend on NumPy's random generator."""
+    return (np.arange(np.prod(shape)) ** 2 % 251 - 125).astype(dtype).reshape(shape)

@@ -18,6 +18,7 @@ from tests.compiler.runtime.plans import Writer, weight
 
 RELEASED = sorted((Path(__file__).parent / "released").glob("*.farm"))
 RELEASED_SIMULATED = sorted((Path(__file__).parent / "released" / "simulated").glob("*.farm"))
+RELEASED_CONTRACTIONS = sorted((Path(__file__).parent / "released" / "contractions").glob("*.farm"))
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,19 @@ def test_what_earlier_releases_saved_for_the_simulator_still_links_and_runs(path
     random = np.random.default_rng(0)
     a, b = (random.integers(-4, 5, shape).astype(F32) for shape in ((256, 128), (128, 256)))
     np.testing.assert_array_equal(compiler.load(path).run({"a": a, "b": b})[0], a @ b)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", RELEASED_CONTRACTIONS, ids=lambda path: path.stem)
+def test_the_contractions_that_earlier_releases_saved_still_run(path):
+    if not processors.LEVELS["avx2"].is_available:
+        pytest.skip("its code is for x86-64 with AVX2")
+    feed = models.contractions_feed()
+    *floats, sums = compiler.load(path).run(feed)
+    *expected, exact = compiler.compile(models.contractions(), "ref").run(feed)
+    np.testing.assert_array_equal(sums, exact)
+    for actual, wanted in zip(floats, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=2e-3 * np.abs(wanted).max())
 
 
 def test_weights_are_saved_as_the_device_has_them_and_are_not_in_the_size(tmp_path):

@@ -1,16 +1,25 @@
-"""Writes the samples of the present format. Once released, a version's samples never change."""
+"""Writes the samples that the present format lacks. Once released, a sample never changes."""
 
 from pathlib import Path
 
 import compiler
 from compiler.saved.file import VERSION
-from tests.compiler.runtime.models import control, product
+from tests.compiler.runtime.models import contractions, control, product
+
+
+def write(folder, model, target, precision):
+    path = Path(__file__).parent / folder / f"version-{VERSION}-{target.split(':')[-1]}.farm"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        compiler.compile(model, target, precision).save(path)
+
 
 for target in ("ref", "cpu:x86-64"):
-    name = f"version-{VERSION}-{target.removeprefix('cpu:')}.farm"
-    compiler.compile(control(), target).save(Path(__file__).parent / name)
+    write(".", control(), target, "fp32")
 
 # A simulated kernel links to the simulator, so there is a sample for each matrix instruction.
-for architecture in ("gfx90a", "gfx942", "gfx1100", "gfx1201", "sm_80", "sm_90"):
-    path = Path(__file__).parent / "simulated" / f"version-{VERSION}-{architecture}.farm"
-    compiler.compile(product(), f"sim:{architecture}", "fp16").save(path)
+for architecture in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_90"):
+    write("simulated", product(), f"sim:{architecture}", "fp16")
+
+for target in ("ref", "cpu:x86-64", "sim:gfx942", "sim:sm_90"):
+    write("contractions", contractions(), target, "fp16")
