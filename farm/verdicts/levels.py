@@ -93,9 +93,8 @@ class LevelCheck:
             return False
         # No narrow type moves all values by the very same amount, so that shows fp32 too.
         offsets = (wide.steps - np.rint(wide.steps))[telling]
-        is_exact = (
-            np.abs(offsets - np.median(offsets)) < _EXACT_SHARE_OF_SLACK * wide.slack[telling]
-        )
+        scatter = np.abs(offsets - np.median(offsets))
+        is_exact = scatter < _EXACT_SHARE_OF_SLACK * wide.slack[telling]
         return bool(is_exact.sum() >= max(_FEWEST_EXACT, (1 - _INEXACT_SHARE) * telling.size - 1))
 
     def _may_be_unquantised(self, positions: _Positions) -> bool:

@@ -86,7 +86,8 @@ class Tail:
     @property
     def is_plain(self) -> bool:
         """Whether the output holds the values of one source, at most rearranged."""
-        return len(self.sources) == 1 and not self._arithmetic
+        joined = {name for node in self.nodes if node.op_type == "Concat" for name in node.input}
+        return len(self.sources) == 1 and not self._arithmetic and joined <= self.variable
 
     @property
     def is_softmax(self) -> bool:
