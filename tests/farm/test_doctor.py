@@ -38,6 +38,7 @@ def test_it_names_what_it_finds(farm, tmp_path):
     assert not (tmp_path / "farm.db").exists()
 
 
+@pytest.mark.slow
 def test_it_says_how_to_mend_what_is_missing(farm, tmp_path):
     (tmp_path / "file").write_text("not a folder, and not a database " * 10)
     broken = {"CC": "no-cc", "CXX": "no-cxx", "ROCM_PATH": "/no/such/rocm"}

@@ -7,6 +7,7 @@ import pytest
 from farm import history
 from farm.store import Store
 from tests.diagnose.repository import make_history
+from tests.marks import quick_then_slow
 from tests.reports.simulation import failure, row, series, verdicts
 
 
@@ -68,7 +69,7 @@ def test_the_output_files_ending_picks_the_format(farm, name, start):
 
 
 @pytest.mark.parametrize("form", ["text", "md", "html", "json", "csv", "junit"])
-@pytest.mark.parametrize("letters", ["F", "I", "PP"])
+@pytest.mark.parametrize("letters", quick_then_slow(["F", "I", "PP"], 1))
 def test_every_format_takes_a_bare_history_and_an_empty_window(farm, form, letters):
     farm.load(verdicts(letters))
     assert farm("report", "--format", form)

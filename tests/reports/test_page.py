@@ -78,6 +78,7 @@ def either(read, published, request):
     return read(published / request.param)
 
 
+@pytest.mark.slow
 def test_the_overview_has_the_findings_of_the_report(either, published):
     report = json.loads((published / "report.json").read_text())
     assert {each["model"] for each in report["regressions"]} == {"broken", "slowed"}
@@ -87,6 +88,7 @@ def test_the_overview_has_the_findings_of_the_report(either, published):
     assert either.names("causes-of-failure") == [each["pattern"] for each in report["failures"]]
 
 
+@pytest.mark.slow
 def test_a_regression_leads_to_its_commits_its_cause_and_the_whole_error(either):
     links = either.texts("#regressions tbody tr:first-child a[href^=http]", "href")
     paths = ["commit/c0ffeea", "commit/c0ffeeb", "compare/c0ffeea...c0ffeeb"]
@@ -98,6 +100,7 @@ def test_a_regression_leads_to_its_commits_its_cause_and_the_whole_error(either)
     assert either.texts("pre.log") == ["what the job printed"]
 
 
+@pytest.mark.slow
 def test_a_slowdown_leads_to_its_kernels(site):
     cells = site.click("Kernels", "#regressions").texts("#kernels-0 td")
     assert (cells[0], cells[-2:]) == ("slower", ["gemm_0", "fc1"])
@@ -111,6 +114,7 @@ def test_the_commands_of_a_regression_are_ones_that_the_farm_takes(site, capsys)
         assert main([*shlex.split(command)[1:], "--help"]) == 0, capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_pass_rate_has_a_line_for_each_engine_and_no_fall_at_a_rerun(site):
     labels = ["cpu fp32 onnxruntime", "cpu fp32 compiler", "cpu fp16 compiler"]
     assert site.texts("#trend .u-label") == labels
@@ -121,6 +125,7 @@ def test_the_pass_rate_has_a_line_for_each_engine_and_no_fall_at_a_rerun(site):
     assert site.settled().texts("h1") == ["Run rerun11"]
 
 
+@pytest.mark.slow
 def test_old_and_known_results_are_marked(either):
     def statuses(model):
         return either.open(**{"models.search": model}).texts("#models td.group:not(.number)")
@@ -132,12 +137,14 @@ def test_old_and_known_results_are_marked(either):
     assert statuses("refused02") == ["error"] * 2
 
 
+@pytest.mark.slow
 def test_a_nan_sorts_as_the_worst_error_and_a_gap_goes_last(site):
     assert site.open(**{"models.sort": "-fp16 error"}).names()[:2] == ["overflows", "imprecise"]
     ascending = site.open(**{"models.sort": "fp16 error", "models.rows": 999}).names()
     assert ascending.index("net0") < ascending.index("overflows") < ascending.index("refused00")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "count"), [("ONNXRUNTIME", 20), ("regressed", 2), ("nan", 1), ("the end", 1)]
 )
@@ -171,6 +178,7 @@ def test_a_long_table_says_that_it_is_cut_and_keeps_its_header_in_view(site):
     assert 0 < site.driver.execute_script(top) < 60
 
 
+@pytest.mark.slow
 def test_a_run_has_its_own_results_and_findings(either):
     either.click("Runs", "nav").click("n8", "#runs")
     assert either.texts("dd a[href^=http]", "href") == [f"{REPOSITORY}/commit/c0ffee8"]
@@ -178,6 +186,7 @@ def test_a_run_has_its_own_results_and_findings(either):
     assert either.texts("#models .count") == ["146 of 146"]
 
 
+@pytest.mark.slow
 def test_a_branch_has_its_own_overview_and_is_drawn_beside_main(site):
     Select(site.find("nav select")).select_by_value("feature")
     assert set(site.settled().names("regressions")) == {"net0", "net1", "net2"}
@@ -211,6 +220,7 @@ def test_the_site_works_in_a_folder_of_a_web_server(read, published):
             server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", ["model", "run", "cause"])
 def test_a_name_that_is_not_there_is_said_to_be_so(site, view):
     assert site.open(view=view, name="constructor").texts("h1")[0].startswith(f"No {view}")

@@ -6,6 +6,8 @@ from tests.compiler.cases.catalog import all_cases
 from tests.compiler.conftest import NAMED
 from tests.compiler.references import open_session
 
+pytestmark = pytest.mark.usefixtures("reused_kernels")
+
 CASES = all_cases()
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
 TARGETS = [

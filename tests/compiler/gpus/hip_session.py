@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import sys
 import threading
 
@@ -117,4 +118,10 @@ def a_program_runs_profiles_and_gives_everything_back():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    failed = []
+    for name in sys.argv[1:]:  # A fork gives each a fresh HIP, without importing everything again.
+        check = multiprocessing.get_context("fork").Process(target=globals()[name], name=name)
+        check.start()
+        check.join()
+        failed += [name] * bool(check.exitcode)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

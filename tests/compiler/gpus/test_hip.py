@@ -33,9 +33,9 @@ def environment(tmp_path_factory):
     return os.environ | standin.install(tmp_path_factory.mktemp("rocm"))
 
 
-@pytest.mark.parametrize("name", SESSIONS)
-def test_on_the_standin(environment, name):
-    command = [sys.executable, "-m", hip_session.__name__, name]
+def test_each_check_passes_on_the_standin(environment):
+    assert SESSIONS
+    command = [sys.executable, "-m", hip_session.__name__, *SESSIONS]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
