@@ -137,7 +137,7 @@ private:
   template <class A> static DEVICE Pack<u32, 4> chunk_of_a(const A& a, u32 i, u32 round) {
     u32 in_stage = (round * STEPS_IN_ROUND + group() / ROWS) * 32 + in_group() * 8;
     u32 k = i * DEPTH + in_stage;
-    const T* from = Tile::HAS_PROLOGUE ? a.data + a.of_chunk(k / 8).offset
+    const T* from = Tile::HAS_PROLOGUE ? a.data + (a.of_row(0, 0).offset + a.of_chunk(k / 8).offset)
                                        : stage(i).row_of_a(group() % ROWS) + in_stage;
     bool is_stored = !Tile::HAS_PROLOGUE || B::K % DEPTH == 0 || k < B::K;
     return load_pack<4>(reinterpret_cast<const u32*>(from), is_stored);

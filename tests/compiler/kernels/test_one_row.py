@@ -14,6 +14,7 @@ from tests.compiler.operators.nodes import floats, integers
 NAMED = os.environ.get("FARM_TEST_TARGET")
 K, N = 1056, 1032
 
+HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 RMS_NORM = "h = SimplifiedLayerNormalization(x, gamma)"
 LAYER_NORM = "h = LayerNormalization(x, gamma, gamma)"
 GATED = "a = {a} s = Sigmoid(a) b = {b} y = Mul(s, b)"
@@ -31,10 +32,9 @@ def layer(nodes, rows, is_packed=False, outputs="float[] y"):
         else:
             weights[f"w{name}"] = floats(K + seed, N)[:K] / 16
             products[name] = f"MatMul(h, w{name})"
-    header = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
     body = nodes.format(**products)
     model = onnx.parser.parse_model(
-        f"{header} g (float[{rows}, {K}] x) => ({outputs}) {{ {body} }}"
+        f"{HEADER} g (float[{rows}, {K}] x) => ({outputs}) {{ {body} }}"
     )
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
     return model
@@ -81,6 +81,32 @@ def test_the_fused_kernel_is_right(card, precision, norm, is_packed):
     model = layer(f"{norm} {GATED}", 1, is_packed)
     program = assert_right(model, NAMED or f"sim:{card}", precision, {"x": floats(1, K) + 0.3})
     assert len(program.kernels) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("length", "nodes"),
+    [
+        pytest.param(64, "a = {product}(h, w, s) y = Add(a, h)", id="as the residual too"),
+        pytest.param(35, "a = {product}(other, w, s) y = Add(a, h)", id="as the residual alone"),
+        pytest.param(96, "a = Slice(h, start, end, axis) y = {product}(a, w, s)", id="in part"),
+    ],
+)
+def test_a_fused_gemv_may_read_its_norm_in_any_way(length, nodes):
+    body = nodes.format(product=f"com.microsoft.MatMulNBits<K = 64, N = {length}, block_size = 32>")
+    model = onnx.parser.parse_model(
+        f"""{HEADER} g (float16[1, {length}] x, float16[1, 64] other) => (float16[] y)
+        <int64[1] start = {{32}}, int64[1] end = {{96}}, int64[1] axis = {{1}}>
+        {{ {RMS_NORM} {body} }}"""
+    )
+    weights = {
+        "gamma": floats(length, low=0.5).astype(np.float16),
+        "w": integers(length, 2, 16),
+        "s": floats(length, 2).astype(np.float16) / 32,
+    }
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    feed = {"x": floats(1, length).astype(np.float16), "other": floats(1, 64).astype(np.float16)}
+    assert len(assert_right(model, NAMED or "sim:sm_80", "fp16", feed).kernels) == 1
 
 
 @pytest.mark.slow

@@ -76,6 +76,7 @@ class GemvTile:
         tile = f"GemvTile<{self.rows}, {self.columns}, {self.threads}, {cpp_bool(has_prologue)}>"
         gemm, function = first.gemm, first.function
         shared_bytes = self.sums_bytes(len(products), function.architecture) + prologue_bytes
+        shared_bytes += -shared_bytes % CHUNK_BYTES
         lanes = min(_LANES, *(gpu_vector_width(each.context.graph, gemm.n) for each in products))
         loading, multiplying, epilogues = f"  {tile} tile({first.sizes()});\n", "", []
         for i, hooks in enumerate(products):
@@ -87,8 +88,9 @@ class GemvTile:
             multiplying += f"  product{i}.multiply(tile, left{i}, {i});\n"
             epilogues.append(_loaded_epilogue(f"loaded{i}", hooks, lanes))
             epilogues.append(f"  tile.finish<{lanes}>(product{i}, {i}, loaded{i});\n")
-        # The first epilogue's operands load while the products are computed.
-        work = f"{epilogues[0]}{prologue}{multiplying}  barrier();\n{''.join(epilogues[1:])}"
+        # The first epilogue's operands load while the products are computed. One of them may be
+        # the prologue's result.
+        work = f"{prologue}{epilogues[0]}{multiplying}  barrier();\n{''.join(epilogues[1:])}"
         sync = f"  grid_dependency_sync{'_ahead' * self.runs_ahead}();\n"
         start = loading + sync if all(map(has_weights, products)) else sync + loading
         return function.launch(
