@@ -57,6 +57,32 @@ DEVICE void transpose_lanes(Ints square[LANES]) {
   }
 }
 
+// The sum of an array. Four vectors of partial sums hide the latency of an addition, and
+// leave each lane only a few terms.
+#define DEFINE_SUM(T)                                                                              \
+  DEVICE T sum_##T##s(const T* terms, ix count) {                                                  \
+    typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));    \
+    typedef T Narrow __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));              \
+    const ix width = VECTOR_BYTES / sizeof(T);                                                     \
+    const Vector *next = (const Vector*)terms, *end = next + (ux)count / width;                    \
+    T total = 0;                                                                                   \
+    for (ix at = count & -width; at < count; at++)                                                 \
+      total += terms[at];                                                                          \
+    if (next == end) return total;                                                                 \
+    Vector a = {0}, b = {0}, c = {0}, d = {0};                                                     \
+    for (; end - next >= 4; next += 4)                                                             \
+      a += next[0], b += next[1], c += next[2], d += next[3];                                      \
+    for (; next < end; next++)                                                                     \
+      a += *next;                                                                                  \
+    Vector sums = (a + b) + (c + d);                                                               \
+    Narrow folded = ((Narrow*)&sums)[0];                                                           \
+    UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) folded += ((Narrow*)&sums)[i];              \
+    UNROLL for (int i = 0; i < 16 / sizeof(T); i++) total += folded[i];                            \
+    return total;                                                                                  \
+  }
+DEFINE_SUM(float)
+DEFINE_SUM(double)
+
 // `count` is a constant: 4, 8 or 16, and at most LANES. The modifiers x and t name the first 4 and
 // the first 8 lanes of a register.
 #define DEFINE_LOAD(T, Lanes, Wide, instruction)                                                   \

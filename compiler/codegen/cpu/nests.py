@@ -209,16 +209,10 @@ class _CpuNest(Nest):
         self, scope: Scope, accumulator: Accumulator | None = None
     ) -> AbstractContextManager[tuple[Scope, Dim]]:
         length, in_lanes = self.space.row_length, self.space.lanes_along_row
-        # Each lane of the processor's vector has a sum of its own, if the loop is vectorised.
-        is_vectorised = in_lanes and self._has_dense_rows()
-        strip = SERIAL_TERMS * (self.function.architecture.lanes if is_vectorised else 1)
+        # Lanes are added up in vectors, each of whose elements takes only a share of the terms.
+        strip = MOST_LANES if in_lanes else SERIAL_TERMS
         strips = accumulator.strips(length, strip) if accumulator else None
         return (self.body.lane_loop if in_lanes else self.body.loop)(scope, length, strips)
-
-    def _has_dense_rows(self) -> bool:
-        """Whether no other axis lies between the reduced ones in memory."""
-        order, space = self.graph.layouts.orders[self.graph.reduced or self.graph.root], self.space
-        return all(order.index(axis) < order.index(space.row[0]) for axis in space.outer)
 
     def once_for_row(self, scope: Scope) -> AbstractContextManager[Scope]:
         return nullcontext(scope)

@@ -6,7 +6,7 @@ summation. The error is then that of one strip, whatever the length.
 """
 
 from compiler.codegen.expressions import scalars
-from compiler.codegen.expressions.body import Body, Scope, Strips, Term
+from compiler.codegen.expressions.body import MOST_LANES, Body, Scope, Strips, Term
 from compiler.ir import dims
 from compiler.ir.dims import Dim
 from compiler.ir.primitives import Op, identity
@@ -23,6 +23,8 @@ class Accumulator:
 
     def __init__(self, body: Body, scope: Scope, op: Op, dtype: DType) -> None:
         self._body, self._op = body, op
+        self._rounds = op is Op.ADD and is_float(dtype)
+        """Whether it is a float sum, whose error depends on the order of its terms."""
         self._ranked = (
             not body.gpu
             and scope.lanes is None
@@ -53,7 +55,7 @@ class Accumulator:
 
         It is None where the loop is short, and for reductions whose error does not depend on order.
         """
-        if self._op is not Op.ADD or not is_float(self._dtype) or dims.is_at_most(extent, length):
+        if not self._rounds or dims.is_at_most(extent, length):
             return None
         carried = self._carried = self._carried or self._declare(self._term.scope, "carried", "0")
 
@@ -65,6 +67,9 @@ class Accumulator:
 
     def add(self, scope: Scope, element: Term) -> None:
         body, term = self._body, self._term
+        if self._rounds and not body.gpu and not term.varies and _has_many_lanes(scope):
+            self._add_in_vectors(scope, element)
+            return
         if self._ranked:
             nan = scalars.literal(identity(Op.MIN if self._op is Op.MAX else Op.MAX, I32), I32)
             element = body.let("i32", f"rank_of({{}}, {nan})", element)
@@ -73,6 +78,22 @@ class Accumulator:
         if loop and not term.varies:
             loop.clauses.append(f"reduction({_OPENMP[self._op]}:{term.text})")
             loop.independent &= self._op in (Op.ADD, Op.MUL) or not is_float(self._dtype)
+
+    def _add_in_vectors(self, scope: Scope, element: Term) -> None:
+        """Explicit vector code adds up the lanes' terms after their loop, from an array.
+
+        An OpenMP reduction would add them all one after another whenever the C compiler does not
+        vectorise the loop, as for a gather, a division of indices or a call of libm.
+        """
+        body, total, loop = self._body, self._term, scope.lane_loop()
+        if element.in_memory and element.ctype == total.ctype:
+            pointer, start = element.in_memory
+            terms = f"{pointer} + {body.index(start).text}"
+        else:
+            terms = body.name("terms")
+            loop.before.append(f"_Alignas(CACHE_LINE) {total.ctype} {terms}[{MOST_LANES}];")
+            body.write(f"{terms}[l] = {{}};", element, scope=scope, each_lane=True)
+        loop.after.append(f"{total.text} += sum_{total.ctype}s({terms}, {loop.lanes.count});")
 
     def so_far(self, scope: Scope) -> Term:
         """Inside the loop, after `add`."""
@@ -94,3 +115,7 @@ class Accumulator:
         function = f"[]({term.ctype} a, {term.ctype} b) -> {term.ctype} {{{{ return {combine}; }}}}"
         template = f"all_reduce<{threads}, {rows_per_block}>({{}}, {function})"
         return self._body.let(term.ctype, template, term)
+
+
+def _has_many_lanes(scope: Scope) -> bool:
+    return scope.lanes is not None and (scope.lanes.capacity or MOST_LANES) > SERIAL_TERMS

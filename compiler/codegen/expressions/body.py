@@ -81,6 +81,8 @@ class Term:
     spilled: bool = False
     assumed: bool = False
     """For a condition: the rest of its scope is skipped where it is false."""
+    in_memory: tuple[str, Dim] | None = None
+    """For a plain load of neighbouring elements: the pointer, and the first lane's offset."""
 
 
 @dataclass(frozen=True)

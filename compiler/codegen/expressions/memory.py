@@ -57,7 +57,11 @@ def load(
         return body.let(ctype, element, body.index(at), *guards)
     element = decode.format(f"{name}[{{0}}]")
     template = f"{{1}} ? {element} : 0" if checked else element
-    return body.let(ctype, template, _offset(body, buffer, at), *guards)
+    term = body.let(ctype, template, _offset(body, buffer, at), *guards)
+    lanes = body.index_scope(at).lanes
+    if lanes and guard is None and stored == ctype and _is_consecutive(body, at):
+        term.in_memory = name, at - lanes.symbol
+    return term
 
 
 def _load_pack(body: Body, stored: str, width: int, arguments: str, *operands: Term) -> Term:

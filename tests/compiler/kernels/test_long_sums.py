@@ -43,6 +43,32 @@ def test_a_sum_over_axes_that_lie_apart_in_memory(target):
     np.testing.assert_allclose(total, 40 * 1367 * float(TERM), rtol=2e-6)
 
 
+@pytest.mark.parametrize("length", [1000, 5003])
+def test_a_sum_whose_loop_a_c_compiler_does_not_vectorise(length):
+    """One calls libm, and the other gathers. Added one by one, 1,000 terms are off by 9e-6."""
+    order = np.arange(length) * 7 % length
+    sines, gathered = run(
+        "cpu",
+        np.full((3, length), TERM),
+        lambda net, t: net.ReduceSum(net.Sin(t), [1]),
+        lambda net, t: net.ReduceSum(net.Gather(t, order, axis=1), [1]),
+    )
+    np.testing.assert_allclose(sines, length * np.sin(float(TERM)), rtol=1e-6)
+    np.testing.assert_allclose(gathered, length * float(TERM), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_cpu_adds_each_term_once_at_any_length(dtype):
+    net = Network()
+    x = net.input("x", [3, None], dtype)
+    model = net.model(net.ReduceSum(x, [1]), net.ReduceSum(x * x, [1]), opset=18)
+    program = compiler.compile(model, "cpu")
+    for length in (*range(100), 1023, 1024, 1025, 2100):
+        values = np.random.default_rng(length).integers(1, 9, (3, length)).astype(dtype)
+        expected = [each.sum(1, keepdims=True) for each in (values, values * values)]
+        np.testing.assert_array_equal(program.run({"x": values}), expected)
+
+
 def test_windows_as_large_as_the_image(target):
     x = np.full((1, 2, 300, 301), TERM)
     means = run(
