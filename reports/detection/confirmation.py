@@ -31,9 +31,6 @@ _LARGE_WITHOUT_CAUSE = {
 }
 """Where nothing is known to have changed, a timing step below this size has to last first."""
 
-_LARGE_IF_BUSY = math.log(1.5)
-"""What a busy machine may add to a time, even after the correction from its samples."""
-
 _TOLERATED = 0.05
 """The expected number of false alarms, in a run, from steps of one size and age."""
 
@@ -173,17 +170,17 @@ class Precedents:
 
     def _rate_of_spikes(self, step: Step) -> float:
         """The probability of as many spikes in a row as a young step has values, and as high."""
-        heights = self._spike_heights
-        if step.after >= RUNS_TO_BE_SURE or step.size < 0 or not len(heights):
+        heights, count = self._spike_heights, len(self._spike_heights)
+        if step.after >= RUNS_TO_BE_SURE or step.size < 0 or not count:
             return 0
         # The next spike may set a record, by a margin that shrinks as more have been seen.
-        record = min(heights.max() / step.size, 1) ** len(heights)
-        as_high = np.count_nonzero(heights >= step.size) + record
+        record = min(heights.max() / step.size, 1) ** count
+        as_high = np.count_nonzero(heights >= step.size) + record * count / (count + 1)
         inner_values = np.maximum(self._lengths - 2, 0).sum()
         if step.after == 1:
             return float(as_high / inner_values)
         # Two spikes make a level that is their mean, so both are taken to be of any height.
-        return float((len(heights) / inner_values) ** 2 * record)
+        return float((count / inner_values) ** 2 * record)
 
     def blame_on_machine(self, step: Step) -> Doubt | None:
         """The reason to think that the machine, and no commit, caused the step."""
@@ -198,7 +195,8 @@ class Precedents:
         slower = slice(step.column, None) if step.size > 0 else slice(start, step.column)
         busy = self._panel.busy[step.row, slower]
         corrected = self._panel.sampled and context >= Context.SAME_COMMIT
-        limit = _LARGE_IF_BUSY if corrected else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
+        # Work on the same core slows even the fastest sample, which no correction shows.
+        limit = LARGE if corrected else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
         mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
         return Doubt.BUSY if mostly_busy and size < limit else None
 

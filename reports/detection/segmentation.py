@@ -87,7 +87,7 @@ def segment(panel: Panel) -> Segmentation:
     prior = noise.Prior(np.maximum(math.sqrt(2) * panel.assumed_noise, least_scale))
     steps = abrupt
     # Steps that are only probable are fitted at first, or many of them would pass for wander.
-    probable = np.minimum(required, _required_once_lasted(contexts, exposure))
+    probable = np.minimum(required, _required_once_lasted(contexts, exposure, panel.busy))
     probable = np.minimum(probable, math.log(3 * values.shape[1]))
     for _ in range(2):
         prior = noise.fit_prior(noise.residuals(values, steps), prior, least_scale)
@@ -101,7 +101,8 @@ def segment(panel: Panel) -> Segmentation:
     falls = np.bincount(groups.ravel(), (scan.size < 0).ravel())[groups].astype(np.intp)
     exposure = np.minimum(exposure, 2 * np.minimum(rises, falls) + 2)
     required = _required_evidence(contexts, exposure)
-    lenient = np.minimum(required - np.log1p(company), _required_once_lasted(contexts, exposure))
+    once_lasted = _required_once_lasted(contexts, exposure, panel.busy)
+    lenient = np.minimum(required - np.log1p(company), once_lasted)
     steps, scan = _search(values, steps, prior, lenient)
 
     fit = noise.residuals(values, steps)
@@ -160,14 +161,15 @@ def _required_evidence(contexts: Integers, exposure: Integers) -> Floats:
     return np.asarray(np.log(base + exposure * np.select(causes, [0.05, 0.5], 1)))
 
 
-def _required_once_lasted(contexts: Integers, exposure: Integers) -> Floats:
+def _required_once_lasted(contexts: Integers, exposure: Integers, busy: Mask) -> Floats:
     """The lower bar for a step that has lasted, where no hash tells whether the code changed.
 
     As in a group sequential test, the first looks at a step are strict and the last is lenient.
     A short history has fewer places for such a step, so each takes more of the false alarms.
+    A busy machine gets no leniency, or its noise would be fitted as steps.
     """
     places = contexts.shape[1] - RUNS_TO_BE_SURE
-    lasted = (np.arange(contexts.shape[1]) <= places) & (contexts == Context.UNKNOWN)
+    lasted = (np.arange(contexts.shape[1]) <= places) & (contexts == Context.UNKNOWN) & ~busy
     odds = np.maximum(exposure * min(places / _PLACES_IN_A_WINDOW, 1), _LEAST_ODDS_ONCE_LASTED)
     return np.where(lasted, np.log(odds), np.inf)
 

@@ -1,6 +1,7 @@
 """The statistics, on series with known answers and on a slice of the simulated histories."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -236,3 +237,16 @@ def test_gains_from_new_code_do_not_hide_the_doublings_beside_them():
     new_code = np.zeros(logs.shape, bool)
     new_code[:40, 1] = True
     assert regressed(logs, new_code) == set(range(5))
+
+
+def test_one_earlier_spike_does_not_excuse_a_much_larger_step():
+    logs = np.random.default_rng(0).normal(0, 0.03, (4, 11))
+    logs[0, [1, -1]] += 0.47, 0.83
+    assert regressed(logs) == {0}
+
+
+@pytest.mark.parametrize(("ratio", "found"), [(1.6, False), (2, True)])
+def test_a_busy_machine_may_slow_even_the_fastest_sample(ratio, found):
+    panel = panel_of(np.log([[1, 1, 1, ratio, ratio, ratio]]))
+    panel = replace(panel, busy=np.ones((1, 6), bool), sampled=True)
+    assert (Detector(panel).shifts(np.array([1]))[0].doubt is None) == found
