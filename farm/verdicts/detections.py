@@ -21,6 +21,7 @@ from model_zoo import Array
 _LOOSE_REACH = 0.05
 # A column's noise is this quantile of its changes, which leaves out rows that were paired wrongly.
 _NOISE_QUANTILE = 0.9
+# The median gap of a column may be about its noise, and `_REACH` times more by chance in few rows.
 # One detection may be off by twice the largest change in its column, but by between these many
 # times the column's noise. Where many changes were seen, the lower bound is less.
 _REACH, _LONGEST_REACH = 5, 10
@@ -72,9 +73,17 @@ def candidate_outputs(expected: Tensors) -> Sequence[str]:
 
 
 def measure(
-    expected: Tensors, samples: Sequence[Tensors], floor: float, candidates: Tensors | None = None
+    expected: Tensors,
+    samples: Sequence[Tensors],
+    floor: float,
+    candidates: Tensors | None = None,
+    *,
+    coarse: bool = False,
 ) -> DetectionNoise | None:
-    """`floor` is the least noise, as a share of each column's scale."""
+    """`floor` is the least noise, as a share of each column's scale.
+
+    Samples that are `coarse` round far more than an engine does, so a few show all that it may do.
+    """
     if (layout := Layout.of(expected)) is None:
         return None
     due = layout.rows(expected, expected)
@@ -103,7 +112,7 @@ def measure(
         for table, (_, partners, _) in zip(tables, pairings, strict=True)
     ]
     unknown, corrupt = (2 * int(count) for count in np.max(counts, axis=0))
-    unknown += bool(unknown or len(tables) < _ENOUGH_SAMPLES)
+    unknown += bool(unknown or (len(tables) < _ENOUGH_SAMPLES and not coarse))
     return replace(with_known, most_unknown=unknown, most_corrupt=corrupt)
 
 

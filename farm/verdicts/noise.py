@@ -238,5 +238,6 @@ def _measure(
     if not listed or not detected:
         return Noise(floats, integers, shapes)
     candidates = _candidates(case, expectation, listed)
-    as_sets = detections.measure(listed, detected, PRECISIONS[precision].relative, candidates)
+    floor, coarse = PRECISIONS[precision].relative, precision == "fp32" and not quantised
+    as_sets = detections.measure(listed, detected, floor, candidates, coarse=coarse)
     return Noise(floats, integers, shapes, as_sets)

@@ -213,3 +213,11 @@ def test_a_box_from_a_new_proposal_may_overlap_a_lost_one_but_not_take_its_score
 
     assert where(listed(moved=7, by=1.5)) is None
     assert "in another place" in where(listed(moved=7, by=8))
+
+
+@pytest.mark.parametrize(("coarse", "allowed"), [(False, 1), (True, 0)])
+def test_a_few_samples_may_miss_a_new_candidate_unless_they_are_coarse(coarse, allowed):
+    candidates = {"boxes": np.arange(6, dtype=np.float32)[:, None] * np.float32([1.1, 2, 3, 4])}
+    expected, sample = ({"boxes": candidates["boxes"][rows]} for rows in ([1, 2], [1, 3]))
+    noise = detections.measure(expected, [sample] * 3, 2e-5, candidates, coarse=coarse)
+    assert noise.most_unknown == allowed
