@@ -162,26 +162,6 @@ private:
   }
 };
 
-// With far fewer queries than keys, most keys are from earlier runs and have left the L2 cache.
-// Each tile would wait for memory in turn, so the first few hundred are asked for at once. A
-// prefetch reads no value, and so need not wait for the kernel that writes the newest keys.
-template <class Config, class K, class V>
-DEVICE void prefetch_cache(const AttentionSettings& sizes, const Work& work, K k, V v) {
-  constexpr int MOST_KEYS = 512, CHUNKS_IN_LINE = 8;
-  auto prefetch_row = [&](auto source, int key, int chunks) DEVICE_LAMBDA {
-    auto row = source.data + source.of_row(work.batch, key).offset;
-    UNROLL for (int chunk = 0; chunk < chunks; chunk += CHUNKS_IN_LINE)
-      prefetch(row + source.of_chunk(chunk).offset);
-  };
-  int first = work.first_tile * Config::TILE_N;
-  int end = smaller(first + smaller(work.tiles * Config::TILE_N, MOST_KEYS), sizes.keys);
-  ROLLED for (int key = first + thread_index(); key < end;
-                  key += Config::GROUPS * Config::Mma::THREADS) {
-    prefetch_row(k, key, Config::QK_SIZE / Config::KeyTile::CHUNK);
-    prefetch_row(v, key, Config::V_SIZE / Config::ValueTile::CHUNK);
-  }
-}
-
 // `splits` neighbouring blocks share the keys of one tile of queries. If that is more than one,
 // each stores its part in `partials`, and the epilogue is left to `merge_partials`.
 template <class Config, template <class, int> class Loader, int SHARED_BYTES, class Problem,
@@ -190,14 +170,9 @@ DEVICE void double_buffered(const Problem& problem, Q q, K k, V v, u32 splits, f
                             Epilogue epilogue) {
   typedef DoubleBufferedLoop<Config, Loader, K, V> MainLoop;
   static_assert(SHARED_BYTES >= MainLoop::SHARED_BYTES, "the launch has too little shared memory");
-  u32 number = (u32)block_index() / splits, split = (u32)block_index() % splits;
-  if (problem.queries <= Config::TILE_M && 2 * problem.queries < problem.keys) {
-    int tiles = (u32)(problem.keys + Config::TILE_N - 1) / Config::TILE_N;
-    Work all = {(int)number, 0, 0, tiles};
-    prefetch_cache<Config>(problem, all.part(split, splits), k, v);
-  }
   grid_dependency_sync();
-  Work work = work_numbered<Config>(problem, number).part(split, splits);
+  Work work = work_numbered<Config>(problem, (u32)block_index() / splits);
+  work = work.part((u32)block_index() % splits, splits);
   QueryRows<Config, Problem> rows(problem, work);
   if (work.tiles > 0) MainLoop(problem, work, k, v).run(q, rows);
   if (splits == 1) rows.store_result(epilogue);
