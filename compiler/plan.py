@@ -61,8 +61,8 @@ class Kernel:
     Blocks that start while the previous kernel is ending go to whichever multiprocessor has room
     first. Asking for more memory than they use keeps a few long blocks from crowding together.
     """
-    runs_ahead: bool = False
-    """Whether it loads its weights into shared memory while several earlier kernels still run."""
+    stages_weights: bool = False
+    """Whether it holds its weights in shared memory while several earlier kernels still run."""
 
     def launched_shared_bytes(self, blocks: int) -> int:
         return next((size for most, size in self.spreading if blocks <= most), self.shared_bytes)

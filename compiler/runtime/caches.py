@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from compiler.ir.types import Array
+from compiler.ir.types import Array, DType
 from compiler.plan import ALIGNMENT
 from compiler.runtime.device import Device, Tensor, prefix
 from compiler.runtime.memory import Memory
@@ -79,12 +79,14 @@ def apart_from_caches(
 
 def _spans(tensors: Iterable[Tensor]) -> tuple[list[int], list[int]]:
     """The addresses at which their buffers on the device start, and end. Each list is sorted."""
-    starts, ends = [], []
-    for x in tensors:
-        if x.address and (count := math.prod(x.buffer_shape or x.shape)):
-            starts.append(x.address)
-            ends.append(x.address + count * x.dtype.itemsize)
-    return sorted(starts), sorted(ends)
+    return _spans_of(*[(x.address, x.buffer_shape or x.shape, x.dtype) for x in tensors])
+
+
+@lru_cache(8)
+def _spans_of(*buffers: tuple[int | None, _Shape, DType]) -> tuple[list[int], list[int]]:
+    """A decoder's buffers stay where they are for many steps."""
+    spans = [(at, at + math.prod(shape) * dtype.itemsize) for at, shape, dtype in buffers if at]
+    return sorted(a for a, z in spans if a < z), sorted(z for a, z in spans if a < z)
 
 
 def _borrowed(device: Device, past: Tensor, axis: int) -> Tensor | None:

@@ -64,7 +64,7 @@ class Gpu(Device):
             for name in each.kernels:
                 self._functions[name] = self.driver.function(module, name, most_shared[name])
         # Kernels that divide a multiprocessor's memory differently cannot share it.
-        if any(kernel.runs_ahead for kernel in kernels):
+        if any(kernel.stages_weights for kernel in kernels):
             for function in self._functions.values():
                 self.driver.prefer_shared_memory(function)
 

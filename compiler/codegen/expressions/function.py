@@ -131,7 +131,7 @@ class Function:
         cluster: int | None = None,
         resident: int | None = None,
         spreading: tuple[tuple[int, int], ...] = (),
-        runs_ahead: bool = False,
+        stages_weights: bool = False,
     ) -> RenderedLaunch:
         """Completes the kernel. Every body that uses this function must be written by now.
 
@@ -151,7 +151,7 @@ class Function:
             elif resident:
                 declaration = f"RESIDENT_KERNEL({threads}, {resident}) {NAME}"
             head = f"{declaration}({', '.join(self._parameters())}) {{\n"
-            head += self._prologue(threads, syncs_itself, runs_ahead)
+            head += self._prologue(threads, syncs_itself, stages_weights)
         else:
             head = f"void {NAME}(const i64* arguments, i64 first, i64 end, void* workspace) {{\n"
             head += self.unpacked()
@@ -164,7 +164,9 @@ class Function:
             digest = hashlib.sha256(f"{shared_bytes}{source}".encode()).hexdigest()
             name = f"{kind}_{digest[:16]}"
             text = source.replace(NAME, name)
-            return Kernel(name, kind, text, threads, shared_bytes, effort, spreading, runs_ahead)
+            return Kernel(
+                name, kind, text, threads, shared_bytes, effort, spreading, stages_weights
+            )
 
         bound = self.indices.bound
         may_overflow = dims.bounds(bound)[1] > INT32_MAX
@@ -192,12 +194,12 @@ class Function:
         is_ready = _is_weight(buffer) or not self.architecture.is_gpu
         return f"const {stored_as(buffer.dtype)}*{' RESTRICT' * is_ready}"
 
-    def _prologue(self, threads: int, syncs_itself: bool, runs_ahead: bool) -> str:
+    def _prologue(self, threads: int, syncs_itself: bool, stages_weights: bool) -> str:
         """A GPU kernel prefetches its weights while it waits for the kernel before it.
 
-        One that runs ahead is loading its matrices by then.
+        One that stages its weights is loading its matrices by then.
         """
-        most = _PREFETCHED_GEMM_BYTES if syncs_itself and not runs_ahead else _PREFETCHED_BYTES
+        most = _PREFETCHED_GEMM_BYTES if syncs_itself and not stages_weights else _PREFETCHED_BYTES
         lines = []
         for buffer, name in self._buffers.items():
             if _is_weight(buffer):

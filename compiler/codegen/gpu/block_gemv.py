@@ -76,7 +76,7 @@ class MmaPackedRows(PackedRows):
         return 384
 
     @property
-    def runs_ahead(self) -> bool:
+    def stages_weights(self) -> bool:
         return self.rows == 1
 
     def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:

@@ -198,7 +198,6 @@ private:
         totals = add_multiple(power_of_two(0), right[odd], totals);
     }
     u32 column = group() * OWN;
-    auto step_of = [](u32 e) DEVICE_LAMBDA { return (in_group() * 2 + e) / ROWS; };
     Sums kept = {};
     // Unrolled further, the loads would need more registers than a thread has.
     _Pragma("unroll 4") for (u32 step = 0; step < STEPS_IN_ROUND; step++) {
@@ -212,11 +211,12 @@ private:
           products = isa::mma_m16n8k16<T>(left, right[odd], products);
         }
         UNROLL for (u32 i = 0; i < 4; i++)
-          if (step_of(i % 2) == step) kept[i % 2][j + i / 2] = products.v[i];
+          if (ROWS > 1 || (step % 2 == i % 2 && step / 2 == in_group()))
+            kept[i % 2][j + i / 2] = products.v[i];
       }
     }
     UNROLL for (u32 e = 0; e < 2; e++) {
-      u32 step = first_step + step_of(e);
+      u32 step = first_step + (in_group() * 2 + e) / ROWS;
       auto scales = load_pack<OWN>(from.scales(step) + column);
       auto zeros = load_pack<OWN>(from.zeros(step) + column, B::Zeros::ARE_STORED);
       UNROLL for (u32 j = 0; j < OWN; j++) {

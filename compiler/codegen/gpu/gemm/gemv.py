@@ -19,7 +19,7 @@ _MOST_ROWS = 8
 """With more, tiles in shared memory are always quicker."""
 _ACCUMULATOR_BYTES = 4
 _RESIDENT_THREADS = 1280
-"""Of kernels that run ahead. It leaves each thread 48 registers, the fewest without spills."""
+"""Of kernels that stage weights. It leaves each 48 registers, the fewest without spills."""
 _LANES = 2
 """The fewest for which an epilogue has its loads in a stage of their own."""
 
@@ -45,8 +45,8 @@ class GemvTile:
     header: ClassVar[str]
 
     @property
-    def runs_ahead(self) -> bool:
-        """See `Kernel.runs_ahead`."""
+    def stages_weights(self) -> bool:
+        """See `Kernel.stages_weights`."""
         return False
 
     def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
@@ -91,8 +91,10 @@ class GemvTile:
         # The first epilogue's operands load while the products are computed. One of them may be
         # the prologue's result.
         work = f"{prologue}{epilogues[0]}{multiplying}  barrier();\n{''.join(epilogues[1:])}"
-        sync = f"  grid_dependency_sync{'_ahead' * self.runs_ahead}();\n"
-        start = loading + sync if all(map(has_weights, products)) else sync + loading
+        if all(map(has_weights, products)):
+            start = f"{loading}  grid_dependency_sync{'_ahead' * (self.rows == 1)}();\n"
+        else:
+            start = f"  grid_dependency_sync();\n{loading}"
         return function.launch(
             first.kind,
             f"{declarations}{start}{work}",
@@ -103,8 +105,8 @@ class GemvTile:
             syncs_itself=True,
             is_template=True,
             effort=1 + len(products),
-            resident=_RESIDENT_THREADS // self.threads if self.runs_ahead else None,
-            runs_ahead=self.runs_ahead,
+            resident=_RESIDENT_THREADS // self.threads if self.stages_weights else None,
+            stages_weights=self.stages_weights,
         )
 
 
