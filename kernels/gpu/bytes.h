@@ -36,7 +36,9 @@ template <class T> DEVICE T quantise(float x) {
 // Shifts `word` up by two bytes, and fills those with two quantised floats.
 template <class T> DEVICE u32 shift_in_quantised(u32 word, float high, float low) {
 #if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
-  // From sm_90 on, the assembler makes one instruction of the three.
+  // From sm_90 on, the assembler makes one instruction of the three. It would fold a ReLU into that
+  // too, but with unsigned bytes the card rejects the result. An addition keeps the two apart.
+  if constexpr (!IS_SIGNED<T>) high = __fadd_rn(high, 0), low = __fadd_rn(low, 0);
   int a = __float2int_rn(high), b = __float2int_rn(low);
   if constexpr (IS_SIGNED<T>)
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(a), "r"(b));

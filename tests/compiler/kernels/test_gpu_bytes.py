@@ -4,6 +4,7 @@ import os
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import compiler
@@ -169,3 +170,26 @@ def test_an_int8_epilogue_has_no_division_and_no_slow_conversion():
         assert "IGMMA" in code
         # The tile scheduler has a few, for its integer divisions.
         assert len(re.findall(r"\b(MUFU|FRND|I2F|F2I)\b", code)) < 16
+
+
+def rectified_bytes():
+    """The ReLU's result is quantised as it is, to each type."""
+    net = Network()
+    x, one, outputs = net.input("x", [64, 64], np.int8), np.array(1, np.float32), []
+    for n, dtype in ((64, np.uint8), (32, np.int8)):
+        sums = net.Cast(net.MatMulInteger(x, steps(64, n)), to=onnx.TensorProto.FLOAT)
+        rectified = net.Relu(net.Mul(sums, np.array(1 / 256, np.float32)))
+        outputs.append(net.QuantizeLinear(rectified, one, np.array(0, dtype)))
+    return net.model(*outputs)
+
+
+@pytest.mark.slow
+def test_a_relu_before_a_quantiser_is_exact():
+    assert_exact(by_cost, rectified_bytes(), "sm_90", {"x": steps(64, 64)})
+
+
+def test_no_relu_is_folded_into_a_conversion_to_unsigned_bytes():
+    """The assembler would do that, and the instruction is illegal on Hopper."""
+    code = "".join(machine_code(by_cost, rectified_bytes()))
+    assert "F2IP.U8" in code
+    assert not re.search(r"F2IP\.U8\S*RELU", code)
