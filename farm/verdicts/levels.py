@@ -88,7 +88,9 @@ class LevelCheck:
 
     def _is_exact(self, wide: _Positions, narrow: _Positions) -> bool:
         """Whether the engine's values show fp32 arithmetic, where a narrower type was allowed."""
-        telling = self._distinct(wide, narrow.slack > _TELLING_RATIO * wide.slack)
+        # A tail may hide a narrow type's error, as a Sigmoid's far end does. A plain value cannot.
+        shows_error = self.bound.tail.is_plain | (narrow.slack > _TELLING_RATIO * wide.slack)
+        telling = self._distinct(wide, shows_error)
         if telling.size < _FEWEST_EXACT:
             return False
         # No narrow type moves all values by the very same amount, so that shows fp32 too.
