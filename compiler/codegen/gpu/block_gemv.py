@@ -26,6 +26,8 @@ _MMA_STEP = 32
 _MMA_COLUMNS = 8
 _STAGED_BYTES = 64 << 10
 """The shared memory of a block's stages. With a prologue's row, it still fits every card."""
+_RING_BYTES = 40 << 10
+"""The same for one row, if two stages take turns. More resident blocks then hide their waits."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class MmaPackedRows(PackedRows):
         in_round = steps * (in_step + of_a)
         rounds, stages = -(-op.k // (steps * _MMA_STEP)), 1
         if rounds * in_round + of_a > room:
-            rounds, stages = _depth(rounds, (room // 2 - of_a) // in_round), 2
+            ring = _RING_BYTES // products if self.rows == 1 else room
+            rounds, stages = _depth(rounds, (ring // 2 - of_a) // in_round), 2
         size = stages * (rounds * in_round + of_a)
         return Pipeline((rounds * steps * _MMA_STEP, start, start + size), size)
 
