@@ -173,6 +173,9 @@ class Precedents:
         heights, count = self._spike_heights, len(self._spike_heights)
         if step.after >= RUNS_TO_BE_SURE or step.size < 0 or not count:
             return 0
+        # However few spikes have been seen, they do not explain a large step that dwarfs them all.
+        if step.size >= max(LARGE, _MUCH_LARGER * heights.max()):
+            return 0
         # The next spike may set a record, by a margin that shrinks as more have been seen.
         record = min(heights.max() / step.size, 1) ** count
         as_high = np.count_nonzero(heights >= step.size) + record * count / (count + 1)

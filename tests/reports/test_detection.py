@@ -250,3 +250,11 @@ def test_a_busy_machine_may_slow_even_the_fastest_sample(ratio, found):
     panel = panel_of(np.log([[1, 1, 1, ratio, ratio, ratio]]))
     panel = replace(panel, busy=np.ones((1, 6), bool), sampled=True)
     assert (Detector(panel).shifts(np.array([1]))[0].doubt is None) == found
+
+
+@pytest.mark.parametrize(("spike", "step"), [(1.3, 2), (2, 4), (2, 100)])
+def test_a_spike_in_another_series_of_a_short_history_does_not_excuse_a_large_step(spike, step):
+    logs = np.random.default_rng(0).normal(0, 0.03, (20, 3))
+    logs[5, 1] += math.log(spike)
+    logs[0, 2] += math.log(step)
+    assert regressed(logs) == {0}
