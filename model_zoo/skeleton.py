@@ -105,6 +105,16 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def values_read(node: onnx.NodeProto) -> Iterator[str]:
+    """A node's inputs, and the outer values that its subgraphs use."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        own = {port.name for port in graph.input} | {each.name for each in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in values_read(inner)]
+        yield from (name for name in [*used, *(p.name for p in graph.output)] if name not in own)
+
+
 def default_opset(model: onnx.ModelProto) -> int | None:
     return next((o.version for o in model.opset_import if o.domain in {"", "ai.onnx"}), None)
 

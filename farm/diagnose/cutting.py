@@ -1,6 +1,6 @@
 """Extracts some nodes of a model as a submodel, fed with the values that they had in the whole."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from model_zoo import Value
 from model_zoo.model import declared_dtype, declared_shape
-from model_zoo.skeleton import subgraphs
+from model_zoo.skeleton import values_read
 
 Values = Mapping[str, Value]
 
@@ -53,7 +53,7 @@ class ModelGraph:
         self.model = model
         graph = model.graph
         self.nodes = _in_order(graph.node)
-        self.reads = [list(dict.fromkeys(_reads(node))) for node in self.nodes]
+        self.reads = [list(dict.fromkeys(values_read(node))) for node in self.nodes]
         self.producer = {
             name: n for n, node in enumerate(self.nodes) for name in node.output if name
         }
@@ -202,21 +202,11 @@ def _serialized(name: str, value: Value) -> bytes:
     return numpy_helper.from_array(value, name).SerializeToString()
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and the outer values that its subgraphs use."""
-    yield from filter(None, node.input)
-    for graph in subgraphs(node):
-        own = {port.name for port in graph.input} | {each.name for each in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in _reads(inner)]
-        yield from (name for name in [*used, *(p.name for p in graph.output)] if name not in own)
-
-
 def _in_order(unordered: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """A topological order. The file's own is kept if it is one, or if the graph has a cycle."""
     nodes = list(unordered)
     producer = {name: number for number, node in enumerate(nodes) for name in node.output}
-    needs = [{producer[name] for name in _reads(node) if name in producer} for node in nodes]
+    needs = [{producer[name] for name in values_read(node) if name in producer} for node in nodes]
     if all(need < number for number, each in enumerate(needs) for need in each):
         return nodes
     try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from model_zoo.skeleton import subgraphs
+from model_zoo.skeleton import subgraphs, values_read
 
 
 def without_selection(graph: onnx.GraphProto, outputs: Sequence[str]) -> bool:
@@ -28,7 +28,7 @@ def without_selection(graph: onnx.GraphProto, outputs: Sequence[str]) -> bool:
                 node.op_type, bypassed = "Identity", True
                 del node.input[1:], node.attribute[:]
         kept.append(node)
-        needed.update(_reads(node))
+        needed.update(values_read(node))
     del graph.node[:], graph.output[:], graph.value_info[:]
     graph.node.extend(reversed(kept))
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
@@ -39,7 +39,7 @@ def _suppressions_behind(graph: onnx.GraphProto) -> dict[str, frozenset[int]]:
     """For each value, the positions of the nodes that suppress boxes and that it depends on."""
     behind: dict[str, frozenset[int]] = {}
     for position, node in enumerate(graph.node):
-        found = frozenset().union(*(behind.get(name, ()) for name in _reads(node)))
+        found = frozenset().union(*(behind.get(name, ()) for name in values_read(node)))
         behind |= dict.fromkeys(node.output, found | {position} if _suppresses(node) else found)
     return behind
 
@@ -47,11 +47,3 @@ def _suppressions_behind(graph: onnx.GraphProto) -> dict[str, frozenset[int]]:
 def _suppresses(node: onnx.NodeProto) -> bool:
     inner = (each for body in subgraphs(node) for each in body.node)
     return node.op_type == "NonMaxSuppression" or any(map(_suppresses, inner))
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """Its inputs, and every name that its subgraphs use."""
-    names = set(node.input)
-    for body in subgraphs(node):
-        names.update((port.name for port in body.output), *map(_reads, body.node))
-    return names - {""}
