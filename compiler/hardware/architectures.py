@@ -85,6 +85,8 @@ class Architecture:
     """For the types that have no matrix instruction."""
     has_async_copy: bool = False
     """Whether threads can copy from global to shared memory without passing through registers."""
+    has_dependent_launch: bool = False
+    """Whether a kernel can start while the one before it is still running."""
     tma: TmaPipeline | None = None
     """Present if the card has a tensor memory accelerator, and wgmma to multiply what it loads."""
     dies: int = 1
@@ -167,6 +169,7 @@ def _nvidia(name: str, shared_kib: int, multiprocessors: int) -> Architecture:
         multiprocessors,
         _with_bf16(_MMA_SYNC) + _for_bytes(_MMA_SYNC, "mma.sync.m16n8k32", 32, 2, unsigned=True),
         has_async_copy=True,
+        has_dependent_launch=int(name.removeprefix("sm_")) >= 90,
     )
 
 

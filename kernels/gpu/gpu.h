@@ -51,13 +51,6 @@ DEVICE void grid_dependency_sync() {
   allow_next_kernel();
 }
 
-// The same, but it lets the next kernel start at once. Several kernels in a row can then wait with
-// their weights loaded. None of them ends before the one in front, so their order still holds.
-DEVICE void grid_dependency_sync_ahead() {
-  allow_next_kernel();
-  await_previous_kernel();
-}
-
 DEVICE int smaller(int a, int b) { return a < b ? a : b; }
 
 // The grid's threads together ask the cache for a weight, ahead of its use. Only the first blocks

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from compiler.codegen.gpu.gemm.gemv import GemvTile, Pipeline
 from compiler.codegen.gpu.gemm.problem import Problem
+from compiler.codegen.gpu.gemm_hooks import GemmHooks
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture, Vendor
+from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.gemm import Gemm
 from compiler.ir.graph import Value
@@ -54,8 +56,9 @@ class PackedRows(GemvTile):
         """Of a thread."""
         return 128 if self.rows == 1 else 64
 
-    def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:
+    def pipeline(self, hooks: GemmHooks, products: int, has_prologue: bool, start: int) -> Pipeline:
         """The setting is the steps of K whose loads a thread has in flight."""
+        gemm = hooks.gemm
         op, _ = _blocks_of(gemm)
         run = max(CHUNK_BYTES // gemm.dtype.itemsize, op.codes_in_word)
         step = self.threads * 4 // self.columns * run
@@ -81,8 +84,9 @@ class MmaPackedRows(PackedRows):
     def stages_weights(self) -> bool:
         return self.rows == 1
 
-    def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:
+    def pipeline(self, hooks: GemmHooks, products: int, has_prologue: bool, start: int) -> Pipeline:
         """One stage for all of K if that fits, and else two. `PackedStage` checks their bytes."""
+        gemm = hooks.gemm
         op, (_, *per_block) = _blocks_of(gemm)
         of_a = 0 if has_prologue else self.rows * _MMA_STEP * gemm.dtype.itemsize
         in_step = self.columns * (_MMA_STEP // 2 + sum(x.storage.itemsize for x in per_block))
@@ -93,7 +97,13 @@ class MmaPackedRows(PackedRows):
             ring = _RING_BYTES // products if self.rows == 1 else room
             rounds, stages = _depth(rounds, (ring // 2 - of_a) // in_round), 2
         size = stages * (rounds * in_round + of_a)
-        return Pipeline((rounds * steps * _MMA_STEP, start, start + size), size)
+        is_paced = stages == 1 and self._starts_early(gemm, hooks.function.architecture)
+        return Pipeline((rounds * steps * _MMA_STEP, start, start + size, int(is_paced)), size)
+
+    def _starts_early(self, gemm: Gemm, architecture: Architecture) -> bool:
+        """Whether all of its blocks can be loading while earlier kernels still run."""
+        places = architecture.multiprocessors * (self.resident or 0)
+        return architecture.has_dependent_launch and dims.bounds(gemm.n)[1] <= places * self.columns
 
 
 def _blocks_of(gemm: Gemm) -> tuple[p.BlockDecode, Sequence[Value]]:

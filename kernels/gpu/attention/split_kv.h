@@ -34,6 +34,9 @@ struct PartialResult {
 template <int V_SIZE, int THREADS, int LANES, class Epilogue>
 DEVICE void merge_partials(const float* partials, int splits, int batches, int queries, float scale,
                            bool zero_if_masked, Epilogue epilogue) {
+  // This kernel is too short to hide the next one's first loads, which the attention itself can.
+  allow_next_kernel();
+  await_previous_kernel();
   constexpr int RUNS = V_SIZE / OUTPUT_RUN;
   u32 item = (u32)block_index() * (THREADS / LANES) + (u32)thread_index() / LANES;
   int rows = batches * queries, row = smaller(item / RUNS, rows - 1), run = item % RUNS;

@@ -41,10 +41,12 @@ template <class Tile, class B, int DEPTH> struct PackedStage {
   DEVICE T* row_of_a(u32 row) const { return reinterpret_cast<T*>(start + A_START) + row * PITCH; }
 
   // These start to copy the elements from `first` on. Those past the end of K are zeros.
+  template <bool IS_PACED = false>
   DEVICE void fetch_weights(const Tile& tile, const B& b, u32 first) const {
     for_each_chunk<WORDS, COLUMNS, u32>([&](u32 row, u32 column) {
       u32 word = first / 8 + row, from = B::place(tile.column + column, word, B::WORDS);
       copy16(words(row, column), b.words + from, word < B::WORDS);
+      if (IS_PACED) copy_commit(), copy_wait<0>();
     });
     auto fetch_for_steps = [&](auto* to, auto* from) {
       for_each_chunk<STEPS, COLUMNS, decltype(*from)>([&](u32 step, u32 column) {
@@ -84,7 +86,11 @@ private:
 // each product keeps its own. So a warp loads and prepares A only once in such a round of steps.
 //
 // It has the shared memory from START to END: one stage if that holds all of K, and else two.
-template <class Tile, class B, int DEPTH, int START, int END> struct MmaPackedProduct {
+//
+// A kernel that starts early has time to spare, and a burst of its copies would delay the loads for
+// which the running kernel is waiting. If it IS_PACED, each thread has one copy in flight.
+template <class Tile, class B, int DEPTH, int START, int END, bool IS_PACED>
+struct MmaPackedProduct {
   typedef float Sum;
   typedef typename B::Element T;
   typedef isa::Floats<4> Accumulators;
@@ -96,7 +102,7 @@ template <class Tile, class B, int DEPTH, int START, int END> struct MmaPackedPr
 
   DEVICE MmaPackedProduct(const Tile& tile, const B& b) : b_(b) {
     UNROLL for (int i = 0; i < STAGES; i++)
-      stage(i).fetch_weights(tile, b, i * DEPTH);
+      stage(i).template fetch_weights<IS_PACED>(tile, b, i * DEPTH);
   }
 
   template <class A> DEVICE void multiply(const Tile& tile, const A& a, int product) {

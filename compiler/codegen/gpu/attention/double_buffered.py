@@ -126,6 +126,7 @@ def _merge(context: KernelContext, problem: Problem, partials: Scratch) -> Rende
         dims.ceil_div(rows * (problem.v_size // OUTPUT_RUN) * lanes, THREADS),
         threads=THREADS,
         headers=["gpu/attention/split_kv.h"],
+        syncs_itself=True,
         is_template=True,
     )
 

@@ -12,7 +12,6 @@ from compiler.codegen.gpu.gemm_hooks import GemmHooks, cpp_bool
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.hardware.architectures import CHUNK_BYTES, Architecture
 from compiler.ir import dims
-from compiler.ir.gemm import Gemm
 from compiler.ir.types import F32, SHORT_FLOATS
 
 _MOST_ROWS = 8
@@ -49,16 +48,33 @@ class GemvTile:
         """See `Kernel.stages_weights`."""
         return False
 
+    @property
+    def resident(self) -> int | None:
+        """The blocks that must fit a multiprocessor's registers together."""
+        return _RESIDENT_THREADS // self.threads if self.stages_weights else None
+
     def render(self, context: KernelContext, problem: Problem) -> list[RenderedLaunch]:
         return [self.launch([GemmHooks(context)])]
 
-    def pipeline(self, gemm: Gemm, products: int, has_prologue: bool, start: int) -> Pipeline:
+    def pipeline(self, hooks: GemmHooks, products: int, has_prologue: bool, start: int) -> Pipeline:
         """For one of a kernel's `products`. The shared memory from `start` on is free."""
         return Pipeline()
 
     def sums_bytes(self, products: int, architecture: Architecture) -> int:
         warps = self.threads // architecture.warp_size
         return products * warps * self.rows * self.columns * _ACCUMULATOR_BYTES
+
+    def _synchronised(self, loading: str, loads_weights: bool) -> str:
+        """The first loads and the grid dependency sync. Only weights may be read before that.
+
+        A kernel of one row lets the next one start at once, so that several can wait with their
+        weights loaded. None of them ends before the one in front, so their order still holds.
+        """
+        if not loads_weights:
+            return f"  grid_dependency_sync();\n{loading}"
+        if self.rows > 1:
+            return f"{loading}  grid_dependency_sync();\n"
+        return f"  allow_next_kernel();\n{loading}  await_previous_kernel();\n"
 
     def launch(
         self,
@@ -81,7 +97,7 @@ class GemvTile:
         loading, multiplying, epilogues = f"  {tile} tile({first.sizes()});\n", "", []
         for i, hooks in enumerate(products):
             loading += hooks.operands(f"left{i}", f"right{i}")
-            pipeline = self.pipeline(hooks.gemm, len(products), has_prologue, shared_bytes)
+            pipeline = self.pipeline(hooks, len(products), has_prologue, shared_bytes)
             shared_bytes += pipeline.shared_bytes
             settings = ", ".join([tile, f"decltype(right{i})", *map(str, pipeline.settings)])
             loading += f"  {self.product}<{settings}> product{i}(tile, right{i});\n"
@@ -91,10 +107,7 @@ class GemvTile:
         # The first epilogue's operands load while the products are computed. One of them may be
         # the prologue's result.
         work = f"{prologue}{epilogues[0]}{multiplying}  barrier();\n{''.join(epilogues[1:])}"
-        if all(map(has_weights, products)):
-            start = f"{loading}  grid_dependency_sync{'_ahead' * (self.rows == 1)}();\n"
-        else:
-            start = f"  grid_dependency_sync();\n{loading}"
+        start = self._synchronised(loading, all(map(has_weights, products)))
         return function.launch(
             first.kind,
             f"{declarations}{start}{work}",
@@ -105,7 +118,7 @@ class GemvTile:
             syncs_itself=True,
             is_template=True,
             effort=1 + len(products),
-            resident=_RESIDENT_THREADS // self.threads if self.stages_weights else None,
+            resident=self.resident,
             stages_weights=self.stages_weights,
         )
 
