@@ -25,8 +25,8 @@ def slot_offsets(sizes: Iterable[int]) -> list[int]:
 
 def _rounded(size: int) -> int:
     """A small slot that grew with every token would move the later ones, and so change the
-    arguments of most launches."""
-    return size_class(size) if size < _LARGEST_ROUNDED_SLOT else size
+    arguments of most launches. So it grows by doubling."""
+    return 1 << (size - 1).bit_length() if 0 < size < _LARGEST_ROUNDED_SLOT else size
 
 
 @dataclass(frozen=True, eq=False, slots=True)

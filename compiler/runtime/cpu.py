@@ -17,6 +17,7 @@ from compiler.runtime.device import (
     INPUT_ALIGNMENT,
     Allocation,
     Device,
+    Launcher,
     Routine,
     Tensor,
     Words,
@@ -140,13 +141,13 @@ class _CpuRoutine(Routine):
         self._table = table
         self._word_count = word_count
 
-    def bind(self, words: Words) -> Callable[[], object]:
+    def bind(self, words: Words) -> Launcher:
         table = self._table
         if len(words) > self._word_count:
             repeated = np.tile(np.reshape(table, (-1, 2)), (len(words) // self._word_count, 1, 1))
             repeated[:, :, 1] += np.arange(0, len(words), self._word_count)[:, None]
             table = array("q", repeated.tobytes())
-        return partial(self._cpu.run, table, words)
+        return Launcher(partial(self._cpu.run, table, words))
 
     def time(self, words: Words) -> list[float]:
         elapsed_ns = array("q", [0]) * (len(self._table) // 2)

@@ -158,10 +158,6 @@ class CudaDriver(Driver):
             _check(api.cuFuncSetAttribute(function, limit, shared_bytes), doing)
         return function
 
-    def prefer_shared_memory(self, function: Handle) -> None:
-        which = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        _check(self._api.cuFuncSetAttribute(function, which, _ALL_IN_PERCENT), "to set a carveout")
-
     def encode_tensor_map(
         self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]
     ) -> bytes:
@@ -212,11 +208,14 @@ class CudaDriver(Driver):
         graph = _check(api.cuGraphCreate(0), "to make a graph")
         try:
             nodes: list[Handle] = []
-            parameters = []
+            parameters, stages_weights = [], False
             for call, blocks in launches:
+                stages_weights |= call.stages_weights
                 parameters.append(self._node(call, blocks))
                 added = api.cuGraphAddKernelNode(graph, [], 0, parameters[-1])
                 nodes.append(_check(added, "to add a kernel to a graph"))
+            if stages_weights:
+                self._prefer_shared_memory(nodes)
             if count := len(nodes) - 1:
                 edges = [self._edge] * count
                 chained = api.cuGraphAddDependencies(graph, nodes[:-1], nodes[1:], edges, count)
@@ -226,6 +225,16 @@ class CudaDriver(Driver):
             api.cuGraphDestroy(graph)
             raise
         return _Graph(executable, graph, nodes, parameters)
+
+    def _prefer_shared_memory(self, nodes: Sequence[Handle]) -> None:
+        """Kernels can share a multiprocessor only if they divide its memory alike between L1 cache
+        and shared memory. So all of these take the least cache."""
+        api = self._api
+        which = api.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        value = api.CUkernelNodeAttrValue()
+        value.sharedMemCarveout = _ALL_IN_PERCENT
+        for node in nodes:
+            _check(api.cuGraphKernelNodeSetAttribute(node, which, value), "to set a carveout")
 
     def _node(self, call: Call, blocks: int) -> Handle:
         node = self._api.CUDA_KERNEL_NODE_PARAMS()

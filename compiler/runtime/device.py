@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -111,15 +111,21 @@ def prefix(array: Array, shape: tuple[int, ...]) -> Array:
     return array if array.shape == shape else array[tuple(map(slice, shape))]
 
 
+class Launcher(NamedTuple):
+    """The launches of a routine, with their words."""
+
+    start: Callable[[], object]
+    prepare: Callable[[], object] | None = None
+    """Does beforehand what it can of the next `start`, which need not come. Only a device that
+    works beside the host has it."""
+
+
 class Routine(ABC):
     """The launches of one launch sequence."""
 
     @abstractmethod
-    def bind(self, words: Words) -> Callable[[], object]:
-        """A function that starts the launches with these words, as often as it is called.
-
-        The words may be several sets, one after another. The launches then run once for each.
-        """
+    def bind(self, words: Words) -> Launcher:
+        """The words may be several sets, one after another. The launches then run once for each."""
 
     @abstractmethod
     def time(self, words: Words) -> list[float]:

@@ -38,6 +38,8 @@ class Call:
     count: int
     tensor_maps: int = 0
     """So many of the first arguments are tensor maps. Each of the others is 8 bytes."""
+    stages_weights: bool = False
+    """See `Kernel.stages_weights`."""
 
 
 class Driver(ABC):
@@ -116,9 +118,6 @@ class Driver(ABC):
     @abstractmethod
     def function(self, module: Handle, name: str, shared_bytes: int) -> Handle:
         """A kernel, made ready to launch with that much dynamic shared memory."""
-
-    def prefer_shared_memory(self, function: Handle) -> None:  # noqa: B027
-        """Where L1 cache and shared memory are one store, has the kernel take the least cache."""
 
     def encode_tensor_map(
         self, tensor_map: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]

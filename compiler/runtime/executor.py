@@ -19,7 +19,7 @@ from compiler.plan import (
     Plan,
     Reservation,
 )
-from compiler.runtime.caches import apart_from_caches
+from compiler.runtime.caches import InputGuard
 from compiler.runtime.device import INPUT_ALIGNMENT, Device, Tensor
 from compiler.runtime.dlpack import DeviceArray
 from compiler.runtime.engine import Engine, Parameters
@@ -43,6 +43,7 @@ class Executor(Engine):
             x for step in plan.main.steps if isinstance(step, Reservation) for x in step.inputs
         }
         self._is_ordinary = [buffer not in caches for buffer in plan.main.params]
+        self._guard = InputGuard(self._memory, self._is_ordinary) if caches else None
         addresses = {buffer: each.address for buffer, each in weights.items() if each.address}
         addresses[STATUS] = device.status.ctypes.data
         self._main = BlockRunner(plan.main, Context(device, self._memory, addresses))
@@ -55,10 +56,8 @@ class Executor(Engine):
         with self._lock.current, self._device.current:
             results = self._execute(arguments, None)
             ordinary = itertools.compress(arguments, self._is_ordinary)
-            if self.gpu and on_device and Tensor in map(type, ordinary):
-                outputs = self._hand_over_on_device(self.gpu, results, on_device)
-            else:
-                outputs = self._hand_over(results)
+            has_device_input = self.gpu and Tensor in map(type, ordinary)
+            outputs = self._hand_over(results, on_device if has_device_input else None)
             self._finish()
             return outputs
 
@@ -100,9 +99,12 @@ class Executor(Engine):
         self._device.status[0] = 0
         # The caller's memory must outlast the kernels that read it, whatever goes wrong.
         try:
-            inputs = list(map(self._tensor, arguments, self._is_ordinary))
-            if not all(self._is_ordinary):
-                inputs = apart_from_caches(self._memory, inputs, self._is_ordinary)
+            inputs = [
+                x if not is_ordinary and type(x) is Tensor else self._tensor(x)
+                for x, is_ordinary in zip(arguments, self._is_ordinary, strict=True)
+            ]
+            if self._guard:
+                self._guard.copy_exposed(inputs)
             return self._main.run(frame, inputs)
         except BaseException:
             self._finish()
@@ -118,45 +120,38 @@ class Executor(Engine):
             operator, node = (origin.operator, origin.name) if origin else (None, None)
             raise Error(Category.SHAPE, "an index is out of range", operator=operator, node=node)
 
-    def _tensor(self, argument: Tensor | Array, is_ordinary: bool) -> Tensor:
+    def _tensor(self, argument: Tensor | Array) -> Tensor:
         if not isinstance(argument, Tensor):
             return Tensor.on_host(argument)
         address, shape = argument.address, argument.shape
-        if is_ordinary and argument.buffer_shape not in (None, shape):
+        if argument.buffer_shape not in (None, shape):
             return Tensor.on_host(self._device.read([argument])[0])
         if not address or address % INPUT_ALIGNMENT:
             return self._memory.duplicate(argument)
         # The tensor may belong to a `DeviceArray`, and a run changes those of ordinary inputs.
-        return Tensor(argument.dtype, shape, address, argument.owner) if is_ordinary else argument
+        return Tensor(argument.dtype, shape, address, argument.owner)
 
-    def _hand_over(self, results: Sequence[Tensor]) -> list[Any]:
+    def _hand_over(self, results: Sequence[Tensor], on_device: Sequence[bool] | None) -> list[Any]:
         """A tensor that this run created is given away once, and a cache stays where it is.
 
-        Any other is copied.
+        Any other is copied. Those that stay on a GPU come first, as they need not wait for it.
         """
-        fetch(self._device, [tensor for tensor in results if not tensor.buffer_shape])
-        outputs: list[Any] = []
-        for tensor in results:
+        outputs: list[Any] = [None] * len(results)
+        leaving = []
+        for i, tensor in enumerate(results):
             if tensor.buffer_shape:
-                outputs.append(DeviceArray(self.gpu, tensor) if self.gpu else tensor.array)
-            else:
-                outputs.append(
-                    tensor.array if tensor.is_fresh else np.array(tensor.array, order="C")
-                )
-                tensor.is_fresh = False
-        return outputs
-
-    def _hand_over_on_device(
-        self, gpu: Gpu, results: Sequence[Tensor], on_device: Sequence[bool]
-    ) -> list[Any]:
-        outputs: list[Any] = []
-        for tensor, stays in zip(results, on_device, strict=True):
-            if stays and not tensor.buffer_shape:
+                outputs[i] = DeviceArray(self.gpu, tensor) if self.gpu else tensor.array
+            elif self.gpu and on_device and on_device[i]:
                 own = tensor if tensor.is_fresh else self._memory.duplicate(tensor)
                 own.is_fresh = False
-                outputs.append(DeviceArray(gpu, own.alias()))
+                outputs[i] = DeviceArray(self.gpu, own.alias())
             else:
-                outputs += self._hand_over([tensor])
+                leaving.append(i)
+        fetch(self._device, [results[i] for i in leaving])
+        for i in leaving:
+            tensor = results[i]
+            outputs[i] = tensor.array if tensor.is_fresh else np.array(tensor.array, order="C")
+            tensor.is_fresh = False
         return outputs
 
 

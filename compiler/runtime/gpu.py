@@ -18,6 +18,7 @@ from compiler.plan import ALIGNMENT, Kernel, Launch
 from compiler.runtime.device import (
     Allocation,
     Device,
+    Launcher,
     Routine,
     Tensor,
     Words,
@@ -63,10 +64,6 @@ class Gpu(Device):
             self._modules.append(module)
             for name in each.kernels:
                 self._functions[name] = self.driver.function(module, name, most_shared[name])
-        # Kernels that divide a multiprocessor's memory differently cannot share it.
-        if any(kernel.stages_weights for kernel in kernels):
-            for function in self._functions.values():
-                self.driver.prefer_shared_memory(function)
 
     def routine(self, launches: Sequence[Launch]) -> "GpuRoutine":
         return GpuRoutine(self, launches, [self._functions[each.kernel.name] for each in launches])
@@ -150,9 +147,10 @@ class GpuRoutine(Routine):
             pointers.extend(range(first + 8 * (start + 1), first + 8 * end, 8))
             self._tensor_maps.append(maps)
             self._pointers.append(pointers)
-            threads, shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
-            call = Call(function, threads, shared_bytes, *pointers.buffer_info(), len(maps))
-            self._calls.append((call, launch.kernel, start))
+            kernel = launch.kernel
+            sizes = kernel.threads, kernel.shared_bytes
+            call = Call(function, *sizes, *pointers.buffer_info(), len(maps), kernel.stages_weights)
+            self._calls.append((call, kernel, start))
         self._starts = np.array(offsets[:-1], I64)
         self._launch_of_word = np.repeat(np.arange(len(launches)), np.diff(offsets))
         self._previous: Words | None = None
@@ -165,14 +163,14 @@ class GpuRoutine(Routine):
             tensor_map.update(words)
         return _spread(call, kernel, words[at]) if kernel.spreading else call, words[at]
 
-    def _running(self, words: Words) -> list[int]:
-        numbers: list[int] = np.flatnonzero(np.frombuffer(words, I64)[self._starts] > 0).tolist()
-        return numbers
+    def _running(self, words: Words) -> Array:
+        """For each launch, whether it has any blocks."""
+        return np.frombuffer(words, I64).take(self._starts) > 0
 
     def launches(self, words: Words) -> list[tuple[Call, int]]:
         """Those that have any blocks. They are valid until the next call of this."""
         memoryview(self._words)[:] = memoryview(words)
-        return [self._prepared(number, words) for number in self._running(words)]
+        return [self._prepared(number, words) for number in _numbers(self._running(words))]
 
     def start_unseen(self, words: Words) -> int:
         """Starts the launches with words that they have not had lately. Returns their number.
@@ -180,9 +178,9 @@ class GpuRoutine(Routine):
         New input tensors, or a cache that has grown by a token, change the words of only some of
         the launches. Then those are updated in one graph, which costs less than launching all.
         """
-        driver, previous, self._previous = self.gpu.driver, self._previous, words
-        may_update = driver.can_update_graphs and len(words) == len(self._words)
-        if may_update and previous and (graph := self._graph_holding(words, previous)):
+        driver, graph = self.gpu.driver, self.graph_holding(words)
+        self._previous = words
+        if graph:
             driver.replay(graph.handle)
             return len(graph.places)
         count = 0
@@ -191,19 +189,25 @@ class GpuRoutine(Routine):
             count += 1
         return count
 
-    def _graph_holding(self, words: Words, previous: Words) -> "_UpdatedGraph | None":
+    def graph_holding(self, words: Words) -> "_UpdatedGraph | None":
         """The one graph, given these words. None if launching the kernels is likely to cost less.
 
         That is judged by the graph's own words and by the previous ones, since a graph that has
         fallen behind is worth one costly update if the later ones will be cheap.
         """
+        if self._updated and self._updated.words is words:
+            return self._updated
+        previous, is_one_set = self._previous, len(words) == len(self._words)
+        if not (self.gpu.driver.can_update_graphs and is_one_set and previous):
+            return None
         # An update that fails leaves no graph behind that holds a mixture of words.
         graph, self._updated = self._updated, None
         running = self._running(words)
-        is_usable = graph is not None and graph.running == running
-        changed = self._changes(graph.words, words, running) if graph and is_usable else running
-        most = len(running) // _UPDATE_COST
-        if not running or (
+        is_usable = graph is not None and graph.running.tobytes() == running.tobytes()
+        changed = self._changes(graph.words if graph and is_usable else None, words, running)
+        count = np.count_nonzero(running)
+        most = count // _UPDATE_COST
+        if not count or (
             len(changed) > most and len(self._changes(previous, words, running)) > most
         ):
             self._updated = graph
@@ -219,12 +223,14 @@ class GpuRoutine(Routine):
         self._updated = graph
         return graph
 
-    def _changes(self, old: Words, new: Words, running: list[int]) -> list[int]:
-        """Those of the `running` launches whose words differ."""
-        if len(old) != len(new):
-            return running
-        differs = np.frombuffer(old, I64) != np.frombuffer(new, I64)
-        return sorted(set(self._launch_of_word[differs].tolist()).intersection(running))
+    def _changes(self, old: "Words | None", new: Words, running: Array) -> list[int]:
+        """The numbers of the `running` launches whose words differ."""
+        if old is None or len(old) != len(new):
+            return _numbers(running)
+        differing = (np.frombuffer(old, I64) != np.frombuffer(new, I64)).nonzero()[0]
+        is_changed = np.zeros_like(running)
+        is_changed[self._launch_of_word[differing]] = True
+        return _numbers(is_changed & running)
 
     def each_launch(self, words: Words) -> Iterator[tuple[Call, int]]:
         """The same for several sets of words. Each is valid until the next is asked for."""
@@ -232,8 +238,9 @@ class GpuRoutine(Routine):
         for start in range(0, len(words), count or 1):
             yield from self.launches(words[start : start + count])
 
-    def bind(self, words: Words) -> Callable[[], object]:
-        return _Bound(self, words).start
+    def bind(self, words: Words) -> Launcher:
+        bound = _Bound(self, words)
+        return Launcher(bound.start, bound.prepare)
 
     def time(self, words: Words) -> list[float]:
         driver, launches = self.gpu.driver, self.launches(words)
@@ -270,9 +277,15 @@ class GpuRoutine(Routine):
             driver.replay(graph)
 
 
+def _numbers(flags: Array) -> list[int]:
+    numbers: list[int] = flags.nonzero()[0].tolist()
+    return numbers
+
+
 def _spread(call: Call, kernel: Kernel, blocks: int) -> Call:
     shared = kernel.launched_shared_bytes(blocks)
-    return Call(call.function, call.threads, shared, call.parameters, call.count, call.tensor_maps)
+    parameters = call.parameters, call.count, call.tensor_maps
+    return Call(call.function, call.threads, shared, *parameters, call.stages_weights)
 
 
 class _Graph:
@@ -285,12 +298,12 @@ class _UpdatedGraph(_Graph):
     """A graph whose launches are given new arguments between replays."""
 
     def __init__(
-        self, gpu: Gpu, launches: Iterable[tuple[Call, int]], running: list[int], words: Words
+        self, gpu: Gpu, launches: Iterable[tuple[Call, int]], running: Array, words: Words
     ) -> None:
         super().__init__(gpu, launches)
         self.running = running
-        """The numbers of the routine's launches that have any blocks."""
-        self.places = {number: place for place, number in enumerate(running)}
+        """For each of the routine's launches, whether it has any blocks."""
+        self.places = {number: place for place, number in enumerate(_numbers(running))}
         self.words = words
         """Those that it holds now."""
 
@@ -304,6 +317,10 @@ class _Bound:
         self._words = words
         self._launched = 0
         self._graph: _Graph | None = None
+
+    def prepare(self) -> None:
+        if not self._launched:
+            self._routine.graph_holding(self._words)
 
     def start(self) -> None:
         if self._graph is None:

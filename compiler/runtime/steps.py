@@ -1,6 +1,7 @@
 """The steps of a plan, prepared to run. What does not depend on a run is done once, here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Protocol
@@ -25,9 +26,10 @@ from compiler.plan import (
     Step,
 )
 from compiler.runtime.binding import Binder, Layout
-from compiler.runtime.caches import any_overlap, reserve
+from compiler.runtime.caches import CacheBuffers
 from compiler.runtime.checks import Checks
-from compiler.runtime.device import Device, Routine, Tensor
+from compiler.runtime.device import Device, Launcher, Routine, Tensor
+from compiler.runtime.forecast import Forecast
 from compiler.runtime.memory import Memory
 from compiler.runtime.unrolling import UnrolledLoop, can_unroll
 
@@ -84,7 +86,7 @@ class _Runner(Protocol):
 class BlockRunner:
     def __init__(self, block: Block, context: Context) -> None:
         self._params, self._results = block.params, block.results
-        runners = [_runner(step, context) for step in block.steps]
+        runners = list(_runners(block.steps, context))
         last_use = {each: runner for runner in runners for each in (*runner.creates, *runner.reads)}
         own = dict.fromkeys([*block.params, *(b for runner in runners for b in runner.creates)])
         results = set(block.results)
@@ -105,6 +107,19 @@ class BlockRunner:
         for buffer in self._dead_at_end:
             del tensors[buffer]
         return results
+
+
+def _runners(steps: Sequence[Step], context: Context) -> Iterator[_Runner]:
+    """Launches need only the addresses of caches, so their shapes are set once a GPU is at work."""
+    waiting: list[_Runner] = []
+    for step in steps:
+        if not isinstance(step, LaunchSequence):
+            yield from waiting
+            waiting.clear()
+        yield (runner := _runner(step, context))
+        if isinstance(runner, _ReservationRunner):
+            waiting.append(_PresentsRunner(runner))
+    yield from waiting
 
 
 def _runner(step: Step, context: Context) -> _Runner:
@@ -135,10 +150,12 @@ class _SequenceRunner:
         self._layout = remember(self._binder.lay_out)
         # No method of self: a cycle would keep device memory until the garbage collector ran.
         self._bound = remember(partial(_bind, self._binder, self._routines))
+        self._forecast = Forecast()
 
     def run(self, frame: Frame) -> None:
         tensors, memory = frame.tensors, self._memory
-        layout = self._layout(*map(frame.sizes.values.__getitem__, self._binder.symbols))
+        sizes = list(map(frame.sizes.values.__getitem__, self._binder.symbols))
+        layout = self._layout(*sizes)
         addresses = [memory.arena(layout.arena_bytes)]
         for buffer in self.reads:
             tensor = tensors[buffer]
@@ -146,7 +163,10 @@ class _SequenceRunner:
         blocks = memory.take(layout.size_classes)
         addresses += [block.allocation.address for block in blocks]
         if frame.times is None:
-            self._bound(layout, *addresses)()
+            launcher = self._bound(layout, *addresses)
+            launcher.start()
+            if sizes and launcher.prepare and self._forecast.observe(sizes, addresses):
+                self._prepare_next()
         else:
             times = self._routines[layout.is_wide].time(self._binder.pack(layout, *addresses))
             timed = zip(self._launches, times, strict=True)
@@ -157,14 +177,19 @@ class _SequenceRunner:
         ):
             tensors[buffer] = memory.lend(block, dtype, shape)
 
+    def _prepare_next(self) -> None:
+        """Does the host's work for the next run's sizes while the device computes this one."""
+        with suppress(Error):  # If those sizes do come, their own run reports it.
+            layout = self._layout(*self._forecast.sizes)
+            if prepare := self._bound(layout, *self._forecast.addresses).prepare:
+                prepare()
+
 
 def _widened(launch: Launch) -> Launch:
     return replace(launch, kernel=launch.wide.kernel) if launch.wide else launch
 
 
-def _bind(
-    binder: Binder, routines: Sequence[Routine], layout: Layout, *addresses: int
-) -> Callable[[], object]:
+def _bind(binder: Binder, routines: Sequence[Routine], layout: Layout, *addresses: int) -> Launcher:
     return routines[layout.is_wide].bind(binder.pack(layout, *addresses))
 
 
@@ -218,26 +243,37 @@ def _outcome(
 
 class _ReservationRunner:
     def __init__(self, step: Reservation, context: Context) -> None:
-        self._reserves = step.reserves
-        self._context = context
         self.reads: Sequence[Buffer] = step.inputs
         self.creates: Sequence[Buffer] = step.outputs
+        axes = [each.axis for each in step.reserves]
+        self.buffers = CacheBuffers(context.device, context.memory, axes)
+        self._capacities = [each.capacity for each in step.reserves]
         lengths = [each.length for each in step.reserves]
         self._symbols = tuple(symbols_of(*lengths))
         self._lengths = formulas(lengths, self._symbols)
 
+    def lengths(self, frame: Frame) -> list[int]:
+        return self._lengths(*map(frame.sizes.values.__getitem__, self._symbols))
+
     def run(self, frame: Frame) -> None:
-        device, memory = self._context.device, self._context.memory
-        tensors, sizes = frame.tensors, frame.sizes.values
-        lengths = self._lengths(*map(sizes.__getitem__, self._symbols))
-        presents = []
-        for op, length, past in zip(self._reserves, lengths, self.reads, strict=True):
-            presents.append(tensor := reserve(device, memory, tensors[past], op.axis, length))
-            sizes[op.capacity] = (tensor.buffer_shape or tensor.shape)[op.axis]
-        if any_overlap(presents):
-            message = "two inputs that are updated in place are the same array, or overlap"
-            raise Error(Category.SHAPE, message)
-        tensors.update(zip(self.creates, presents, strict=True))
+        pasts = [frame.tensors[buffer] for buffer in self.reads]
+        buffers = self.buffers.reserve(pasts, self.lengths(frame))
+        frame.tensors.update(zip(self.creates, buffers, strict=True))
+        frame.sizes.values.update(zip(self._capacities, self.buffers.capacities, strict=True))
+
+
+class _PresentsRunner:
+    """The second half of a reservation, which cuts each buffer to its new length."""
+
+    def __init__(self, reservation: _ReservationRunner) -> None:
+        self._reservation = reservation
+        self.reads = reservation.creates
+        self.creates: Sequence[Buffer] = ()
+
+    def run(self, frame: Frame) -> None:
+        buffers = [frame.tensors[buffer] for buffer in self.reads]
+        presents = self._reservation.buffers.presents(buffers, self._reservation.lengths(frame))
+        frame.tensors.update(zip(self.reads, presents, strict=True))
 
 
 def _bind_shapes(

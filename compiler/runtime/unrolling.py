@@ -125,4 +125,4 @@ def _bind(
         if slot < loop.carried:
             at[param][1:] = at[loop.body.results[slot]][:-1]
     addresses = np.stack([at[each] for each in (*binder.reads, *binder.creates)], axis=1)
-    return routine.bind(binder.pack_iterations(first, second, arena, addresses))
+    return routine.bind(binder.pack_iterations(first, second, arena, addresses)).start

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 
 import compiler
 from compiler.ir.dims import Symbol
+from compiler.plan import LaunchSequence
 from compiler.runtime.cuda import CudaDriver
-from tests.compiler.runtime.plans import Writer
+from tests.compiler.runtime.plans import Writer, vector
 
 libcuda = ctypes.CDLL("libcuda.so.1")
 folder = Path(sys.argv[1])
@@ -42,6 +44,15 @@ results = [longer.run(feed)[0] for feed in feeds]
 assert libcuda.launches() - launches == 9
 np.testing.assert_array_equal([each.numpy() for each in results], [512 * (x + i) for i in range(5)])
 del longer, feeds, results
+
+# Only a graph in which a kernel stages its weights gives up L1 cache, and then all its nodes do.
+assert libcuda.carveouts() == 0
+writer, (a, b, c) = Writer("cuda"), [vector(100) for _ in range(3)]
+first = writer.add(b, a, a)
+first = replace(first, kernel=replace(first.kernel, stages_weights=True))
+sequence = LaunchSequence((first, writer.add(c, b, b)), ((b,),), (c,), ())
+writer.program((a,), [sequence], (c,)).benchmark({"x0": x}, 1)
+assert libcuda.carveouts() == 2
 
 driver = CudaDriver()
 with driver, pytest.raises(compiler.Error, match="CUDA_ERROR_OUT_OF_MEMORY") as caught:

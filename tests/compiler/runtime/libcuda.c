@@ -44,6 +44,7 @@ int live_objects(void) {
 }
 int launches(void) { return counts[0]; }
 int replays(void) { return counts[1]; }
+int carveouts(void) { return counts[2]; }
 int context_depth(void) { return depth; }
 
 static int make(Kind kind, size_t size, void* result) {
@@ -174,6 +175,10 @@ int cuGraphAddDependencies(Graph* graph, Work** from, Work** to, const void* edg
   for (size_t i = 0; i < count; i++)
     if (from[i] != &graph->work[i] || to[i] != from[i] + 1) return INVALID_VALUE;
   return count + 1 == (size_t)graph->count ? 0 : INVALID_VALUE;
+}
+int cuGraphKernelNodeSetAttribute(Work* node, int which, const unsigned* value) {
+  NEED(GRAPH, node, 1);
+  return which == 14 && *value == 100 ? counts[2]++, 0 : INVALID_VALUE;
 }
 int cuGraphInstantiateWithFlags(Graph** result, Graph* graph, uint64_t flags) {
   NEED(GRAPH, graph, 1);

@@ -53,6 +53,16 @@ def test_an_appended_cache_moves_only_when_it_has_doubled(target):
     assert program.missed_fast_paths == ()
 
 
+def test_an_earlier_cache_and_other_sequences_may_be_given_at_any_step(target):
+    program, new = appending(target), floats(2, 2, 1, 8)
+    caches = {"": new[:, :, :0]}
+    for given, letter in [("", "a"), ("a", "b"), ("", "c"), ("ab", "c"), ("a", "d"), ("c", "a")]:
+        feed = {"past": caches[given], "new": new + ord(letter)}
+        _, caches[given + letter] = program.run(feed)
+        expected = np.concatenate([2 * (new + ord(each)) for each in given + letter], 2)
+        np.testing.assert_array_equal(np.asarray(caches[given + letter]), expected)
+
+
 def test_a_cache_that_is_cut_short_is_overwritten_from_there():
     program, new = appending("cpu"), floats(2, 2, 3, 8)
     _, first = program.run({"past": new, "new": new})
