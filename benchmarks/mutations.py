@@ -1,6 +1,6 @@
 """Measures the verdicts as a detector: the faults that they miss, and whom they wrongly blame.
 
-    python benchmarks/mutations.py [--engines E,E] [--precisions P,P] [--jobs N] SOURCE ...
+    python benchmarks/mutations.py [--engines E,E] [--precisions P,P] [--seed N] SOURCE ...
 
 Each engine is a target of our compiler, `onnxruntime` with all its optimisations, or `openvino`.
 Every engine is run on every model, and must not be `inaccurate`. The outputs of the first engine
@@ -43,6 +43,7 @@ SIZES = (0.3, 0.03, 0.003)
 SMALL_SLICE = 8
 """In fewer elements, a correct engine's error is often near zero by chance. The summary says so."""
 ELEMENTS_FOR_ALL_FAULTS = 300_000
+LEAST_SHARE_OF_FAULTS = 0.1
 
 Index = tuple[slice, ...]
 
@@ -106,9 +107,9 @@ def slice_faults(
             yield Fault(kind, f"{region} [{place}] {change}", case, output, index, values)
 
 
-def output_faults(expectation: verdicts.Expectation, calls: Calls) -> Iterator[Fault]:
+def output_faults(expectation: verdicts.Expectation, calls: Calls, seed: int) -> Iterator[Fault]:
     """Faults at the first shape, in a later call and at a later shape, and stale outputs."""
-    rng, cases = np.random.default_rng(0), expectation.cases
+    rng, cases = np.random.default_rng(seed), expectation.cases
     same_shape = [n for n, case in enumerate(cases) if case.shapes == cases[0].shapes]
     later_shape = [n for n in range(len(cases)) if n not in same_shape]
     for output, first in enumerate(calls.first[0]):
@@ -204,7 +205,7 @@ def times_the_error(fault: Fault, wrong: Array, due: object, correct: Sequence[A
 
 
 def judge_faults(
-    expectation: verdicts.Expectation, precision: str, correct: Sequence[Calls]
+    expectation: verdicts.Expectation, precision: str, correct: Sequence[Calls], seed: int
 ) -> Iterator[tuple[Fault, float, bool]]:
     """Each fault that counts, its ratio to the engines' error, and whether it was caught."""
     floors = [
@@ -212,12 +213,9 @@ def judge_faults(
     ]
     calls = correct[0]
     elements = sum(output.size for output in calls.first[0] if isinstance(output, np.ndarray))
-    rng = np.random.default_rng(0)
-    sample = (
-        fault
-        for fault in output_faults(expectation, calls)
-        if rng.random() * elements < ELEMENTS_FOR_ALL_FAULTS
-    )
+    share = max(ELEMENTS_FOR_ALL_FAULTS / max(elements, 1), LEAST_SHARE_OF_FAULTS)
+    rng = np.random.default_rng(seed)
+    sample = (fault for fault in output_faults(expectation, calls, seed) if rng.random() < share)
     for fault in itertools.chain(sample, model_faults(expectation, calls)):
         case, outputs = expectation.cases[fault.case], list(calls.first[fault.case])
         outputs[fault.output] = wrong = outputs[fault.output].copy()
@@ -245,7 +243,7 @@ def examine(ref: model_zoo.ModelRef, precision: str, options: argparse.Namespace
         correct, weak = check_engines(expectation, precision, options.engines, outcome)
         if correct and options.faults:
             kind = "quantised" if is_quantised(model) else "weak" if weak else "float"
-            check_faults(expectation, precision, correct, f"{kind} models", outcome)
+            check_faults(expectation, precision, correct, options.seed, f"{kind} models", outcome)
     return outcome
 
 
@@ -281,11 +279,12 @@ def check_faults(
     expectation: verdicts.Expectation,
     precision: str,
     correct: Sequence[Calls],
+    seed: int,
     group: str,
     outcome: Outcome,
 ) -> None:
     model, judged = expectation.model, []
-    for fault, ratio, caught in judge_faults(expectation, precision, correct):
+    for fault, ratio, caught in judge_faults(expectation, precision, correct, seed):
         judged.append(caught)
         size = "small" if fault.values.size < SMALL_SLICE else "large"
         headings = ["all", f"{group}, {precision}, {size} slices", f"kind {fault.kind}"]
@@ -308,6 +307,7 @@ def main() -> None:
     parser.add_argument("--engines", type=listed, default=["cpu", ONNXRUNTIME])
     parser.add_argument("--precisions", type=listed, default=["fp32", "fp16"])
     parser.add_argument("--no-faults", dest="faults", action="store_false")
+    parser.add_argument("--seed", type=int, default=0, help="places the faults")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--threads", type=int, default=1, help="for each model")
     options = parser.parse_args()
