@@ -22,7 +22,8 @@ _MOST_INDEPENDENT = 16
 
 # At fp16, engines differ in how much they keep in fp32. One that rounds every value has an overall
 # error of about 0.4 of the noise. The limits shrink for those with less, but never below the noise.
-_SCALE_BY_OVERALL_ERROR = (0.07, 0.4), (0.5, 1.0)
+_SCALE_BY_OWN_ERROR = (0.07, 0.4), (0.5, 1.0)
+_NEGLIGIBLE_SQUARES = 1e-6
 
 # A class wins clearly when its lead is this many times the noise in that lead.
 _CLEAR_LEAD = 1.5
@@ -126,13 +127,13 @@ def check_floats(
         squares = _squared_ratios(error, noise)
         local_squares = squares if jumps is None else _squared_ratios(error, local_noise)
 
-    scale = _adapted_scale(error, noise, squares) if adapt else 1
-
     def share_of_limit(partition: _Partition) -> Array:
         sums = partition.sums(local_squares if partition.is_small else squares)
-        adapted = np.maximum(partition.limits() * scale, SLICE_LIMIT)
+        limits = partition.limits()
         # Single elements have heavy tails, so they keep their limit.
-        limits = np.where(partition.sizes() > 1, adapted, partition.limits())
+        if adapt and math.prod(partition.block) > 1:
+            adapted = np.maximum(limits * _adapted_scale(partition, squares), SLICE_LIMIT)
+            limits = np.where(partition.sizes() > 1, adapted, limits)
         return np.asarray(np.sqrt(sums / partition.sizes()) / limits)
 
     used, index = _worst_slice(theirs.shape, share_of_limit)
@@ -155,10 +156,20 @@ def check_floats(
     )
 
 
-def _adapted_scale(error: Array, noise: Array, squares: Array) -> float:
-    """Quiet elements may hide the errors of noisy ones, or the reverse, so both count."""
-    overall = max(math.sqrt(squares.mean()), rms(error) / (rms(noise) or 1))
-    return float(np.interp(overall, *_SCALE_BY_OVERALL_ERROR))
+def _adapted_scale(partition: _Partition, squares: Array) -> Array:
+    """For each slice, the share of its limit that the engine's own error calls for.
+
+    How far a small slice goes by chance depends on the elements that the engine rounds, and not on
+    exact ones beside them, such as a Relu's zeros or a copied input. So the squared ratios of the
+    other slices are weighted by themselves. For normal errors that gives three times the variance,
+    however many exact elements there are.
+    """
+    variance = squares.mean()
+    if partition.is_small:
+        second, fourth = (partition.sums(moment) for moment in (squares, squares**2))
+        elsewhere = (fourth.sum() - fourth) / (3 * (second.sum() - second) + _NEGLIGIBLE_SQUARES)
+        variance = np.maximum(variance, elsewhere)
+    return np.asarray(np.interp(np.sqrt(variance), *_SCALE_BY_OWN_ERROR))
 
 
 def _squared_ratios(error: Array, noise: Array) -> Array:

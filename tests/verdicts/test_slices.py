@@ -332,6 +332,25 @@ def test_an_engine_that_is_more_exact_overall_has_less_room_in_a_slice():
     assert problem(overall=0, in_one_row=0.99) is None
 
 
+@pytest.mark.parametrize("others", [0, 0.02])
+def test_exact_elements_do_not_lower_the_limits_of_rounded_ones_beside_them(others):
+    expected, noise = np.ones((30_000, 2)), np.full((30_000, 2), 1e-3)
+    errors = noise * np.random.default_rng(0).standard_normal(noise.shape)
+    errors *= np.where(np.arange(30_000) % 10, others, 0.45)[:, None]
+    adapted, plain = (
+        check_floats(expected + errors, expected, noise, adapt=a) for a in (True, False)
+    )
+    assert adapted.limit_used == pytest.approx(plain.limit_used)
+
+
+def test_a_fault_in_a_small_slice_does_not_raise_its_own_limit():
+    expected, noise = np.ones((3000, 8)), np.full((3000, 8), 1e-3)
+    actual = expected.copy()
+    actual[9] += 1.5 * noise[9]
+    assert check_floats(actual, expected, noise).problem is None
+    assert "slice [9, :]" in check_floats(actual, expected, noise, adapt=True).where
+
+
 def test_probabilities_add_up_along_the_axis_of_the_softmax_alone():
     expected = np.array([[0.50002, 0.50002], [0.49998, 0.49998]])
     change = np.array([0.01, -0.01])
