@@ -251,7 +251,9 @@ class Checker:
         noise = self.noise.detections
         tolerance = self.users_tolerance or (0 if noise else self.tolerance)
         noise = noise or detections.measure(theirs, [], PRECISIONS[self.precision].relative)
-        compared = detections.compare(ours, theirs, noise, tolerance) if noise else {}
+        # An engine may leave most quantised values on their levels, and move a few by much.
+        adapt = not self._quantised and not tolerance
+        compared = detections.compare(ours, theirs, noise, tolerance, adapt=adapt) if noise else {}
         return {name: Finding(found, Rule.DETECTIONS) for name, found in compared.items()}
 
 

@@ -13,9 +13,14 @@ from model_zoo import Array, Shape
 
 Tensors = Mapping[str, Array]
 
+Pairs = tuple[Array, Array, Array]
+"""The rows of one table that have a partner in another, those partners, and each column's gap."""
+
 # Outputs up to this wide (boxes, labels, scores) identify a detection. Masks only follow along.
 _NARROW = 8
 _MOST_PARTNERS = 32
+# A mask that is nearly empty is measured against this share of the largest mask's mass.
+_LEAST_MASS = 0.01
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,11 @@ class Layout:
 
 @dataclass(frozen=True)
 class Rows:
-    """A table of detections. Each narrow output gives its columns; each wide one counts as one."""
+    """A table of detections. Each narrow output gives its columns, and each wide one gives two.
+
+    Those compare two masks by the distance between them, and by their masses. A mask moves when its
+    box crosses a whole pixel. That can change all of its values, but it keeps most of its mass.
+    """
 
     outputs: Tensors
     image: Array
@@ -81,7 +90,7 @@ class Rows:
     def column_names(self) -> list[str]:
         widths = {name: table.shape[1] for name, table in self.outputs.items()}
         narrow = [name for name, width in widths.items() if width <= _NARROW for _ in range(width)]
-        return narrow + [name for name, width in widths.items() if width > _NARROW]
+        return narrow + [name for name, width in widths.items() if width > _NARROW for _ in (0, 1)]
 
     def without_wide(self) -> "Rows":
         return Rows({n: t for n, t in self.outputs.items() if t.shape[1] <= _NARROW}, self.image)
@@ -91,14 +100,17 @@ class Rows:
         return np.array([name == output for name in self.without_wide().column_names], bool)
 
     def scales(self) -> Array:
-        """The largest value of each column, or 0 for labels and indices, which must be equal."""
+        """The largest value of each column, or 0 for labels and indices, which must be equal.
+
+        The gaps between masks are relative already, so their scale is 1.
+        """
         narrow = np.nan_to_num(self.narrow)
         whole = (narrow == np.rint(narrow)).all(axis=0)
         peaks = np.where(whole, 0, np.abs(narrow).max(axis=0, initial=0))
-        return np.append(peaks, [np.abs(widened(t)).max(initial=0) for t in self.wide])
+        return np.append(peaks, np.ones(2 * len(self.wide)))
 
-    def pairs(self, other: "Rows", reach: Array) -> tuple[Array, Array, Array]:
-        """The rows that have a partner in `other`, those partners, and the gap in each column."""
+    def pairs(self, other: "Rows", reach: Array) -> Pairs:
+        """Pairs the nearest rows first. Partners are within `reach` in every narrow column."""
         ours, theirs = self.narrow, other.narrow
         narrow_reach = reach[: ours.shape[1]]
         offers: list[tuple[float, int, int, int]] = []
@@ -116,10 +128,18 @@ class Rows:
                 partners[row] = partner
                 taken.add(partner)
         here, there = np.array(list(partners), int), np.array(list(partners.values()), int)
-        wide = [
-            [np.abs(widened(a[i]) - widened(b[j])).mean() for i, j in partners.items()]
-            for a, b in zip(self.wide, other.wide, strict=True)
-        ]
-        gaps = np.column_stack([np.abs(ours[here] - theirs[there]), *wide])
-        paired = (gaps <= reach).all(axis=1)
-        return here[paired], there[paired], gaps[paired]
+        wide = [_mask_gaps(a, b, partners) for a, b in zip(self.wide, other.wide, strict=True)]
+        return here, there, np.hstack([np.abs(ours[here] - theirs[there]), *wide])
+
+
+def _mask_gaps(ours: Array, theirs: Array, partners: Mapping[int, int]) -> Array:
+    """For each pair of rows, their L1 distance and their difference in mass, as shares of mass."""
+    norms = np.zeros((len(partners), 3))
+    for pair, (row, partner) in enumerate(partners.items()):
+        first, second = widened(ours[row]), widened(theirs[partner])
+        norms[pair] = [np.abs(each).sum() for each in (first - second, first, second)]
+    distances, masses = norms[:, 0], norms[:, 1:]
+    scales = np.maximum(masses.max(axis=1), _LEAST_MASS * masses.min(axis=1).max(initial=0))
+    return (
+        np.column_stack([distances, np.ptp(masses, axis=1)]) / np.where(scales, scales, 1)[:, None]
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 from farm.verdicts import comparison
 from farm.verdicts.comparison import Difference
-from farm.verdicts.detection_rows import Layout, Rows, Tensors
+from farm.verdicts.detection_rows import Layout, Pairs, Rows, Tensors
 from farm.verdicts.slices import UNSEEN_SHARE
 from model_zoo import Array
 
@@ -30,21 +30,45 @@ _MANY_CHANGES, _SHORTEST_REACH = 500, 3
 _SAME_BOX = 2
 _LEAST_OVERLAP = 0.5
 
+# An engine is fine if the upper quartile of its errors is under this share of the samples' noise.
+# It takes enough detections to show that.
+_FINE_SHARE, _ENOUGH_DETECTIONS = 0.3, 20
+# One of its values may be off by this many times that quartile, and always by a little more than
+# the value's noise.
+_OUTLIER_FACTOR, _LEAST_OUTLIER = 10, 1.2
+# A change that a fine engine makes is one that about every second sample makes. So if this many
+# samples lack it, rounding is not its cause. With fewer, four other values must be as they were.
+_EXHAUSTIVE_SAMPLES, _NEAR_IN_A_LONE_OUTLIER = 12, 4
+
 # One more sample lacks about 1/n as many new detections as n samples did. An engine may lack this
 # many times more.
 _UNSEEN_FACTOR = 4
 
 # Fewer samples may easily have missed a kind of change. Fewer candidates show no rule.
 _ENOUGH_SAMPLES, _ENOUGH_CANDIDATES = 8, 50
+# A detection that fewer samples have has no noise of its own.
+_FEWEST_SAMPLES = 3
 
 
 @dataclass(frozen=True)
 class DetectionNoise:
+    samples: int
+    """How many were measured."""
+
+    sampled: Array
+    """The narrow columns of the reference's detections, in the order of the arrays below."""
+
     columns: Array
     """How far rounding moves each column of a detection that stays."""
 
     reach: Array
     """How far it may move each column of one detection."""
+
+    values: Array
+    """For each of the reference's detections, how far each of its narrow values may move.
+
+    It is NaN where the samples do not show that.
+    """
 
     unstable: Array
     """For each of the reference's detections, whether some sample lacked it."""
@@ -63,6 +87,9 @@ class DetectionNoise:
 
     most_corrupt: int = 0
     """How many of those may have a candidate's box or no area. A new proposal has neither."""
+
+    newcomers: Array | None = None
+    """The narrow columns of the samples' detections that are no candidate."""
 
 
 def candidate_outputs(expected: Tensors) -> Sequence[str]:
@@ -103,17 +130,37 @@ def measure(
         most_changed = max(most_changed, max(len(due), len(table)) - len(found))
     unseen_share = max(UNSEEN_SHARE, _UNSEEN_FACTOR / max(len(tables), 1))
     unseen = math.ceil(unseen_share * unstable.sum())
-    noise = DetectionNoise(columns, reach, unstable, most_changed, unseen)
+    values = _value_noise(due, pairings, floor)
+    noise = DetectionNoise(
+        len(tables), due.narrow, columns, reach, values, unstable, most_changed, unseen
+    )
     if not known or not most_changed:
         return noise
     with_known = replace(noise, candidates=known.narrow)
-    counts = [
-        [rows.size for rows in _unknown_rows(table, partners, with_known, layout)]
+    strangers = [
+        _unknown_rows(table, partners, with_known, layout)
         for table, (_, partners, _) in zip(tables, pairings, strict=True)
     ]
-    unknown, corrupt = (2 * int(count) for count in np.max(counts, axis=0))
+    unknown, corrupt = (2 * max(map(len, rows)) for rows in zip(*strangers, strict=True))
     unknown += bool(unknown or (len(tables) < _ENOUGH_SAMPLES and not coarse))
-    return replace(with_known, most_unknown=unknown, most_corrupt=corrupt)
+    newcomers = np.vstack([t.narrow[rows] for t, (rows, _) in zip(tables, strangers, strict=True)])
+    return replace(with_known, most_unknown=unknown, most_corrupt=corrupt, newcomers=newcomers)
+
+
+def _value_noise(due: Rows, pairings: Sequence[Pairs], floor: float) -> Array:
+    """The most that each value moved, and at least what most values of its column did.
+
+    A value that never moved, such as a label, padding or a clipped corner, says nothing about an
+    engine's error.
+    """
+    largest, samples = np.zeros_like(due.narrow), np.zeros((len(due), 1))
+    for found, _, gaps in pairings:
+        largest[found] = np.maximum(largest[found], gaps[:, : largest.shape[1]])
+        samples[found] += 1
+    moved = (largest > 0) & (samples >= _FEWEST_SAMPLES)
+    typical = [np.median(column[column > 0]) if column.any() else 0 for column in largest.T]
+    least = np.maximum(typical, floor * np.abs(due.narrow))
+    return np.where(moved, np.maximum(largest, least), np.nan)
 
 
 def _as_table(candidates: Tensors, expected: Tensors, due: Rows, floor: float) -> Rows | None:
@@ -136,7 +183,10 @@ def _column_noise(
     columns = np.maximum(columns, floor * scales)
     gaps = changes(_LONGEST_REACH * columns)
     least = _SHORTEST_REACH if len(gaps) > _MANY_CHANGES else _REACH
-    return columns, np.clip(2 * gaps.max(axis=0), least * columns, _LONGEST_REACH * columns)
+    # A mask may jump far beyond its usual change, and its box still shows whose partner it is.
+    most = _LONGEST_REACH * columns
+    most[partners.narrow.shape[1] :] = np.inf
+    return columns, np.clip(2 * gaps.max(axis=0), least * columns, most)
 
 
 def _unknown_rows(
@@ -176,9 +226,17 @@ def _overlap(boxes: Array, box: Array) -> Array:
 
 
 def compare(
-    actual: Tensors, expected: Tensors, noise: DetectionNoise, tolerance: float
+    actual: Tensors,
+    expected: Tensors,
+    noise: DetectionNoise,
+    tolerance: float,
+    *,
+    adapt: bool = False,
 ) -> dict[str, Difference]:
-    """Pairs each detection with the nearest of its image and label, for the outputs with rows."""
+    """Pairs each detection with the nearest of its image and label, for the outputs with rows.
+
+    With `adapt`, an engine that is far more exact than the samples is held to its own error.
+    """
     if (layout := Layout.of(expected)) is None:
         return {}
     due, ours = layout.rows(expected, expected), layout.rows(actual, expected)
@@ -187,7 +245,7 @@ def compare(
     least = tolerance * due.scales()
     limits = np.maximum(noise.columns, least)
     noise = replace(noise, reach=np.maximum(noise.reach, _REACH * least))
-    found, partners, gaps = due.pairs(ours, noise.reach)
+    found, partners, gaps = pairs = due.pairs(ours, noise.reach)
     differences = {
         name: replace(
             comparison.compare(ours.outputs[name][partners], rows[found], 0), problem=None
@@ -197,7 +255,8 @@ def compare(
     where = (
         _too_many_changes(due, ours, found, noise)
         or _invented(ours, partners, noise, layout)
-        or _displaced(due, ours, (found, partners, gaps), noise, layout)
+        or _wrong_mask(ours, pairs, noise)
+        or (_beyond_own_error(due, ours, pairs, noise, layout) if adapt else None)
     )
     if where:
         problem = (
@@ -209,10 +268,11 @@ def compare(
         typical = np.median(gaps, axis=0)
         for column in np.flatnonzero(typical > limits * (1 + _REACH / math.sqrt(len(found)))):
             name = due.column_names[column]
+            place = column - due.column_names.index(name)
             differences[name] = replace(
                 differences[name],
                 problem=f"differs from the reference by {typical[column]:.3g} in most detections",
-                where=f"column {column - due.column_names.index(name)}",
+                where=f"column {place}" if column < due.narrow.shape[1] else None,
             )
     return differences
 
@@ -242,28 +302,71 @@ def _invented(ours: Rows, paired: Array, noise: DetectionNoise, layout: Layout) 
     return f"{example}, which is none of the candidates that the model computes"
 
 
-def _displaced(
-    due: Rows, ours: Rows, pairs: tuple[Array, Array, Array], noise: DetectionNoise, layout: Layout
-) -> str | None:
-    """An example, if a detection that never goes has kept its score and label, but not its place.
+def _wrong_mask(ours: Rows, pairs: Pairs, noise: DetectionNoise) -> str | None:
+    """An example, if a detection has its partner's box and score, but not its mask."""
+    _, partners, gaps = pairs
+    if not len(beyond := np.argwhere(gaps > noise.reach)):
+        return None
+    pair, column = beyond[0]
+    return f"{_describe(ours, partners[pair])}, whose {ours.column_names[column]!r} differs"
 
-    A new proposal that suppresses a box overlaps it, and one elsewhere has another score.
+
+def _beyond_own_error(
+    due: Rows, ours: Rows, pairs: Pairs, noise: DetectionNoise, layout: Layout
+) -> str | None:
+    """An example, if an engine that is much finer than the samples is far off in one detection.
+
+    Rounding can change a detection by much, as when another proposal wins. But it then changes the
+    box and the score together, and the samples show such a change more often than a fine engine.
+    """
+    found, partners, _ = pairs
+    ratios = _shares_of_noise(due, pairs, noise)
+    if not ratios.size or (own_error := np.nanquantile(ratios, 0.75, axis=0).max()) > _FINE_SHARE:
+        return None
+    limit = max(_LEAST_OUTLIER, _OUTLIER_FACTOR * own_error)
+    near = (ratios < limit / 2).sum(axis=1)
+    fewest_near = 1 if noise.samples >= _EXHAUSTIVE_SAMPLES else _NEAR_IN_A_LONE_OUTLIER
+    outliers = np.flatnonzero((ratios > limit).any(axis=1) & (near >= fewest_near))
+    if not outliers.size:
+        return _displaced(due, ours, pairs, noise, layout)
+    row, partner = found[outliers[0]], partners[outliers[0]]
+    return (
+        f"{_describe(ours, partner)}, which is too far from the reference's {_describe(due, row)}"
+    )
+
+
+def _shares_of_noise(due: Rows, pairs: Pairs, noise: DetectionNoise) -> Array:
+    """Each pair's gaps over their noise, or NaN, in the columns where enough of it is known."""
+    found, _, gaps = pairs
+    # Stored test data may list other detections than the sampled reference, or in another order.
+    if noise.sampled.shape != due.narrow.shape:
+        return np.empty((len(found), 0))
+    differs = (np.abs(due.narrow - noise.sampled) > noise.values / 2).any(axis=1, keepdims=True)
+    ratios = gaps[:, : due.narrow.shape[1]] / np.where(differs, np.nan, noise.values)[found]
+    return np.asarray(ratios[:, np.isfinite(ratios).sum(axis=0) >= _ENOUGH_DETECTIONS])
+
+
+def _displaced(
+    due: Rows, ours: Rows, pairs: Pairs, noise: DetectionNoise, layout: Layout
+) -> str | None:
+    """An example, if a lost detection's score and label turn up in a place that no sample has.
+
+    A new proposal elsewhere has another score. One that overlaps the lost box may have the same, so
+    only many samples rule that out.
     """
     found, partners, gaps = pairs
     box = due.columns_of(layout.anchor)
-    if (
-        not _has_corners(noise, box)
-        or box.all()
-        or len(noise.unstable) != len(due)
-        or not len(found)
-    ):
+    if noise.newcomers is None or not _has_corners(noise, box) or box.all():
         return None
-    lost = due.narrow[np.setdiff1d(np.flatnonzero(~noise.unstable), found)]
     own_error = np.quantile(gaps[:, : len(box)], _NOISE_QUANTILE, axis=0)
+    lost = np.delete(due.narrow, found, axis=0)
     for row in _unknown_rows(ours, partners, noise, layout)[0]:
         values = ours.narrow[row]
+        if (np.abs(noise.newcomers - values) <= noise.reach[: len(box)]).all(axis=1).any():
+            continue
         twins = lost[(np.abs(lost - values) <= 2 * own_error)[:, ~box].all(axis=1)]
-        if (_overlap(twins[:, box], values[box]) < _LEAST_OVERLAP).any():
+        elsewhere = _overlap(twins[:, box], values[box]) < _LEAST_OVERLAP
+        if (elsewhere | (noise.samples >= _EXHAUSTIVE_SAMPLES)).any():
             return f"{_describe(ours, row)}, which the reference has in another place"
     return None
 
