@@ -6,7 +6,7 @@ The stages, each in its own module:
 2. `common`: the machine's effect on all series is split from each series' own behaviour.
 3. `noise` and `segmentation`: a noise model is fitted, with the spikes, steps and drift that it
    cannot explain.
-4. `confirmation`: a step is checked against the temporary changes that the history has seen.
-5. `envelope`: a second test, with no model of the noise, finds series that left their old range.
+4. `envelope`: a second test, with no model of the noise, finds series that left their old range.
+5. `edges` and `confirmation`: a step is checked against the ups and downs of the whole history.
 6. `shifts`: the steps of each series are summed up as one change over a window.
 """

@@ -5,16 +5,31 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from reports.detection.panel import FEWEST_TO_POOL, MAD_TO_SIGMA, Context, Floats, Mask, Panel
+from reports.detection.panel import (
+    FEWEST_TO_POOL,
+    MAD_TO_SIGMA,
+    Context,
+    Floats,
+    Integers,
+    Mask,
+    Panel,
+    cancel,
+    median,
+)
 
 _ASSUMED_NOISE = 0.02
 """Of the common level, from run to run."""
+
+_MOVED_SIGMAS = 3
+
+_LEVEL_RUNS = 21
+"""The number of runs around each one that give the machine's usual level there."""
 
 
 def split_common(panel: Panel) -> tuple[Panel, Panel | None]:
     """The panel without its common level, and that level as a panel of one series.
 
-    The level is measured on the series whose code did not change, where there are enough of them.
+    The level follows the series whose code did not change, where there are enough of them.
     A commit that slows most models then stays in those models' series.
     """
     present = panel.runs >= 0
@@ -52,18 +67,44 @@ def split_common(panel: Panel) -> tuple[Panel, Panel | None]:
     return replace(panel, values=own), common
 
 
-def _median_polish(values: Floats, restarts: Mask) -> Floats:
-    """Each column's level, where a row keeps one offset from it between its `restarts`."""
+def jitter(common: Panel, steps: Mask, runs: Integers) -> Floats:
+    """How far the machine was from its usual level in each of `runs`, where `steps` begin levels.
+
+    It is 0 unless the history shows an unsteady machine, so that levels are reported as measured.
+    """
+    values = pd.Series(common.values[0], common.runs[0])
+    windows = values.groupby(steps.cumsum()).rolling(_LEVEL_RUNS, min_periods=1, center=True)
+    away = values - windows.median().to_numpy()
+    if len(away) < FEWEST_TO_POOL or MAD_TO_SIGMA * away.abs().median() < common.threshold / 2:
+        return np.zeros(runs.shape)
+    return np.asarray(away.reindex(runs.ravel(), fill_value=0)).reshape(runs.shape)
+
+
+def turbulence(panel: Panel, noise: Floats) -> Floats:
+    """By run, how many times their usual `noise` most series moved, in most runs around it.
+
+    A commit that changes many series by different amounts does so in one run only.
+    """
+    moves = np.abs(np.diff(panel.values, axis=1)) / noise[:, None]
+    by_run = pd.Series(moves.ravel()).groupby(panel.runs[:, 1:].ravel())
+    typical = by_run.median()[by_run.count() >= FEWEST_TO_POOL]
+    factors = typical.rolling(5, min_periods=3, center=True).median() / typical.median()
+    return np.asarray(factors.reindex(range(panel.runs.max() + 1)).fillna(1))
+
+
+def _median_polish(values: Floats, new_code: Mask) -> Floats:
+    """Each column's level, where a row keeps one offset from it until the row moves by itself."""
 
     def by_column(deviations: Floats) -> Floats:
         columns = (column[np.isfinite(column)] for column in deviations.T)
         return np.array([majority_value(column) if len(column) else 0 for column in columns])
 
-    filled = pd.DataFrame(values).ffill(axis=1).to_numpy()
-    moves = np.where(restarts[:, 1:], np.nan, values[:, 1:] - filled[:, :-1])
-    levels = np.append(0, by_column(moves).cumsum())
+    moves = values - pd.DataFrame(values).ffill(axis=1).shift(axis=1).to_numpy()
+    common_moves = by_column(np.where(new_code, np.nan, moves))
+    levels = common_moves.cumsum()
 
-    starts = restarts | (np.arange(values.shape[1]) == 0)
+    # The errors of the common moves add up, and only long stretches can correct that.
+    starts = _moved(moves - common_moves, new_code) | (np.arange(values.shape[1]) == 0)
     stretches = starts.cumsum()
     for _ in range(2):
         offsets = pd.Series((values - levels).ravel()).groupby(stretches)
@@ -71,6 +112,18 @@ def _median_polish(values: Floats, restarts: Mask) -> Floats:
         centres = offsets.transform("median").where(offsets.transform("count") > 1)
         levels += by_column(values - levels - centres.to_numpy().reshape(values.shape))
     return levels
+
+
+def _moved(moves: Floats, new_code: Mask) -> Mask:
+    """Where a row took a step of its own, or new code moved a column's rows on average."""
+    sigma = MAD_TO_SIGMA * median(np.abs(moves).ravel())
+    count = np.maximum(new_code.sum(axis=0), 1)
+    others = np.maximum((np.isfinite(moves) & ~new_code).sum(axis=0), 1)
+    mean = np.nansum(moves * new_code, axis=0) / count
+    together = np.abs(mean) > _MOVED_SIGMAS * sigma * np.sqrt(1 / count + 1 / others)
+    spike_ends = cancel(moves, np.roll(moves, 1, axis=1))
+    alone = (np.abs(moves) > _MOVED_SIGMAS * sigma) & ~spike_ends & ~np.roll(spike_ends, -1, axis=1)
+    return np.asarray(alone | (new_code & together))
 
 
 def majority_value(values: Floats) -> float:

@@ -1,24 +1,32 @@
 """Decides whether a step is a real change, or an excursion from which the series will return.
 
-Noise looks the same with time reversed: every spike, and every stay at a machine's slower speed,
-ends in a fall that mirrors its rise. So the falls that resemble a rise, in size and in how long
-the levels on either side lasted, estimate how many such rises noise alone produces in a run.
+A step that stands out from the noise model must pass three more questions:
+
+1. Has this series made the same move before, and come back?
+2. Could the machine have caused it, given what changed in that run?
+3. How many steps like it would noise be expected to produce in that run, over all series?
+
+The third rests on time reversal. Noise looks the same backwards: every spike, and every stay at a
+machine's slower speed, ends in a fall that mirrors its rise. So the falls in the history estimate
+how often noise makes such a rise, and how long it lasts. The comments here speak of a rise, and a
+gain is judged in the same way with the signs exchanged.
 """
 
 import math
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 import numpy as np
 
+from reports.detection.common import turbulence
+from reports.detection.edges import find_edges
 from reports.detection.panel import (
+    CERTAIN,
     FEWEST_TO_POOL,
     LARGE,
     RUNS_TO_BE_SURE,
     Context,
     Floats,
-    Integers,
     Mask,
     Panel,
 )
@@ -37,17 +45,14 @@ _TOLERATED = 0.05
 _TOLERATED_DOUBLINGS = 0.75
 """The same for steps that come with new code or a new environment, and may be a doubling."""
 
+_FALSE_SHARE = 0.01
 _FALSE_SHARE_IF_LARGE = 0.1
-"""The share of false alarms that is tolerated among large steps which begin together."""
+"""The share of false alarms that is tolerated among steps which begin together."""
 
-_TOO_SHORT_TO_RETURN = 8
 _NOTABLE_SIGMAS = 2.5
 
-_DIP_SIGMAS = 5
-"""Chance does not make a run this much faster, so such a dip is a short stay at a higher speed."""
-
 _MUCH_LARGER = 1.5
-"""Steps that are so much larger than another have a cause that it need not share."""
+"""A move that is so much larger than another has a cause that the other need not share."""
 
 
 class Doubt(StrEnum):
@@ -75,19 +80,30 @@ class Step:
     """The number of values since the step that have not returned to the old level."""
     significant: bool
 
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.row, self.column
 
-@dataclass(frozen=True)
-class _Edges:
-    """A panel's steps, both sides of its spikes and the start of its dips, as parallel arrays."""
+    @property
+    def is_large(self) -> bool:
+        return abs(self.size) >= LARGE
 
-    row: Integers
-    run: Integers
-    size: Floats
-    before: Integers
-    after: Integers
-    context: Integers
-    is_noise: Mask
-    """The series came back, or its code did not change."""
+    @property
+    def has_lasted(self) -> bool:
+        return self.after >= RUNS_TO_BE_SURE
+
+    @property
+    def stay(self) -> int:
+        """The length of the shortest excursion that would explain it. A fall may end a spike."""
+        return self.after if self.size > 0 else min(self.before, self.after)
+
+    @property
+    def like_sizes(self) -> tuple[float, float]:
+        """The least and the greatest size of a move that resembles the step."""
+        size = abs(self.size)
+        if self.stay < RUNS_TO_BE_SURE:  # It may be a spike, and spikes come in many heights.
+            return size / _MUCH_LARGER, math.inf
+        return 0.8 * size, 1.2 * size
 
 
 class Precedents:
@@ -95,13 +111,13 @@ class Precedents:
 
     def __init__(self, panel: Panel, fit: Segmentation) -> None:
         self._panel, self._fit = panel, fit
-        self._lengths = panel.lengths
-        # Where code changes seldom, a step that coincides with new code is probably its effect.
-        caused = panel.contexts >= Context.NEW_CODE
-        self._explained = caused & (caused.sum(axis=1) <= (self._lengths + 1) / 3)[:, None]
-        self._edges = _find_edges(panel, fit, self._explained)
-        self._spike_heights = fit.spikes[(fit.spikes > 0) & ~self._explained]
+        self._edges = find_edges(panel, fit)
+        self._turbulence = turbulence(panel, fit.noise)
         self._has_controls = (panel.contexts <= Context.SAME_CODE).sum() >= FEWEST_TO_POOL
+        # Element k counts the places at which a stay of more than k values could have ended.
+        stays = np.arange(1, panel.values.shape[1] + 1)
+        self._places = np.maximum(panel.lengths - stays[:, None], 0).sum(axis=1).clip(min=1)
+        self._spike_rate = np.count_nonzero(fit.spikes > 0) / self._places[0]
         # Moves that stand out, whether or not they were fitted as steps.
         sigmas = np.abs(fit.scan.size) / fit.scan.error
         notable = sigmas >= _NOTABLE_SIGMAS
@@ -110,87 +126,23 @@ class Precedents:
 
     def doubt(self, step: Step) -> Doubt | None:
         """The reason not to trust the step yet, if there is one."""
-        context = Context(self._panel.contexts[step.row, step.column])
-        size = abs(step.size)
-        large_with_cause = size >= LARGE and context >= Context.NEW_CODE
-        if not large_with_cause:
-            if not step.significant:
-                return Doubt.WEAK
-            if doubt := self._own_precedent(step, context):
-                return doubt
-        if doubt := self.blame_on_machine(step):
-            return doubt
+        if step.is_large and self._panel.contexts[step.place] >= Context.NEW_CODE:
+            return self._machine(step) or self._one_of_many_spikes(step)
+        if not step.significant or self._is_lost_in_turbulence(step):
+            return Doubt.WEAK
+        return self._own_precedent(step) or self._machine(step) or self._common_noise(step)
 
-        exposure = int(self._fit.exposure[step.row, step.column])
-        # An exposure of two or less means that all the series in this context moved one way.
-        if size < self._panel.sizeable and exposure > 2 and self._is_everyday(step):
-            return Doubt.COMMON_NOISE
-        company = self._company(step)
-        if large_with_cause:
-            return Doubt.COMMON_NOISE if self._is_one_of_many_spikes(step, company) else None
-        rate = self._rate_of_noise(step, self._resembling(step, -1))
-        expected = exposure * max(rate, self._rate_of_spikes(step))
-        # Where many series take the same step at once, a few false alarms are a small price.
-        beyond_chance = max(len(company) - 2 * expected, 0)
-        tolerated = _TOLERATED + beyond_chance * (_FALSE_SHARE_IF_LARGE if size >= LARGE else 0.01)
-        if size >= LARGE and context is Context.UNKNOWN and step.after >= RUNS_TO_BE_SURE:
-            tolerated += 4 * _TOLERATED  # One earlier fix of that size is no sign of noise.
-        return Doubt.COMMON_NOISE if expected > tolerated else None
+    def _is_lost_in_turbulence(self, step: Step) -> bool:
+        """Whether all series were noisier than usual around the step, and that much explains it."""
+        factor = self._turbulence[self._panel.runs[step.place]]
+        return bool(factor > _MUCH_LARGER and abs(step.size) < CERTAIN * factor * step.error)
 
-    def _company(self, step: Step) -> Floats:
-        """The sizes of the like steps that other series took in the same run and context."""
-        edges, sizes, place = self._edges, np.abs(self._edges.size), (step.row, step.column)
-        together = (edges.run == self._panel.runs[place]) & (edges.row != step.row)
-        together &= edges.context == self._panel.contexts[place]
-        together &= edges.after >= min(step.after, 2)
-        alike = self._resembling(step, 1) & (sizes < _MUCH_LARGER * abs(step.size))
-        return np.asarray(sizes[together & alike])
-
-    def _is_one_of_many_spikes(self, step: Step, company: Floats) -> bool:
-        """Whether noise explains a large step that came with a cause.
-
-        That takes a farm so large that every run has spikes which fall on new code and look like a
-        doubling. The largest step of the run is reported even there, so that the gate fails closed.
-        The others are reported if noise accounts for few of them (the Benjamini-Hochberg rule).
-        """
-        size, exposure = abs(step.size), self._fit.exposure[step.row, step.column]
-        opposite = -math.copysign(1, step.size) * self._edges.size
-
-        def expected_from(least: float) -> float:
-            larger = self._resembling(step, -1) & (opposite >= least)
-            return float(exposure * self._rate_of_noise(step, larger))
-
-        least_doubling = math.log(2) - _NOTABLE_SIGMAS * step.error
-        rank = int((company > size).sum())
-        if expected_from(min(size, least_doubling)) <= _TOLERATED_DOUBLINGS:
-            return False
-        if rank == 0 and size >= least_doubling:
-            return False
-        return expected_from(size) > _TOLERATED + _FALSE_SHARE_IF_LARGE * rank
-
-    def _rate_of_spikes(self, step: Step) -> float:
-        """The probability of as many spikes in a row as a young step has values, and as high."""
-        heights, count = self._spike_heights, len(self._spike_heights)
-        if step.after >= RUNS_TO_BE_SURE or step.size < 0 or not count:
-            return 0
-        # However few spikes have been seen, they do not explain a large step that dwarfs them all.
-        if step.size >= max(LARGE, _MUCH_LARGER * heights.max()):
-            return 0
-        # The next spike may set a record, by a margin that shrinks as more have been seen.
-        record = min(heights.max() / step.size, 1) ** count
-        as_high = np.count_nonzero(heights >= step.size) + record * count / (count + 1)
-        inner_values = np.maximum(self._lengths - 2, 0).sum()
-        if step.after == 1:
-            return float(as_high / inner_values)
-        # Two spikes make a level that is their mean, so both are taken to be of any height.
-        return float((count / inner_values) ** 2 * record)
-
-    def blame_on_machine(self, step: Step) -> Doubt | None:
+    def _machine(self, step: Step) -> Doubt | None:
         """The reason to think that the machine, and no commit, caused the step."""
         if not self._panel.timing:
             return None
-        size, context = abs(step.size), Context(self._panel.contexts[step.row, step.column])
-        has_lasted = context > Context.NOTHING and step.after >= RUNS_TO_BE_SURE
+        size, context = abs(step.size), Context(self._panel.contexts[step.place])
+        has_lasted = context > Context.NOTHING and step.has_lasted
         if size < _LARGE_WITHOUT_CAUSE.get(context, 0) and not has_lasted:
             return Doubt.UNCHANGED_CODE if context <= Context.SAME_CODE else Doubt.UNCHANGED_COMMIT
         # The slower side is what a busy machine could explain.
@@ -203,125 +155,129 @@ class Precedents:
         mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
         return Doubt.BUSY if mostly_busy and size < limit else None
 
+    def _own_precedent(self, step: Step) -> Doubt | None:
+        """The reason to think that the series is repeating an excursion of its own."""
+        if self._panel.explained[step.place]:
+            return None
+        edges, same_code = self._edges, self._panel.contexts[step.place] <= Context.SAME_CODE
+        earlier = (edges.row == step.row) & (edges.run < self._panel.runs[step.place])
+        stays = edges.stay[earlier & edges.is_noise & self._sized(-step.size, *step.like_sizes)]
+        long_stays = np.count_nonzero(stays >= RUNS_TO_BE_SURE)
+        # One long stay is no precedent if it may have been a regression that was fixed.
+        if len(stays) == long_stays == 1 and not same_code:
+            return None
+        # A step outlasts a spike in its third run, and a longer stay in about four times its runs.
+        if not len(stays) or step.after > 4 * stays.max() - 2:
+            return None
+        return Doubt.HABIT if long_stays >= 2 and same_code else Doubt.SEEN_BEFORE
+
+    def _common_noise(self, step: Step) -> Doubt | None:
+        """The reason to think that some series or other was bound to take such a step."""
+        if abs(step.size) < self._panel.sizeable and self._is_everyday(step):
+            return Doubt.COMMON_NOISE
+        expected = self._expected(step, *step.like_sizes)
+        # Where many series take the same step at once, a few false alarms are a small price.
+        beyond_chance = max(len(self._company(step)) - 2 * expected, 0)
+        share = _FALSE_SHARE_IF_LARGE if step.is_large else _FALSE_SHARE
+        return Doubt.COMMON_NOISE if expected > _TOLERATED + share * beyond_chance else None
+
+    def _one_of_many_spikes(self, step: Step) -> Doubt | None:
+        """The reason to doubt a large step although it came with a cause.
+
+        That takes a farm so large that every run has spikes which fall on new code and look like a
+        doubling. The largest step of the run is reported even there, so that the gate fails closed.
+        The others are reported if noise accounts for few of them (the Benjamini-Hochberg rule).
+        """
+        size, doubling = abs(step.size), math.log(2) - _NOTABLE_SIGMAS * step.error
+        _, greatest = step.like_sizes
+        if self._expected(step, min(size, doubling), greatest) <= _TOLERATED_DOUBLINGS:
+            return None
+        rank = np.count_nonzero(self._company(step) > size)
+        if rank == 0 and size >= doubling:
+            return None
+        tolerated = _TOLERATED + _FALSE_SHARE_IF_LARGE * rank
+        return Doubt.COMMON_NOISE if self._expected(step, size, greatest) > tolerated else None
+
+    def _expected(self, step: Step, least: float, greatest: float) -> float:
+        """How many rises between those sizes noise begins in the step's run, and keeps as long."""
+        panel, edges = self._panel, self._edges
+        returns = self._returns(step, least, greatest)
+        if not returns.any():
+            return 0
+
+        # A series that is often away would not have stayed calm for as long as this one did, and
+        # says little about it. Each return is weighed by the others of its series (Good-Turing).
+        counts = np.bincount(edges.row, returns, len(panel.values))
+        chances = np.maximum(panel.lengths - 1, 1)
+        calm = 0 if counts[step.row] else step.column - panel.starts[step.row] - 1
+        away = np.bincount(edges.row, returns * edges.stay, len(panel.values))
+        stays_calm = np.exp(-calm * np.maximum(counts - 1, 0) / np.maximum(panel.lengths - away, 1))
+        begins = max(counts @ stays_calm / chances.sum(), counts[step.row] / chances[step.row])
+
+        # The length of a stay is geometric. Long ones are seldom seen whole, so runs after the
+        # third count half. A spike also goes on when another follows it by chance.
+        runs = min(step.stay, (step.stay + RUNS_TO_BE_SURE) // 2)
+        reaching = (edges.stay > np.arange(runs)[:, None]) @ returns / self._places[:runs]
+        goes_on = reaching[1:].sum() / reaching[:-1].sum() if runs > 1 else 1
+        lasts = np.clip(goes_on, self._spike_rate, 1) ** (runs - 1)
+        return float(self._fit.exposure[step.place] * begins * lasts)
+
+    def _returns(self, step: Step, least: float, greatest: float) -> Floats:
+        """How far each edge counts, from 0 to 1, as the end of an excursion between those sizes."""
+        edges, run, runs = self._edges, self._panel.runs[step.place], len(self._later_runs)
+        others = edges.row != step.row
+        falls = self._sized(-step.size, least, greatest) & (others | (edges.run < run))
+        if self._has_controls:  # Unchanged code shows the noise, so a gain from new code is real.
+            falls &= edges.is_noise | (edges.context < Context.NEW_CODE)
+
+        # A fall that follows no rise is a gain, or ends an excursion that the history began in.
+        # Noise rises as often as it falls, so such falls count as far as other rises match them.
+        rises = self._sized(step.size, least, greatest) & others
+        matched = rises.sum() if runs == 1 else (rises & (edges.run != run)).sum() / (1 - 1 / runs)
+        known = falls & edges.is_noise
+        share = np.clip((matched - known.sum()) / max((falls & ~known).sum(), 1), 0, 1)
+        returns = np.where(known, 1, falls * share)
+        if runs == 1:
+            return returns
+
+        # Noise recurs, whereas one fix makes many series fall in the same run. So no run counts for
+        # more than the next. A single event excuses only a step that is both young and modest.
+        by_run = np.bincount(edges.run, returns, minlength=2)
+        most = max(np.sort(by_run)[-2], 0 if step.is_large or step.has_lasted else 1)
+        return np.asarray(returns * (np.minimum(by_run, most) / by_run.clip(min=1e-9))[edges.run])
+
     def _is_everyday(self, step: Step) -> bool:
-        """Whether many runs have a move like this step's mirror image, and its run has few more."""
+        """Whether many runs have a move that mirrors a small step, and its run has few more.
+
+        Small moves are seldom fitted as steps, so the edges would miss most of them.
+        """
+        if self._fit.exposure[step.place] <= 2:  # All the series in this context moved one way.
+            return False
         runs, sizes, sigmas = self._moves
-        shares, clear = sizes / step.size, sigmas >= 0.6 * abs(step.size) / step.error
-        mirrors = np.bincount(runs[clear & (shares <= -0.8)], minlength=self._later_runs[-1] + 1)
+        same_code = self._panel.contexts[step.place] <= Context.SAME_CODE
+        # The moves of much noisier series say nothing about this one, if its code may have changed.
+        clear = same_code | (sigmas >= abs(step.size) / step.error / 2)
+        shares = np.where(clear, sizes / step.size, 0)
+        mirrors = np.bincount(runs[shares <= -1 / _MUCH_LARGER], minlength=self._later_runs[-1] + 1)
         usual = float(np.median(mirrors[self._later_runs]))
         # A quarter of the runs is enough, unless the step has a known cause and has lasted.
         # Where the generated code is the same, so is a single run.
-        same_code = self._panel.contexts[step.row, step.column] <= Context.SAME_CODE
         enough = 1 if same_code else max(3, len(self._later_runs) / 4)
-        if step.after < RUNS_TO_BE_SURE or not self._explained[step.row, step.column]:
+        if not (step.has_lasted and self._panel.explained[step.place]):
             usual = max(usual, float(np.count_nonzero(mirrors) >= enough))
-        alike = clear & (shares >= 0.8) & (shares < _MUCH_LARGER)
-        company = (runs[alike] == self._panel.runs[step.row, step.column]).sum()
+        alike = (shares >= 1 / _MUCH_LARGER) & (shares < _MUCH_LARGER)
+        company = np.count_nonzero(runs[alike] == self._panel.runs[step.place])
         return bool(usual >= 1 and company < 5 * usual)
 
-    def _resembling(self, step: Step, direction: int) -> Mask:
-        """The edges of about the step's size, in its direction (1) or against it (-1)."""
-        excess = direction * math.copysign(1, step.size) * self._edges.size - abs(step.size)
-        slack = min(max(0.2 * abs(step.size), 2 * step.error), 0.5 * abs(step.size))
-        # A young step may be a spike of any size, so larger ones count too.
-        return np.asarray((excess >= -slack) & ((excess <= slack) | (step.after < RUNS_TO_BE_SURE)))
+    def _company(self, step: Step) -> Floats:
+        """The sizes of the like steps that others took and kept, in the same run and context."""
+        edges, (least, greatest) = self._edges, step.like_sizes
+        together = (edges.run == self._panel.runs[step.place]) & (edges.row != step.row)
+        together &= (edges.context == self._panel.contexts[step.place]) & ~edges.undone
+        alike = self._sized(step.size, least, min(greatest, _MUCH_LARGER * abs(step.size)))
+        return np.asarray(np.abs(edges.size[together & alike]))
 
-    def _own_precedent(self, step: Step, context: Context) -> Doubt | None:
-        if self._explained[step.row, step.column]:
-            return None
-        edges = self._edges
-        earlier = (edges.row == step.row) & (edges.run < self._panel.runs[step.row, step.column])
-        stays = edges.before[earlier & edges.is_noise & self._resembling(step, -1)]
-        # One long stay is no precedent if it may have been a regression that was fixed.
-        if len(stays) == 1 and context > Context.SAME_CODE and stays[0] >= RUNS_TO_BE_SURE:
-            return None
-        if not len(stays) or step.after > 4 * stays.max() - 2:
-            return None
-        habit = (stays >= RUNS_TO_BE_SURE).sum() >= 2 and context <= Context.SAME_CODE
-        return Doubt.HABIT if habit else Doubt.SEEN_BEFORE
-
-    def _others_switch(self, step: Step) -> bool:
-        """Whether other series fall by the step's size in different runs, with no known cause.
-
-        One of those falls has to be a return, and one has to end a level that had lasted.
-        """
-        edges = self._edges
-        falls = self._resembling(step, -1) & (edges.row != step.row)
-        falls &= edges.is_noise | (edges.context < Context.NEW_CODE)
-        scattered = min(len(set(edges.row[falls])), len(set(edges.run[falls]))) >= 2
-        lasted = (edges.before[falls] >= RUNS_TO_BE_SURE).any()
-        return bool(scattered and lasted and edges.is_noise[falls].any())
-
-    def _rate_of_noise(self, step: Step, opposite: Mask) -> float:
-        """The probability that noise gives a series such a step in one run.
-
-        `opposite` selects the edges that mirror the step's size.
-        """
-        edges = self._edges
-        # Shorter levels than the step's own are counted too, since long ones are seldom seen whole.
-        lasted = min(step.after, (step.after + RUNS_TO_BE_SURE) // 2)
-        calm = (step.before + 1) // 2
-        alike = opposite & (edges.before >= lasted)
-        # Where other series switch to such a level and back, any fall may be a return. A switch is
-        # as likely after a long calm as after a short one.
-        switching = self._others_switch(step)
-        any_calm = switching and not self._explained[step.row, step.column]
-        mirrors = alike & ((edges.after >= calm) | any_calm)
-        counted = mirrors & (edges.is_noise | switching)
-        # In a very short history, nothing has had time to return. Many falls are noise even so.
-        young = mirrors & (self._lengths[edges.row] <= _TOO_SHORT_TO_RETURN)
-        if self._has_controls:  # Unchanged code shows the noise, so a gain from new code is real.
-            young &= edges.context < Context.NEW_CODE
-        if young.sum() >= 3:
-            counted |= young
-        places = np.maximum(self._lengths - lasted - calm + 1, 0)
-        by_run = np.bincount(edges.run[counted], minlength=1)
-        # One fix of an earlier regression makes many series fall in the same run.
-        one_cause = by_run.max() if places.max() > _TOO_SHORT_TO_RETURN else 0
-        return float((by_run.sum() - max(one_cause - 1, 0)) / max(places.sum(), 1))
-
-
-def _find_edges(panel: Panel, fit: Segmentation, explained: Mask) -> _Edges:
-    length = panel.values.shape[1]
-    columns = np.arange(length)
-    first = length - panel.lengths[:, None]
-    level_start = np.maximum.accumulate(np.where(fit.steps, columns, first), axis=1)
-    level_end = np.minimum.accumulate(np.where(fit.steps, columns, length)[:, ::-1], axis=1)
-    level_end = np.hstack([level_end[:, -2::-1], np.full_like(first, length)])
-
-    rows, starts = np.nonzero(fit.steps)
-    sizes = fit.scan.size[rows, starts]
-    steps = (
-        rows,
-        starts,
-        sizes,
-        starts - level_start[rows, starts - 1],
-        level_end[rows, starts] - starts,
-        _has_return(rows, sizes),
-    )
-
-    def excursions(away: Mask) -> list[tuple[Any, ...]]:
-        """The onsets, and the returns."""
-        turns = np.diff(away, axis=1, prepend=False, append=False)
-        rows, starts = np.nonzero(turns[:, :-1] & away)
-        ends = np.nonzero(turns[:, 1:] & away)[1] + 1
-        sizes = (fit.spikes[rows, starts] + fit.spikes[rows, ends - 1]) / 2
-        returned = np.ones(len(rows), bool)
-        return [
-            (rows, starts, sizes, starts - level_start[rows, starts], ends - starts, returned),
-            (rows, ends, -sizes, ends - starts, level_end[rows, starts] - ends, returned),
-        ]
-
-    dips, _ = excursions(fit.spikes < -_DIP_SIGMAS * fit.noise[:, None])
-    parts = [steps, *excursions(fit.spikes > 0), dips]
-    row, column, size, before, after, returned = map(np.concatenate, zip(*parts, strict=True))
-    context = panel.contexts[row, column]
-    is_noise = (returned & ~explained[row, column]) | (context <= Context.SAME_CODE)
-    return _Edges(row, panel.runs[row, column], size, before, after, context, is_noise)
-
-
-def _has_return(rows: Integers, sizes: Floats) -> Mask:
-    """Whether a neighbouring step of the same series undoes each step. `rows` is sorted."""
-    cancel = np.abs(sizes[1:] + sizes[:-1]) < np.abs(sizes[1:] - sizes[:-1]) / 3
-    pairs = cancel & (rows[1:] == rows[:-1])
-    return np.asarray(np.append(pairs, False) | np.append(False, pairs))[: len(rows)]
+    def _sized(self, direction: float, least: float, greatest: float) -> Mask:
+        """The edges that have the sign of `direction`, and lie between those sizes."""
+        sizes = math.copysign(1, direction) * self._edges.size
+        return np.asarray((least <= sizes) & (sizes <= greatest))

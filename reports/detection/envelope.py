@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from reports.detection.panel import RUNS_TO_BE_SURE, Floats, Integers, median
+from reports.detection.panel import RUNS_TO_BE_SURE, Floats, Integers
 
 _REACH = 20
 """The most values that make up a range."""
@@ -28,7 +28,7 @@ class Departure:
     row: int
     column: int
     size: float
-    """The distance of the new level from the middle of the old range."""
+    """The distance from the middle of the old range to the middle of the new one."""
     before: int
     """The number of values in that range."""
 
@@ -45,8 +45,8 @@ def departures(values: Floats, exposure: Integers, least: float) -> list[Departu
     earlier = sliding_window_view(padded, _REACH, axis=1)[:, :places]
     low, high = np.fmin.reduce(earlier, axis=2), np.fmax.reduce(earlier, axis=2)
     counts = np.isfinite(earlier).sum(axis=2)
-    levels = median(sliding_window_view(values, RUNS_TO_BE_SURE, axis=1))
-    rises = np.where(counts >= 2, levels - (low + high) / 2, np.nan)
+    later = sliding_window_view(values, RUNS_TO_BE_SURE, axis=1)
+    rises = np.where(counts >= 2, (later.min(axis=2) + later.max(axis=2) - low - high) / 2, np.nan)
 
     falls = -rises[np.isfinite(rises)]
     if len(falls) < 20 * _TAIL:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,9 @@ LEAST_NOISE = 0.005
 
 LARGE = math.log(1.7)
 """A step that is reported at once if it comes with new code. A doubling may measure as this."""
+
+CERTAIN = 4.5
+"""The size, in standard errors, that chance does not reach even among thousands of series."""
 
 RUNS_TO_BE_SURE = 3
 """A level that has lasted so long is no spike."""
@@ -69,9 +73,25 @@ class Panel:
         """Differences below this matter little, so they get less benefit of the doubt."""
         return 2 * self.threshold
 
-    @property
+    @cached_property
     def lengths(self) -> Integers:
         return np.asarray(np.isfinite(self.values).sum(axis=1))
+
+    @cached_property
+    def starts(self) -> Integers:
+        """The column of each series' first value."""
+        return np.asarray(self.values.shape[1] - self.lengths)
+
+    @cached_property
+    def explained(self) -> Mask:
+        """Where new code or a new environment is rare enough to be the likely cause of a step."""
+        caused = self.contexts >= Context.NEW_CODE
+        return np.asarray(caused & (caused.sum(axis=1) <= (self.lengths + 1) / 3)[:, None])
+
+
+def cancel(first: Floats, second: Floats) -> Mask:
+    """Whether two moves are opposite, and neither is twice the size of the other."""
+    return np.asarray(np.abs(first + second) < np.abs(first - second) / 3)
 
 
 def median(values: Floats) -> Floats:

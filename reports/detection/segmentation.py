@@ -16,6 +16,7 @@ from reports.detection.panel import (
     Integers,
     Mask,
     Panel,
+    cancel,
     median,
 )
 
@@ -40,7 +41,7 @@ _BASE_ODDS = {
 }
 """The odds against a step in a series that is watched alone."""
 
-_LEAST_ODDS_ONCE_LASTED = 2
+_LEAST_ODDS_ONCE_LASTED = 0.7
 _PLACES_IN_A_WINDOW = 6
 
 
@@ -71,12 +72,9 @@ def segment(panel: Panel) -> Segmentation:
     """Fit the noise and the steps in turn, starting from the differences that stand out."""
     sigma = _rough_noise(panel)
     spikes = find_spikes(panel.values, sigma)
-    # Noise does not make a run much faster. That is a gain, if it came with new code.
-    for row, column in np.argwhere((spikes <= -LARGE) & (panel.contexts == Context.NEW_CODE)):
-        gain = spikes[row, column : column + 2]
-        gain[gain < 0] = 0
+    spikes[_brief_gains(panel, spikes, sigma)] = 0
     values = np.where(spikes == 0, panel.values, np.nan)
-    abrupt = np.abs(_differences(values)) > _OUTLIER * math.sqrt(2) * sigma[:, None]
+    abrupt = np.isfinite(_jumps(values, sigma))
     # A step that a spike hides in its first run is placed at the next value.
     contexts = np.maximum(panel.contexts, np.roll(panel.contexts * (spikes != 0), 1, axis=1))
     groups = (panel.runs + 1) * len(Context) + contexts
@@ -87,7 +85,7 @@ def segment(panel: Panel) -> Segmentation:
     prior = noise.Prior(np.maximum(math.sqrt(2) * panel.assumed_noise, least_scale))
     steps = abrupt
     # Steps that are only probable are fitted at first, or many of them would pass for wander.
-    probable = np.minimum(required, _required_once_lasted(contexts, exposure, panel.busy))
+    probable = np.minimum(required, _required_once_lasted(contexts, exposure, panel.busy, spikes))
     probable = np.minimum(probable, math.log(3 * values.shape[1]))
     for _ in range(2):
         prior = noise.fit_prior(noise.residuals(values, steps), prior, least_scale)
@@ -101,8 +99,8 @@ def segment(panel: Panel) -> Segmentation:
     falls = np.bincount(groups.ravel(), (scan.size < 0).ravel())[groups].astype(np.intp)
     exposure = np.minimum(exposure, 2 * np.minimum(rises, falls) + 2)
     required = _required_evidence(contexts, exposure)
-    once_lasted = _required_once_lasted(contexts, exposure, panel.busy)
-    lenient = np.minimum(required - np.log1p(company), once_lasted)
+    once_lasted = _required_once_lasted(contexts, exposure, panel.busy, spikes)
+    lenient = np.minimum(required - np.log1p(company), once_lasted - np.log(np.maximum(company, 1)))
     steps, scan = _search(values, steps, prior, lenient)
 
     fit = noise.residuals(values, steps)
@@ -131,11 +129,30 @@ def find_spikes(values: Floats, sigma: Floats) -> Floats:
     return np.where(stands_out, excess, 0)
 
 
-def _differences(values: Floats) -> Floats:
-    """From each value to the previous one that is not NaN."""
+def _brief_gains(panel: Panel, spikes: Floats, sigma: Floats) -> Mask:
+    """The dips that a commit made, which are short levels and no outliers.
+
+    Such a dip is large and comes with new code, or it undoes the series' last jump, as when a
+    regression is fixed for a night or two.
+    """
+    last_jump = _filled(_jumps(np.where(spikes == 0, panel.values, np.nan), sigma))
+    begins = (spikes <= -LARGE) & (panel.contexts == Context.NEW_CODE)
+    begins |= (spikes < 0) & cancel(spikes, last_jump) & (panel.contexts >= Context.UNKNOWN)
+    return np.asarray((begins | np.roll(begins, 1, axis=1)) & (spikes < 0))
+
+
+def _jumps(values: Floats, sigma: Floats) -> Floats:
+    """Each value's difference from the previous one where that stands out, and NaN elsewhere."""
+    differences = np.full(values.shape, np.nan)
+    differences[:, 1:] = values[:, 1:] - _filled(values)[:, :-1]
+    stands_out = np.abs(differences) > _OUTLIER * math.sqrt(2) * sigma[:, None]
+    return np.where(stands_out, differences, np.nan)
+
+
+def _filled(values: Floats) -> Floats:
+    """With each NaN replaced by the latest number before it in its row."""
     latest = np.maximum.accumulate(np.isfinite(values) * np.arange(values.shape[1]), axis=1)
-    filled = np.take_along_axis(values, latest, axis=1)
-    return np.hstack([np.full((len(values), 1), np.nan), values[:, 1:] - filled[:, :-1]])
+    return np.take_along_axis(values, latest, axis=1)
 
 
 def _rough_noise(panel: Panel) -> Floats:
@@ -161,7 +178,9 @@ def _required_evidence(contexts: Integers, exposure: Integers) -> Floats:
     return np.asarray(np.log(base + exposure * np.select(causes, [0.05, 0.5], 1)))
 
 
-def _required_once_lasted(contexts: Integers, exposure: Integers, busy: Mask) -> Floats:
+def _required_once_lasted(
+    contexts: Integers, exposure: Integers, busy: Mask, spikes: Floats
+) -> Floats:
     """The lower bar for a step that has lasted, where no hash tells whether the code changed.
 
     As in a group sequential test, the first looks at a step are strict and the last is lenient.
@@ -169,7 +188,8 @@ def _required_once_lasted(contexts: Integers, exposure: Integers, busy: Mask) ->
     A busy machine gets no leniency, or its noise would be fitted as steps.
     """
     places = contexts.shape[1] - RUNS_TO_BE_SURE
-    lasted = (np.arange(contexts.shape[1]) <= places) & (contexts == Context.UNKNOWN) & ~busy
+    first_runs = np.arange(contexts.shape[1]) - np.roll(spikes > 0, 1, axis=1)
+    lasted = (first_runs <= places) & (contexts == Context.UNKNOWN) & ~busy
     odds = np.maximum(exposure * min(places / _PLACES_IN_A_WINDOW, 1), _LEAST_ODDS_ONCE_LASTED)
     return np.where(lasted, np.log(odds), np.inf)
 

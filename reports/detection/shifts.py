@@ -8,11 +8,19 @@ from statistics import NormalDist, median
 
 import numpy as np
 
-from reports.detection.common import split_common
+from reports.detection.common import jitter, split_common
 from reports.detection.confirmation import Doubt, Precedents, Step
 from reports.detection.envelope import departures
-from reports.detection.panel import LARGE, RUNS_TO_BE_SURE, Context, Floats, Integers, Panel
-from reports.detection.segmentation import segment
+from reports.detection.panel import (
+    CERTAIN,
+    LARGE,
+    RUNS_TO_BE_SURE,
+    Context,
+    Floats,
+    Integers,
+    Panel,
+)
+from reports.detection.segmentation import Segmentation, segment
 
 SETTLED = 5
 """The number of runs after which a level counts as established."""
@@ -20,11 +28,11 @@ SETTLED = 5
 _LEVEL_RUNS = 20
 """The most values from which a reported level is taken."""
 
+_DEPARTED = 0.25
+"""The share of a step's size from which a value has left the old level."""
+
 _SUSPICIOUS = 2.8
 """The size, in standard errors, from which a recent rise that is not significant is a suspect."""
-
-_CERTAIN = 4.5
-"""The size, in standard errors, that chance does not reach even among thousands of series."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +64,14 @@ class Detector:
     """Fits a panel once, and then answers for any window."""
 
     def __init__(self, panel: Panel) -> None:
-        self._measured = panel.values
         self._panel, common = split_common(panel)
+        self._fit: Segmentation = segment(self._panel)
         self._common = Detector(common) if common else None
-        self._fit = segment(self._panel)
+        self._measured = panel.values.copy()
+        if self._common and not self._common._fit.ramps:
+            self._measured -= jitter(self._common._panel, self._common._fit.steps[0], panel.runs)
         self._precedents = Precedents(self._panel, self._fit)
         self._length = panel.values.shape[1]
-        self._starts = self._length - panel.lengths
         self._tentative = self._tentative_steps()
         self._departures = departures(self._panel.values, self._fit.exposure, panel.sizeable)
 
@@ -73,7 +82,7 @@ class Detector:
         own = [shift for row in rows for shift in self._own_shifts(row, int(opens[row]))]
         settled = filter(None, map(self._settle, [*own, *self._shares_of_common(opens)]))
         # The last shift of a row wins: a rise before a fall, and a sure one before a suspect.
-        ranked = sorted(settled, key=lambda s: (s.doubt is None, s.size > 0, -s.first, s.common))
+        ranked = sorted(settled, key=lambda s: (s.size > 0, s.doubt is None, -s.first, s.common))
         found = {shift.row: shift for shift in ranked if shift.doubt is None or shift.size > 0}
         sure = {row for row, shift in found.items() if shift.doubt is None}
         departed = filter(None, map(self._settle, self._departed(opens)))
@@ -88,7 +97,7 @@ class Detector:
             error = float(self._fit.noise[row]) * math.sqrt(1 / each.before + 1 / after)
             step = Step(row, column, each.size, error, each.before, after, significant=True)
             old, new = slice(column - each.before, column), slice(column, None)
-            shift = self._shift(row, old, new, error, self._precedents.blame_on_machine(step))
+            shift = self._shift(row, old, new, error, self._precedents.doubt(step))
             if shift.size > each.size / 2:  # Otherwise it stood still while the others got faster.
                 yield shift
 
@@ -106,7 +115,7 @@ class Detector:
         )
 
     def _steps(self, row: int) -> list[Step]:
-        fit, contexts = self._fit, self._panel.contexts[row]
+        fit, values, contexts = self._fit, self._panel.values[row], self._panel.contexts[row]
         columns = np.flatnonzero(fit.steps[row]).tolist()
         columns += [self._tentative[row]] if row in self._tentative else []
         steps: list[Step] = []
@@ -118,19 +127,23 @@ class Detector:
                 after_spike = contexts[steps[-1].column] < Context.NEW_CODE <= contexts[column]
                 if after_spike and steps[-1].size > 0 and size + steps[-1].size >= LARGE:
                     size += steps.pop().size
-            start = steps[-1].column if steps else int(self._starts[row])
-            # A spike may also fall on the step's first run.
-            if fit.spikes[row, column - 1] * size > 0 and column - 1 > start:
-                column -= int(contexts[column - 1] >= contexts[column])
-            values = self._panel.values[row]
+            start = steps[-1].column if steps else int(self._panel.starts[row])
             old = _without_spikes(values[start:column], fit.spikes[row, start:column])
-            progress = (values[column:] - _level(old[-SETTLED:])) / size
-            after = max(int((progress > 0.25).sum()), 1)
+            away = (values - _level(old[-SETTLED:])) / size > _DEPARTED
+            # The step began a run earlier if that run is a spike, or has the cause and is part way.
+            caused = contexts[column - 1] >= Context.NEW_CODE > contexts[column]
+            began = fit.spikes[row, column - 1] * size > 0 or (caused and away[column - 1])
+            if began and column - 1 > start and contexts[column - 1] >= contexts[column]:
+                column -= 1
+            after = max(int(away[column:].sum()), 1)
             steps.append(Step(row, column, size, error, column - start, after, significant))
         return steps
 
     def _own_shifts(self, row: int, opens: int) -> Iterator[Shift]:
-        steps = [step for step in self._steps(row) if step.column >= opens]
+        every = self._steps(row)
+        steps = [step for step in every if step.column >= opens]
+        past = [step.size for step in every if step.column < opens]
+        excess = max(accumulate(reversed(past), initial=0.0))
         if (ramp := self._fit.ramps.get(row)) and ramp.end > opens:
             before = _level(self._measured[row, : ramp.first][-SETTLED:])
             noise, runs = float(self._fit.noise[row]), ramp.end - ramp.first
@@ -152,13 +165,13 @@ class Detector:
         for index, step in enumerate(steps):
             later = _lasting(step, steps[index + 1 :], doubts, self._length)
             end = [*(each.column for each in steps), self._length][index + 1 + len(later)]
-            if self._stands(step, steps[:index], later):
+            if self._stands(step, steps[:index], later, excess):
                 old = slice(step.column - step.before, step.column)
                 new = slice((later or [step])[-1].column, end)
                 shift = self._shift(row, old, new, step.error, doubts[step])
                 # A series that stood still while most others moved has a step against their level.
                 fitted = abs(sum(each.size for each in (step, *later)))
-                if abs(shift.size) >= min(fitted / 2, _CERTAIN * step.error):
+                if abs(shift.size) >= min(fitted / 2, CERTAIN * step.error):
                     yield shift
                 elif step.size > 0:
                     yield from self._left_behind(step, doubts[step], opens)
@@ -173,30 +186,38 @@ class Detector:
         rise = [each for each in common._steps(0) if common._panel.runs[0, each.column] <= run][-1]
         doubt = doubt and common._precedents.doubt(rise)
         shift = self._shift(row, slice(start, first), slice(first, None), step.error, doubt)
-        if shift.size >= max(step.size / 2, _CERTAIN * step.error):
+        if shift.size >= max(step.size / 2, CERTAIN * step.error):
             yield shift
 
-    def _stands(self, step: Step, earlier: Sequence[Step], later: Sequence[Step]) -> bool:
-        """Whether the series has stayed away from its level before the step."""
+    def _stands(
+        self, step: Step, earlier: Sequence[Step], later: Sequence[Step], excess: float
+    ) -> bool:
+        """Whether the series has stayed away from its level before the step.
+
+        `earlier` and `later` are the window's other steps. `excess` is how far the series lay above
+        its lowest earlier level when the window opened.
+        """
         sign, threshold = math.copysign(1, step.size), self._panel.threshold
         path = [sign * total for total in accumulate(each.size for each in (step, *later))]
         if path[-1] < threshold or min(path) < min(threshold, path[0] / 2):
             return False
         if later and min(path) < 2 * max(each.error for each in later):
             return False
-        # Undoing an earlier step of the window is a change only if it loses an established gain.
+        # Undoing an earlier step of the window is a change only if it loses an established gain,
+        # or brings back a regression from before the window.
         net = sign * sum(each.size for each in earlier) + path[-1]
-        lost_gain = sign > 0 and step.before >= SETTLED
-        if not earlier or lost_gain or net >= max(threshold, 2.5 * step.error):
+        least = max(threshold, 2.5 * step.error)
+        relapse = net + excess >= max(least, path[-1] / 2)
+        if not earlier or net >= least or (sign > 0 and (step.before >= SETTLED or relapse)):
             return True
         # A series' first value may be a spike. The fall from it then hides no unrelated rise.
         row, fall = step.row, earlier[0].column
-        from_first_value = len(earlier) == 1 and fall == self._starts[row] + 1
+        from_first_value = len(earlier) == 1 and fall == self._panel.starts[row] + 1
         has_cause = self._panel.contexts[row, fall] >= Context.NEW_CODE
         return bool(sign > 0 and from_first_value and not has_cause and net < -path[-1] / 2)
 
     def _shift(self, row: int, old: slice, new: slice, error: float, doubt: Doubt | None) -> Shift:
-        """With its levels as they were measured, the machine's effect included."""
+        """With its levels as they were measured, the machine's lasting changes included."""
         old = slice(max(old.start, self._common_level_start(row, old.stop - 1)), old.stop)
         values = _without_spikes(self._measured[row, old], self._fit.spikes[row, old])
         usual, recent = (_level(values[-runs:]) for runs in (_LEVEL_RUNS, SETTLED))
@@ -227,7 +248,7 @@ class Detector:
         common_opens = np.searchsorted(common_runs, runs[inside].min(initial=runs.max() + 1))
         for common in self._common.shifts(np.array([common_opens])).values():
             firsts = (runs < common_runs[common.first]).sum(axis=1)
-            rows = np.flatnonzero((firsts > self._starts) & (firsts < self._length))
+            rows = np.flatnonzero((firsts > self._panel.starts) & (firsts < self._length))
             sizes, errors = self._own_change_since(rows, firsts[rows])
             # Where the common level rose and a series did not, its own values show a fall.
             for index in shares_change(np.sign(common.size) * (common.size + sizes), errors):

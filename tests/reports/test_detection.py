@@ -258,3 +258,59 @@ def test_a_spike_in_another_series_of_a_short_history_does_not_excuse_a_large_st
     logs[5, 1] += math.log(spike)
     logs[0, 2] += math.log(step)
     assert regressed(logs) == {0}
+
+
+@pytest.mark.parametrize(("spikes", "found"), [([9], True), ([4, 9], False)])
+def test_without_a_hash_it_takes_two_equal_spikes_elsewhere_to_excuse_a_doubling(spikes, found):
+    logs = np.random.default_rng(0).normal(0, 0.02, (20, 20))
+    logs[spikes, spikes] += math.log(2)
+    logs[0, -1] += math.log(2)
+    assert regressed(logs) == ({0} if found else set())
+
+
+def test_a_few_wild_series_do_not_excuse_a_step_in_a_calm_one():
+    random = np.random.default_rng(0)
+    logs = random.normal(0, 0.02, (30, 30))
+    logs[-3:] += (random.random((3, 30)) < 0.25) * random.uniform(0.7, 2, (3, 30))
+    logs[0, -1] += math.log(2)
+    assert regressed(logs) == {0}
+
+
+def test_outliers_on_both_sides_are_no_second_speed():
+    logs = 0.018 * np.random.default_rng(0).standard_t(3, (100, 30))
+    logs[:4, -3:] += math.log(1.15)
+    assert regressed(logs) == set(range(4))
+
+
+def test_a_stream_of_gains_is_not_taken_for_noise():
+    logs = np.random.default_rng(0).normal(0, 0.02, (40, 7))
+    for run in range(1, 7):
+        logs[4 * run : 4 * run + 4, run:] -= 0.2
+    logs[0, -3:] += 0.2
+    assert regressed(logs) == {0}
+
+
+def test_the_end_of_a_spike_in_the_first_run_is_no_gain():
+    logs = NOISES["spiky"](np.random.default_rng(0), (200, 12))
+    logs[0] = [0.4] + [0] * 11
+    assert 0 not in Detector(panel_of(logs)).shifts(np.ones(200, int))
+
+
+def test_the_common_level_does_not_wander_where_code_changes_often():
+    random = np.random.default_rng(0)
+    logs = random.normal(0, 0.03, (20, 120))
+    _, common = split_common(panel_of(logs, random.random(logs.shape) < 0.4))
+    assert np.std(common.values) < 0.02
+
+
+def test_a_farm_that_turns_noisy_raises_at_most_one_alarm():
+    logs = np.random.default_rng(4).normal(0, 0.01, (40, 40))
+    logs[:, -8:] *= 5
+    assert len(regressed(logs)) <= 1
+
+
+def test_fast_nights_of_an_unsteady_machine_do_not_hide_a_step():
+    machine = np.tile([0, 0.12, -0.06, 0.06, -0.12, 0, 0.1, -0.1, 0.03, -0.1], 3)
+    logs = np.random.default_rng(0).normal(0, 0.015, (30, 30)) + machine
+    logs[0, -3:] += math.log(1.15)
+    assert regressed(logs) == {0}

@@ -228,3 +228,58 @@ def test_a_spill_is_dated_and_forgotten_when_it_goes():
     assert told(nights([0, 0, 4, 8, 8])) == [("spills", "n2")]
     assert not nights([0, 0, 8, 8, 0])
     assert not nights([0, 8, 8, 8, 8])
+
+
+@pytest.mark.parametrize("hashes", [True, False])
+@pytest.mark.parametrize("fixed_for", [1, 2, 4])
+@pytest.mark.parametrize("models", [1, 10])
+def test_a_slowdown_from_before_the_window_that_was_fixed_and_came_back_is_told(
+    models, fixed_for, hashes
+):
+    slow = np.repeat([False, True, False, True], [8, 9 - fixed_for, fixed_for, 3])
+    rows = [
+        row(n, f"m{m}", latency_ms=value, code_hash=str(slow[n]) if hashes else None)
+        for m in range(models)
+        for n, value in enumerate(noisy(10 + 4 * slow, 0.01, seed=m))
+    ]
+    assert told(report_on(rows, since="7d").regressions) == [("latency", "n17")] * models
+
+
+def test_a_gain_does_not_hide_the_suspect_that_undoes_it():
+    rows = series("latency_ms", [14] * 8 + [10] * 4 + [15], code_hash="same")
+    report = report_on(rows, since="n5")
+    assert (told(report.suspects), report.improvements) == ([("latency", "n12")], [])
+
+
+def on_hosts(hosts, slowdowns):
+    """Rows with 1% noise. Both matrices have a row for each model and a column for each night."""
+    values = 10 * slowdowns * np.random.default_rng(1).normal(1, 0.01, hosts.shape)
+    return [
+        row(n, f"m{m}", latency_ms=values[m, n], host=f"node{host}")
+        for (m, n), host in np.ndenumerate(hosts)
+    ]
+
+
+@pytest.mark.parametrize("models", [2, 30])
+def test_hosts_of_unequal_speed_neither_raise_an_alarm_nor_hide_a_step(models):
+    hosts = np.random.default_rng(0).integers(3, size=(models, 20))
+    slowdowns = np.array([1, 1.1, 1.3])[hosts]
+    slowdowns[0, -3:] *= 1.15
+    report = report_on(on_hosts(hosts, slowdowns), since="7d")
+    assert [(c.series.model, c.first_changed.name) for c in report.regressions] == [("m0", "n17")]
+    assert not report.suspects
+
+
+def test_a_host_that_turns_slow_blames_no_commit():
+    hosts = np.random.default_rng(0).integers(3, size=(50, 20))
+    hosts[0, -4:] = 0
+    report = report_on(on_hosts(hosts, 1 + 0.5 * ((hosts == 0) & (np.arange(20) >= 16))), "7d")
+    assert not report.regressions
+    assert "m0" in [change.series.model for change in report.suspects]
+
+
+def test_a_new_host_for_every_night_hides_no_broad_slowdown():
+    hosts = np.tile(np.arange(20), (12, 1))
+    rows = on_hosts(hosts, 1 + 0.3 * (hosts >= 14))
+    rows = [each for index, each in enumerate(rows) if index % 7]
+    assert len(report_on(rows, since="7d").regressions) == 12
