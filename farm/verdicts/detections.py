@@ -65,7 +65,7 @@ class DetectionNoise:
     """How far it may move each column of one detection."""
 
     values: Array
-    """For each of the reference's detections, how far each of its narrow values may move.
+    """For each of the reference's detections, how far each of its values may move.
 
     It is NaN where the samples do not show that.
     """
@@ -153,14 +153,17 @@ def _value_noise(due: Rows, pairings: Sequence[Pairs], floor: float) -> Array:
     A value that never moved, such as a label, padding or a clipped corner, says nothing about an
     engine's error.
     """
-    largest, samples = np.zeros_like(due.narrow), np.zeros((len(due), 1))
+    width = due.narrow.shape[1]
+    largest, samples = np.zeros((len(due), len(due.column_names))), np.zeros((len(due), 1))
     for found, _, gaps in pairings:
-        largest[found] = np.maximum(largest[found], gaps[:, : largest.shape[1]])
+        largest[found] = np.maximum(largest[found], gaps)
         samples[found] += 1
-    moved = (largest > 0) & (samples >= _FEWEST_SAMPLES)
     typical = [np.median(column[column > 0]) if column.any() else 0 for column in largest.T]
-    least = np.maximum(typical, floor * np.abs(due.narrow))
-    return np.where(moved, np.maximum(largest, least), np.nan)
+    magnitudes = np.hstack([np.abs(due.narrow), np.ones_like(largest[:, width:])])
+    noise = np.maximum(largest, np.maximum(typical, floor * magnitudes))
+    # A mask jumps by an amount that depends on which edges of its box cross a whole pixel.
+    noise[:, width:] *= np.where(samples >= _EXHAUSTIVE_SAMPLES, 2, np.nan)
+    return np.where((largest > 0) & (samples >= _FEWEST_SAMPLES), noise, np.nan)
 
 
 def _as_table(candidates: Tensors, expected: Tensors, due: Rows, floor: float) -> Rows | None:
@@ -256,7 +259,7 @@ def compare(
         _too_many_changes(due, ours, found, noise)
         or _invented(ours, partners, noise, layout)
         or _wrong_mask(ours, pairs, noise)
-        or (_beyond_own_error(due, ours, pairs, noise, layout) if adapt else None)
+        or (_outlier(due, ours, pairs, noise, layout) if adapt else None)
     )
     if where:
         problem = (
@@ -311,28 +314,34 @@ def _wrong_mask(ours: Rows, pairs: Pairs, noise: DetectionNoise) -> str | None:
     return f"{_describe(ours, partners[pair])}, whose {ours.column_names[column]!r} differs"
 
 
-def _beyond_own_error(
+def _outlier(
     due: Rows, ours: Rows, pairs: Pairs, noise: DetectionNoise, layout: Layout
 ) -> str | None:
-    """An example, if an engine that is much finer than the samples is far off in one detection.
+    """An example, if values are too far off for their own noise and for the engine's own error.
 
-    Rounding can change a detection by much, as when another proposal wins. But it then changes the
-    box and the score together, and the samples show such a change more often than a fine engine.
+    Rounding can change a detection by much, as when another proposal wins. But it does so in few
+    detections, it changes the box and the score together, and the samples show such a change more
+    often than an engine that is much finer than they are.
     """
     found, partners, _ = pairs
-    ratios = _shares_of_noise(due, pairs, noise)
-    if not ratios.size or (own_error := np.nanquantile(ratios, 0.75, axis=0).max()) > _FINE_SHARE:
+    if not (ratios := _shares_of_noise(due, pairs, noise)).size:
         return None
-    limit = max(_LEAST_OUTLIER, _OUTLIER_FACTOR * own_error)
-    near = (ratios < limit / 2).sum(axis=1)
-    fewest_near = 1 if noise.samples >= _EXHAUSTIVE_SAMPLES else _NEAR_IN_A_LONE_OUTLIER
-    outliers = np.flatnonzero((ratios > limit).any(axis=1) & (near >= fewest_near))
-    if not outliers.size:
-        return _displaced(due, ours, pairs, noise, layout)
-    row, partner = found[outliers[0]], partners[outliers[0]]
-    return (
-        f"{_describe(ours, partner)}, which is too far from the reference's {_describe(due, row)}"
-    )
+    median, own_error = np.nanquantile(ratios, [0.5, 0.75], axis=0).max(axis=1)
+    is_exhaustive = noise.samples >= _EXHAUSTIVE_SAMPLES
+    if own_error <= _FINE_SHARE:
+        limit = max(_LEAST_OUTLIER, _OUTLIER_FACTOR * own_error)
+        near = (ratios < limit / 2).sum(axis=1)
+        fewest_near = 1 if is_exhaustive else _NEAR_IN_A_LONE_OUTLIER
+        wrong = (ratios > limit).any(axis=1) & (near >= fewest_near)
+        if not wrong.any():
+            return _displaced(due, ours, pairs, noise, layout)
+        pair = wrong.argmax()
+    elif is_exhaustive and median > _LEAST_OUTLIER:
+        pair = np.nan_to_num(ratios).max(axis=1).argmax()
+    else:
+        return None
+    example, partner = _describe(ours, partners[pair]), _describe(due, found[pair])
+    return f"{example}, which is too far from the reference's {partner}"
 
 
 def _shares_of_noise(due: Rows, pairs: Pairs, noise: DetectionNoise) -> Array:
@@ -341,8 +350,8 @@ def _shares_of_noise(due: Rows, pairs: Pairs, noise: DetectionNoise) -> Array:
     # Stored test data may list other detections than the sampled reference, or in another order.
     if noise.sampled.shape != due.narrow.shape:
         return np.empty((len(found), 0))
-    differs = (np.abs(due.narrow - noise.sampled) > noise.values / 2).any(axis=1, keepdims=True)
-    ratios = gaps[:, : due.narrow.shape[1]] / np.where(differs, np.nan, noise.values)[found]
+    differs = np.abs(due.narrow - noise.sampled) > noise.values[:, : due.narrow.shape[1]] / 2
+    ratios = gaps / np.where(differs.any(axis=1, keepdims=True), np.nan, noise.values)[found]
     return np.asarray(ratios[:, np.isfinite(ratios).sum(axis=0) >= _ENOUGH_DETECTIONS])
 
 

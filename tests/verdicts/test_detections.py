@@ -184,26 +184,50 @@ def test_stored_detections_in_another_order_do_not_get_each_others_noise():
     assert detector.failure(outputs) is None
 
 
+def test_no_engine_may_move_most_scores_further_than_any_sample_did():
+    detector = TwoStages()
+    detector.noise.columns[4] *= 3  # As when a few scores are far noisier than the rest.
+    detector.noise.reach[4] *= 3
+    outputs = detector.run(0.1)
+    outputs["scores"] += 3e-3 * detector.rng.choice([-1, 1], 60)
+    assert "too far from the reference's detection" in detector.failure(outputs)
+
+
+class Masks:
+    """One large mask and 29 of nine pixels. In each sample, one of masks 1 to 4 moves."""
+
+    def __init__(self, samples):
+        self.rng = np.random.default_rng(0)
+        self.boxes = np.arange(30)[:, None] * 20.3 + [0, 0, 10.1, 10.1]
+        self.masks = np.zeros((30, 1, 100, 100))
+        self.masks[..., :3, :3] = self.rng.random((30, 1, 3, 3))
+        self.masks[0, :, :50, :50] = 1
+        self.expected = self.run(0, [])
+        runs = [self.run(1, [1 + number % 4]) for number in range(samples)]
+        self.noise = detections.measure(self.expected, runs, 2e-5)
+
+    def run(self, coarseness, moved):
+        masks = self.masks * (1 + coarseness * 1e-3 * self.rng.standard_normal((30, 1, 1, 1)))
+        masks[moved] = np.roll(masks[moved], 1, axis=-1)
+        boxes = self.boxes + coarseness * 0.1 * self.rng.standard_normal(self.boxes.shape)
+        return {"boxes": boxes, "masks": masks}
+
+    def passes(self, outputs):
+        found = detections.compare(outputs, self.expected, self.noise, 0, adapt=True)
+        return found["masks"].problem is None
+
+
 def test_a_small_mask_in_a_large_image_may_move_by_a_pixel_but_not_vanish():
-    rng = np.random.default_rng(0)
-    boxes = np.arange(30)[:, None] * 20.3 + [0, 0, 10.1, 10.1]
-    masks = np.zeros((30, 1, 100, 100))
-    masks[..., :3, :3] = rng.random((30, 1, 3, 3))
-    masks[0, :, :50, :50] = 1
-
-    def run(moved):
-        outputs = {"boxes": boxes, "masks": masks * (1 + 1e-3 * rng.standard_normal(masks.shape))}
-        outputs["masks"][moved] = np.roll(masks[moved], 1, axis=-1)
-        return outputs
-
-    expected = {"boxes": boxes, "masks": masks}
-    noise = detections.measure(expected, [run([row]) for row in range(1, 5)], 5e-4)
-
-    def problem(outputs):
-        return detections.compare(outputs, expected, noise, 0)["masks"].problem
-
-    outputs = run([9, 10])
-    assert problem(outputs) is None
-    assert problem(outputs | {"masks": outputs["masks"] * 0.9})
+    detector = Masks(samples=4)
+    outputs = detector.run(0.1, moved=[9, 10])
+    assert detector.passes(outputs)
+    assert not detector.passes(outputs | {"masks": outputs["masks"] * 0.9})
     outputs["masks"][20] = 0
-    assert problem(outputs)
+    assert not detector.passes(outputs)
+
+
+def test_a_fine_engine_may_move_only_the_masks_that_one_of_many_samples_moved():
+    detector = Masks(samples=12)
+    assert detector.passes(detector.run(0.1, moved=[2, 3]))
+    assert detector.passes(detector.run(1, moved=[9]))
+    assert not detector.passes(detector.run(0.1, moved=[9]))
