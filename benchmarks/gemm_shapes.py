@@ -43,6 +43,21 @@ _LINEAR = [
     (8192, 8192, 8192, "bias"),
 ]
 
+# The same for weights in 4-bit blocks: decoders with 576, 2,048 and 4,096 channels.
+_PACKED = [
+    (rows, n, k, epilogue)
+    for rows in (16, 64, 256, 1024)
+    for n, k, epilogue in (
+        (576, 1536, "residual"),
+        (2560, 2048, "none"),
+        (5632, 2048, "gate"),
+        (2048, 5632, "residual"),
+        (4096, 4096, "residual"),
+        (14336, 4096, "gate"),
+    )
+]
+_BLOCK = 32
+
 # The input's shape, the filters, the window's size, the stride and the epilogue.
 _CONVOLUTIONS = [
     # A residual network, at batch 1 and at batch 32.
@@ -97,7 +112,9 @@ class _Builder:
         return self.inputs[-1].name
 
     def weight(self, *shape: int) -> str:
-        values = np.resize(np.linspace(-0.01, 0.01, 101, dtype=self.dtype), shape)
+        return self.constant(np.resize(np.linspace(-0.01, 0.01, 101, dtype=self.dtype), shape))
+
+    def constant(self, values: np.ndarray) -> str:
         self.weights.append(numpy_helper.from_array(values, f"w{len(self.weights)}"))
         return self.weights[-1].name
 
@@ -109,7 +126,8 @@ class _Builder:
     def model(self, y: str) -> onnx.ModelProto:
         output = helper.make_empty_tensor_value_info(y)
         graph = helper.make_graph(self.nodes, "layer", self.inputs, [output], self.weights)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+        opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
 def linear(m: int, n: int, k: int, epilogue: str, precision: str) -> onnx.ModelProto:
@@ -117,6 +135,14 @@ def linear(m: int, n: int, k: int, epilogue: str, precision: str) -> onnx.ModelP
     y = b.node("MatMul", b.activation(m, k), b.weight(k, n))
     if epilogue not in ("none", "gate"):
         y = b.node("Add", y, b.weight(n))
+    return b.model(b.epilogue(y, epilogue, lambda: b.activation(m, n)))
+
+
+def packed(m: int, n: int, k: int, epilogue: str, precision: str) -> onnx.ModelProto:
+    b = _Builder(precision)
+    codes = b.constant(np.resize(np.arange(251, dtype=np.uint8), (n, k // _BLOCK, _BLOCK // 2)))
+    operands = b.activation(m, k), codes, b.weight(n, k // _BLOCK)
+    y = b.node("MatMulNBits", *operands, K=k, N=n, block_size=_BLOCK, domain="com.microsoft")
     return b.model(b.epilogue(y, epilogue, lambda: b.activation(m, n)))
 
 
@@ -141,6 +167,8 @@ def layers(precision: str) -> Iterator[tuple[str, Callable[[], onnx.ModelProto]]
     """Each layer's name, and a function that builds it."""
     for m, n, k, epilogue in _LINEAR:
         yield f"linear {m}x{n}x{k} {epilogue}", partial(linear, m, n, k, epilogue, precision)
+    for m, n, k, epilogue in _PACKED if precision == "fp16" else ():
+        yield f"packed {m}x{n}x{k} {epilogue}", partial(packed, m, n, k, epilogue, precision)
     for layer in _CONVOLUTIONS:
         shape, filters, size, stride, epilogue = layer
         name = f"conv {'x'.join(map(str, shape))} to {filters} by {size}/{stride} {epilogue}"

@@ -28,7 +28,7 @@ import onnx
 
 import compiler
 from compiler import frontend, passes, targets
-from compiler.codegen.gpu.gemm import FAMILY
+from compiler.codegen.gpu import block_gemm, gemm
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.rendered import RenderedLaunch
 from compiler.codegen.selection import family_of
@@ -90,14 +90,14 @@ def layers_of(case: Case, architecture: Architecture, count: int) -> list[Layer]
     graph = passes.optimize(graph, case.precision, architecture, compiler.Options())
     layers = []
     for spec in dict.fromkeys(call.spec for call in schedule_graph(graph, architecture).calls()):
-        if family_of(spec, architecture) is FAMILY:
+        if (family := family_of(spec, architecture)) in (gemm.FAMILY, block_gemm.FAMILY):
             candidates = [
                 Candidate(
                     str(config),
-                    FAMILY.cost(spec, config, architecture),
-                    FAMILY.render(spec, config, architecture),
+                    family.cost(spec, config, architecture),
+                    family.render(spec, config, architecture),
                 )
-                for config in FAMILY.ranked(spec, architecture)[:count]
+                for config in family.ranked(spec, architecture)[:count]
             ]
             layers.append(Layer(case.name, case.precision, Problem.of(spec), candidates))
     return layers

@@ -134,7 +134,7 @@ def quantised() -> Case:
 
 
 def packed_weights() -> Case:
-    """Weights that are scaled by blocks, times one row and times several."""
+    """Weights that are scaled by blocks, times one row, times several and times many."""
     codes = np.random.default_rng(0).integers(-128, 128, (256, 1096), np.int8)
     return make_case(
         """
@@ -143,9 +143,10 @@ def packed_weights() -> Case:
         several = MatMul(x, weight)
         narrow = DequantizeLinear<axis = 0, block_size = 32>(nibbles, scales)
         decoded = MatMul(vector, narrow)
+        many = MatMul(tall, narrow)
         """,
-        {"vector": _noise(1, 256), "x": _noise(70, 256)},
-        "single several decoded",
+        {"vector": _noise(1, 256), "x": _noise(70, 256), "tall": _noise(200, 256)},
+        "single several decoded many",
         {
             "codes": codes,
             "nibbles": (codes >> 4).astype(ml_dtypes.int4),

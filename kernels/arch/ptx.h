@@ -17,6 +17,8 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void shared_barrier() { __syncthreads(); }
 DEVICE void scheduling_barrier() {}
+// A barrier for the whole block, which each warp may reach at a different place in the code.
+DEVICE void barrier_between_roles() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 // Hopper's swizzled tiles must start at a multiple of 1024.
 DEVICE char* shared_memory() {
@@ -80,6 +82,18 @@ DEVICE u32 and_or(u32 x, u32 mask, u32 bits) {
 // Each hexadecimal digit of `selector` picks one of the eight bytes of `low` and `high`.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);
+}
+
+// Arithmetic on the two fp16 numbers of a word.
+DEVICE u32 add_halves(u32 x, u32 y) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+DEVICE u32 multiply_halves(u32 x, half factor) {
+  asm("{.reg .b32 both; mov.b32 both, {%1, %1}; mul.rn.f16x2 %0, %0, both;}"
+      : "+r"(x)
+      : "h"(factor.bits));
+  return x;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -13,10 +13,8 @@ DEVICE u32 join_halves(u32 first, u32 second, bool high) {
 #endif
 }
 
-// Rounds two softmax weights to the 16-bit type T and puts them in one register, the first in its
-// low half. Without an instruction for bf16, a tie rounds up and a NaN may be lost, which takes
-// a third of the instructions. The softmax's sum has the NaN too, and passes it on to the result.
-template <class T> DEVICE u32 pack_weights(float low, float high) {
+// Rounds two numbers to the 16-bit type T and puts them in one register, the first in its low half.
+template <class T> DEVICE u32 pack_pair(float low, float high) {
 #if defined(__CUDA_ARCH__) && !defined(FARM_SIMULATOR)
   u32 word;
   if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -24,9 +22,20 @@ template <class T> DEVICE u32 pack_weights(float low, float high) {
   return word;
 #else
   if constexpr (IS_BF16<T>)
-    return join_halves(f32_bits(low) + 0x8000, f32_bits(high) + 0x8000, true);
-  return u32{float_to_half(low).bits} | u32{float_to_half(high).bits} << 16;
+    return u32{float_to_bf16(low).bits} | u32{float_to_bf16(high).bits} << 16;
+  else return u32{float_to_half(low).bits} | u32{float_to_half(high).bits} << 16;
 #endif
+}
+
+// The same for softmax weights. Without an instruction for bf16, a tie rounds up and a NaN may be
+// lost, which takes a third of the instructions. The softmax's sum has the NaN too, and passes it
+// on to the result.
+template <class T> DEVICE u32 pack_weights(float low, float high) {
+#if !defined(__CUDA_ARCH__) || defined(FARM_SIMULATOR)
+  if constexpr (IS_BF16<T>)
+    return join_halves(f32_bits(low) + 0x8000, f32_bits(high) + 0x8000, true);
+#endif
+  return pack_pair<T>(low, high);
 }
 
 // Tells the compiler that every lane of the warp has this value, so that it can branch on it

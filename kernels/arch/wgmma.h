@@ -14,6 +14,7 @@ template <int Pending> DEVICE void wgmma_wait_group() {
 }
 
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // The instruction names each of its registers. These list them in sixteens.
 // clang-format off

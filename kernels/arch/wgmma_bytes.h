@@ -6,8 +6,6 @@
 
 namespace isa {
 
-DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-
 // A has the type T, and B is signed.
 // clang-format off
 #define FARM_4_WORDS(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])

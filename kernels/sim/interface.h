@@ -76,6 +76,7 @@ void wgmma_fence();
 void wgmma_m64k32(bool is_a_signed, int n, u32* sums, u64 a, u64 b);
 void wgmma_m64k16(bool is_bf16, int n, float* sums, u64 a, u64 b);
 void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b);
+void wgmma_from_registers(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b);
 void wgmma_transposed_b(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b);
 void wgmma_commit_group();
 void wgmma_wait_group(int pending);

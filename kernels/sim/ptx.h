@@ -3,6 +3,9 @@
 
 #include "sim/device.h"
 
+// All its calls count as one barrier, since they come from this line.
+inline void barrier_between_roles() { barrier(); }
+
 namespace isa {
 
 using sim::cp_async_16;
@@ -27,6 +30,20 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   for (int i = 0; i < 4; i++)
     result |= u32(bytes >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
   return result;
+}
+
+template <class Change> u32 each_half(u32 x, Change change) {
+  auto changed = [&](int shift) {
+    return u32{::float_to_half(change(::half_to_float({u16(x >> shift)}), shift)).bits} << shift;
+  };
+  return changed(0) | changed(16);
+}
+inline u32 add_halves(u32 x, u32 y) {
+  return each_half(x,
+                   [=](float own, int shift) { return own + ::half_to_float({u16(y >> shift)}); });
+}
+inline u32 multiply_halves(u32 x, half factor) {
+  return each_half(x, [=](float own, int) { return own * ::half_to_float(factor); });
 }
 
 // Not the host's address, which has too many bits for a descriptor.

@@ -1,8 +1,9 @@
 """A GEMM whose weights are quantised blocks. They stay packed, and are read in one of three ways.
 
-A few rows are multiplied straight from the packed words. More go through a tiled kernel whose
-loader decodes. With very many rows, each tile of weights would be decoded again and again, so the
-matrix is decoded once into scratch memory, for the quickest of the ordinary kernels.
+A few rows are multiplied straight from the packed words. More go through a tiled kernel, which
+decodes for NVIDIA's tensor cores in their registers, and otherwise in its loader. With very many
+rows, each tile of weights would be decoded again and again, so the matrix may be decoded once into
+scratch memory, for the quickest of the ordinary kernels.
 """
 
 import dataclasses
@@ -12,11 +13,12 @@ from typing import TypeAlias
 
 from compiler.codegen.expressions.context import KernelContext
 from compiler.codegen.family import Family, Variant
-from compiler.codegen.gpu import block_gemv, gemm, nests
+from compiler.codegen.gpu import block_gemv, block_multistage, gemm, nests
 from compiler.codegen.gpu.block_gemv import LANES, PackedRows
+from compiler.codegen.gpu.block_multistage import DecodingMma
 from compiler.codegen.gpu.gemm import register_prefetch
 from compiler.codegen.gpu.gemm.problem import Problem
-from compiler.codegen.gpu.gemm.variants import variants_by_rows
+from compiler.codegen.gpu.gemm.variants import RowPlan, variants_by_rows
 from compiler.codegen.rendered import BufferRef, RenderedLaunch, Scratch, TensorRef
 from compiler.hardware.architectures import Architecture
 from compiler.schedule.spec import Input, KernelSpec, Output, SpecNode
@@ -24,6 +26,8 @@ from compiler.schedule.spec import Input, KernelSpec, Output, SpecNode
 _K_INNERMOST = (1, 0)
 _MOST_SCRATCH_BYTES = 100 << 20
 """A vocabulary's matrix is larger, and its scratch memory would undo much of the saving."""
+_TOKENS = RowPlan(tuple(1 << n for n in range(2, 12)), sampling=1, most_variants=6, least_gain=0.12)
+"""The rows are a decoder's tokens, from a small batch of steps to a long prompt."""
 
 # The costs are in the cycles of the other GEMM kernels. They are counts of instructions, not fits.
 _DECODE_INSTRUCTIONS = 5
@@ -96,14 +100,17 @@ def _decoding(spec: KernelSpec) -> KernelSpec:
     return KernelSpec((*spec.nodes[:number], _stored_b(spec)), (Output(number),))
 
 
-Config: TypeAlias = PackedRows | DecodingLoader | DecodeFirst
+Config: TypeAlias = PackedRows | DecodingMma | DecodingLoader | DecodeFirst
 
 
 def candidates(spec: KernelSpec, architecture: Architecture) -> tuple[Config, ...]:
     problem = Problem.of(_decoded(spec))
-    tiled = register_prefetch.fitting(problem, architecture)
     configs: list[Config] = [*block_gemv.candidates(spec.graph.gemm, architecture)]
-    configs += [DecodingLoader(x) for x in tiled if x.threads(architecture) % x.tile_n == 0]
+    if on_tensor_cores := block_multistage.candidates(spec.graph.gemm, problem, architecture):
+        configs += on_tensor_cores
+    else:
+        tiled = register_prefetch.fitting(problem, architecture)
+        configs += [DecodingLoader(x) for x in tiled if x.threads(architecture) % x.tile_n == 0]
     if problem.n * problem.k * problem.dtype.itemsize <= _MOST_SCRATCH_BYTES:
         configs += map(DecodeFirst, gemm.candidates(_decoded(spec), architecture))
     return tuple(configs)
@@ -114,11 +121,11 @@ def cost(spec: KernelSpec, config: Config, architecture: Architecture) -> float:
 
 
 def variants(spec: KernelSpec, architecture: Architecture) -> list[Variant[Config]]:
-    return variants_by_rows(_decoded(spec), candidates(spec, architecture), architecture)
+    return variants_by_rows(_decoded(spec), candidates(spec, architecture), architecture, _TOKENS)
 
 
 def render(spec: KernelSpec, config: Config, architecture: Architecture) -> list[RenderedLaunch]:
-    if isinstance(config, PackedRows):
+    if isinstance(config, PackedRows | DecodingMma):
         return config.render(KernelContext(spec, architecture), Problem.of(_decoded(spec)))
     return config.render(spec, architecture)
 

@@ -1,6 +1,6 @@
 """GEMVs that multiply a few rows straight from packed words: `kernels/gpu/gemm/block_gemv*.h`.
 
-The costs are in the cycles of the other GEMM kernels. They are counts of instructions, not fits.
+The costs are in the cycles of the other GEMM kernels. Most are counts of instructions, not fits.
 """
 
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class PackedRows(GemvTile):
     def pipeline(self, hooks: GemmHooks, products: int, has_prologue: bool, start: int) -> Pipeline:
         """The setting is the steps of K whose loads a thread has in flight."""
         gemm = hooks.gemm
-        op, _ = _blocks_of(gemm)
+        op, _ = blocks_of(gemm)
         run = max(CHUNK_BYTES // gemm.dtype.itemsize, op.codes_in_word)
         step = self.threads * 4 // self.columns * run
         return Pipeline((_depth(-(-op.k // step), 4 if self.rows == 1 else 2),))
@@ -74,7 +74,8 @@ class MmaPackedRows(PackedRows):
 
     @property
     def _instructions_per_weight(self) -> float:
-        return 1 if self.rows == 1 else 1.5 + 8 / self.columns
+        """With the waits between them, as timed for eight rows on an H200."""
+        return 2.4 * (1 if self.rows == 1 else 1.5 + 8 / self.columns)
 
     @property
     def _weights_in_flight(self) -> int:
@@ -87,7 +88,7 @@ class MmaPackedRows(PackedRows):
     def pipeline(self, hooks: GemmHooks, products: int, has_prologue: bool, start: int) -> Pipeline:
         """One stage for all of K if that fits, and else two. `PackedStage` checks their bytes."""
         gemm = hooks.gemm
-        op, (_, *per_block) = _blocks_of(gemm)
+        op, (_, *per_block) = blocks_of(gemm)
         of_a = 0 if has_prologue else self.rows * _MMA_STEP * gemm.dtype.itemsize
         in_step = self.columns * (_MMA_STEP // 2 + sum(x.storage.itemsize for x in per_block))
         steps, room = _MMA_COLUMNS // self.rows, _STAGED_BYTES // products
@@ -106,7 +107,7 @@ class MmaPackedRows(PackedRows):
         return architecture.has_dependent_launch and dims.bounds(gemm.n)[1] <= places * self.columns
 
 
-def _blocks_of(gemm: Gemm) -> tuple[p.BlockDecode, Sequence[Value]]:
+def blocks_of(gemm: Gemm) -> tuple[p.BlockDecode, Sequence[Value]]:
     weights = gemm.block_weights
     assert weights is not None
     assert isinstance(weights.op, p.BlockDecode)
@@ -132,7 +133,7 @@ _MMA_PACKED_ROWS = (
 
 
 def candidates(gemm: Gemm, architecture: Architecture) -> Sequence[PackedRows]:
-    op, _ = _blocks_of(gemm)
+    op, _ = blocks_of(gemm)
     has_mma = architecture.vendor is Vendor.NVIDIA and gemm.dtype in SHORT_FLOATS
     has_format = op.bits == 4 and 0 <= op.zero < 16 and not op.has_codebook
     is_whole = op.block % _MMA_STEP == op.k % _MMA_STEP == 0

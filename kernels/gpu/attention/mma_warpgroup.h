@@ -4,9 +4,9 @@
 #include "gpu/attention/nvidia_layout.h"
 
 #ifdef FARM_SIMULATOR
-#include "sim/wgmma_attention.h"
+#include "sim/wgmma_forms.h"
 #else
-#include "arch/wgmma_attention.h"
+#include "arch/wgmma_forms.h"
 #endif
 
 namespace attention {

@@ -43,13 +43,13 @@ template <class Tile, class B, int DEPTH> struct PackedStage {
   // These start to copy the elements from `first` on. Those past the end of K are zeros.
   template <bool IS_PACED = false>
   DEVICE void fetch_weights(const Tile& tile, const B& b, u32 first) const {
-    for_each_chunk<WORDS, COLUMNS, u32>([&](u32 row, u32 column) {
+    for_each_chunk<Tile::THREADS, WORDS, COLUMNS, u32>([&](u32 row, u32 column) {
       u32 word = first / 8 + row, from = B::place(tile.column + column, word, B::WORDS);
       copy16(words(row, column), b.words + from, word < B::WORDS);
       if (IS_PACED) copy_commit(), copy_wait<0>();
     });
     auto fetch_for_steps = [&](auto* to, auto* from) {
-      for_each_chunk<STEPS, COLUMNS, decltype(*from)>([&](u32 step, u32 column) {
+      for_each_chunk<Tile::THREADS, STEPS, COLUMNS, decltype(*from)>([&](u32 step, u32 column) {
         u32 k = first + step * 32, place = B::place(tile.column + column, k / B::BLOCK, B::BLOCKS);
         copy16(to + step * COLUMNS + column, from + place, k < B::K);
       });
@@ -60,22 +60,11 @@ template <class Tile, class B, int DEPTH> struct PackedStage {
 
   template <class A> DEVICE void fetch_a(const Tile& tile, const A& a, u32 first) const {
     if constexpr (!Tile::HAS_PROLOGUE)
-      for_each_chunk<Tile::ROWS, DEPTH, T>([&](u32 row, u32 k) {
+      for_each_chunk<Tile::THREADS, Tile::ROWS, DEPTH, T>([&](u32 row, u32 k) {
         auto from = a.of_row(0, smaller(tile.row + row, tile.m - 1)).offset;
         from += a.of_chunk((first + k) / 8).offset;
         copy16(row_of_a(row) + k, a.data + from, first + k < B::K);
       });
-  }
-
-private:
-  // The block's threads share out the 16-byte chunks of a matrix. `visit` gets a row and a column.
-  template <int ROWS, int LENGTH, class Element, class Visit>
-  static DEVICE void for_each_chunk(Visit visit) {
-    constexpr u32 CHUNK = 16 / sizeof(Element), ACROSS = LENGTH / CHUNK, COUNT = ROWS * ACROSS;
-    UNROLL for (u32 pass = 0; pass < COUNT; pass += Tile::THREADS) {
-      u32 number = pass + (u32)thread_index() % Tile::THREADS;
-      if (number < COUNT) visit(number / ACROSS, number % ACROSS * CHUNK);
-    }
   }
 };
 

@@ -24,13 +24,17 @@ template <> struct ZeroPoints<Codebook> {
 };
 
 // T is the type in which the GEMM multiplies. ZERO is 0 unless Zero is `SameZero`.
-template <class T, int K_, int BITS, int BLOCK_, int ZERO_, class Scale_, class Zero>
+template <class T, int K_, int BITS_, int BLOCK_, int ZERO_, class Scale_, class Zero,
+          int PANEL_ = 64>
 struct BlockOperand {
   typedef T Element;
   typedef Scale_ Scale;
   typedef ZeroPoints<Zero> Zeros;
-  static constexpr int K = K_, BLOCK = BLOCK_, ZERO = ZERO_, PANEL = 64, PER_WORD = 32 / BITS;
+  static constexpr int K = K_, BITS = BITS_, BLOCK = BLOCK_, ZERO = ZERO_, PANEL = PANEL_;
+  static constexpr int PER_WORD = 32 / BITS;
   static constexpr int WORDS = (K + PER_WORD - 1) / PER_WORD, BLOCKS = (K + BLOCK - 1) / BLOCK;
+  template <int PART_K, int PART_BLOCK, int PART_PANEL>
+  using Part = BlockOperand<T, PART_K, BITS, PART_BLOCK, ZERO, Scale, Zero, PART_PANEL>;
 
   const u32* words;
   const Scale* scales;
@@ -53,8 +57,7 @@ struct BlockOperand {
   template <int COUNT, int COLUMNS> DEVICE auto load(u32 column, u32 k) const {
     Codes<COUNT, COLUMNS> codes;
     UNROLL for (u32 part = 0; part < codes.PARTS; part++)
-      codes.words[part] =
-          load_pack<COLUMNS>(words + place(column, k / PER_WORD + part, WORDS), k < K);
+      codes.words[part] = words_at<COLUMNS>(place(column, k / PER_WORD + part, WORDS), k < K);
     if constexpr (COUNT < PER_WORD) {
       UNROLL for (int j = 0; j < COLUMNS; j++)
         codes.words[0].v[j] >>= k % PER_WORD * BITS;
@@ -82,7 +85,27 @@ struct BlockOperand {
   static DEVICE u32 place(u32 column, u32 row, u32 rows) {
     return (column / PANEL * rows + row) * PANEL + column % PANEL;
   }
+
+private:
+  // NVIDIA's compiler would split a pack of two words in shared memory into two loads.
+  template <int COUNT> DEVICE Pack<u32, COUNT> words_at(u32 place, bool valid) const {
+    if constexpr (COUNT != 2) return load_pack<COUNT>(words + place, valid);
+    else {
+      u64 both = valid ? *reinterpret_cast<const u64*>(words + place) : 0;
+      return {{u32(both), u32(both >> 32)}};
+    }
+  }
 };
+
+// A block's THREADS share out the 16-byte chunks of a matrix. `visit` gets a row and a column.
+template <int THREADS, int ROWS, int LENGTH, class Element, class Visit>
+DEVICE void for_each_chunk(Visit visit) {
+  constexpr u32 CHUNK = 16 / sizeof(Element), ACROSS = LENGTH / CHUNK, COUNT = ROWS * ACROSS;
+  UNROLL for (u32 pass = 0; pass < COUNT; pass += THREADS) {
+    u32 number = pass + (u32)thread_index() % THREADS;
+    if (number < COUNT) visit(number / ACROSS, number % ACROSS * CHUNK);
+  }
+}
 
 DEVICE void narrow(float& to, float x) { to = x; }
 DEVICE void narrow(half& to, float x) { to = float_to_half(x); }

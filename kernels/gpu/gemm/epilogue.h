@@ -42,7 +42,8 @@ public:
     Accumulator* own = staged() + (warp.k_slice * ROWS + warp.row / SLICES) * STRIDE + warp.column;
     ROLLED for (int slice = 0; slice < SLICES; slice++) {
       shared_barrier();
-      mma.template store<SLICES>(own, STRIDE, warp.lane, slice);
+      if (Config::MainLoop::PRODUCER_THREADS == 0 || warp.warp < Config::WARPS)
+        mma.template store<SLICES>(own, STRIDE, warp.lane, slice);
       shared_barrier();
       ROLLED for (int pass = 0; pass < PASSES; pass += PASSES_IN_FLIGHT) {
         if constexpr (!IS_ONE_PASS) load(slice, pass);

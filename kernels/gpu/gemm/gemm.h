@@ -28,9 +28,10 @@ template <class Config, class Scheduler, int LANES, bool B_IS_WEIGHT, int SHARED
 DEVICE void gemm(A a, B b, int m, int n, int chunks, Hook hook) {
   typedef typename Config::template Mma<typename A::Element> Mma;
   typedef typename AccumulatorOf<typename A::Element>::Type Accumulator;
-  typedef StagedEpilogue<Config, Accumulator, Config::WARPS * Mma::THREADS, LANES, Hook> Epilogue;
-  constexpr int STAGE_BYTES = (Config::TILE_M + Config::TILE_N) * Config::TILE_K_BYTES;
-  static_assert(Config::MainLoop::STAGES * STAGE_BYTES <= SHARED_BYTES);
+  typedef typename Config::MainLoop MainLoop;
+  constexpr int THREADS = Config::WARPS * Mma::THREADS + MainLoop::PRODUCER_THREADS;
+  typedef StagedEpilogue<Config, Accumulator, THREADS, LANES, Hook> Epilogue;
+  static_assert(MainLoop::STAGES * MainLoop::template STAGE_BYTES<Config, B> <= SHARED_BYTES);
   static_assert(Epilogue::BYTES <= SHARED_BYTES);
   constexpr u32 SPLITS = Config::K_SPLITS, CHUNKS = Config::TILE_K_BYTES / 16;
 
@@ -45,6 +46,6 @@ DEVICE void gemm(A a, B b, int m, int n, int chunks, Hook hook) {
   WarpPosition<Config, Mma::THREADS> warp;
   Mma mma;
   Epilogue epilogue(tile, m, n, hook);
-  Config::MainLoop::template run<Config, B_IS_WEIGHT>(a, b, work, warp, mma, epilogue);
+  MainLoop::template run<Config, B_IS_WEIGHT>(a, b, work, warp, mma, epilogue);
   epilogue.run(warp, mma);
 }

@@ -46,11 +46,18 @@ template <class Config, class T> struct Stage {
   }
 };
 
+// A main loop may add PRODUCER_THREADS to the block, which hold no accumulators.
+struct DenseMainLoop {
+  static constexpr int PRODUCER_THREADS = 0;
+  template <class Config, class B>
+  static constexpr int STAGE_BYTES = (Config::TILE_M + Config::TILE_N) * Config::TILE_K_BYTES;
+};
+
 // For cards with asynchronous copies, which run several K tiles ahead.
 //
 // MMA_IN_FLIGHT is the number of asynchronous MMA groups that may be outstanding when the next K
 // tile starts. Each holds one stage, so the loaders run `STAGES - 1 - MMA_IN_FLIGHT` tiles ahead.
-template <int STAGES_, int MMA_IN_FLIGHT> struct Multistage {
+template <int STAGES_, int MMA_IN_FLIGHT> struct Multistage : DenseMainLoop {
   static constexpr int STAGES = STAGES_, AHEAD = STAGES - 1 - MMA_IN_FLIGHT;
 
   template <class Config, bool B_IS_WEIGHT, class A, class B, class Warp, class Mma, class Epilogue>
@@ -98,7 +105,7 @@ template <int STAGES_, int MMA_IN_FLIGHT> struct Multistage {
 // For cards without asynchronous copies. The next K tile is on its way to registers while this one
 // is multiplied, so a load has a whole step in which to arrive. A second stage saves one of the two
 // barriers of a step, and more would gain nothing.
-template <int STAGES_> struct RegisterPrefetch {
+template <int STAGES_> struct RegisterPrefetch : DenseMainLoop {
   static constexpr int STAGES = STAGES_;
 
   template <class Config, bool B_IS_WEIGHT, class A, class B, class Warp, class Mma, class Epilogue>

@@ -40,7 +40,9 @@ protected:
 
 private:
   static DEVICE int slot() { return (u32)thread_index() % CHUNKS; }
-  static DEVICE int row(int pass) { return (u32)thread_index() / CHUNKS + pass * ROWS_PER_PASS; }
+  static DEVICE int row(int pass) {
+    return (u32)thread_index() % THREADS / CHUNKS + pass * ROWS_PER_PASS;
+  }
 
   typename Source::Position rows_[PASSES];
 };

@@ -171,6 +171,9 @@ void wgmma_m64k32(bool is_a_signed, int n, u32* sums, u64 a, u64 b) {
 void wgmma_overwrite(bool is_bf16, int n, float* sums, u64 a, u64 b) {
   issue(IssueProduct{half_format(is_bf16), n, sums, a, b, nullptr, false});
 }
+void wgmma_from_registers(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b) {
+  issue(IssueProduct{half_format(is_bf16), n, sums, 0, b, a});
+}
 void wgmma_transposed_b(bool is_bf16, int n, float* sums, const isa::Words<4>* a, u64 b) {
   issue(IssueProduct{half_format(is_bf16), n, sums, 0, b, a, true, true});
 }

@@ -10,8 +10,10 @@ from onnx import numpy_helper
 
 import compiler
 from compiler.codegen.family import Variant, by_cost
+from compiler.codegen.gpu import block_multistage
 from compiler.codegen.gpu.block_gemm import FAMILY, DecodeFirst, DecodingLoader
 from compiler.codegen.gpu.block_gemv import MmaPackedRows, PackedRows
+from compiler.codegen.gpu.block_multistage import DecodingMma
 from compiler.hardware.processors import available_levels
 from tests.compiler.checks import assert_right, every_candidate
 from tests.compiler.gpus.matrix import inspect
@@ -80,18 +82,25 @@ def test_every_microkernel_reads_decoded_panels():
     assert_right(product(600, 80).model, "cpu", "fp32", *feeds(600), choose=every_candidate)
 
 
+def cheapest(is_wanted):
+    def choose(family, spec, architecture):
+        if family is not FAMILY:
+            return by_cost(family, spec, architecture)
+        return [Variant(next(filter(is_wanted, family.ranked(spec, architecture))))]
+
+    return choose
+
+
 @SLOW
 @pytest.mark.parametrize(
     ("card", "precision", "bits"),
     [("sm_90", "fp16", 8), ("gfx942", "fp32", 2), ("gfx1100", "fp16", 4)],
 )
-@pytest.mark.parametrize("way", [PackedRows, DecodingLoader, DecodeFirst])
+@pytest.mark.parametrize(
+    "way", [PackedRows, DecodingLoader | DecodingMma, DecodeFirst], ids=["rows", "tiles", "first"]
+)
 def test_each_way_in_which_a_gpu_reads_them(way, card, precision, bits):
-    def choose(family, spec, architecture):
-        if family is not FAMILY:
-            return by_cost(family, spec, architecture)
-        return [Variant(next(x for x in family.ranked(spec, architecture) if isinstance(x, way)))]
-
+    choose = cheapest(lambda config: isinstance(config, way))
     model = product(1112, 70, bits=bits, zeros=None if bits == 2 else "packed").model
     assert_right(model, NAMED or f"sim:{card}", precision, *feeds(1112)[1:], choose=choose)
 
@@ -107,14 +116,49 @@ def test_each_way_in_which_a_gpu_reads_them(way, card, precision, bits):
     ],
 )
 def test_tensor_cores_multiply_a_few_rows_with_4_bit_codes(precision, k, options, config):
-    def choose(family, spec, architecture):
-        if family is not FAMILY:
-            return by_cost(family, spec, architecture)
-        assert config in family.candidates(spec, architecture)
-        return [Variant(config)]
-
-    model = product(k, 70, **options).model
+    model, choose = product(k, 70, **options).model, cheapest(lambda each: each == config)
     assert_right(model, NAMED or "sim:sm_80", precision, *feeds(k), choose=choose)
+
+
+def codebook(k, n):
+    operands = symbolic(floats(1, k), 0), stored(integers(n * k // 2)), stored(floats(n * k // 64))
+    return OneNode("MatMulBnb4", *operands, K=k, N=n, block_size=64, quant_type=1, **MICROSOFT)
+
+
+FORMATS = [
+    ("fp16", np.float16, lambda: product(2136, 200, dtype=np.float16)),
+    ("fp16", np.float16, lambda: product(1112, 200, block=256, zeros="packed", dtype=np.float16)),
+    ("bf16", np.float32, lambda: product(1112, 200, bits=8, block=16, zeros="packed")),
+    ("fp16", np.float32, lambda: product(208, 70, bits=2, block=64)),
+    ("bf16", np.float32, lambda: product(96, 70, block=128, zeros="float")),
+    ("fp16", np.float32, lambda: codebook(640, 70)),
+]
+
+
+@SLOW
+@pytest.mark.parametrize("number", range(len(block_multistage._CONFIGS)))
+def test_tensor_cores_decode_the_tiles_of_each_configuration(number):
+    """The formats take turns. K and N end inside a tile, and K outlasts the ring of stages."""
+    (precision, dtype, build), wanted = (
+        FORMATS[number % len(FORMATS)],
+        block_multistage._CONFIGS[number],
+    )
+    model, choose = build().model, cheapest(lambda config: str(config) == str(wanted))
+    k = model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
+    rows = [{"x0": floats(count, k).astype(dtype)} for count in (wanted.tile_m + 3, 1)]
+    assert_right(model, NAMED or "sim:sm_90", precision, *rows, choose=choose)
+
+
+@SLOW
+@pytest.mark.parametrize(("block", "is_tiled_on_tensor_cores"), [(48, False), (304, True)])
+def test_blocks_of_any_length_are_right_on_tensor_cores_or_apart(block, is_tiled_on_tensor_cores):
+    """Blocks of 48 straddle the stages. A block that holds all of K has the same scale in each."""
+    text = f"""(float[rows, 304] x) => (float[] y) {{
+        real = DequantizeLinear<axis = 0, block_size = {block}>(w, s) y = MatMul(x, real) }}"""
+    model = graph(text, w=integers(304, 72, dtype=np.int8), s=floats(-(-304 // block), 72) / 99)
+    way = DecodingMma if is_tiled_on_tensor_cores else DecodingLoader
+    choose = cheapest(lambda config: isinstance(config, way))
+    assert_right(model, NAMED or "sim:sm_80", "fp16", {"x": floats(40, 304)}, choose=choose)
 
 
 @SLOW

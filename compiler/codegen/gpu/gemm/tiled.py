@@ -57,6 +57,15 @@ class TiledConfig(ABC):
     def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
         """The time of the multiprocessor that has the most blocks."""
 
+    @property
+    def mma_class(self) -> str:
+        return _MMA_CLASSES[self.mma]
+
+    def mma_headers(self, hooks: GemmHooks) -> list[str]:
+        """Those that its MMA layer needs beside `gemm.h`."""
+        is_warpgroup = self.mma is MmaKind.WARPGROUP
+        return [*hooks.warpgroup_headers, "gpu/gemm/warpgroup_mma.h"] if is_warpgroup else []
+
     def spreading(self, dtype: DType, architecture: Architecture) -> tuple[tuple[int, int], ...]:
         """For `Kernel.spreading`."""
         return ()
@@ -129,7 +138,7 @@ class TiledConfig(ABC):
     def __str__(self) -> str:
         shape = self.tile_m, self.tile_n, self.warps_m, self.warps_n, self.warps_k
         arguments = *shape, self.tile_k_bytes, self.main_loop, self.epilogue_slices, self.k_splits
-        return f"GemmConfig<{_MMA_CLASSES[self.mma]}, {', '.join(map(str, arguments))}>"
+        return f"GemmConfig<{self.mma_class}, {', '.join(map(str, arguments))}>"
 
     def cycles(self, problem: Problem, architecture: Architecture) -> float:
         cycles = self._main_kernel_cycles(problem, architecture)
@@ -160,9 +169,7 @@ class TiledConfig(ABC):
         text = hooks.operands("a", "b") + epilogue
         text += f"  gemm<{', '.join(map(str, settings))}>(a, b, {hooks.sizes()}, epilogue);\n"
         tiles = dims.ceil_div(gemm.m, self.tile_m) * dims.ceil_div(gemm.n, self.tile_n)
-        headers = ["gpu/gemm/gemm.h"]
-        if self.mma is MmaKind.WARPGROUP:
-            headers += [*hooks.warpgroup_headers, "gpu/gemm/warpgroup_mma.h"]
+        headers = ["gpu/gemm/gemm.h", *self.mma_headers(hooks)]
         headers += ["gpu/gemm/split_k.h"] * (self.k_splits > 1)
         headers += ["gpu/gemm/block_operand.h"] * bool(gemm.block_weights)
         return function.launch(

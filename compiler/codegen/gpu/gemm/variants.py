@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from compiler.codegen.family import Variant
 from compiler.codegen.gpu.gemm.problem import Problem
@@ -14,10 +14,25 @@ from compiler.ir import primitives as p
 from compiler.ir.dims import Dim
 from compiler.schedule.spec import KernelSpec
 
-_MOST_VARIANTS = 3
-"""For `_ROWS_TRIED`. A single row may have one more."""
-_ROWS_TRIED = [1 << n for n in range(4, 19)]
 _CLEAR_GAIN = 1.15
+
+
+class RowPlan(NamedTuple):
+    """For which numbers of rows the configurations are chosen."""
+
+    rows: tuple[int, ...]
+    """Powers of two."""
+    sampling: int
+    """Costing is slow, so only every so many of them decide which configurations are built."""
+    most_variants: int
+    """A single row may have one more."""
+    least_gain: float
+    """What another variant must save: the sum of the logarithms of its speed-ups in the sample."""
+
+
+_ANY_ROWS = RowPlan(
+    tuple(1 << n for n in range(4, 19)), sampling=2, most_variants=3, least_gain=0.25
+)
 
 
 class Costed(Protocol):
@@ -30,7 +45,10 @@ Config = TypeVar("Config", bound=Costed)
 
 
 def variants_by_rows(
-    spec: KernelSpec, configs: tuple[Config, ...], architecture: Architecture
+    spec: KernelSpec,
+    configs: tuple[Config, ...],
+    architecture: Architecture,
+    plan: RowPlan = _ANY_ROWS,
 ) -> list[Variant[Config]]:
     """The cheapest configuration or, if the number of rows is open, one for each range of it."""
     gemm, problem = spec.graph.gemm, Problem.of(spec)
@@ -42,10 +60,10 @@ def variants_by_rows(
         return [Variant(cheapest(problem))]
     if gemm.batch_shape and not isinstance(gemm.batches, int):
         rows = gemm.batches * gemm.m
-        cases = [dataclasses.replace(problem, batches=max(n // problem.m, 1)) for n in _ROWS_TRIED]
+        cases = [dataclasses.replace(problem, batches=max(n // problem.m, 1)) for n in plan.rows]
     else:
-        rows, cases = gemm.m, [dataclasses.replace(problem, m=n) for n in _ROWS_TRIED]
-    winners = list(zip(_ROWS_TRIED, _winners(tuple(cases), configs, architecture), strict=True))
+        rows, cases = gemm.m, [dataclasses.replace(problem, m=n) for n in plan.rows]
+    winners = list(zip(plan.rows, _winners(tuple(cases), configs, architecture, plan), strict=True))
 
     # Decoding multiplies one row. That is worth a kernel of its own, which is quick to build.
     is_always_more = any(dims.is_multiple(rows, n) for n in (2, 3, 5, 7))
@@ -71,23 +89,27 @@ def _by_range(winners: Sequence[tuple[int, Config]], rows: Dim) -> list[Variant[
 
 @lru_cache
 def _winners(
-    cases: tuple[Problem, ...], configs: tuple[Config, ...], architecture: Architecture
+    cases: tuple[Problem, ...],
+    configs: tuple[Config, ...],
+    architecture: Architecture,
+    plan: RowPlan,
 ) -> tuple[Config, ...]:
     """For each case, the quickest of the few configurations that are worth building."""
-    # Every other case is enough to tell which are worth it, and costing them is slow.
-    kept = _best_few({c: [c.cycles(case, architecture) for case in cases[::2]] for c in configs})
+    sample = cases[:: plan.sampling]
+    costs = {config: [config.cycles(case, architecture) for case in sample] for config in configs}
+    kept = _best_few(costs, plan)
     return tuple(min(kept, key=lambda c: c.cycles(case, architecture)) for case in cases)
 
 
-def _best_few(costs: dict[Config, list[float]]) -> list[Config]:
+def _best_few(costs: dict[Config, list[float]], plan: RowPlan) -> list[Config]:
     """Adds configurations one by one, while each makes the choice clearly better over all cases."""
     logs = {config: [math.log(each) for each in row] for config, row in costs.items()}
     kept = [min(logs, key=lambda config: sum(logs[config]))]
     least = logs[kept[0]]
-    while len(kept) < _MOST_VARIANTS:
+    while len(kept) < plan.most_variants:
         totals = {config: sum(map(min, least, row)) for config, row in logs.items()}
         best = min(totals, key=totals.__getitem__)
-        if sum(least) - totals[best] < 0.25:
+        if sum(least) - totals[best] < plan.least_gain:
             break
         kept.append(best)
         least = list(map(min, least, logs[best]))

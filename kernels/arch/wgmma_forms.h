@@ -1,5 +1,5 @@
-// The two forms of wgmma that attention adds to those of a GEMM. The simulator has
-// sim/wgmma_attention.h in its place.
+// The forms of wgmma that attention and packed weights add to a GEMM's. The simulator has
+// sim/wgmma_forms.h in its place.
 #pragma once
 
 #include "arch/wgmma.h"
@@ -20,12 +20,20 @@ namespace isa {
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 // wgmma_overwrite sets d = a * b, whatever d held, from K-major tiles in shared memory.
-// wgmma_transposed_b adds a * b to d, with A in registers and an N-major B in shared memory.
-#define FARM_ATTENTION_WGMMA(N, list, i0, i1, i2, i3, i4, ...) \
+// wgmma_from_registers adds a * b to d, with A in registers and a K-major B in shared memory.
+// wgmma_transposed_b does the same with an N-major B.
+#define FARM_WGMMA_FORMS(N, list, i0, i1, i2, i3, i4, ...) \
   template <class T> DEVICE void wgmma_overwrite(float (&d)[N / 2], u64 a, u64 b) { \
     FARM_MATRIX_ASM(T, "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32", " {" list "}, " \
                     "%" #i0 ", %" #i1 ", 0, 1, 1, 0, 0;" \
                     : __VA_ARGS__ : "l"(a), "l"(b) : "memory"); \
+  } \
+  template <class T> \
+  DEVICE void wgmma_from_registers(float (&d)[N / 2], const Words<4>& a, u64 b) { \
+    FARM_MATRIX_ASM(T, "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32", " {" list "}, " \
+                    "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;" \
+                    : __VA_ARGS__ \
+                    : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "l"(b) : "memory"); \
   } \
   template <class T> DEVICE void wgmma_transposed_b(float (&d)[N / 2], const Words<4>& a, u64 b) { \
     FARM_MATRIX_ASM(T, "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32", " {" list "}, " \
@@ -33,12 +41,12 @@ namespace isa {
                     : __VA_ARGS__ \
                     : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "l"(b) : "memory"); \
   }
-FARM_ATTENTION_WGMMA(32, FARM_D_16, 16, 17, 18, 19, 20, FARM_16(0))
-FARM_ATTENTION_WGMMA(64, FARM_D_32, 32, 33, 34, 35, 36, FARM_32(0))
-FARM_ATTENTION_WGMMA(96, FARM_D_48, 48, 49, 50, 51, 52, FARM_32(0), FARM_16(32))
-FARM_ATTENTION_WGMMA(128, FARM_D_64, 64, 65, 66, 67, 68, FARM_32(0), FARM_32(32))
-FARM_ATTENTION_WGMMA(192, FARM_D_96, 96, 97, 98, 99, 100, FARM_32(0), FARM_32(32), FARM_32(64))
-FARM_ATTENTION_WGMMA(256, FARM_D_128, 128, 129, 130, 131, 132,
+FARM_WGMMA_FORMS(32, FARM_D_16, 16, 17, 18, 19, 20, FARM_16(0))
+FARM_WGMMA_FORMS(64, FARM_D_32, 32, 33, 34, 35, 36, FARM_32(0))
+FARM_WGMMA_FORMS(96, FARM_D_48, 48, 49, 50, 51, 52, FARM_32(0), FARM_16(32))
+FARM_WGMMA_FORMS(128, FARM_D_64, 64, 65, 66, 67, 68, FARM_32(0), FARM_32(32))
+FARM_WGMMA_FORMS(192, FARM_D_96, 96, 97, 98, 99, 100, FARM_32(0), FARM_32(32), FARM_32(64))
+FARM_WGMMA_FORMS(256, FARM_D_128, 128, 129, 130, 131, 132,
                      FARM_32(0), FARM_32(32), FARM_32(64), FARM_32(96))
 // clang-format on
 
