@@ -20,7 +20,7 @@ LANES = 128
 """The threads for which a multiprocessor issues an instruction in each cycle."""
 _FIXED_INSTRUCTIONS = 150
 """Of each thread, for its addresses and its sums."""
-_UNFUSED_CYCLES = 1500
+UNFUSED_CYCLES = 1500
 """Only a tile of one row can share its launch with a norm; see `one_row`."""
 
 _MMA_STEP = 32
@@ -45,7 +45,7 @@ class PackedRows(GemvTile):
         instructions = weights * self._instructions_per_weight + _FIXED_INSTRUCTIONS * self.threads
         issuing = -(-blocks // architecture.multiprocessors) * instructions / LANES
         rounds = -(-weights // (self.threads * self._weights_in_flight))
-        return 1070 + issuing + 1520 * rounds + _UNFUSED_CYCLES * (self.rows > 1)
+        return 1070 + issuing + 1520 * rounds + UNFUSED_CYCLES * (self.rows > 1)
 
     @property
     def _instructions_per_weight(self) -> float:

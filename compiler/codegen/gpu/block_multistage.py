@@ -7,7 +7,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from compiler.codegen.family import varied
-from compiler.codegen.gpu.block_gemv import LANES, blocks_of
+from compiler.codegen.gpu.block_gemv import LANES, UNFUSED_CYCLES, blocks_of
 from compiler.codegen.gpu.gemm.multistage import MultistageConfig
 from compiler.codegen.gpu.gemm.problem import Problem
 from compiler.codegen.gpu.gemm_hooks import GemmHooks
@@ -66,7 +66,8 @@ class DecodingMma(MultistageConfig):
         epilogue = area * (0.11 * self.warps_k + problem.epilogue.cycles)
         work = k_tiles * math.hypot(loading, decoding, multiplying) + epilogue
         rounds = -(-blocks // self._occupancy(problem.dtype, architecture))
-        return 3050 + blocks * work + rounds * (21 * k_tiles + 480)
+        fixed = 3050 + UNFUSED_CYCLES * (problem.m == 1)
+        return fixed + blocks * work + rounds * (21 * k_tiles + 480)
 
 
 _CONFIGS = (
