@@ -26,7 +26,13 @@ from compiler.schedule.spec import Input, KernelSpec, Output, SpecNode
 _K_INNERMOST = (1, 0)
 _MOST_SCRATCH_BYTES = 100 << 20
 """A vocabulary's matrix is larger, and its scratch memory would undo much of the saving."""
-_TOKENS = RowPlan(tuple(1 << n for n in range(2, 12)), sampling=1, most_variants=6, least_gain=0.12)
+_TOKENS = RowPlan(
+    tuple(1 << n for n in range(2, 12)),
+    sampling=1,
+    most_variants=6,
+    least_gain=0.12,
+    expects_one_row=True,
+)
 """The rows are a decoder's tokens, from a small batch of steps to a long prompt."""
 
 # The costs are in the cycles of the other GEMM kernels. They are counts of instructions, not fits.

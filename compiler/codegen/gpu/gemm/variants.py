@@ -28,6 +28,8 @@ class RowPlan(NamedTuple):
     """A single row may have one more."""
     least_gain: float
     """What another variant must save: the sum of the logarithms of its speed-ups in the sample."""
+    expects_one_row: bool = False
+    """Whether a single row always has a kernel to itself, which `one_row` can then fuse."""
 
 
 _ANY_ROWS = RowPlan(
@@ -63,15 +65,22 @@ def variants_by_rows(
         cases = [dataclasses.replace(problem, batches=max(n // problem.m, 1)) for n in plan.rows]
     else:
         rows, cases = gemm.m, [dataclasses.replace(problem, m=n) for n in plan.rows]
-    winners = list(zip(plan.rows, _winners(tuple(cases), configs, architecture, plan), strict=True))
+
+    def winners_among(some: tuple[Config, ...]) -> list[tuple[int, Config]]:
+        return list(zip(plan.rows, _winners(tuple(cases), some, architecture, plan), strict=True))
 
     # Decoding multiplies one row. That is worth a kernel of its own, which is quick to build.
     is_always_more = any(dims.is_multiple(rows, n) for n in (2, 3, 5, 7))
-    if isinstance(gemm.node.op, p.MatMul) and not gemm.batch_shape and not is_always_more:
-        one_row = dataclasses.replace(problem, m=1)
-        best, (_, usual) = cheapest(one_row), winners[0]
-        if usual.cycles(one_row, architecture) > _CLEAR_GAIN * best.cycles(one_row, architecture):
-            winners.insert(0, (1, best))
+    if not isinstance(gemm.node.op, p.MatMul) or gemm.batch_shape or is_always_more:
+        return _by_range(winners_among(configs), rows)
+    one_row = dataclasses.replace(problem, m=1)
+    best = cheapest(one_row)
+    if plan.expects_one_row:
+        return _by_range([(1, best), *winners_among(tuple(x for x in configs if x != best))], rows)
+    winners = winners_among(configs)
+    _, usual = winners[0]
+    if usual.cycles(one_row, architecture) > _CLEAR_GAIN * best.cycles(one_row, architecture):
+        winners.insert(0, (1, best))
     return _by_range(winners, rows)
 
 
