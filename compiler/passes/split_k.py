@@ -37,7 +37,8 @@ def _split(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
         return None
     (x, w), (result,), gemm = inputs, b.node.outputs, Gemm(b.node)
     chunk = CHUNK_BYTES // gemm.dtype.itemsize
-    if (parts := _count_parts(gemm, chunk)) is None:
+    # Packed weights cannot be viewed in parts. Their kernels for narrow layers share K among warps.
+    if gemm.block_weights or (parts := _count_parts(gemm, chunk)) is None:
         return None
     length = dims.ceil_div(gemm.k, parts * chunk) * chunk
 

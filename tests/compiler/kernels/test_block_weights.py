@@ -168,6 +168,14 @@ def test_a_cards_own_compiler_builds_them_without_spills(card):
     assert inspect(product(2048, 2048, zeros="packed").model, card, "fp16").problems == []
 
 
+@SLOW
+def test_a_narrow_layer_with_a_long_k_is_not_decoded_apart():
+    program = assert_right(
+        product(16384, 24).model, NAMED or "sim:sm_80", "fp32", *feeds(16384)[::3]
+    )
+    assert {kernel.kind for kernel in program.kernels} == {"matmul"}
+
+
 def graph(text, **weights):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
     model.opset_import.add(domain="com.microsoft", version=1)
