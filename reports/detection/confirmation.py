@@ -127,7 +127,7 @@ class Precedents:
     def doubt(self, step: Step) -> Doubt | None:
         """The reason not to trust the step yet, if there is one."""
         if step.is_large and self._panel.contexts[step.place] >= Context.NEW_CODE:
-            return self._machine(step) or self._one_of_many_spikes(step)
+            return self._warm_up(step) or self._machine(step) or self._one_of_many_spikes(step)
         if not step.significant or self._is_lost_in_turbulence(step):
             return Doubt.WEAK
         return self._own_precedent(step) or self._machine(step) or self._common_noise(step)
@@ -170,6 +170,17 @@ class Precedents:
         if not len(stays) or step.after > 4 * stays.max() - 2:
             return None
         return Doubt.HABIT if long_stays >= 2 and same_code else Doubt.SEEN_BEFORE
+
+    def _warm_up(self, step: Step) -> Doubt | None:
+        """The reason to doubt a large step in a series that spikes whenever its code changes.
+
+        A compile time does that where a cache serves every run but the first.
+        """
+        caused = self._panel.contexts[step.row, : step.column] >= Context.NEW_CODE
+        shares = np.diff(self._panel.values[step.row, : step.column]) / step.size
+        passed = caused[:-1] & ~caused[1:] & (shares <= -1 / _MUCH_LARGER)
+        usual = passed.sum() > max(caused.sum() / 2, 1)
+        return Doubt.SEEN_BEFORE if usual and not step.has_lasted else None
 
     def _common_noise(self, step: Step) -> Doubt | None:
         """The reason to think that some series or other was bound to take such a step."""

@@ -283,3 +283,10 @@ def test_a_new_host_for_every_night_hides_no_broad_slowdown():
     rows = on_hosts(hosts, 1 + 0.3 * (hosts >= 14))
     rows = [each for index, each in enumerate(rows) if index % 7]
     assert len(report_on(rows, since="7d").regressions) == 12
+
+
+@pytest.mark.parametrize(("slow_runs", "worse"), [(1, []), (3, [("compile_time", "n12")])])
+def test_a_compile_that_a_cache_serves_after_each_first_run_is_no_regression(slow_runs, worse):
+    rows = series("compile_s", noisy([20, 2, 2, 2] * 3 + [20] * slow_runs))
+    rows = [each | {"code_hash": f"h{n // 4}"} for n, each in enumerate(rows)]
+    assert told(report_on(rows, since="7d").regressions) == worse
