@@ -7,6 +7,7 @@ The stages, each in its own module:
 3. `noise` and `segmentation`: a noise model is fitted, with the spikes, steps and drift that it
    cannot explain.
 4. `envelope`: a second test, with no model of the noise, finds series that left their old range.
-5. `edges` and `confirmation`: a step is checked against the ups and downs of the whole history.
-6. `shifts`: the steps of each series are summed up as one change over a window.
+5. `edges` and `excursions`: the history's ups and downs show how often noise mimics a step.
+6. `confirmation`: each `step` is trusted, or given a reason for doubt.
+7. `shifts`: the steps of each series are summed up as one change over a window.
 """

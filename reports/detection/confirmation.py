@@ -6,31 +6,26 @@ A step that stands out from the noise model must pass three more questions:
 2. Could the machine have caused it, given what changed in that run?
 3. How many steps like it would noise be expected to produce in that run, over all series?
 
-The third rests on time reversal. Noise looks the same backwards: every spike, and every stay at a
-machine's slower speed, ends in a fall that mirrors its rise. So the falls in the history estimate
-how often noise makes such a rise, and how long it lasts. The comments here speak of a rise, and a
-gain is judged in the same way with the signs exchanged.
+The comments speak of a rise. A gain is judged in the same way, with the signs exchanged.
 """
 
 import math
-from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
 
 from reports.detection.common import turbulence
-from reports.detection.edges import find_edges
+from reports.detection.excursions import Excursions
 from reports.detection.panel import (
     CERTAIN,
-    FEWEST_TO_POOL,
     LARGE,
+    MUCH_LARGER,
     RUNS_TO_BE_SURE,
     Context,
-    Floats,
-    Mask,
     Panel,
 )
 from reports.detection.segmentation import Segmentation
+from reports.detection.step import Step
 
 _LARGE_WITHOUT_CAUSE = {
     Context.NOTHING: math.log(6),
@@ -51,9 +46,6 @@ _FALSE_SHARE_IF_LARGE = 0.1
 
 _NOTABLE_SIGMAS = 2.5
 
-_MUCH_LARGER = 1.5
-"""A move that is so much larger than another has a cause that the other need not share."""
-
 
 class Doubt(StrEnum):
     """Why a change is only a suspect."""
@@ -68,56 +60,13 @@ class Doubt(StrEnum):
     HABIT = "this job switches between two speeds"
 
 
-@dataclass(frozen=True)
-class Step:
-    row: int
-    column: int
-    size: float
-    error: float
-    before: int
-    """The number of values at the old level."""
-    after: int
-    """The number of values since the step that have not returned to the old level."""
-    significant: bool
-
-    @property
-    def place(self) -> tuple[int, int]:
-        return self.row, self.column
-
-    @property
-    def is_large(self) -> bool:
-        return abs(self.size) >= LARGE
-
-    @property
-    def has_lasted(self) -> bool:
-        return self.after >= RUNS_TO_BE_SURE
-
-    @property
-    def stay(self) -> int:
-        """The length of the shortest excursion that would explain it. A fall may end a spike."""
-        return self.after if self.size > 0 else min(self.before, self.after)
-
-    @property
-    def like_sizes(self) -> tuple[float, float]:
-        """The least and the greatest size of a move that resembles the step."""
-        size = abs(self.size)
-        if self.stay < RUNS_TO_BE_SURE:  # It may be a spike, and spikes come in many heights.
-            return size / _MUCH_LARGER, math.inf
-        return 0.8 * size, 1.2 * size
-
-
 class Precedents:
     """The ups and downs in a panel's history, by which a new step is judged."""
 
     def __init__(self, panel: Panel, fit: Segmentation) -> None:
         self._panel, self._fit = panel, fit
-        self._edges = find_edges(panel, fit)
+        self._excursions = Excursions(panel, fit)
         self._turbulence = turbulence(panel, fit.noise)
-        self._has_controls = (panel.contexts <= Context.SAME_CODE).sum() >= FEWEST_TO_POOL
-        # Element k counts the places at which a stay of more than k values could have ended.
-        stays = np.arange(1, panel.values.shape[1] + 1)
-        self._places = np.maximum(panel.lengths - stays[:, None], 0).sum(axis=1).clip(min=1)
-        self._spike_rate = np.count_nonzero(fit.spikes > 0) / self._places[0]
         # Moves that stand out, whether or not they were fitted as steps.
         sigmas = np.abs(fit.scan.size) / fit.scan.error
         notable = sigmas >= _NOTABLE_SIGMAS
@@ -135,7 +84,7 @@ class Precedents:
     def _is_lost_in_turbulence(self, step: Step) -> bool:
         """Whether all series were noisier than usual around the step, and that much explains it."""
         factor = self._turbulence[self._panel.runs[step.place]]
-        return bool(factor > _MUCH_LARGER and abs(step.size) < CERTAIN * factor * step.error)
+        return bool(factor > MUCH_LARGER and abs(step.size) < CERTAIN * factor * step.error)
 
     def _machine(self, step: Step) -> Doubt | None:
         """The reason to think that the machine, and no commit, caused the step."""
@@ -159,9 +108,8 @@ class Precedents:
         """The reason to think that the series is repeating an excursion of its own."""
         if self._panel.explained[step.place]:
             return None
-        edges, same_code = self._edges, self._panel.contexts[step.place] <= Context.SAME_CODE
-        earlier = (edges.row == step.row) & (edges.run < self._panel.runs[step.place])
-        stays = edges.stay[earlier & edges.is_noise & self._sized(-step.size, *step.like_sizes)]
+        same_code = self._panel.contexts[step.place] <= Context.SAME_CODE
+        stays = self._excursions.own_stays(step)
         long_stays = np.count_nonzero(stays >= RUNS_TO_BE_SURE)
         # One long stay is no precedent if it may have been a regression that was fixed.
         if len(stays) == long_stays == 1 and not same_code:
@@ -178,7 +126,7 @@ class Precedents:
         """
         caused = self._panel.contexts[step.row, : step.column] >= Context.NEW_CODE
         shares = np.diff(self._panel.values[step.row, : step.column]) / step.size
-        passed = caused[:-1] & ~caused[1:] & (shares <= -1 / _MUCH_LARGER)
+        passed = caused[:-1] & ~caused[1:] & (shares <= -1 / MUCH_LARGER)
         usual = passed.sum() > max(caused.sum() / 2, 1)
         return Doubt.SEEN_BEFORE if usual and not step.has_lasted else None
 
@@ -186,9 +134,9 @@ class Precedents:
         """The reason to think that some series or other was bound to take such a step."""
         if abs(step.size) < self._panel.sizeable and self._is_everyday(step):
             return Doubt.COMMON_NOISE
-        expected = self._expected(step, *step.like_sizes)
+        expected = self._excursions.expected(step)
         # Where many series take the same step at once, a few false alarms are a small price.
-        beyond_chance = max(len(self._company(step)) - 2 * expected, 0)
+        beyond_chance = max(len(self._excursions.company(step)) - 2 * expected, 0)
         share = _FALSE_SHARE_IF_LARGE if step.is_large else _FALSE_SHARE
         return Doubt.COMMON_NOISE if expected > _TOLERATED + share * beyond_chance else None
 
@@ -200,67 +148,19 @@ class Precedents:
         The others are reported if noise accounts for few of them (the Benjamini-Hochberg rule).
         """
         size, doubling = abs(step.size), math.log(2) - _NOTABLE_SIGMAS * step.error
-        _, greatest = step.like_sizes
-        if self._expected(step, min(size, doubling), greatest) <= _TOLERATED_DOUBLINGS:
+        if self._excursions.expected(step, least=min(size, doubling)) <= _TOLERATED_DOUBLINGS:
             return None
-        rank = np.count_nonzero(self._company(step) > size)
+        rank = np.count_nonzero(self._excursions.company(step) > size)
         if rank == 0 and size >= doubling:
             return None
         tolerated = _TOLERATED + _FALSE_SHARE_IF_LARGE * rank
-        return Doubt.COMMON_NOISE if self._expected(step, size, greatest) > tolerated else None
-
-    def _expected(self, step: Step, least: float, greatest: float) -> float:
-        """How many rises between those sizes noise begins in the step's run, and keeps as long."""
-        panel, edges = self._panel, self._edges
-        returns = self._returns(step, least, greatest)
-        if not returns.any():
-            return 0
-
-        # A series that is often away would not have stayed calm for as long as this one did, and
-        # says little about it. Each return is weighed by the others of its series (Good-Turing).
-        counts = np.bincount(edges.row, returns, len(panel.values))
-        chances = np.maximum(panel.lengths - 1, 1)
-        calm = 0 if counts[step.row] else step.column - panel.starts[step.row] - 1
-        away = np.bincount(edges.row, returns * edges.stay, len(panel.values))
-        stays_calm = np.exp(-calm * np.maximum(counts - 1, 0) / np.maximum(panel.lengths - away, 1))
-        begins = max(counts @ stays_calm / chances.sum(), counts[step.row] / chances[step.row])
-
-        # The length of a stay is geometric. Long ones are seldom seen whole, so runs after the
-        # third count half. A spike also goes on when another follows it by chance.
-        runs = min(step.stay, (step.stay + RUNS_TO_BE_SURE) // 2)
-        reaching = (edges.stay > np.arange(runs)[:, None]) @ returns / self._places[:runs]
-        goes_on = reaching[1:].sum() / reaching[:-1].sum() if runs > 1 else 1
-        lasts = np.clip(goes_on, self._spike_rate, 1) ** (runs - 1)
-        return float(self._fit.exposure[step.place] * begins * lasts)
-
-    def _returns(self, step: Step, least: float, greatest: float) -> Floats:
-        """How far each edge counts, from 0 to 1, as the end of an excursion between those sizes."""
-        edges, run, runs = self._edges, self._panel.runs[step.place], len(self._later_runs)
-        others = edges.row != step.row
-        falls = self._sized(-step.size, least, greatest) & (others | (edges.run < run))
-        if self._has_controls:  # Unchanged code shows the noise, so a gain from new code is real.
-            falls &= edges.is_noise | (edges.context < Context.NEW_CODE)
-
-        # A fall that follows no rise is a gain, or ends an excursion that the history began in.
-        # Noise rises as often as it falls, so such falls count as far as other rises match them.
-        rises = self._sized(step.size, least, greatest) & others
-        matched = rises.sum() if runs == 1 else (rises & (edges.run != run)).sum() / (1 - 1 / runs)
-        known = falls & edges.is_noise
-        share = np.clip((matched - known.sum()) / max((falls & ~known).sum(), 1), 0, 1)
-        returns = np.where(known, 1, falls * share)
-        if runs == 1:
-            return returns
-
-        # Noise recurs, whereas one fix makes many series fall in the same run. So no run counts for
-        # more than the next. A single event excuses only a step that is both young and modest.
-        by_run = np.bincount(edges.run, returns, minlength=2)
-        most = max(np.sort(by_run)[-2], 0 if step.is_large or step.has_lasted else 1)
-        return np.asarray(returns * (np.minimum(by_run, most) / by_run.clip(min=1e-9))[edges.run])
+        expected = self._excursions.expected(step, least=size)
+        return Doubt.COMMON_NOISE if expected > tolerated else None
 
     def _is_everyday(self, step: Step) -> bool:
         """Whether many runs have a move that mirrors a small step, and its run has few more.
 
-        Small moves are seldom fitted as steps, so the edges would miss most of them.
+        Small moves are seldom fitted as steps, so the excursions would miss most of them.
         """
         if self._fit.exposure[step.place] <= 2:  # All the series in this context moved one way.
             return False
@@ -269,26 +169,13 @@ class Precedents:
         # The moves of much noisier series say nothing about this one, if its code may have changed.
         clear = same_code | (sigmas >= abs(step.size) / step.error / 2)
         shares = np.where(clear, sizes / step.size, 0)
-        mirrors = np.bincount(runs[shares <= -1 / _MUCH_LARGER], minlength=self._later_runs[-1] + 1)
+        mirrors = np.bincount(runs[shares <= -1 / MUCH_LARGER], minlength=self._later_runs[-1] + 1)
         usual = float(np.median(mirrors[self._later_runs]))
         # A quarter of the runs is enough, unless the step has a known cause and has lasted.
         # Where the generated code is the same, so is a single run.
         enough = 1 if same_code else max(3, len(self._later_runs) / 4)
         if not (step.has_lasted and self._panel.explained[step.place]):
             usual = max(usual, float(np.count_nonzero(mirrors) >= enough))
-        alike = (shares >= 1 / _MUCH_LARGER) & (shares < _MUCH_LARGER)
+        alike = (shares >= 1 / MUCH_LARGER) & (shares < MUCH_LARGER)
         company = np.count_nonzero(runs[alike] == self._panel.runs[step.place])
         return bool(usual >= 1 and company < 5 * usual)
-
-    def _company(self, step: Step) -> Floats:
-        """The sizes of the like steps that others took and kept, in the same run and context."""
-        edges, (least, greatest) = self._edges, step.like_sizes
-        together = (edges.run == self._panel.runs[step.place]) & (edges.row != step.row)
-        together &= (edges.context == self._panel.contexts[step.place]) & ~edges.undone
-        alike = self._sized(step.size, least, min(greatest, _MUCH_LARGER * abs(step.size)))
-        return np.asarray(np.abs(edges.size[together & alike]))
-
-    def _sized(self, direction: float, least: float, greatest: float) -> Mask:
-        """The edges that have the sign of `direction`, and lie between those sizes."""
-        sizes = math.copysign(1, direction) * self._edges.size
-        return np.asarray((least <= sizes) & (sizes <= greatest))

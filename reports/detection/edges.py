@@ -26,6 +26,11 @@ class Edges:
     is_noise: Mask
     """The generated code did not change, or it was undone and has no known cause."""
 
+    def sized(self, direction: float, least: float, greatest: float) -> Mask:
+        """Those that have the sign of `direction`, and lie between two sizes."""
+        sizes = np.sign(direction) * self.size
+        return np.asarray((least <= sizes) & (sizes <= greatest))
+
 
 def find_edges(panel: Panel, fit: Segmentation) -> Edges:
     rows, columns = np.nonzero(fit.steps)

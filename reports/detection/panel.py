@@ -20,6 +20,9 @@ LEAST_NOISE = 0.005
 LARGE = math.log(1.7)
 """A step that is reported at once if it comes with new code. A doubling may measure as this."""
 
+MUCH_LARGER = 1.5
+"""A move that is so much larger than another has a cause that the other need not share."""
+
 CERTAIN = 4.5
 """The size, in standard errors, that chance does not reach even among thousands of series."""
 

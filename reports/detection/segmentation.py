@@ -41,7 +41,7 @@ _BASE_ODDS = {
 }
 """The odds against a step in a series that is watched alone."""
 
-_LEAST_ODDS_ONCE_LASTED = 0.7
+_LEAST_ODDS_ONCE_LASTED = 2
 _PLACES_IN_A_WINDOW = 6
 
 
@@ -190,7 +190,9 @@ def _required_once_lasted(
     places = contexts.shape[1] - RUNS_TO_BE_SURE
     first_runs = np.arange(contexts.shape[1]) - np.roll(spikes > 0, 1, axis=1)
     lasted = (first_runs <= places) & (contexts == Context.UNKNOWN) & ~busy
-    odds = np.maximum(exposure * min(places / _PLACES_IN_A_WINDOW, 1), _LEAST_ODDS_ONCE_LASTED)
+    odds = np.maximum(exposure, _LEAST_ODDS_ONCE_LASTED) * np.clip(
+        places / _PLACES_IN_A_WINDOW, 0.1, 1
+    )
     return np.where(lasted, np.log(odds), np.inf)
 
 

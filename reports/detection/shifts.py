@@ -9,7 +9,7 @@ from statistics import NormalDist, median
 import numpy as np
 
 from reports.detection.common import jitter, split_common
-from reports.detection.confirmation import Doubt, Precedents, Step
+from reports.detection.confirmation import Doubt, Precedents
 from reports.detection.envelope import departures
 from reports.detection.panel import (
     CERTAIN,
@@ -21,6 +21,7 @@ from reports.detection.panel import (
     Panel,
 )
 from reports.detection.segmentation import Segmentation, segment
+from reports.detection.step import Step
 
 SETTLED = 5
 """The number of runs after which a level counts as established."""
@@ -210,11 +211,14 @@ class Detector:
         relapse = net + excess >= max(least, path[-1] / 2)
         if not earlier or net >= least or (sign > 0 and (step.before >= SETTLED or relapse)):
             return True
-        # A series' first value may be a spike. The fall from it then hides no unrelated rise.
-        row, fall = step.row, earlier[0].column
-        from_first_value = len(earlier) == 1 and fall == self._panel.starts[row] + 1
-        has_cause = self._panel.contexts[row, fall] >= Context.NEW_CODE
-        return bool(sign > 0 and from_first_value and not has_cause and net < -path[-1] / 2)
+        # A fall that noise made hides no rise of another size. That is a fall from the series'
+        # first value, which may be a spike, or one with the same code before a rise with new code.
+        contexts = self._panel.contexts[step.row]
+        fall_context = contexts[[each.column for each in earlier]].max()
+        from_first_value = earlier[-1].column == self._panel.starts[step.row] + 1
+        same_code = fall_context <= Context.SAME_CODE and contexts[step.column] >= Context.NEW_CODE
+        by_noise = same_code or (from_first_value and fall_context < Context.NEW_CODE)
+        return bool(sign > 0 and by_noise and net < -path[-1] / 2)
 
     def _shift(self, row: int, old: slice, new: slice, error: float, doubt: Doubt | None) -> Shift:
         """With its levels as they were measured, the machine's lasting changes included."""

@@ -314,3 +314,12 @@ def test_fast_nights_of_an_unsteady_machine_do_not_hide_a_step():
     logs = np.random.default_rng(0).normal(0, 0.015, (30, 30)) + machine
     logs[0, -3:] += math.log(1.15)
     assert regressed(logs) == {0}
+
+
+@pytest.mark.parametrize(("recent", "age"), [([0, 0, 0, 0.14, 0.14, 0.14], 3), ([0.3, 0.72], 1)])
+def test_a_switch_to_the_faster_speed_does_not_hide_a_step_with_new_code(recent, age):
+    logs = np.random.default_rng(0).normal(0, 0.01, (20, 20))
+    logs[0] += [*([0] * 4 + [0.3] * 4) * 3, *recent][-20:]
+    new_code = np.zeros(logs.shape, bool)
+    new_code[0, -age] = True
+    assert regressed(logs, new_code) == {0}
