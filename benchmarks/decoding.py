@@ -1,6 +1,6 @@
 """One decoding step of a model of TinyLlama's size, with weights in fp16 and in 4-bit blocks.
 
-    python -m benchmarks.decoding [--target cuda] [--past 256] [--prompt 512] [--profile] [--tune]
+    python -m benchmarks.decoding [--target cuda] [--past 256] [--prompt N...] [--profile] [--tune]
 
 The graph is the one that onnxruntime-genai's builder writes, and the weights are random. The cache
 is updated in place. docs/language-models.md explains the columns of the table that it prints.
@@ -130,11 +130,11 @@ def generation_ms(program: compiler.Program, past: int) -> list[float]:
 
 
 def report(name: str, program: compiler.Program, arguments: argparse.Namespace) -> None:
-    step, prompt = feed_of(program, arguments.past - 1, 1), feed_of(program, 0, arguments.prompt)
+    step = feed_of(program, arguments.past - 1, 1)
     times = (
         program.benchmark(step, _CALLS),
         generation_ms(program, arguments.past),
-        program.benchmark(prompt, _CALLS),
+        *(program.benchmark(feed_of(program, 0, tokens), _CALLS) for tokens in arguments.prompt),
     )
     print(f"| {name} |", *(f"{statistics.median(each):.3f} |" for each in times), flush=True)
     if arguments.profile:
@@ -149,11 +149,12 @@ def main() -> None:
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--past", type=int, default=256)
-    parser.add_argument("--prompt", type=int, default=512)
+    parser.add_argument("--prompt", type=int, nargs="+", default=[8, 32, 128, 512, 2048])
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels too")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
-    print("| Weights | Step, ms | Step of a generation, ms | Prompt, ms |\n|---|--:|--:|--:|")
+    columns = ["Step", "Step of a generation", *(f"Prompt of {n}" for n in arguments.prompt)]
+    print(f"| Weights | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name in ("fp16", "int4"):
         report(name, compiled(name == "int4", arguments), arguments)
 

@@ -27,8 +27,9 @@ _K_INNERMOST = (1, 0)
 _MOST_SCRATCH_BYTES = 100 << 20
 """A vocabulary's matrix is larger, and its scratch memory would undo much of the saving."""
 _TOKENS = RowPlan(
-    tuple(1 << n for n in range(2, 12)),
-    sampling=1,
+    tuple(factor << n for n in range(1, 11) for factor in (2, 3)),
+    reach=1,
+    sampling=2,
     most_variants=6,
     least_gain=0.12,
     expects_one_row=True,

@@ -21,7 +21,8 @@ class RowPlan(NamedTuple):
     """For which numbers of rows the configurations are chosen."""
 
     rows: tuple[int, ...]
-    """Powers of two."""
+    reach: float
+    """A configuration serves up to this many times the last of those at which it wins."""
     sampling: int
     """Costing is slow, so only every so many of them decide which configurations are built."""
     most_variants: int
@@ -33,7 +34,7 @@ class RowPlan(NamedTuple):
 
 
 _ANY_ROWS = RowPlan(
-    tuple(1 << n for n in range(4, 19)), sampling=2, most_variants=3, least_gain=0.25
+    tuple(1 << n for n in range(4, 19)), reach=1.5, sampling=2, most_variants=3, least_gain=0.25
 )
 
 
@@ -72,26 +73,28 @@ def variants_by_rows(
     # Decoding multiplies one row. That is worth a kernel of its own, which is quick to build.
     is_always_more = any(dims.is_multiple(rows, n) for n in (2, 3, 5, 7))
     if not isinstance(gemm.node.op, p.MatMul) or gemm.batch_shape or is_always_more:
-        return _by_range(winners_among(configs), rows)
+        return _by_range(winners_among(configs), rows, plan.reach)
     one_row = dataclasses.replace(problem, m=1)
     best = cheapest(one_row)
     if plan.expects_one_row:
-        return _by_range([(1, best), *winners_among(tuple(x for x in configs if x != best))], rows)
+        others = tuple(config for config in configs if config != best)
+        return _by_range([(1, best), *winners_among(others)], rows, plan.reach)
     winners = winners_among(configs)
     _, usual = winners[0]
     if usual.cycles(one_row, architecture) > _CLEAR_GAIN * best.cycles(one_row, architecture):
         winners.insert(0, (1, best))
-    return _by_range(winners, rows)
+    return _by_range(winners, rows, plan.reach)
 
 
-def _by_range(winners: Sequence[tuple[int, Config]], rows: Dim) -> list[Variant[Config]]:
-    """Enables each configuration up to one and a half times the last size at which it wins."""
+def _by_range(
+    winners: Sequence[tuple[int, Config]], rows: Dim, reach: float
+) -> list[Variant[Config]]:
     flags: dict[Config, Dim] = {}
     reached: Dim = 1
     followers = [*(config for _, config in winners[1:]), None]
     for (size, config), following in zip(winners, followers, strict=True):
         if following != config:
-            beyond = 0 if following is None else dims.if_less(size * 3 // 2, rows)
+            beyond = 0 if following is None else dims.if_less(int(size * reach), rows)
             flags[config], reached = flags.get(config, 0) + reached - beyond, beyond
     return [Variant(config, flag) for config, flag in flags.items() if flag != 0]
 
