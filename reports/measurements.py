@@ -131,7 +131,10 @@ def _noisy_changes(
     ends = {row: layout.places[row, [s.first - 1, s.first, -1]] for row, s in shifts.items()}
     records = indexed(frame.loc[np.unique(np.array(list(ends.values()), int))])
     for row, (before, first, last) in ends.items():
-        yield last, _describe(metric, layout, shifts[row], records[before], records[first])
+        change = _describe(metric, layout, shifts[row], records[before], records[first])
+        # A moment's delay by the scheduler doubles a time that short.
+        if not noise.timing or abs(float(change.after) - float(change.before)) >= metric.minor:
+            yield last, change
 
 
 def _rises_since_later_runs(detector: Detector, gathered: Mask) -> Iterator[Shift]:

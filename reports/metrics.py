@@ -57,7 +57,7 @@ class Metric:
     negligible: Mapping[str, float] = field(default_factory=dict)
     """By precision: an amount added to both values, so that those far below it count as equal."""
     minor: float = 0
-    """A change that is smaller than this, in the metric's unit, has low confidence."""
+    """In the metric's unit: a smaller change has low confidence, and in a timing is left out."""
     noise: Noise | None = None
     """None for a metric that the same compiler repeats exactly."""
     conditions: tuple[str, ...] = ()
@@ -94,6 +94,7 @@ _TABLE = [
         label="compile",
         unit="s",
         threshold=1.05,
+        minor=0.1,
         noise=Noise(relative=0.05, absolute=0.05, timing=True),
         conditions=("cores", "tuned"),
         weight=0.5,

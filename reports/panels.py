@@ -26,6 +26,9 @@ _LARGEST = 1e100
 _LEAST_NOISE_OF_SAMPLES = 0.02
 """Samples come from one process, and miss what differs between one process and the next."""
 
+_DELAYED = 1.15
+"""A median that is this much further above the fastest sample than in a calm run was delayed."""
+
 _DISTURBED = 1.6
 """A median this many times the fastest sample shows that other work took the processor."""
 
@@ -69,7 +72,7 @@ def lay_out(frame: pd.DataFrame, lines: "pd.Series[int]", metric: Metric, noise:
         from_samples = np.maximum(np.fmin.reduce(spread, axis=1) / 2, _LEAST_NOISE_OF_SAMPLES)
         assumed = np.where(young & np.isfinite(from_samples), from_samples, assumed)
     runs = np.where(present, frame["order"].to_numpy()[places], -1)
-    busy = present & _in_busy_run(frame, lines.index)[places]
+    busy = present & _in_busy_run(frame, lines, noise)[places]
     if noise.timing:
         hosts = np.where(present, frame["host"].cat.codes.to_numpy(np.intp)[places], -1)
         values -= host_offsets(values, hosts, runs)
@@ -96,8 +99,8 @@ def disturbance(spread: Floats, context: Integers) -> Floats:
     All are logarithms. A busy machine delays most calls but seldom all of them, so the distance
     grows beyond that of the series' calmest run. Slower code delays the fastest call too.
     """
-    excess = np.nan_to_num(spread - np.fmin.reduce(spread, axis=1, keepdims=True) - math.log(1.15))
-    disturbed = excess > 0
+    excess = np.nan_to_num(spread - np.fmin.reduce(spread, axis=1, keepdims=True))
+    disturbed = excess > math.log(_DELAYED)
     # Code that delays only some calls shows as a calm series that is disturbed ever since.
     first, rows = disturbed.argmax(axis=1), np.arange(len(spread))
     lasting = disturbed.sum(axis=1) == disturbed.shape[1] - first
@@ -107,8 +110,11 @@ def disturbance(spread: Floats, context: Integers) -> Floats:
     return np.where(disturbed & ~by_the_code[:, None], excess, 0)
 
 
-def _in_busy_run(frame: pd.DataFrame, used: pd.Index) -> Mask:
-    rows = frame.loc[used, ["order", "latency_ms", "latency_min_ms"]].dropna()
-    disturbed = rows["latency_ms"] > _DISTURBED * rows["latency_min_ms"]
+def _in_busy_run(frame: pd.DataFrame, lines: "pd.Series[int]", noise: Noise) -> Mask:
+    rows = frame.loc[lines.index, ["order", "latency_ms", "latency_min_ms"]].dropna()
+    spread = rows["latency_ms"] / rows["latency_min_ms"]
+    disturbed = spread > _DISTURBED
+    if not noise.fastest:  # Nothing corrects such a metric, so a light load spoils it too.
+        disturbed |= spread > _DELAYED * spread.groupby(lines).transform("min")
     shares = disturbed.groupby(rows["order"]).mean()
     return frame["order"].isin(shares.index[shares >= _BUSY_SHARE]).to_numpy()

@@ -98,11 +98,16 @@ class Precedents:
         start = step.column - step.before
         slower = slice(step.column, None) if step.size > 0 else slice(start, step.column)
         busy = self._panel.busy[step.row, slower]
+        if (~busy).sum() >= min(RUNS_TO_BE_SURE, len(busy) * 0.75):
+            return None
+        # Work on the same core slows even the fastest sample, which no correction shows. So a large
+        # step is trusted only with a cause, or while that has not been seen on this machine.
         corrected = self._panel.sampled and context >= Context.SAME_COMMIT
-        # Work on the same core slows even the fastest sample, which no correction shows.
-        limit = LARGE if corrected else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
-        mostly_busy = (~busy).sum() < min(RUNS_TO_BE_SURE, len(busy) * 0.75)
-        return Doubt.BUSY if mostly_busy and size < limit else None
+        trusted = corrected and (
+            context >= Context.NEW_CODE or not self._excursions.seen_under_load(step)
+        )
+        limit = LARGE if trusted else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
+        return Doubt.BUSY if size < limit else None
 
     def _own_precedent(self, step: Step) -> Doubt | None:
         """The reason to think that the series is repeating an excursion of its own."""

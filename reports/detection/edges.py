@@ -21,6 +21,8 @@ class Edges:
     stay: Integers
     """The number of values at the level that a step ends, or in a spike or dip."""
     context: Integers
+    busy: Mask
+    """The value on its slower side was measured on a busy machine."""
     undone: Mask
     """It is one side of a spike or dip, or a neighbouring step cancels it."""
     is_noise: Mask
@@ -51,7 +53,8 @@ def find_edges(panel: Panel, fit: Segmentation) -> Edges:
     row, column, size, stay, undone = map(np.concatenate, zip(*parts, strict=True))
     context = panel.contexts[row, column]
     is_noise = (undone & ~panel.explained[row, column]) | (context <= Context.SAME_CODE)
-    return Edges(row, panel.runs[row, column], size, stay, context, undone, is_noise)
+    busy = panel.busy[row, column - (size < 0)] & panel.timing
+    return Edges(row, panel.runs[row, column], size, stay, context, busy, undone, is_noise)
 
 
 def _is_undone(sizes: Floats, follows_step: Mask) -> Mask:

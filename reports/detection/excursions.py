@@ -18,6 +18,7 @@ from reports.detection.panel import (
     Context,
     Floats,
     Integers,
+    Mask,
     Panel,
 )
 from reports.detection.segmentation import Segmentation
@@ -77,13 +78,23 @@ class Excursions:
         edges = self._edges
         earlier = (edges.row == step.row) & (edges.run < self._panel.runs[step.place])
         falls = edges.sized(-step.size, *self._like_sizes(step))
-        return np.asarray(edges.stay[earlier & falls & edges.is_noise])
+        return np.asarray(edges.stay[earlier & falls & edges.is_noise & self._comparable(step)])
+
+    def seen_under_load(self, step: Step) -> bool:
+        """Whether a series has fallen by the step's size when the machine stopped being busy."""
+        falls = self._edges.sized(-abs(step.size), *self._like_sizes(step))
+        return bool((falls & self._edges.busy).any())
+
+    def _comparable(self, step: Step) -> Mask:
+        """What other work did to a busy machine does not excuse a rise on an idle one."""
+        return ~self._edges.busy | (step.size < 0) | self._panel.busy[step.row, step.column :].any()
 
     def _returns(self, step: Step, least: float, greatest: float) -> Floats:
         """How far each edge counts, from 0 to 1, as the end of an excursion between those sizes."""
         edges, run, runs = self._edges, self._panel.runs[step.place], self._runs
         others = edges.row != step.row
         falls = edges.sized(-step.size, least, greatest) & (others | (edges.run < run))
+        falls &= self._comparable(step)
         if self._has_controls:  # Unchanged code shows the noise, so a gain from new code is real.
             falls &= edges.is_noise | (edges.context < Context.NEW_CODE)
 

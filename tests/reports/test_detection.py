@@ -9,6 +9,7 @@ import pytest
 from benchmarks.history import NOISES, History, Scenario, as_panel, evaluate, simulate
 from reports.detection import noise
 from reports.detection.common import majority_value, split_common
+from reports.detection.confirmation import Doubt
 from reports.detection.panel import Context
 from reports.detection.segmentation import find_spikes, segment
 from reports.detection.shifts import Detector, shares_change
@@ -323,3 +324,13 @@ def test_a_switch_to_the_faster_speed_does_not_hide_a_step_with_new_code(recent,
     new_code = np.zeros(logs.shape, bool)
     new_code[0, -age] = True
     assert regressed(logs, new_code) == {0}
+
+
+@pytest.mark.parametrize(("busy_now", "found"), [(True, False), (False, True)])
+def test_doublings_on_a_busy_machine_excuse_another_only_if_it_is_busy_again(busy_now, found):
+    logs = np.random.default_rng(0).normal(0, 0.02, (4, 10))
+    logs[[1, 2, 0], [2, 5, 9]] += math.log(2.2)
+    busy = np.zeros(logs.shape, bool)
+    busy[:, [2, 5]], busy[:, 9] = True, busy_now
+    shifts = Detector(replace(panel_of(logs), busy=busy, sampled=True)).shifts(np.full(4, 9))
+    assert shifts[0].doubt is (None if found else Doubt.BUSY)

@@ -290,3 +290,15 @@ def test_a_compile_that_a_cache_serves_after_each_first_run_is_no_regression(slo
     rows = series("compile_s", noisy([20, 2, 2, 2] * 3 + [20] * slow_runs))
     rows = [each | {"code_hash": f"h{n // 4}"} for n, each in enumerate(rows)]
     assert told(report_on(rows, since="7d").regressions) == worse
+
+
+@pytest.mark.parametrize(("median", "worse"), [(10.3, 1), (13, 0)])
+def test_a_light_load_excuses_a_slower_compile(median, worse):
+    rows = [row(n, latency_ms=10.3, latency_min_ms=10) for n in range(6)]
+    rows += [row(n, latency_ms=median, latency_min_ms=10, compile_s=3) for n in range(6, 9)]
+    assert told(report_on(rows).regressions).count(("compile_time", "n6")) == worse
+
+
+def test_a_few_milliseconds_of_compile_time_are_no_finding():
+    report = report_on(series("compile_s", [0.04] * 9 + [0.09] * 3))
+    assert (report.regressions, report.suspects) == ([], [])
