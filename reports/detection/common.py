@@ -20,7 +20,8 @@ from reports.detection.panel import (
 _ASSUMED_NOISE = 0.02
 """Of the common level, from run to run."""
 
-_MOVED_SIGMAS = 3
+_TOGETHER_SIGMAS = 3
+_ALONE_SIGMAS = 4
 
 _LEVEL_RUNS = 21
 """The number of runs around each one that give the machine's usual level there."""
@@ -117,13 +118,14 @@ def _median_polish(values: Floats, new_code: Mask) -> Floats:
 def _moved(moves: Floats, new_code: Mask) -> Mask:
     """Where a row took a step of its own, or new code moved a column's rows on average."""
     sigma = MAD_TO_SIGMA * median(np.abs(moves).ravel())
+    stands_out = np.abs(moves) > _ALONE_SIGMAS * sigma
+    returns = cancel(moves, np.roll(moves, 1, axis=1))
+    spiked = stands_out & (returns | np.roll(returns, -1, axis=1))
     count = np.maximum(new_code.sum(axis=0), 1)
     others = np.maximum((np.isfinite(moves) & ~new_code).sum(axis=0), 1)
-    mean = np.nansum(moves * new_code, axis=0) / count
-    together = np.abs(mean) > _MOVED_SIGMAS * sigma * np.sqrt(1 / count + 1 / others)
-    spike_ends = cancel(moves, np.roll(moves, 1, axis=1))
-    alone = (np.abs(moves) > _MOVED_SIGMAS * sigma) & ~spike_ends & ~np.roll(spike_ends, -1, axis=1)
-    return np.asarray(alone | (new_code & together))
+    mean = np.nansum(moves * (new_code & ~spiked), axis=0) / count
+    together = np.abs(mean) > _TOGETHER_SIGMAS * sigma * np.sqrt(1 / count + 1 / others)
+    return np.asarray((stands_out & ~spiked) | (new_code & together))
 
 
 def majority_value(values: Floats) -> float:

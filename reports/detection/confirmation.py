@@ -37,8 +37,9 @@ _LARGE_WITHOUT_CAUSE = {
 _TOLERATED = 0.05
 """The expected number of false alarms, in a run, from steps of one size and age."""
 
+_TOLERATED_LARGE = 0.25
 _TOLERATED_DOUBLINGS = 0.75
-"""The same for steps that come with new code or a new environment, and may be a doubling."""
+"""The same for large steps that come with a cause, and for those that may be a doubling."""
 
 _FALSE_SHARE = 0.01
 _FALSE_SHARE_IF_LARGE = 0.1
@@ -153,7 +154,8 @@ class Precedents:
         The others are reported if noise accounts for few of them (the Benjamini-Hochberg rule).
         """
         size, doubling = abs(step.size), math.log(2) - _NOTABLE_SIGMAS * step.error
-        if self._excursions.expected(step, least=min(size, doubling)) <= _TOLERATED_DOUBLINGS:
+        tolerated = _TOLERATED_DOUBLINGS if size >= doubling else _TOLERATED_LARGE
+        if self._excursions.expected(step, least=min(size, doubling)) <= tolerated:
             return None
         rank = np.count_nonzero(self._excursions.company(step) > size)
         if rank == 0 and size >= doubling:

@@ -118,6 +118,6 @@ class Excursions:
         """The least and the greatest size of a move that resembles the step."""
         size = abs(step.size)
         if step.stay >= RUNS_TO_BE_SURE:
-            return 0.8 * size, 1.2 * size
+            return 0.8 * size, max(1.2 * size, size + 2 * step.error)
         # A young step may be a spike of any height, and one with no cause may well set a record.
         return 0.8 * size if self._panel.explained[step.place] else size / MUCH_LARGER, math.inf

@@ -20,7 +20,7 @@ from reports.detection.panel import (
     Integers,
     Panel,
 )
-from reports.detection.segmentation import Segmentation, segment
+from reports.detection.segmentation import Ramp, Segmentation, segment
 from reports.detection.step import Step
 
 SETTLED = 5
@@ -146,19 +146,7 @@ class Detector:
         past = [step.size for step in every if step.column < opens]
         excess = max(accumulate(reversed(past), initial=0.0))
         if (ramp := self._fit.ramps.get(row)) and ramp.end > opens:
-            before = _level(self._measured[row, : ramp.first][-SETTLED:])
-            noise, runs = float(self._fit.noise[row]), ramp.end - ramp.first
-            unchanged = self._panel.contexts[row, ramp.first : ramp.end].max() == Context.NOTHING
-            yield Shift(
-                row=row,
-                first=ramp.first,
-                before=before,
-                after=before + ramp.size,
-                error=noise * math.sqrt(12 / runs),
-                noise=noise,
-                doubt=Doubt.UNCHANGED_CODE if unchanged else None,
-                drift=runs,
-            )
+            yield from self._drift(row, ramp)
         if ramp:  # Its values make no steps, but a jump at the very end may be one.
             steps = [s for s in steps if s.column < ramp.first - 1 or s.column > ramp.end]
         doubts = {step: self._precedents.doubt(step) for step in steps}
@@ -176,6 +164,30 @@ class Detector:
                     yield shift
                 elif step.size > 0:
                     yield from self._left_behind(step, doubts[step], opens)
+
+    def _drift(self, row: int, ramp: Ramp) -> Iterator[Shift]:
+        values, noise, runs = (
+            self._measured[row],
+            float(self._fit.noise[row]),
+            ramp.end - ramp.first,
+        )
+        before = _level(values[: ramp.first][-SETTLED:])
+        # A series that stood still while most others drifted has a ramp against their level.
+        others = (values - self._panel.values[row])[: ramp.end]
+        shared = _level(others[-RUNS_TO_BE_SURE:]) - _level(others[: ramp.first][-SETTLED:])
+        if shared / ramp.size < -0.5:
+            return
+        unchanged = self._panel.contexts[row, ramp.first : ramp.end].max() == Context.NOTHING
+        yield Shift(
+            row=row,
+            first=ramp.first,
+            before=before,
+            after=before + ramp.size,
+            error=noise * math.sqrt(12 / runs),
+            noise=noise,
+            doubt=Doubt.UNCHANGED_CODE if unchanged else None,
+            drift=runs,
+        )
 
     def _left_behind(self, step: Step, doubt: Doubt | None, opens: int) -> Iterator[Shift]:
         """The rise that a series shared with all others, and kept at `step` when they fell back."""

@@ -334,3 +334,9 @@ def test_doublings_on_a_busy_machine_excuse_another_only_if_it_is_busy_again(bus
     busy[:, [2, 5]], busy[:, 9] = True, busy_now
     shifts = Detector(replace(panel_of(logs), busy=busy, sampled=True)).shifts(np.full(4, 9))
     assert shifts[0].doubt is (None if found else Doubt.BUSY)
+
+
+def test_series_that_stood_still_while_most_drifted_down_have_not_regressed():
+    logs = np.random.default_rng(0).normal(0, 0.02, (30, 40))
+    logs[5:] -= 0.01 * np.maximum(np.arange(40) - 15, 0)
+    assert not regressed(logs)
