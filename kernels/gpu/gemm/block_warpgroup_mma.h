@@ -10,7 +10,8 @@
 #endif
 
 // An instruction reads its weights while it runs, so the decoded weights of RING steps take turns
-// in the registers. Each step is issued alone, and the next is decoded while it runs.
+// in the registers. Each step is issued alone, and the next is decoded while it runs. Codes are
+// read from shared memory AHEAD steps before they are decoded.
 template <class T, int M, int N> struct DecodingWarpgroupMma : WarpgroupLayout {
   static constexpr int THREADS = 4 * WARP_SIZE, ATOMS_N = N / 64, RING = 4, AHEAD = 2;
   static constexpr bool ASYNCHRONOUS = true;
