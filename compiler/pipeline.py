@@ -103,7 +103,10 @@ def compile_with(
     with _stage(Stage.PARSE, options, seconds):
         # A device gets its own copy of the weights. Other programs keep the graph's.
         uploads = resolved.is_runnable and not interpreted
-        imported = frontend.import_model(model, shapes, mapped=uploads)
+        # A cache cannot be updated in place from inside one of two variants.
+        imported = frontend.import_model(
+            model, shapes, mapped=uploads, specialises=not options.in_place
+        )
         graph, signature = imported.graph, imported.signature
         del imported
         if options.dump:

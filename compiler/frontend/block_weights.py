@@ -151,7 +151,8 @@ class BlockWeights:
         ):
             return self.expanded(b, dtype)
         width = -(-self.k * self.bits // 32) * 4
-        words = np.pad(codes[:, :width], [(0, 0), (0, max(width - codes.shape[1], 0))]).view("<u4")
+        padded = np.pad(codes[:, :width], [(0, 0), (0, max(width - codes.shape[1], 0))])
+        words = np.ascontiguousarray(padded).view("<u4")
         op = p.BlockDecode(self.k, len(codes), self.bits, self.block)
         arrays = [in_panels(words), in_panels(_as_loadable(scales))]
         if self.codebook:

@@ -36,12 +36,17 @@ class Imported:
     """How many nodes of each operator the file has."""
 
 
-def import_model(model: Model, shapes: Shapes | None = None, *, mapped: bool = False) -> Imported:
+def import_model(
+    model: Model, shapes: Shapes | None = None, *, mapped: bool = False, specialises: bool = True
+) -> Imported:
     """With `mapped`, the graph's constants are views of the model's file. That saves reading it,
-    but whatever is kept must be copied, since the user may overwrite the file."""
+    but whatever is kept must be copied, since the user may overwrite the file.
+
+    If it `specialises`, the graph may have a second variant for when axes of one name are equal.
+    """
     blockers: list[Error] = []
     try:
-        return _import(*load_model(model, mapped), shapes or {}, blockers)
+        return _import(*load_model(model, mapped), shapes or {}, specialises, blockers)
     except AlreadyRefused:
         pass
     except Error as error:
@@ -50,14 +55,19 @@ def import_model(model: Model, shapes: Shapes | None = None, *, mapped: bool = F
 
 
 def _import(
-    proto: ModelProto, external: ExternalData, shapes: Shapes, blockers: list[Error]
+    proto: ModelProto,
+    external: ExternalData,
+    shapes: Shapes,
+    specialises: bool,
+    blockers: list[Error],
 ) -> Imported:
     parser = Parser(proto, external, blockers)
     block, b = parser.main(), Builder()
     expect(bool(block.outputs), "the graph has no outputs", Category.INVALID_MODEL)
     inputs = read_inputs(b, proto, block.constants, shapes)
     translator = Translator(parser, block.size)
-    tree = _translate(translator, block, b, inputs, blockers)
+    groups = inputs.namesakes() if specialises else []
+    tree = _translate(translator, block, b, inputs, groups, blockers)
     any_rank = _pack_mixed_ranks(block, tree)
     outputs = outputs_of(block, tree)
     b.origin = None
@@ -69,11 +79,15 @@ def _import(
 
 
 def _translate(
-    translator: Translator, block: Block, b: Builder, inputs: Inputs, blockers: list[Error]
+    translator: Translator,
+    block: Block,
+    b: Builder,
+    inputs: Inputs,
+    groups: Sequence[Sequence[Symbol]],
+    blockers: list[Error],
 ) -> Tree:
-    """Imports the main graph. It gets a second variant if knowing that axes of the same name are
+    """Imports the main graph. It gets a second variant if knowing that the axes in each group are
     equal would settle a broadcast at compile time."""
-    groups = inputs.namesakes()
     spreads = [dims.maximum(*group) - dims.minimum(*group) for group in groups]
     arguments = [inputs.items.get(name) for name in block.inputs]
     if not groups:

@@ -58,6 +58,8 @@ def _update_of(
         node, *others = users.get(value, [None])
         if others:
             return "several nodes read it"
+        if node is not None and node.op.regions:
+            return "it is read inside a branch or a loop"
         if node is None or node.inputs[0] is not value or cache.dtype == STRING:
             return _NO_UPDATE
         op = node.op

@@ -52,10 +52,7 @@ class CacheBuffers:
         if self._are_unmoved(pasts) and all(map(operator.le, lengths, self.capacities)):
             return pasts
         buffers = list(map(self._buffer, pasts, self._axes, lengths))
-        starts, ends = _spans(buffers)
-        if any(map(operator.lt, starts[1:], ends)):
-            message = "two inputs that are updated in place are the same array, or overlap"
-            raise Error(Category.SHAPE, message)
+        require_apart(buffers)
         self._places = _Places.of(buffers)
         self.capacities = list(map(operator.getitem, self._places.shapes, self._axes))
         self._present_shapes = []
@@ -92,6 +89,13 @@ class CacheBuffers:
             is_aligned = past.address and past.address % INPUT_ALIGNMENT == 0
             return past if is_aligned else self._memory.duplicate(past)
         return _moved(self._device, self._memory, past, axis, 2 * length)
+
+
+def require_apart(buffers: Sequence[Tensor]) -> None:
+    starts, ends = _spans(buffers)
+    if any(map(operator.lt, starts[1:], ends)):
+        message = "two inputs that are updated in place are the same array, or overlap"
+        raise Error(Category.SHAPE, message)
 
 
 @lru_cache

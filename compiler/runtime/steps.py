@@ -26,7 +26,7 @@ from compiler.plan import (
     Step,
 )
 from compiler.runtime.binding import Binder, Layout
-from compiler.runtime.caches import CacheBuffers
+from compiler.runtime.caches import CacheBuffers, require_apart
 from compiler.runtime.checks import Checks
 from compiler.runtime.device import Device, Launcher, Routine, Tensor
 from compiler.runtime.forecast import Forecast
@@ -61,6 +61,8 @@ class Frame:
     times: list[tuple[Launch, float]] | None = None
     """If it is a list, launches are timed into it."""
     host_reads: int = field(default=0, init=False)
+    reserved: Sequence[Tensor] = field(default=(), init=False)
+    """The buffers of the caches so far. One whose length depends on data is reserved late."""
 
 
 def fetch(device: Device, tensors: Sequence[Tensor]) -> bool:
@@ -258,6 +260,9 @@ class _ReservationRunner:
     def run(self, frame: Frame) -> None:
         pasts = [frame.tensors[buffer] for buffer in self.reads]
         buffers = self.buffers.reserve(pasts, self.lengths(frame))
+        is_first, frame.reserved = not frame.reserved, [*frame.reserved, *buffers]
+        if not is_first:
+            require_apart(frame.reserved)
         frame.tensors.update(zip(self.creates, buffers, strict=True))
         frame.sizes.values.update(zip(self._capacities, self.buffers.capacities, strict=True))
 

@@ -11,7 +11,9 @@
 
 // An instruction reads its weights while it runs, so the decoded weights of RING steps take turns
 // in the registers. Each step is issued alone, and the next is decoded while it runs. Codes are
-// read from shared memory AHEAD steps before they are decoded.
+// read from shared memory AHEAD steps before they are decoded. With 256 rows there are too few
+// registers for that, and the assembler waits for each instruction. Only the other warpgroup then
+// keeps the tensor cores busy, but such a tile is still the quickest for many rows.
 template <class T, int M, int N> struct DecodingWarpgroupMma : WarpgroupLayout {
   static constexpr int THREADS = 4 * WARP_SIZE, ATOMS_N = N / 64, RING = 4, AHEAD = 2;
   static constexpr bool ASYNCHRONOUS = true;

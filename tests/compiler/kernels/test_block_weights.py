@@ -230,6 +230,14 @@ def test_weights_stay_packed_in_a_saved_program(name, target, tmp_path):
     assert compiler.load(tmp_path / "program").run({"x": x})[0].shape == (2, N)
 
 
+def test_a_matrix_of_only_a_few_unsigned_bytes():
+    text = """(float[rows, 64] x) => (float[] y) {
+        real = DequantizeLinear<axis = 0, block_size = 32>(w, s) y = MatMul(x, real) }"""
+    assert_right(
+        graph(text, w=integers(64, 3), s=floats(2, 3)), "cpu", "fp32", {"x": floats(2, 64)}
+    )
+
+
 @pytest.mark.parametrize(("axis", "missed"), [(0, 0), (1, 1)])
 def test_weights_whose_blocks_run_along_n_are_decoded_apart_with_a_note(axis, missed):
     text = f"""(float[rows, 64] x) => (float[] y) {{

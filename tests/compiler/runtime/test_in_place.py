@@ -161,6 +161,28 @@ def test_caches_that_overlap_are_refused_before_either_is_written():
     assert not buffer.any()
 
 
+def test_a_cache_that_is_reserved_after_a_read_of_the_device_may_not_overlap_another():
+    text = """(float[t] past_a, float[u] past_b, float[s] new) => (float[] a, float[] b)
+        <int64[1] end = {9}> {
+        a = Concat<axis = 0>(past_a, new) least = ReduceMin(a) start = Cast<to = 7>(least)
+        part = Slice(new, start, end) b = Concat<axis = 0>(past_b, part) }"""
+    program, x = compiler.compile(model(text), options=IN_PLACE), np.zeros(1, np.float32)
+    a, _ = program.run({"past_a": x, "past_b": x, "new": x})
+    with pytest.raises(compiler.Error, match="or overlap"):
+        program.run({"past_a": a, "past_b": a, "new": x})
+
+
+def test_a_cache_is_updated_in_place_beside_a_mask_whose_open_batch_may_broadcast():
+    text = """(float[b, t] past, float[b, s] new, float[b, 1] mask)
+        => (float[] y, float[] present) {
+        present = Concat<axis = 1>(past, new) y = Add(present, mask) }"""
+    program, new = compiler.compile(model(text), options=IN_PLACE), floats(2, 3)
+    _, first = program.run({"past": new, "new": new, "mask": floats(2, 1)})
+    y, second = program.run({"past": first, "new": new, "mask": floats(1, 1)})
+    assert np.shares_memory(first, second)
+    np.testing.assert_array_equal(y, np.tile(new, 3) + floats(1, 1))
+
+
 @pytest.mark.parametrize("request_", [True, None, [3]])
 def test_a_request_that_is_not_a_name_is_refused(request_):
     with pytest.raises(TypeError, match="in_place takes input names"):
@@ -171,6 +193,12 @@ def test_a_request_that_is_not_a_name_is_refused(request_):
     ("nodes", "reason"),
     [
         ("y = Concat<axis = 0>(past, new) z = Neg(past)", "several nodes read it"),
+        (
+            """s = Size(new) c = Cast<to = 9>(s) z = Neg(new) y = If(c) <
+            then_branch = a () => (float[] u) { u = Concat<axis = 0>(past, new) },
+            else_branch = b () => (float[] v) { v = Exp(new) }>""",
+            "inside a branch",
+        ),
         ("y = Concat<axis = 0>(new, past) z = Neg(new)", "no output is that input with"),
         ("t = Concat<axis = 0>(past, new) y = Neg(t) z = Neg(new)", "no output is that input with"),
     ],
