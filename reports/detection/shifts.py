@@ -18,6 +18,7 @@ from reports.detection.panel import (
     Context,
     Floats,
     Integers,
+    Mask,
     Panel,
 )
 from reports.detection.segmentation import Ramp, Segmentation, segment
@@ -131,14 +132,29 @@ class Detector:
             start = steps[-1].column if steps else int(self._panel.starts[row])
             old = _without_spikes(values[start:column], fit.spikes[row, start:column])
             away = (values - _level(old[-SETTLED:])) / size > _DEPARTED
-            # The step began a run earlier if that run is a spike, or has the cause and is part way.
-            caused = contexts[column - 1] >= Context.NEW_CODE > contexts[column]
-            began = fit.spikes[row, column - 1] * size > 0 or (caused and away[column - 1])
-            if began and column - 1 > start and contexts[column - 1] >= contexts[column]:
-                column -= 1
+            column = self._first_column(row, column, size, away, start)
             after = max(int(away[column:].sum()), 1)
             steps.append(Step(row, column, size, error, column - start, after, significant))
         return steps
+
+    def _first_column(self, row: int, column: int, size: float, away: Mask, start: int) -> int:
+        """Where a step that was fitted at `column` began, given its neighbours' contexts.
+
+        `away` marks the values that have left the old level, which began at `start`.
+        """
+        contexts = self._panel.contexts[row]
+        caused = contexts >= Context.NEW_CODE
+        # A run earlier, if that run is a spike, or has the cause and is part of the way there.
+        if column - 1 > start and contexts[column - 1] >= contexts[column]:
+            spiked = self._fit.spikes[row, column - 1] * size > 0
+            if spiked or (caused[column - 1] and not caused[column] and away[column - 1]):
+                return column - 1
+        # A run later, if the newest run has the cause. One spike must not hide a large step.
+        newest = self._length - 1
+        if column + 1 == newest and size >= LARGE and caused[newest] and not caused[column]:
+            has_own_step = self._fit.steps[row, newest] or self._tentative.get(row) == newest
+            return newest if away[newest] and not has_own_step else column
+        return column
 
     def _own_shifts(self, row: int, opens: int) -> Iterator[Shift]:
         every = self._steps(row)

@@ -302,3 +302,9 @@ def test_a_light_load_excuses_a_slower_compile(median, worse):
 def test_a_few_milliseconds_of_compile_time_are_no_finding():
     report = report_on(series("compile_s", [0.04] * 9 + [0.09] * 3))
     assert (report.regressions, report.suspects) == ([], [])
+
+
+def test_an_equal_spike_in_the_run_before_does_not_hide_a_doubling_with_new_code():
+    rows = series("latency_ms", noisy([10] * 9 + [20] * 2), code_hash="old")
+    rows[-1]["code_hash"] = "new"
+    assert told(report_on(rows, since=None).regressions) == [("latency", "n10")]
