@@ -238,6 +238,8 @@ def judge_faults(
 
 def examine(ref: model_zoo.ModelRef, precision: str, options: argparse.Namespace) -> Outcome:
     outcome = Outcome()
+    if options.all_noise_runs:
+        verdicts.noise.SECONDS_FOR_A_CASE = math.inf
     with model_zoo.fetch(ref) as model:
         expectation = verdicts.expect(model, threads=options.threads)
         correct, weak = check_engines(expectation, precision, options.engines, outcome)
@@ -308,6 +310,7 @@ def main() -> None:
     parser.add_argument("--precisions", type=listed, default=["fp32", "fp16"])
     parser.add_argument("--no-faults", dest="faults", action="store_false")
     parser.add_argument("--seed", type=int, default=0, help="places the faults")
+    parser.add_argument("--all-noise-runs", action="store_true", help="however long they take")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--threads", type=int, default=1, help="for each model")
     options = parser.parse_args()

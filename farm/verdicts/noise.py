@@ -42,7 +42,7 @@ _LEVEL_SHARE = 0.55
 # Small and discrete outputs have little to average over, so they get more samples.
 _SAMPLES, _MORE_SAMPLES, _FEWEST_SAMPLES = 8, 16, 3
 _SMALL_OUTPUT = 256
-_SECONDS_FOR_A_CASE = 30.0
+SECONDS_FOR_A_CASE = 30.0
 
 _MOST_CANDIDATE_VALUES = 1 << 17
 
@@ -162,7 +162,7 @@ def _is_quiet(noise: Noise, case: Case, precision: str) -> bool:
 def _samples(
     run: Run, case: Case, settings: Callable[[np.random.Generator], Feed], count: int
 ) -> Iterator[Outputs]:
-    rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS_FOR_A_CASE
+    rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS_FOR_A_CASE
     for number in range(count):
         if number >= _FEWEST_SAMPLES and time.monotonic() > deadline:
             return
