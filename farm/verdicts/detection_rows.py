@@ -21,6 +21,8 @@ _NARROW = 8
 _MOST_PARTNERS = 32
 # A mask that is nearly empty is measured against this share of the largest mask's mass.
 _LEAST_MASS = 0.01
+# A correct Sigmoid may be off by this much even where it is nearly zero.
+_NEGLIGIBLE_GAP = 3e-7
 
 
 @dataclass(frozen=True)
@@ -137,9 +139,9 @@ def _mask_gaps(ours: Array, theirs: Array, partners: Mapping[int, int]) -> Array
     norms = np.zeros((len(partners), 3))
     for pair, (row, partner) in enumerate(partners.items()):
         first, second = widened(ours[row]), widened(theirs[partner])
-        norms[pair] = [np.abs(each).sum() for each in (first - second, first, second)]
+        gaps = np.maximum(np.abs(first - second) - _NEGLIGIBLE_GAP, 0)
+        norms[pair] = [np.abs(each).sum() for each in (gaps, first, second)]
     distances, masses = norms[:, 0], norms[:, 1:]
     scales = np.maximum(masses.max(axis=1), _LEAST_MASS * masses.min(axis=1).max(initial=0))
-    return (
-        np.column_stack([distances, np.ptp(masses, axis=1)]) / np.where(scales, scales, 1)[:, None]
-    )
+    changes = np.column_stack([distances, np.minimum(np.ptp(masses, axis=1), distances)])
+    return changes / np.where(scales, scales, 1)[:, None]

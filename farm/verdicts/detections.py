@@ -79,6 +79,9 @@ class DetectionNoise:
     most_unseen: int
     """How many detections that no sample lacked an engine may lack."""
 
+    most_jumps: int
+    """The most masks that jumped in one sample. See `_jumps`."""
+
     candidates: Array | None = None
     """The narrow columns of every detection that the model could select, where those are known."""
 
@@ -131,8 +134,9 @@ def measure(
     unseen_share = max(UNSEEN_SHARE, _UNSEEN_FACTOR / max(len(tables), 1))
     unseen = math.ceil(unseen_share * unstable.sum())
     values = _value_noise(due, pairings, floor)
+    jumps = max((_jumps(gaps, columns).any(axis=1).sum() for *_, gaps in pairings), default=0)
     noise = DetectionNoise(
-        len(tables), due.narrow, columns, reach, values, unstable, most_changed, unseen
+        len(tables), due.narrow, columns, reach, values, unstable, most_changed, unseen, int(jumps)
     )
     if not known or not most_changed:
         return noise
@@ -145,6 +149,11 @@ def measure(
     unknown += bool(unknown or (len(tables) < _ENOUGH_SAMPLES and not coarse))
     newcomers = np.vstack([t.narrow[rows] for t, (rows, _) in zip(tables, strangers, strict=True)])
     return replace(with_known, most_unknown=unknown, most_corrupt=corrupt, newcomers=newcomers)
+
+
+def _jumps(gaps: Array, columns: Array) -> Array:
+    """Which gaps are far beyond their column's noise. In paired rows, only masks can be."""
+    return np.asarray(gaps > _LONGEST_REACH * columns)
 
 
 def _value_noise(due: Rows, pairings: Sequence[Pairs], floor: float) -> Array:
@@ -258,7 +267,6 @@ def compare(
     where = (
         _too_many_changes(due, ours, found, noise)
         or _invented(ours, partners, noise, layout)
-        or _wrong_mask(ours, pairs, noise)
         or (_outlier(due, ours, pairs, noise, layout) if adapt else None)
     )
     if where:
@@ -267,7 +275,12 @@ def compare(
             f"match one of the reference's {len(due)}"
         )
         return {name: replace(d, problem=problem, where=where) for name, d in differences.items()}
-    if len(found):
+    if wrong := _wrong_mask(pairs, limits, noise):
+        pair, mask = wrong
+        name, where = ours.column_names[mask], _describe(ours, partners[pair])
+        problem = f"differs from the reference by {gaps[pair, mask]:.2%} of a mask's mass"
+        differences[name] = replace(differences[name], problem=problem, where=where)
+    elif len(found):
         typical = np.median(gaps, axis=0)
         for column in np.flatnonzero(typical > limits * (1 + _REACH / math.sqrt(len(found)))):
             name = due.column_names[column]
@@ -305,13 +318,13 @@ def _invented(ours: Rows, paired: Array, noise: DetectionNoise, layout: Layout) 
     return f"{example}, which is none of the candidates that the model computes"
 
 
-def _wrong_mask(ours: Rows, pairs: Pairs, noise: DetectionNoise) -> str | None:
-    """An example, if a detection has its partner's box and score, but not its mask."""
-    _, partners, gaps = pairs
-    if not len(beyond := np.argwhere(gaps > noise.reach)):
-        return None
-    pair, column = beyond[0]
-    return f"{_describe(ours, partners[pair])}, whose {ours.column_names[column]!r} differs"
+def _wrong_mask(pairs: Pairs, limits: Array, noise: DetectionNoise) -> tuple[int, int] | None:
+    """A pair and a column, if a mask is out of reach, or far more masks jump than in any sample."""
+    *_, gaps = pairs
+    wrong, jumps = gaps > noise.reach, _jumps(gaps, limits)
+    if jumps.any(axis=1).sum() > 2 * noise.most_jumps + 1:
+        wrong |= jumps
+    return next(((int(pair), int(column)) for pair, column in np.argwhere(wrong)), None)
 
 
 def _outlier(

@@ -231,3 +231,17 @@ def test_a_fine_engine_may_move_only_the_masks_that_one_of_many_samples_moved():
     assert detector.passes(detector.run(0.1, moved=[2, 3]))
     assert detector.passes(detector.run(1, moved=[9]))
     assert not detector.passes(detector.run(0.1, moved=[9]))
+
+
+def test_only_about_as_many_masks_may_jump_as_in_a_sample():
+    detector = Masks(samples=4)
+    assert detector.passes(detector.run(1, moved=[9, 10, 11]))
+    assert not detector.passes(detector.run(1, moved=list(range(1, 30, 3))))
+
+
+def test_an_empty_mask_may_differ_by_the_error_of_a_sigmoid():
+    empty = {"boxes": Masks(samples=0).boxes, "masks": np.zeros((30, 1, 4, 4))}
+    noise = detections.measure(empty, [empty] * 4, 2e-5)
+    for value, passes in [(2e-9, True), (1e-4, False)]:
+        found = detections.compare(empty | {"masks": empty["masks"] + value}, empty, noise, 0)
+        assert (found["masks"].problem is None) == passes
