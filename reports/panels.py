@@ -17,7 +17,6 @@ from reports.detection.panel import (
 )
 from reports.detection.shifts import SETTLED
 from reports.environment import contexts
-from reports.hosts import host_offsets, on_slow_host
 from reports.metrics import Metric, Noise
 
 _LARGEST = 1e100
@@ -71,19 +70,13 @@ def lay_out(frame: pd.DataFrame, lines: "pd.Series[int]", metric: Metric, noise:
         # The fastest of some dozens of samples lies about two standard deviations below the median.
         from_samples = np.maximum(np.fmin.reduce(spread, axis=1) / 2, _LEAST_NOISE_OF_SAMPLES)
         assumed = np.where(young & np.isfinite(from_samples), from_samples, assumed)
-    runs = np.where(present, frame["order"].to_numpy()[places], -1)
-    busy = present & _in_busy_run(frame, lines, noise)[places]
-    if noise.timing:
-        hosts = np.where(present, frame["host"].cat.codes.to_numpy(np.intp)[places], -1)
-        values -= host_offsets(values, hosts, runs)
-        busy |= on_slow_host(values, hosts, runs)
     absolute = np.where(young, noise.absolute / np.nanmin(measured, axis=1), 0)
     panel = Panel(
         values=values,
-        runs=runs,
+        runs=np.where(present, frame["order"].to_numpy()[places], -1),
         contexts=context,
         reruns=present & frame["rerun_of"].notna().to_numpy()[places],
-        busy=busy,
+        busy=present & _in_busy_run(frame, lines, noise)[places],
         assumed_noise=assumed,
         least_noise=absolute.clip(LEAST_NOISE, 0.35),
         threshold=math.log(metric.threshold),

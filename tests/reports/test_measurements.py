@@ -251,38 +251,15 @@ def test_a_gain_does_not_hide_the_suspect_that_undoes_it():
     assert (told(report.suspects), report.improvements) == ([("latency", "n12")], [])
 
 
-def on_hosts(hosts, slowdowns):
-    """Rows with 1% noise. Both matrices have a row for each model and a column for each night."""
-    values = 10 * slowdowns * np.random.default_rng(1).normal(1, 0.01, hosts.shape)
-    return [
-        row(n, f"m{m}", latency_ms=values[m, n], host=f"node{host}")
-        for (m, n), host in np.ndenumerate(hosts)
+@pytest.mark.parametrize("ratio", [1, 2])
+def test_a_host_that_was_slow_until_its_repair_neither_hides_nor_makes_a_regression(ratio):
+    levels = [10, 20] * 7 + [10] * 7 + [10 * ratio]
+    rows = [
+        row(n, f"m{m}", latency_ms=value, host="ab"[n % 2], code_hash=str(n == 21))
+        for m in range(10)
+        for n, value in enumerate(noisy(levels, seed=m))
     ]
-
-
-@pytest.mark.parametrize("models", [2, 30])
-def test_hosts_of_unequal_speed_neither_raise_an_alarm_nor_hide_a_step(models):
-    hosts = np.random.default_rng(0).integers(3, size=(models, 20))
-    slowdowns = np.array([1, 1.1, 1.3])[hosts]
-    slowdowns[0, -3:] *= 1.15
-    report = report_on(on_hosts(hosts, slowdowns), since="7d")
-    assert [(c.series.model, c.first_changed.name) for c in report.regressions] == [("m0", "n17")]
-    assert not report.suspects
-
-
-def test_a_host_that_turns_slow_blames_no_commit():
-    hosts = np.random.default_rng(0).integers(3, size=(50, 20))
-    hosts[0, -4:] = 0
-    report = report_on(on_hosts(hosts, 1 + 0.5 * ((hosts == 0) & (np.arange(20) >= 16))), "7d")
-    assert not report.regressions
-    assert "m0" in [change.series.model for change in report.suspects]
-
-
-def test_a_new_host_for_every_night_hides_no_broad_slowdown():
-    hosts = np.tile(np.arange(20), (12, 1))
-    rows = on_hosts(hosts, 1 + 0.3 * (hosts >= 14))
-    rows = [each for index, each in enumerate(rows) if index % 7]
-    assert len(report_on(rows, since="7d").regressions) == 12
+    assert told(report_on(rows, since=None).regressions) == [("latency", "n21")] * 10 * (ratio > 1)
 
 
 @pytest.mark.parametrize(("slow_runs", "worse"), [(1, []), (3, [("compile_time", "n12")])])
