@@ -29,7 +29,6 @@ _MOST_SCRATCH_BYTES = 100 << 20
 _TOKENS = RowPlan(
     tuple(factor << n for n in range(1, 11) for factor in (2, 3)),
     reach=1,
-    sampling=2,
     most_variants=6,
     least_gain=0.12,
     expects_one_row=True,

@@ -48,8 +48,8 @@ class DecodingMma(MultistageConfig):
         return self.tile_m * self.tile_k_bytes + self.packed_bytes
 
     def _main_kernel_cycles(self, problem: Problem, architecture: Architecture) -> float:
-        """The constants are a least-squares fit to the packed layers of `benchmarks/tilings.py`,
-        timed on an H200."""
+        """The constants are a least-squares fit to times on an H200, for the packed layers of
+        `benchmarks/gemm_shapes.py` compiled with open rows."""
         area = self.tile_m * self.tile_n
         if architecture.tma and self.mma is MmaKind.WARPGROUP:
             products_per_cycle: float = architecture.tma.products_per_cycle

@@ -23,8 +23,6 @@ class RowPlan(NamedTuple):
     rows: tuple[int, ...]
     reach: float
     """A configuration serves up to this many times the last of those at which it wins."""
-    sampling: int
-    """Costing is slow, so only every so many of them decide which configurations are built."""
     most_variants: int
     """A single row may have one more."""
     least_gain: float
@@ -34,7 +32,7 @@ class RowPlan(NamedTuple):
 
 
 _ANY_ROWS = RowPlan(
-    tuple(1 << n for n in range(4, 19)), reach=1.5, sampling=2, most_variants=3, least_gain=0.25
+    tuple(1 << n for n in range(4, 19)), reach=1.5, most_variants=3, least_gain=0.25
 )
 
 
@@ -107,7 +105,8 @@ def _winners(
     plan: RowPlan,
 ) -> tuple[Config, ...]:
     """For each case, the quickest of the few configurations that are worth building."""
-    sample = cases[:: plan.sampling]
+    # Every other case is enough to tell which are worth it, and costing them is slow.
+    sample = cases[::2]
     costs = {config: [config.cycles(case, architecture) for case in sample] for config in configs}
     kept = _best_few(costs, plan)
     return tuple(min(kept, key=lambda c: c.cycles(case, architecture)) for case in cases)
