@@ -210,6 +210,8 @@ def test_threads_may_share_a_program(writer):
 
 def test_a_thousand_shapes_leave_memory_bounded(monkeypatch):
     monkeypatch.setattr(memory, "IDLE_LIMIT_BYTES", 8 << 10)
+    # A remembered shape holds a graph only if it came twice, so many would make the count vary.
+    monkeypatch.setattr(steps, "_MOST_REMEMBERED", 8)
     program = Writer("sim:sm_80").doubling(Symbol("n"), 3)
     before = None
     for call, length in enumerate(np.random.default_rng(0).integers(1, 2048, 1000)):
