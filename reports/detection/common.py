@@ -15,6 +15,7 @@ from reports.detection.panel import (
     Panel,
     cancel,
     median,
+    since_last_value,
 )
 
 _ASSUMED_NOISE = 0.02
@@ -100,7 +101,7 @@ def _median_polish(values: Floats, new_code: Mask) -> Floats:
         columns = (column[np.isfinite(column)] for column in deviations.T)
         return np.array([majority_value(column) if len(column) else 0 for column in columns])
 
-    moves = values - pd.DataFrame(values).ffill(axis=1).shift(axis=1).to_numpy()
+    moves = since_last_value(values)
     common_moves = by_column(np.where(new_code, np.nan, moves))
     levels = common_moves.cumsum()
 

@@ -97,6 +97,19 @@ def cancel(first: Floats, second: Floats) -> Mask:
     return np.asarray(np.abs(first + second) < np.abs(first - second) / 3)
 
 
+def forward_filled(values: Floats) -> Floats:
+    """With each NaN replaced by the latest number before it in its row."""
+    latest = np.maximum.accumulate(np.isfinite(values) * np.arange(values.shape[1]), axis=1)
+    return np.take_along_axis(values, latest, axis=1)
+
+
+def since_last_value(values: Floats) -> Floats:
+    """Each value's difference from the latest number before it in its row, or NaN if none is."""
+    differences = np.full(values.shape, np.nan)
+    differences[:, 1:] = values[:, 1:] - forward_filled(values)[:, :-1]
+    return differences
+
+
 def median(values: Floats) -> Floats:
     """Along the last axis, ignoring NaNs. On short rows it is far quicker than `np.nanmedian`."""
     ordered = np.sort(values, axis=-1)

@@ -17,7 +17,9 @@ from reports.detection.panel import (
     Mask,
     Panel,
     cancel,
+    forward_filled,
     median,
+    since_last_value,
 )
 
 _OUTLIER = 3.5
@@ -135,7 +137,7 @@ def _brief_gains(panel: Panel, spikes: Floats, sigma: Floats) -> Mask:
     Such a dip is large and comes with new code, or it undoes the series' last jump, as when a
     regression is fixed for a night or two.
     """
-    last_jump = _filled(_jumps(np.where(spikes == 0, panel.values, np.nan), sigma))
+    last_jump = forward_filled(_jumps(np.where(spikes == 0, panel.values, np.nan), sigma))
     begins = (spikes <= -LARGE) & (panel.contexts == Context.NEW_CODE)
     begins |= (spikes < 0) & cancel(spikes, last_jump) & (panel.contexts >= Context.UNKNOWN)
     return np.asarray((begins | np.roll(begins, 1, axis=1)) & (spikes < 0))
@@ -143,16 +145,9 @@ def _brief_gains(panel: Panel, spikes: Floats, sigma: Floats) -> Mask:
 
 def _jumps(values: Floats, sigma: Floats) -> Floats:
     """Each value's difference from the previous one where that stands out, and NaN elsewhere."""
-    differences = np.full(values.shape, np.nan)
-    differences[:, 1:] = values[:, 1:] - _filled(values)[:, :-1]
+    differences = since_last_value(values)
     stands_out = np.abs(differences) > _OUTLIER * math.sqrt(2) * sigma[:, None]
     return np.where(stands_out, differences, np.nan)
-
-
-def _filled(values: Floats) -> Floats:
-    """With each NaN replaced by the latest number before it in its row."""
-    latest = np.maximum.accumulate(np.isfinite(values) * np.arange(values.shape[1]), axis=1)
-    return np.take_along_axis(values, latest, axis=1)
 
 
 def _rough_noise(panel: Panel) -> Floats:
