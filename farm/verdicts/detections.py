@@ -15,6 +15,7 @@ from farm.verdicts import comparison
 from farm.verdicts.comparison import Difference
 from farm.verdicts.detection_rows import Layout, Pairs, Rows, Tensors
 from farm.verdicts.slices import UNSEEN_SHARE
+from farm.verdicts.suppression import area, overlap, repeated, vanished
 from model_zoo import Array
 
 # To measure the noise, rows are first paired if they are within this share of a column's scale.
@@ -82,6 +83,12 @@ class DetectionNoise:
     most_jumps: int
     """The most masks that jumped in one sample. See `_jumps`."""
 
+    may_vanish: bool
+    """Whether a detection may go for no visible reason, as when its only proposal is lost."""
+
+    may_repeat: bool
+    """Whether some sample listed a detection twice."""
+
     candidates: Array | None = None
     """The narrow columns of every detection that the model could select, where those are known."""
 
@@ -135,15 +142,26 @@ def measure(
     unseen = math.ceil(unseen_share * unstable.sum())
     values = _value_noise(due, pairings, floor)
     jumps = max((_jumps(gaps, columns).any(axis=1).sum() for *_, gaps in pairings), default=0)
+    paired = list(zip(tables, pairings, strict=True))
     noise = DetectionNoise(
-        len(tables), due.narrow, columns, reach, values, unstable, most_changed, unseen, int(jumps)
+        samples=len(tables),
+        sampled=due.narrow,
+        columns=columns,
+        reach=reach,
+        values=values,
+        unstable=unstable,
+        most_changed=most_changed,
+        most_unseen=unseen,
+        most_jumps=int(jumps),
+        may_vanish=(len(tables) < _EXHAUSTIVE_SAMPLES and not coarse)
+        or any(vanished(due, table, pairs, reach, layout) for table, pairs in paired),
+        may_repeat=any(repeated(due, table, pairs, reach, None) for table, pairs in paired),
     )
     if not known or not most_changed:
         return noise
     with_known = replace(noise, candidates=known.narrow)
     strangers = [
-        _unknown_rows(table, partners, with_known, layout)
-        for table, (_, partners, _) in zip(tables, pairings, strict=True)
+        _unknown_rows(table, partners, with_known, layout) for table, (_, partners, _) in paired
     ]
     unknown, corrupt = (2 * max(map(len, rows)) for rows in zip(*strangers, strict=True))
     unknown += bool(unknown or (len(tables) < _ENOUGH_SAMPLES and not coarse))
@@ -215,7 +233,7 @@ def _unknown_rows(
             continue
         unknown.append(row)
         same_box = (gaps <= _SAME_BOX * noise.columns[:width])[:, box].all(axis=1).any()
-        if same_box or (has_corners and not _area(table.narrow[row, box])):
+        if same_box or (has_corners and not area(table.narrow[row, box])):
             corrupt.append(row)
     return np.array(unknown, int), np.array(corrupt, int)
 
@@ -224,17 +242,7 @@ def _has_corners(noise: DetectionNoise, box: Array) -> bool:
     """Whether the candidates show that these columns are a low corner and a high one."""
     if noise.candidates is None or len(noise.candidates) < _ENOUGH_CANDIDATES or box.sum() != 4:
         return False
-    return bool(_area(noise.candidates[:, box]).all())
-
-
-def _area(corners: Array) -> Array:
-    return np.asarray(np.maximum(corners[..., 2:] - corners[..., :2], 0).prod(axis=-1))
-
-
-def _overlap(boxes: Array, box: Array) -> Array:
-    """Intersection over union."""
-    shared = _area(np.hstack([np.maximum(boxes, box)[:, :2], np.minimum(boxes, box)[:, 2:]]))
-    return np.asarray(shared / (_area(boxes) + _area(box) - shared))
+    return bool(area(noise.candidates[:, box]).all())
 
 
 def compare(
@@ -267,6 +275,7 @@ def compare(
     where = (
         _too_many_changes(due, ours, found, noise)
         or _invented(ours, partners, noise, layout)
+        or (_badly_suppressed(due, ours, pairs, noise, layout) if adapt else None)
         or (_outlier(due, ours, pairs, noise, layout) if adapt else None)
     )
     if where:
@@ -316,6 +325,17 @@ def _invented(ours: Rows, paired: Array, noise: DetectionNoise, layout: Layout) 
         return None
     example = _describe(ours, [*corrupt, *unknown][0])
     return f"{example}, which is none of the candidates that the model computes"
+
+
+def _badly_suppressed(
+    due: Rows, ours: Rows, pairs: Pairs, noise: DetectionNoise, layout: Layout
+) -> str | None:
+    """An example, if a detection has gone or come in a way that suppression does not explain."""
+    if not noise.may_repeat and (rows := repeated(due, ours, pairs, noise.reach, noise.candidates)):
+        return f"{_describe(ours, rows[0])}, which is listed twice"
+    if not noise.may_vanish and (rows := vanished(due, ours, pairs, noise.reach, layout)):
+        return f"the reference's {_describe(due, rows[0])}, which nothing suppresses or replaces"
+    return None
 
 
 def _wrong_mask(pairs: Pairs, limits: Array, noise: DetectionNoise) -> tuple[int, int] | None:
@@ -387,7 +407,7 @@ def _displaced(
         if (np.abs(noise.newcomers - values) <= noise.reach[: len(box)]).all(axis=1).any():
             continue
         twins = lost[(np.abs(lost - values) <= 2 * own_error)[:, ~box].all(axis=1)]
-        elsewhere = _overlap(twins[:, box], values[box]) < _LEAST_OVERLAP
+        elsewhere = overlap(twins[:, box], values[box]) < _LEAST_OVERLAP
         if (elsewhere | (noise.samples >= _EXHAUSTIVE_SAMPLES)).any():
             return f"{_describe(ours, row)}, which the reference has in another place"
     return None
