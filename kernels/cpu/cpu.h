@@ -47,8 +47,9 @@ DEVICE float pick_f32(i32 condition, float chosen, float otherwise) {
   return bits_f32((u32)pick_i32(condition, (i32)f32_bits(chosen), (i32)f32_bits(otherwise)));
 }
 
-DEVICE float max_f32(float a, float b) { return pick_f32((a > b) | (a != a), a, b); }
-DEVICE float min_f32(float a, float b) { return pick_f32((a < b) | (a != a), a, b); }
+// Either operand's NaN is kept. A clamp's constant bound is `b`, whose test then folds away.
+DEVICE float max_f32(float a, float b) { return pick_f32((a <= b) | (b != b), b, a); }
+DEVICE float min_f32(float a, float b) { return pick_f32((a >= b) | (b != b), b, a); }
 
 DEVICE float half_to_float(half x) {
   u32 magnitude = (u32)(x & 0x7fff) << 13, bits = magnitude + (112u << 23);
