@@ -13,7 +13,7 @@ from compiler.ir import dims
 from compiler.ir import primitives as p
 from compiler.ir.graph import Node, Value
 from compiler.ir.primitives import Op
-from compiler.ir.types import BYTES, F32, I32, Shape, is_float
+from compiler.ir.types import BYTES, F32, I32, I64, Shape, is_float
 from compiler.schedule.layouts import Copy, Layouts, weight_of
 
 MOST_NODES = 160
@@ -238,6 +238,8 @@ class _Fuser:
         if quantises and is_float(node.inputs[0].dtype) and node.inputs[0] not in self.stored:
             # Something has to be stored, and a quantised value is a quarter of what it came from.
             return False
+        if not self.on_gpu and _converts_wide_integers(node) and any(a.repeats for a in accesses):
+            return False
         simple = isinstance(op, p.Cast) or (isinstance(op, p.Elementwise) and op.op in CHEAP_OPS)
         loaded = {x for x in node.inputs if x not in self.synthetic}
         whole = {x for x in loaded if x.shape == value.shape}
@@ -257,6 +259,14 @@ class _Fuser:
             return False
         group.rows = rows
         return True
+
+
+def _converts_wide_integers(node: Node) -> bool:
+    """Whether it casts int64 to floats. Without AVX-512, a loop that does so is not vectorised."""
+    (value,), op = node.outputs, node.op
+    if not isinstance(op, p.Cast) or value.size == 1:
+        return False
+    return node.inputs[0].dtype == I64 and is_float(value.dtype)
 
 
 def _extend(node: Node, paths: dict[Value, tuple[Value, ...]]) -> tuple[Value, ...] | None:

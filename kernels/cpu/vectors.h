@@ -131,11 +131,24 @@ DEFINE_PLAIN_STORE(half, FloatLanes, float_to_half)
 DEFINE_STORE(i8, IntLanes, "vpmovdb")
 DEFINE_STORE(u8, IntLanes, "vpmovdb")
 DEFINE_STORE(i16, IntLanes, "vpmovdw")
+#elif defined(__AVX2__)
+// Each half of the vector gathers its lanes' low bytes, and then the halves are joined.
+DEVICE void store_u8(u8* to, IntLanes x, int count) {
+  Ints bytes;
+  __asm__("vpshufb %2, %1, %0" : "=v"(bytes) : "v"(x.all), "v"(0x0c080400 - (Ints){0}));
+  __asm__("vpermd %0, %1, %0" : "+v"(bytes) : "v"((Ints){0, 4}));
+  if (count == 4) __asm__("vmovd %x1, %0" : "=m"(*(u8(*)[4])to) : "v"(bytes));
+  else __asm__("vmovq %x1, %0" : "=m"(*(u8(*)[8])to) : "v"(bytes));
+}
+DEVICE void store_i8(i8* to, IntLanes x, int count) { store_u8((u8*)to, x, count); }
+DEFINE_PLAIN_STORE(i16, IntLanes, (i16))
 #else
 DEFINE_PLAIN_STORE(i8, IntLanes, (i8))
 DEFINE_PLAIN_STORE(u8, IntLanes, (u8))
 DEFINE_PLAIN_STORE(i16, IntLanes, (i16))
 #endif
+
+DEFINE_PLAIN_STORE(i32, IntLanes, (i32))
 
 // A bf16 is the upper half of a float.
 DEVICE FloatLanes load_bf16(const bf16* from, int count) {

@@ -86,10 +86,10 @@ class Nest(ABC):
         self.elements.scope, self._outer = scope, outer
         if self.space.row and self.graph.root.shape == self.space.shape:
             with self.along_row(scope) as (inner, at):
-                self.elements.store_outputs(inner, self._index(at))
+                self.elements.store_outputs(inner, self._index(outer, at))
         else:
             with self.once_for_row(scope) as inner:
-                self.elements.store_outputs(inner, self._index(0))
+                self.elements.store_outputs(inner, self._index(outer, 0))
 
     @abstractmethod
     def along_row(
@@ -105,15 +105,15 @@ class Nest(ABC):
     def row_total(self, accumulator: Accumulator) -> Term:
         """The reduction of the whole row, after a loop from `along_row`."""
 
-    def _index(self, in_row: Dim) -> Index:
+    def _index(self, outer: Index, in_row: Dim) -> Index:
         space = self.space
         along = unflatten(in_row, space.sizes(space.row))
-        placed = dict(zip((*space.outer, *space.row), (*self._outer, *along), strict=True))
+        placed = dict(zip((*space.outer, *space.row), (*outer, *along), strict=True))
         return tuple(placed.get(axis, 0) for axis in range(len(space.shape)))
 
     def _reduce(self, value: Value) -> Term:
         assert isinstance(value.op, p.Reduce)
         accumulator = Accumulator(self.body, self.elements.scope, value.op.op, value.dtype)
         with self.along_row(self.elements.scope, accumulator) as (inner, at):
-            accumulator.add(inner, self.elements.at(value.inputs[0], self._index(at)))
+            accumulator.add(inner, self.elements.at(value.inputs[0], self._index(self._outer, at)))
         return self.row_total(accumulator)

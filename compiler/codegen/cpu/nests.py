@@ -157,8 +157,11 @@ class _CpuNest(Nest):
         for start, end in itertools.pairwise(seams):
             count, lanes = (end - start) // ways, self.function.architecture.lanes
             with vector_loop(self.body, parent, count, lanes) as (scope, at):
-                for way in range(ways):
-                    self._store(scope, outer, start + at * ways + way)
+                if ways == 1:
+                    self._store(scope, outer, start + at)
+                else:
+                    places = ((*outer, start + at * ways + way) for way in range(ways))
+                    self.elements.store_neighbours(scope, [self._index(x, 0) for x in places])
 
     def _store(self, scope: Scope, outer: Index, inner: Dim) -> None:
         sizes = self.space.sizes(self.space.outer)

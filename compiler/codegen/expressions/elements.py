@@ -4,13 +4,20 @@ A stored value is loaded. Any other is computed from its operands at the indices
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.body import Body, Guard, Scope, Term
 from compiler.codegen.expressions.concat import load_from_part
 from compiler.codegen.expressions.context import KernelContext, scalar_weight
-from compiler.codegen.expressions.memory import BYTES_HEADER, held_as, load, store, store_quantised
+from compiler.codegen.expressions.memory import (
+    BYTES_HEADER,
+    held_as,
+    load,
+    store,
+    store_interleaved,
+    store_quantised,
+)
 from compiler.codegen.expressions.quantisers import Quantiser, quantiser_of, undone_quantiser
 from compiler.codegen.expressions.windows import WindowLoop
 from compiler.codegen.rendered import STATUS_REF
@@ -60,6 +67,13 @@ class Elements:
             steps = self._unrounded.get(term)
             if not (steps and store_quantised(self.body, *place, steps)):
                 store(self.body, *place, term)
+
+    def store_neighbours(self, scope: Scope, indices: Sequence[Index]) -> None:
+        """As `store_outputs` at each of `indices`, for a CPU's map that overwrites no input."""
+        context = self.context
+        for value in context.graph.outputs:
+            elements = [(context.layouts.offset(value, at), self.at(value, at)) for at in indices]
+            store_interleaved(self.body, scope, context.buffer(value), elements)
 
     def epilogue(self, scope: Scope, index: Index, term: Term) -> None:
         """Given the anchor's element at `index`, computes and stores the outputs' elements."""

@@ -1,5 +1,7 @@
 """Loads and stores, as wide as the lanes allow."""
 
+from collections.abc import Sequence
+
 from compiler.codegen.expressions import scalars
 from compiler.codegen.expressions.body import MOST_LANES, Body, Scope, Term
 from compiler.codegen.rendered import BufferRef
@@ -137,6 +139,33 @@ def store(body: Body, scope: Scope, buffer: BufferRef, at: Dim, term: Term) -> N
     assert loop is not None
     loop.before.append(f"{ctype} {pack};")
     loop.after.append(f"{call};")
+
+
+def store_interleaved(
+    body: Body, scope: Scope, buffer: BufferRef, elements: Sequence[tuple[Dim, Term]]
+) -> None:
+    """Stores several elements for each of a CPU's lanes, given their offsets.
+
+    Short integers that are neighbours become one word, so that a vector of words is stored at once.
+    The C compiler would leave a loop that stores single bytes scalar, with all that it computes.
+    """
+    (first, _), ways, bits = elements[0], len(elements), 8 * buffer.dtype.itemsize
+    are_neighbours = all(at - first == way for way, (at, _) in enumerate(elements))
+    is_word = buffer.dtype in _SHORT_INTEGERS and ways * bits in (16, 32)
+    is_whole = is_word and are_neighbours and dims.is_multiple(first, ways)
+    run = _run(body, first // ways) if is_whole and _is_widened(body, buffer, first) else None
+    if run is None:
+        for at, term in elements:
+            store(body, scope, buffer, at, term)
+        return
+    words, start = body.name("out"), body.index(run[0] * ways)
+    address = f"{body.function.buffer(buffer, written=True)} + {start.text}"
+    parts = " | ".join(f"((u32){{}} & {2**bits - 1}) << {way * bits}" for way in range(ways))
+    terms = (term for _, term in elements)
+    loop = body.write(f"{words}.v[l] = {parts};", *terms, scope=scope, each_lane=True)
+    assert loop is not None
+    loop.before.append(f"IntLanes {words};")
+    loop.after.append(f"store_i{ways * bits}((void*)({address}), {words}, {run[1]});")
 
 
 def store_quantised(body: Body, scope: Scope, buffer: BufferRef, at: Dim, steps: Term) -> bool:

@@ -1,9 +1,11 @@
 """The edges of the CPU's blocks and vectors, on every instruction set and with both compilers."""
 
+import itertools
 import shutil
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import compiler
 from compiler.hardware import processors
@@ -57,6 +59,30 @@ def test_half_of_a_shuffle_joined_to_another_branch(cpu, precision):
     x = net.Reshape(net.Relu(x), [1, 76, 5, 6])
     joined = net.join(net.cut(x, 0, 38, 1).wide(38), net.conv(net.cut(x, 38, 76, 1).wide(38), 38))
     assert_right(net.model(net.conv(joined, 8, 1)), cpu, precision, {"x": noise(1, 4, 5, 6)})
+
+
+def test_shuffled_short_integers_keep_their_signs_and_places(cpu):
+    net, feed, outputs, expected = Network(), {}, [], []
+    rng = np.random.default_rng(0)
+    for dtype, ways, count in itertools.product(("u1", "i1", "i2"), (2, 3, 4), (3, 4, 8, 29)):
+        name, limits = f"x{len(feed)}", np.iinfo(dtype)
+        x = feed[name] = rng.integers(limits.min, limits.max + 1, (5, ways, count)).astype(dtype)
+        turned = net.Transpose(net.input(name, x.shape, dtype), perm=[0, 2, 1])
+        outputs.append(net.Reshape(turned, [5, ways * count]))
+        expected.append(x.transpose(0, 2, 1).reshape(5, -1))
+    actual = compiler.compile(net.model(*outputs), cpu).run(feed)
+    for ours, due in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(ours, due, strict=True)
+
+
+def test_a_token_mask_is_converted_once_and_not_for_each_score():
+    net = Network()
+    scores = net.MatMul(net.input("q", [4, 9, 8]), net.input("k", [4, 8, 9]))
+    mask = net.Cast(net.input("mask", [9], np.int64), to=TensorProto.FLOAT)
+    model = net.model(net.Add(scores, net.Mul(net.Sub(1.0, mask), -1e4)))
+    feed = {"q": noise(4, 9, 8), "k": noise(4, 8, 9), "mask": np.arange(9) % 2}
+    program = assert_right(model, "cpu", "fp32", feed)
+    assert [kernel.kind for kernel in program.kernels] == ["map", "matmul"]
 
 
 def test_a_slab_may_end_inside_a_tap(cpu):
