@@ -84,7 +84,7 @@ class Checker:
     def loosest_limit(self) -> float:
         """The tolerance or, if that is more, the share of detections that may come and go."""
         found = self.noise.detections
-        changing = found.most_changed / max(len(found.unstable), 1) if found else 0
+        changing = found.most_changed / max(found.detections, 1) if found else 0
         return max(self.tolerance, changing)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -18,6 +18,8 @@ Pairs = tuple[Array, Array, Array]
 
 # Outputs up to this wide (boxes, labels, scores) identify a detection. Masks only follow along.
 _NARROW = 8
+# Without such an output, one row may hold a box with its landmarks or the scores of all classes.
+_WIDEST_ROW = 128
 _MOST_PARTNERS = 32
 # A mask that is nearly empty is measured against this share of the largest mask's mass.
 _LEAST_MASS = 0.01
@@ -34,6 +36,8 @@ class Layout:
 
     names: Sequence[str]
     leading_axes: int
+    narrow_width: int
+    """The most values that an output may have for each detection, and be no mask."""
 
     @classmethod
     def of(cls, tensors: Tensors) -> Self | None:
@@ -46,9 +50,10 @@ class Layout:
         if (anchor := max(numeric, key=merit, default=None)) is None:
             return None
         shape = numeric[anchor].shape
-        leading = shape[:-1] if len(shape) > 1 and shape[-1] <= _NARROW else shape[:2]
+        width = shape[-1] if _has_long_rows(numeric[anchor]) else _NARROW
+        leading = shape[:-1] if len(shape) > 1 and shape[-1] <= width else shape[:2]
         names = [name for name, t in numeric.items() if t.shape[: len(leading)] == leading]
-        return cls(anchor, names, len(leading))
+        return cls(anchor, names, len(leading), width)
 
     def rows(self, tensors: Tensors, expected: Tensors) -> "Rows | None":
         """None unless `tensors` differ from `expected` in nothing but the count of detections."""
@@ -62,7 +67,16 @@ class Layout:
             if (tensor.shape, tensor.dtype) != (leading + trailing, expected[name].dtype):
                 return None
             columns[name] = tensor.reshape(math.prod(leading), math.prod(trailing))
-        return Rows(columns, np.arange(math.prod(leading)) // max(leading[-1], 1))
+        image = np.arange(math.prod(leading)) // max(leading[-1], 1)
+        return Rows(columns, image, self.narrow_width)
+
+
+def _has_long_rows(tensor: Array) -> bool:
+    """Whether the last axis describes one detection, and does not list one image's scores."""
+    if is_exact(tensor) or tensor.ndim not in {2, 3}:
+        return False
+    lists_scores = tensor.shape[:-1] == (1,) and ((tensor >= 0) & (tensor <= 1)).all()
+    return _NARROW < tensor.shape[-1] <= _WIDEST_ROW and not lists_scores
 
 
 @dataclass(frozen=True)
@@ -75,27 +89,39 @@ class Rows:
 
     outputs: Tensors
     image: Array
+    narrow_width: int
 
     def __len__(self) -> int:
         return len(self.image)
 
     @cached_property
     def narrow(self) -> Array:
-        tables = [widened(t) for t in self.outputs.values() if t.shape[1] <= _NARROW]
+        tables = [widened(t) for t in self.outputs.values() if t.shape[1] <= self.narrow_width]
         return np.hstack([np.empty((len(self), 0)), *tables])
 
     @property
     def wide(self) -> list[Array]:
-        return [table for table in self.outputs.values() if table.shape[1] > _NARROW]
+        return [table for table in self.outputs.values() if table.shape[1] > self.narrow_width]
 
     @property
     def column_names(self) -> list[str]:
         widths = {name: table.shape[1] for name, table in self.outputs.items()}
-        narrow = [name for name, width in widths.items() if width <= _NARROW for _ in range(width)]
-        return narrow + [name for name, width in widths.items() if width > _NARROW for _ in (0, 1)]
+        most = self.narrow_width
+        narrow = [name for name, width in widths.items() if width <= most for _ in range(width)]
+        return narrow + [name for name, width in widths.items() if width > most for _ in (0, 1)]
 
     def without_wide(self) -> "Rows":
-        return Rows({n: t for n, t in self.outputs.items() if t.shape[1] <= _NARROW}, self.image)
+        narrow = {n: t for n, t in self.outputs.items() if t.shape[1] <= self.narrow_width}
+        return replace(self, outputs=narrow)
+
+    def is_padding(self, due: "Rows") -> Array:
+        """Which rows equal one with which `due` fills up an image's list, by repeating it."""
+        ends = np.flatnonzero(np.diff(due.image, append=-1))
+        ends = ends[ends > 0]
+        repeats = (due.narrow[ends] == due.narrow[ends - 1]).all(axis=1)
+        fillers = due.narrow[ends[repeats & (due.image[ends] == due.image[ends - 1])]]
+        is_filler = (self.narrow[:, None] == fillers).all(axis=2).any(axis=1)
+        return np.asarray(is_filler & bool(self.narrow.size))
 
     def columns_of(self, output: str) -> Array:
         """Which of the narrow columns belong to this output."""

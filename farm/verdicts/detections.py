@@ -83,6 +83,9 @@ class DetectionNoise:
     most_jumps: int
     """The most masks that jumped in one sample. See `_jumps`."""
 
+    detections: int
+    """How many of the reference's rows are no padding."""
+
     may_vanish: bool
     """Whether a detection may go for no visible reason, as when its only proposal is lost."""
 
@@ -153,6 +156,7 @@ def measure(
         most_changed=most_changed,
         most_unseen=unseen,
         most_jumps=int(jumps),
+        detections=int((~due.is_padding(due)).sum()),
         may_vanish=(len(tables) < _EXHAUSTIVE_SAMPLES and not coarse)
         or any(vanished(due, table, pairs, reach, layout) for table, pairs in paired),
         may_repeat=any(repeated(due, table, pairs, reach, None) for table, pairs in paired),
@@ -204,10 +208,14 @@ def _as_table(candidates: Tensors, expected: Tensors, due: Rows, floor: float) -
 def _column_noise(
     tables: Sequence[Rows], partners: Rows, scales: Array, floor: float
 ) -> tuple[Array, Array]:
-    """And the reach of each column."""
+    """And the reach of each column. Padding never moves, so it is left out."""
+
+    def moves(table: Rows, reach: Array) -> Array:
+        found, _, gaps = table.pairs(partners, reach)
+        return np.asarray(gaps[~table.is_padding(table)[found]])
 
     def changes(reach: Array) -> Array:
-        return np.vstack([np.zeros_like(scales), *(t.pairs(partners, reach)[2] for t in tables)])
+        return np.vstack([np.zeros_like(scales), *(moves(table, reach) for table in tables)])
 
     columns = np.quantile(changes(_LOOSE_REACH * scales), _NOISE_QUANTILE, axis=0)
     columns = np.maximum(columns, floor * scales)
@@ -289,9 +297,9 @@ def compare(
         name, where = ours.column_names[mask], _describe(ours, partners[pair])
         problem = f"differs from the reference by {gaps[pair, mask]:.2%} of a mask's mass"
         differences[name] = replace(differences[name], problem=problem, where=where)
-    elif len(found):
-        typical = np.median(gaps, axis=0)
-        for column in np.flatnonzero(typical > limits * (1 + _REACH / math.sqrt(len(found)))):
+    elif len(moves := gaps[~due.is_padding(due)[found]]):
+        typical = np.median(moves, axis=0)
+        for column in np.flatnonzero(typical > limits * (1 + _REACH / math.sqrt(len(moves)))):
             name = due.column_names[column]
             place = column - due.column_names.index(name)
             differences[name] = replace(
@@ -299,6 +307,26 @@ def compare(
                 problem=f"differs from the reference by {typical[column]:.3g} in most detections",
                 where=f"column {place}" if column < due.narrow.shape[1] else None,
             )
+    return differences | _counts(actual, expected, due, ours, layout)
+
+
+def _counts(
+    actual: Tensors, expected: Tensors, due: Rows, ours: Rows, layout: Layout
+) -> dict[str, Difference]:
+    """An output that says how many rows of each image are no padding must do so for the engine."""
+    if not due.is_padding(due).any():
+        return {}
+    due_count, our_count = (np.bincount(t.image, ~t.is_padding(due)) for t in (due, ours))
+    differences = {}
+    for name in expected.keys() - set(layout.names):
+        tensor = expected[name]
+        if np.array_equal(tensor.ravel(), due_count) and our_count.size == tensor.size:
+            own = our_count.astype(tensor.dtype).reshape(tensor.shape)
+            differences[name] = comparison.compare(actual[name], own, 0)
+            if differences[name].problem and actual[name].shape == own.shape:
+                given = actual[name].ravel().tolist()
+                problem = f"counts {given} detections, but {own.ravel().tolist()} are listed"
+                differences[name] = replace(differences[name], problem=problem, where=None)
     return differences
 
 

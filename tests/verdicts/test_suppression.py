@@ -63,6 +63,50 @@ def test_a_detection_may_fall_under_the_threshold_or_be_suppressed_by_a_better_o
     assert detector.failure(without(6)) is None
 
 
+def padded(table):
+    return {"boxes": np.vstack([table, np.zeros((400 - len(table), 6))])[None]}
+
+
+def test_padding_does_not_lower_the_noise(monkeypatch):
+    monkeypatch.setitem(FORMS, "long", padded)
+    plain, long = Detector("one tensor").noise, Detector("long").noise
+    assert long.columns == pytest.approx(plain.columns)
+    assert (long.most_changed, long.detections) == (plain.most_changed, 30)
+
+
+def test_padding_does_not_hide_an_error_in_most_detections(monkeypatch):
+    monkeypatch.setitem(FORMS, "long", padded)
+    detector = Detector("long", samples=8)
+    detector.table[:, 4] += 4e-3
+    assert detector.failure(range(30)) == "column 4"
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_count_of_detections_must_agree_with_the_engines_own_rows(monkeypatch, dtype):
+    monkeypatch.setitem(FORMS, "counted", lambda t: padded(t) | {"count": dtype([len(t)])})
+    detector = Detector("counted")
+
+    def problem(count):
+        outputs = detector.run(range(28)) | {"count": dtype([count])}
+        return detections.compare(outputs, detector.expected, detector.noise, 0)["count"].problem
+
+    assert problem(28) is None
+    assert "are listed" in problem(30)
+
+
+@pytest.mark.parametrize("batch", [(), (1,)])
+def test_a_row_may_hold_landmarks_too(monkeypatch, batch):
+    def form(table):
+        return {"boxes": np.hstack([table, *[table[:, :4] + 1] * 3]).reshape(*batch, -1, 18)}
+
+    monkeypatch.setitem(FORMS, "landmarks", form)
+    detector = Detector("landmarks")
+    assert detector.failure([1, 0, *range(2, 28)]) is None
+    assert "listed twice" in detector.failure([*range(29), 4])
+    detector.table[:, 4] *= 0.97
+    assert detector.failure(range(30))
+
+
 def test_a_worse_detection_does_not_take_the_place_of_a_better_one():
     assert "detection 0 " in Detector().failure([*without(0), 35])
 
