@@ -93,10 +93,14 @@ def _scores(b: Builder, node: Node, prefix: str, count: int, op: Op) -> tuple[Va
         raise invalid(f"{prefix}_ids must be from 0 to {count - 1}")
     owners = np.array([_place(places, *key) for key in zip(trees, ids, strict=True)], I64)
     # Old converters also gave weights to inner nodes, where they have no effect.
-    on_leaf = owners < 0
-    cells = (-1 - owners[on_leaf], np.array(targets, I64)[on_leaf])
+    used = np.flatnonzero(owners < 0)
+    if count == 1:
+        # With one target, ONNX Runtime reads only a leaf's first weight. skl2onnx relies on that:
+        # for `decision_leaf` and `decision_path`, it lists each leaf once for every class.
+        used = used[np.unique(owners[used], return_index=True)[1]]
+    cells = (-1 - owners[used], np.array(targets, I64)[used])
     table = np.full((-min(places.values()), count), identity(op, x.dtype), x.dtype)
-    numpy_function(op).at(table, cells, weights[on_leaf])
+    numpy_function(op).at(table, cells, weights[used])
     has_weight = np.zeros(table.shape, BOOL)
     has_weight[cells] = True
     leaves = reached_leaves(b, x, forest)

@@ -58,6 +58,15 @@ def test_a_tree_regressor_transforms_its_scores(targets, transform):
     OneNode("TreeEnsembleRegressor", ROWS, **trees, **options, **ML).matches_runtime()
 
 
+@pytest.mark.parametrize("aggregate", ["SUM", "MAX"])
+@pytest.mark.parametrize("targets", [1, 2])
+def test_a_leaf_that_lists_a_target_several_times(targets, aggregate):
+    """skl2onnx writes such trees for a classifier's `decision_leaf`."""
+    options = {"n_targets": targets, "aggregate_function": aggregate}
+    trees = forest("target", [0, targets - 1, 0])
+    OneNode("TreeEnsembleRegressor", ROWS, **trees, **options, **ML).matches_runtime()
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.int64])
 def test_trees_take_other_types(dtype):
     x, trees = (ROWS * 2).astype(dtype), forest("class", [0, 1, 2])
