@@ -25,9 +25,12 @@ from reports.rows import (
     COLUMNS,
     FAMILY,
     VARIANT,
+    WORKING,
     Filter,
     Series,
+    as_texts,
     current_rows,
+    of_older_commit,
     prepare,
     records,
     signature_aliases,
@@ -43,6 +46,10 @@ _BASELINE_RUNS = 400
 
 _STILL_CURRENT = timedelta(days=7)
 """How long the last run of another engine, target or set of models stays in a plain report."""
+
+_SETTINGS = ["shapes", "cores", "tuned"]
+"""A later sweep of the same day that differs in one of these does not repeat a job."""
+_DAY = timedelta(days=1)
 
 _OF_BASELINE = [name for name in COLUMNS if name not in ("source", "weak_reference")]
 _OF_SITE = [*RUN_COLUMNS, "dirty", "rerun_of", *FAMILY, *VARIANT, "status", "signature"]
@@ -273,7 +280,12 @@ class History:
 
     def _with_main(self, report: Report, main: Report) -> Report:
         remark = f"The regressions of branch {self._branches.main} are listed too."
-        return report.with_regressions(main, remark) if main.regressions else report
+        report = report.with_regressions(main, remark) if main.regressions else report
+        lost = [
+            replace(notice, detail=f"{notice.detail} (branch {self._branches.main})")
+            for notice in main.without_verdict
+        ]
+        return replace(report, missing=[*report.missing, *lost])
 
     def _not_yet_run(self, report: Report, only: Filter) -> list[Notice]:
         """The jobs that the window's last run has still to do, unless they are listed already."""
@@ -363,14 +375,21 @@ class History:
         oldest = latest.inside[0].started - _STILL_CURRENT
         recent = self._split_recent(runs, 2 * _BASELINE_ROWS)[1]
         recent = [r for r in recent if r.started >= oldest and not self._stored[r.name].rerun_of]
-        rows = self._store.frame([*FAMILY, "run"], runs=[run.name for run in recent])
-        rows = rows[only.matches(rows)]
-        repeated = _has_later(rows, without="hardware")
+        columns = [*FAMILY, *_SETTINGS, "run", "status", "commit", "dirty", "rerun_of"]
+        rows = self._store.frame(columns, runs=[run.name for run in recent])
+        rows = rows[only.matches(rows) & ~of_older_commit(rows)]
+        repeated = rows.duplicated([name for name in FAMILY if name != "hardware"], keep="last")
         current = {*rows.loc[~repeated, "run"], latest.inside[0].name}
         # In a mixed cluster some jobs change their hardware every night, and a job that fails early
-        # has none. So a run stays for its hardware only if most of its jobs are the last on it.
+        # has none. So a run stays for its hardware or settings only if most of its jobs are the
+        # last with them.
         rows = rows[(rows["hardware"] != "unknown") | ~repeated]
-        is_last = (~_has_later(rows)).groupby(rows["run"]).mean()
+        same_day = [run.name for run in recent if latest.inside[0].started - run.started < _DAY]
+        is_last = ~rows.duplicated(FAMILY, keep="last")
+        is_last |= _is_last_with_its_settings(rows[rows["run"].isin(same_day)]).reindex(
+            rows.index, fill_value=False
+        )
+        is_last = is_last.groupby(rows["run"]).mean()
         current |= set(is_last.index[is_last > 0.5])
         if len(current) == 1 and latest.inside[-1] is runs[-1]:
             return latest
@@ -455,9 +474,14 @@ class History:
         return first
 
 
-def _has_later(rows: pd.DataFrame, without: str | None = None) -> "pd.Series[bool]":
-    """Whether the same job has a later row. `rows` are in order of time."""
-    return rows.duplicated([name for name in FAMILY if name != without], keep="last")
+def _is_last_with_its_settings(rows: pd.DataFrame) -> "pd.Series[bool]":
+    """`rows` are in order of time."""
+    shapes = pd.Series(as_texts(rows["shapes"].tolist()), rows.index, dtype=object)
+    rows = rows.assign(shapes=shapes, tuned=rows["tuned"].fillna(False))
+    # A job that fails early has no shapes, so a later result with any shapes stands for it.
+    failed_early = rows["shapes"].isna() & ~rows["status"].isin(WORKING)
+    repeated = rows.duplicated([*FAMILY, *_SETTINGS], keep="last")
+    return ~(repeated | (failed_early & rows.duplicated([*FAMILY, "tuned"], keep="last")))
 
 
 def suspect_jobs(store: Store, since: str | None, branch: str | None = None) -> list[Change]:

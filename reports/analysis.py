@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from reports.environment import common_causes, mark_changes
+from reports.figures import counted
 from reports.findings import Change, CommonCause, Notice, Run
 from reports.known import KnownFailures
 from reports.measurements import measurement_changes, uncompared
 from reports.metrics import METRICS, Kind
-from reports.rows import FAMILY, Filter, Series, current_rows, latest, records
+from reports.rows import FAMILY, Filter, Series, current_rows, latest, of_older_commit, records
 from reports.statuses import status_changes
 from reports.triage import Group, Past, group_failures, last_worked
 from reports.when import Window
@@ -84,18 +85,23 @@ def analyse(
         inside=frame["order"] >= opens,
         gathered=listed & frame["rerun_of"].isna() & window.gathered,
     )
-    verdicts = mark_changes(frame[~frame["lost"]].reset_index(drop=True))
+    verdicts = frame[~frame["lost"]].reset_index(drop=True)
+    older = of_older_commit(verdicts.sort_values("order", kind="stable"))
+    verdicts = verdicts.assign(older=older)
 
     # Noise is learnt from every series, so that a filter changes no finding.
-    measured = list(measurement_changes(verdicts))
+    findings = _findings(verdicts)
     frame, verdicts = (rows[only.matches(rows)] for rows in (frame, verdicts))
     live = frame[~frame["series"].isin(_superseded(frame))]
     current = current_rows(live[live["inside"] if window.inside else _in_last_run(live)])
     jobs = set(map(Series.of, records(current[FAMILY])))
-    findings = [*status_changes(verdicts), *(each for each in measured if each.series in jobs)]
+    selected = set(map(Series.of, records(verdicts[FAMILY].drop_duplicates())))
+    findings = [
+        each for each in findings if each.series in (jobs if _metric_of(each) else selected)
+    ]
     changes = sorted((each for each in findings if isinstance(each, Change)), key=by_importance)
     # A job that has begun to give wrong answers has a larger error too, which is no second finding.
-    broken = {each.series for each in changes if each.kind is Kind.STATUS}
+    broken = {each.series for each in changes if each.kind is Kind.STATUS and not each.rules}
     changes = [c for c in changes if c.kind is not Kind.ACCURACY or c.series not in broken]
 
     newest = latest(verdicts)
@@ -126,8 +132,41 @@ def analyse(
         missing=sorted(_missing(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
-        remarks=list(uncompared(verdicts)),
+        remarks=[*uncompared(verdicts), *_older_commits(verdicts)],
     )
+
+
+def _findings(verdicts: pd.DataFrame) -> list[Change | Notice]:
+    """A result of an older commit can add a regression, but cannot end one."""
+
+    def among(rows: pd.DataFrame) -> list[Change | Notice]:
+        rows = mark_changes(rows.reset_index(drop=True))
+        return [*status_changes(rows), *measurement_changes(rows)]
+
+    def key(finding: Change | Notice) -> tuple[Series, Kind | None]:
+        return finding.series, _metric_of(finding)
+
+    findings = {key(each): each for each in among(verdicts)}
+    if (verdicts["older"] & verdicts["inside"]).any():
+        for each in among(verdicts[~verdicts["older"]]):
+            held = findings.get(key(each))
+            stands = isinstance(held, Change) and held.worse and held.confirmed
+            if isinstance(each, Change) and each.worse and (each.confirmed or not stands):
+                findings[key(each)] = each
+    return list(findings.values())
+
+
+def _metric_of(finding: Change | Notice) -> Kind | None:
+    return finding.kind if isinstance(finding, Change) and finding.kind in METRICS else None
+
+
+def _older_commits(verdicts: pd.DataFrame) -> Iterator[str]:
+    runs = verdicts.loc[verdicts["older"] & verdicts["inside"], "run"].unique()
+    if len(runs):
+        yield (
+            f"{counted(len(runs), 'run')} of an older commit, such as {runs[0]}, "
+            "can add regressions here but cannot end any."
+        )
 
 
 def by_importance(change: Change) -> tuple[int, tuple[str, ...], float, Series]:

@@ -1,7 +1,7 @@
 """Changes in the metrics of jobs that work."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from reports.figures import counted
 from reports.findings import Change, Confidence, Run
 from reports.metrics import METRICS, Metric, Noise
 from reports.panels import Layout, lay_out
-from reports.rows import Row, Series, indexed
+from reports.rows import Row, Series, indexed, alternates
 
 _DEVICE = ["engine", "target", "hardware"]
 """The series that share these are analysed together, and no others affect them."""
@@ -25,6 +25,7 @@ _SETTINGS = {
     "cores": "another number of cores",
     "tuned": "--tune newly on or off",
     "dataset_sha256": "another data set",
+    "rules_version": "another version of the verdict rules",
 }
 """The conditions of metrics that a user or a machine sets, and how to say that one changed."""
 
@@ -54,9 +55,9 @@ def uncompared(frame: pd.DataFrame) -> Iterator[str]:
 
 def _metric_changes(frame: pd.DataFrame, usable: "pd.Series[bool]", metric: Metric) -> list[Change]:
     rows = frame.loc[usable, [*_DEVICE, "family", "series", "order", "inside", "rerun_of"]]
-    rows = rows.assign(value=frame[metric.column], line=_lines(frame[usable], metric))
-    newest = rows.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
-    newest = newest.set_index("family")
+    lines = _lines(frame[usable], metric.conditions)
+    rows = rows.assign(value=frame[metric.column], line=lines)
+    newest = _newest(frame[usable], metric)
     rows = rows[rows.groupby("line")["inside"].transform("size") > 1]
     rows = rows.sort_values("line", kind="stable")
 
@@ -68,22 +69,29 @@ def _metric_changes(frame: pd.DataFrame, usable: "pd.Series[bool]", metric: Metr
             found += _noisy_changes(frame, part, metric, metric.noise)
 
     # A new model file starts a new line. It ends a regression only if it is back at the old level.
-    now = dict(zip(newest.index, zip(newest["line"], newest["value"], strict=True), strict=True))
-    families, lines = rows["family"].to_dict(), rows["line"].to_dict()
+    values = frame[metric.column]
     changes: dict[Series, Change] = {}
     for last, change in sorted(found, key=lambda pair: (pair[1].worse, pair[1].confirmed)):
-        line, value = now[families[last]]
+        value = values[newest[last]]
         before, after = float(change.before), float(change.after)
         still_worse = change.worse and abs(value - after) < abs(value - before)
-        if line == lines[last] or still_worse:
+        if lines[last] == lines[newest[last]] or still_worse:
             changes[change.series] = change
     return list(changes.values())
 
 
-def _lines(frame: pd.DataFrame, metric: Metric) -> "pd.Series[int]":
+def _newest(rows: pd.DataFrame, metric: Metric) -> "pd.Series[int]":
+    """For each row, its job's latest one. Where settings take turns, each has its own."""
+    setting = _lines(rows, [name for name in metric.conditions if name in _SETTINGS])
+    places = rows["order"].sort_values(kind="stable").index.to_series()
+    of_job, of_setting = (places.groupby(by).transform("last") for by in (rows["family"], setting))
+    return of_setting.where(alternates(rows, setting), of_job)
+
+
+def _lines(frame: pd.DataFrame, conditions: Sequence[str]) -> "pd.Series[int]":
     """A number for each set of comparable values. A condition that is not recorded matches any."""
-    keys = frame[["series", *metric.conditions]]
-    partial = [name for name in metric.conditions if 0 < keys[name].count() < len(keys)]
+    keys = frame[["series", *conditions]]
+    partial = [name for name in conditions if 0 < keys[name].count() < len(keys)]
     if partial:
         filled = keys[partial].groupby(keys["series"]).bfill().groupby(keys["series"]).ffill()
         keys = keys.assign(**{name: filled[name] for name in partial})

@@ -104,7 +104,7 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     frame["series_batch"] = frame["series_batch"].fillna(1).astype(int)
     for name in ("shapes", "versions"):
         if frame[name].dtype == object:
-            frame[name] = _as_texts(frame[name].tolist())
+            frame[name] = as_texts(frame[name].tolist())
     if renamed := _full_card_names(frame["hardware"].dropna().unique()):
         frame["hardware"] = frame["hardware"].replace(renamed)
     for name in _LABELS:
@@ -129,6 +129,10 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     # A job that fails early never learns its device, hash or shapes. It stays in its series.
     recorded = frame["hardware"]
     frame["hardware"] = recorded.mask(recorded == "unknown")
+    if frame["hardware"].hasnans:
+        in_run = frame.groupby(["run", "target", "engine"], observed=True, dropna=False)["hardware"]
+        only_one = in_run.transform("first").where(in_run.transform("nunique") == 1)
+        frame["hardware"] = frame["hardware"].fillna(only_one)
     _inherit(frame, ["hardware"], within=[name for name in FAMILY if name != "hardware"])
     frame["hardware"] = frame["hardware"].fillna(recorded)
     _inherit(frame, VARIANT, within=FAMILY)
@@ -161,6 +165,33 @@ def current_rows(frame: pd.DataFrame) -> pd.DataFrame:
     """The last verdict on each job, or its last row if it has none."""
     rows = frame.sort_values(["lost", "order"], ascending=[False, True])
     return rows.drop_duplicates("family", keep="last").sort_index()
+
+
+def alternates(rows: pd.DataFrame, variant: "pd.Series[int]") -> "pd.Series[bool]":
+    """The rows of each variant of a job that came back after another, and was not replaced since.
+
+    Tuned and untuned sweeps may alternate, for example. Neither then says how the other is doing.
+    """
+    table = rows[["family", "order"]].assign(variant=variant).sort_values(["family", "order"])
+    begins_spell = table["variant"] != table["variant"].shift()
+    orders = table.groupby("variant")["order"]
+    newest_began = orders.transform("min").groupby(table["family"]).transform("max")
+    came_back = begins_spell.groupby(table["variant"]).transform("sum") > 1
+    return (came_back & (orders.transform("max") >= newest_began)).reindex(rows.index)
+
+
+def of_older_commit(rows: pd.DataFrame) -> "pd.Series[bool]":
+    """The rows in which a job went back to a commit that it had left, as to check a baseline.
+
+    A second such result in a row shows a rollback, and is not among them. Nor are reruns, or runs
+    with uncommitted changes. Each job's rows must be in order of time.
+    """
+    clean = ~rows["dirty"].astype("boolean").fillna(False).astype(bool)
+    swept = rows[clean & rows["rerun_of"].isna() & rows["commit"].notna()]
+    job = _keys(swept, FAMILY)
+    rank = _keys(swept, [*FAMILY, "commit"])  # Groups are numbered as they first appear.
+    older = (rank < rank.groupby(job).cummax()) & (rank != rank.groupby(job).shift())
+    return older.reindex(rows.index, fill_value=False)
 
 
 def causes_of(row: Row) -> list[Cause]:
@@ -214,7 +245,7 @@ def _failure(row: Row) -> list[Any]:
     return [row[name] for name in ("model", "status", *_FAILURE)]
 
 
-def _as_texts(values: list[object]) -> list[str | None]:
+def as_texts(values: list[object]) -> list[str | None]:
     """As JSON. The store returns equal values as one object, so few need to be encoded."""
     texts = {
         key: json.dumps(value, sort_keys=True) if isinstance(value, dict | list | str) else None

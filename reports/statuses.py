@@ -8,7 +8,16 @@ import pandas as pd
 from reports.environment import code_changed, environment_changes
 from reports.findings import RUN_COLUMNS, Change, Confidence, Notice, Run
 from reports.metrics import Kind
-from reports.rows import ENVIRONMENT, FAMILY, Row, Series, causes_of, records, signatures_of
+from reports.rows import (
+    ENVIRONMENT,
+    FAMILY,
+    Row,
+    Series,
+    causes_of,
+    records,
+    signatures_of,
+    alternates,
+)
 
 _FLAKY_MEMORY = 30
 """The number of a job's latest results that count towards calling it flaky."""
@@ -17,7 +26,7 @@ _COLUMNS = [
     *FAMILY, *RUN_COLUMNS, *ENVIRONMENT, "host_moved", "code_hash", "source",
     "family", "series", "order", "inside", "failed",
     "status", "stage", "category", "message", "blockers", "operator", "signature",
-    "rules_version", "rel_error", "tolerance",
+    "rules_version", "rel_error", "tolerance", "tuned",
 ]  # fmt: skip
 
 
@@ -29,10 +38,22 @@ def status_changes(frame: pd.DataFrame) -> Iterator[Change | Notice]:
     wanted = frame["family"].isin(frame.loc[moved, "family"])
     wanted &= frame["family"].isin(frame.loc[frame["inside"], "family"])
     rows = frame.loc[wanted, _COLUMNS].sort_values(["family", "order"], kind="stable")
+    variant = rows.groupby(["series", "tuned"]).ngroup()
+    rows = rows.assign(variant=variant, alternates=alternates(rows, variant))
     for _, group in groupby(records(rows), lambda row: row["family"]):
-        history = _informative(list(group))
-        if history[-1]["inside"] and (finding := _finding_of(history)):
-            yield finding
+        histories = map(_informative, _histories(list(group)))
+        findings = (_finding_of(each) for each in histories if each and each[-1]["inside"])
+        if found := [*filter(None, findings)]:
+            yield max(found, key=lambda each: isinstance(each, Change) and each.worse)
+
+
+def _histories(rows: list[Row]) -> list[list[Row]]:
+    """A job's results as one history, unless its model files, shapes or tuning take turns."""
+    if not (apart := {row["variant"] for row in rows if row["alternates"]}):
+        return [rows]
+    newest = rows[-1]["variant"]
+    every = [newest, *sorted(apart - {newest})]
+    return [[row for row in rows if row["variant"] == variant] for variant in every]
 
 
 def _informative(history: list[Row]) -> list[Row]:
@@ -82,7 +103,11 @@ def _change(history: Sequence[Row], baseline: int) -> Change | None:
         return None  # It broke and was fixed again.
     before, first = window[others[-1]], window[others[-1] + 1]
     failure = now if now["failed"] else before
-    return _finding(Kind.STATUS, before, first, now, before["status"], now["status"], failure)
+    change = _finding(Kind.STATUS, before, first, now, before["status"], now["status"], failure)
+    if change and change.rules and now["failed"]:
+        # New rules explain the first failure, but not another that came later.
+        return _changed_cause(history, window[others[-1] + 1 :]) or change
+    return change
 
 
 def _changed_cause(history: Sequence[Row], window: Sequence[Row]) -> Change | None:

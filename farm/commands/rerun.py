@@ -24,7 +24,7 @@ from reports.findings import Change
 from reports.formats.document import Section
 from reports.formats.wording import batch_words, describe
 from reports.metrics import METRICS
-from reports.rows import FAMILY, WORKING, Row, Series
+from reports.rows import FAMILY, WORKING, Row, Series, records
 
 _NO_SOURCE = "imported without a source"
 
@@ -121,15 +121,27 @@ def _measured(change: Change, result: Row | None) -> str:
 
 
 def _batches(store: Store, changes: Sequence[Change]) -> dict[tuple[str, ...], dict[Series, str]]:
-    """Each job's source, grouped by its latest run and by what must be equal within one sweep."""
+    """Each job's source, grouped by its latest run and by what must be equal within one sweep.
+
+    Tuned and untuned sweeps may take turns, so that run is of the kind that showed the change.
+    """
     suspects = {change.series for change in changes}
     runs = History(store).runs_beside(changes[0].first_changed)
     frame = store.frame(
-        [*FAMILY, "run", "rerun_of", "source"],
+        [*FAMILY, "run", "rerun_of", "source", "tuned"],
         runs=[run.name for run in runs],
         models={series.model for series in suspects},
-    ).fillna("")
-    frame = frame[frame["rerun_of"] == ""].drop_duplicates(FAMILY, keep="last")
+    )
+    tuned = set(frame.loc[frame.pop("tuned").fillna(False).to_numpy(bool), "run"])
+    wants_tuning = {change.series: change.first_changed.name in tuned for change in changes}
+    frame = frame.fillna("")
+    frame = frame[frame["rerun_of"] == ""]
+    jobs = map(Series.of, records(frame))
+    alike = [
+        wants_tuning.get(job) == (run in tuned) for job, run in zip(jobs, frame["run"], strict=True)
+    ]
+    frame = frame.assign(alike=alike).sort_values("alike", kind="stable")
+    frame = frame.drop_duplicates(FAMILY, keep="last").drop(columns="alike")
     batches: defaultdict[tuple[str, ...], dict[Series, str]] = defaultdict(dict)
     for *family, run, _, source in frame.itertuples(index=False):
         if source and (series := Series(*family)) in suspects:

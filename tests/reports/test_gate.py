@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from farm.commands.rerun import rerun_verdict
+from farm.commands.rerun import _batches, rerun_verdict
+from farm.history import suspect_jobs
 from farm.store import Run, RunState, Store
 from tests.farm.test_store import result
 from tests.reports.simulation import failure, night, report_on, row, series, verdicts
@@ -124,6 +125,90 @@ def test_a_new_model_file_ends_a_regression_only_if_it_is_better(bad, now, stays
     rows = [row(n, model_sha256="a", **(bad if n == 6 else {})) for n in range(7)]
     report = report_on([*rows, row(7, model_sha256="b", **now)])
     assert [change.first_changed.name for change in report.regressions] == ["n6"] * stays
+
+
+def later(number, **fields):
+    """A second run on the same night."""
+    started = (night(number) + timedelta(hours=2)).isoformat()
+    return row(number, run=f"later{number}", started=started, **fields)
+
+
+def found_by_each_command(farm):
+    commands = [["report"], ["report", "--since", "n0"], ["show", "net"]]
+    return [
+        [(c["kind"], c["first_run"]) for c in farm.json(*each)["regressions"]] for each in commands
+    ]
+
+
+SLOW = {"latency_ms": 20.0, "code_hash": "b"}
+
+
+@pytest.mark.parametrize(
+    ("other", "bad", "kind"),
+    [
+        ({"tuned": True}, SLOW, "latency"),
+        ({"tuned": True}, WRONG, "status"),
+        ({"cores": 32}, SLOW, "latency"),
+        ({"shapes": {"x": [8]}}, SLOW, "latency"),
+        ({"shapes": {"x": [8]}}, WRONG, "status"),
+    ],
+)
+def test_sweeps_whose_settings_take_turns_hide_none_of_each_others_regressions(
+    farm, other, bad, kind
+):
+    usual = {"cores": 8, "shapes": {"x": [1]}, "code_hash": "a"}
+    nightly = [row(n, **usual | (bad if n == 5 else {})) for n in range(6)]
+    farm.load(nightly, [later(n, **usual | other) for n in range(6)])
+    assert found_by_each_command(farm) == [[(kind, "n5")]] * 3
+
+
+def test_a_rerun_repeats_the_tuned_sweep_for_a_change_that_only_it_shows(farm):
+    nightly = [row(n, tuned=True, source="a.onnx", **(WRONG if n == 3 else {})) for n in range(4)]
+    farm.load(nightly, [later(n, source="a.onnx") for n in range(4)])
+    with Store.open(str(farm.folder / "farm.db")) as store:
+        assert [run for run, *_ in _batches(store, suspect_jobs(store, None))] == ["n3"]
+
+
+def test_a_model_file_that_comes_back_is_held_to_its_own_last_verdict():
+    rows = [row(0, model_sha256="a"), row(1, model_sha256="b"), row(2, model_sha256="a", **WRONG)]
+    assert [change.last_unchanged.name for change in report_on(rows).regressions] == ["n0"]
+
+
+@pytest.mark.parametrize(("bad", "kind"), [(SLOW, "latency"), (WRONG, "status")])
+def test_a_sweep_of_an_older_commit_ends_no_regression_until_it_is_a_rollback(farm, bad, kind):
+    old = {"commit": row(4)["commit"], "code_hash": "a"}
+    farm.load([row(n, code_hash="a") for n in range(5)], [row(5, **bad), later(5, **old)])
+    assert found_by_each_command(farm) == [[(kind, "n5")]] * 3
+    assert "1 run of an older commit, such as later5" in farm("report")
+    farm.load([row(6, **old)])
+    assert found_by_each_command(farm) == [[]] * 3
+
+
+def test_a_failure_without_a_device_belongs_to_the_only_device_of_its_run():
+    rows = [row(n, name) for n in range(2) for name in ("net", "other")]
+    rows[2] |= failure(hardware="unknown")
+    found = report_on([*rows, later(0, hardware="card"), later(1, hardware="card")])
+    assert [change.series.hardware for change in found.regressions] == ["test cpu"]
+
+
+@pytest.mark.parametrize(
+    ("then", "kind"), [(failure(), "cause"), (WRONG | {"rel_error": 0.9}, "accuracy")]
+)
+def test_a_verdict_that_changed_with_the_rules_hides_no_later_fault(then, kind):
+    stricter = row(1, **WRONG | {"rel_error": 1e-6}, rules_version=2)
+    found = report_on([row(0), stricter, row(2, **then, rules_version=2)])
+    assert [(each.kind, each.first_changed.name) for each in found.regressions] == [(kind, "n2")]
+
+
+def test_a_later_sweep_of_a_branch_hides_no_lost_verdict_of_the_main_branch(farm):
+    farm.load(verdicts("PI"), [row(-1, branch="main"), later(1, branch="feature")])
+    farm("report", "--fail-on-missing", code=1)
+    farm("report", "--fail-on-missing", "--branch", "feature")
+
+
+def test_memory_that_new_rules_keep_from_being_compared_is_mentioned():
+    rows = [row(n, peak_device_bytes=(1 + n) << 30, rules_version=1 + n) for n in range(2)]
+    assert "peak device memory" in report_on(rows).remarks[0]
 
 
 def test_a_lost_reference_does_not_fix_a_wrong_answer():
