@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from onnx import AttributeProto, GraphProto, TypeProto, helper
+from onnx.defs import OpSchema
 
 from compiler.errors import Category, Error
 from compiler.frontend import tensors
 from compiler.frontend.containers import Item, describe
+from compiler.frontend.domains import MICROSOFT
 from compiler.frontend.external import ExternalData
 from compiler.ir import dims
 from compiler.ir.builder import Builder
@@ -80,13 +82,16 @@ class Node:
     external: ExternalData
     decoded: dict[str, Array]
     context: Context
+    schema: OpSchema | None
 
     # Inputs and outputs.
 
     def item(self, index: int) -> Item:
         item = self.items[index] if index < len(self.items) else None
         if item is None:
-            raise invalid(f"input {index} is required")
+            formals = self.schema.inputs if self.schema else []
+            name = f" ({formals[index].name})" if index < len(formals) else ""
+            raise invalid(f"input {index}{name} is required")
         return item
 
     def input(self, index: int) -> Value:
@@ -109,7 +114,7 @@ class Node:
     def part(self, *inputs: Value | None, **attributes: Any) -> "Node":
         """One of the standard nodes that a fused node stands for, to hand to its importer."""
         listed = {name: helper.make_attribute(name, value) for name, value in attributes.items()}
-        return replace(self, items=inputs, attributes=listed)
+        return replace(self, items=inputs, attributes=listed, schema=None)
 
     # Control flow.
 
@@ -156,7 +161,11 @@ class Node:
         return count
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.integer(name, default))
+        """ONNX Runtime's own operators disagree on what any number but 0 and 1 means."""
+        value = self.integer(name, default)
+        if value not in (0, 1) and self.schema and self.schema.domain == MICROSOFT:
+            raise invalid(f"{name} is {value}, and must be 0 or 1")
+        return bool(value)
 
     def number(self, name: str, default: float | None = None) -> float:
         found = self._find(name, AttributeProto.FLOAT)

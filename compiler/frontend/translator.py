@@ -142,6 +142,7 @@ class Translator:
             self._parser.external,
             operation.decoded,
             _Context(self, path, step),
+            operation.schema.proto if operation.schema else None,
         )
         results = operation.importer(path.builder, node)
         if isinstance(results, Inline):

@@ -79,7 +79,8 @@ def quantized_mixture_of_experts(b: Builder, node: Node) -> Value:
             raise unsupported("zero points are supported only for blocks")
         if (shape := static(of_rank(codes, 3, "the experts' weights").shape)) is None or bits < 1:
             raise invalid("the experts' weights need a fixed shape and a positive number of bits")
-        k = shape[2] * 8 // bits
+        if (k := shape[2] * 8 // bits) == 0:
+            raise invalid("the experts' weights are empty")
         block = node.integer("block_size") if scales.rank == 3 else 0
 
         def apply(expert: int, x: Value) -> Value:

@@ -144,6 +144,10 @@ def _cached(
     if node.flag("sliding_window_cache"):
         present, used, places = slide(b, past, new, step, node.positive("local_window_size"))
     else:
+        if which == 0:
+            # Attention would take the gap for keys of zeros. One check a layer keeps a step quick.
+            message = "total_sequence_length is more than the past and the new tokens together"
+            b.require(step.total, Relation.AT_MOST, past.shape[2] + new.shape[2], message)
         present = grow(b, past, new, step)
         used, places = b.slice(present, 2, 0, step.total), b.iota(step.total, 2, 3)
     used = used if scale is None else b.mul(b.cast(used, F32), scale)

@@ -26,9 +26,9 @@ from compiler.ir.graph import Value
 from compiler.ir.primitives import Op
 from compiler.ir.types import F32, I32
 
-_UNARY = "(X: Q; X_scale: F; X_zero_point?: Q; Y_scale: F; Y_zero_point?: Q) -> Y"
-_BINARY = """(A: Q; A_scale: F; A_zero_point?, B: Q; B_scale: F; B_zero_point?: Q; C_scale: F;
-    C_zero_point?: Q) -> C"""
+_UNARY = "(X: Q; X_scale: float; X_zero_point?: Q; Y_scale: float; Y_zero_point?: Q) -> Y"
+_BINARY = """(A: Q; A_scale: float; A_zero_point?, B: Q; B_scale: float; B_zero_point?: Q;
+    C_scale: float; C_zero_point?: Q) -> C"""
 
 
 def _real(b: Builder, node: Node, first: int) -> Value:
@@ -71,14 +71,14 @@ def qlinear_softmax(b: Builder, node: Node) -> Value:
 
 
 @contrib(
-    """QLinearWhere(condition: bool; X: Q; x_scale: F; x_zero_point, Y: Q; y_scale: F;
-    y_zero_point: Q; z_scale: F; z_zero_point: Q) -> Z"""
+    """QLinearWhere(condition: bool; X: Q; x_scale: float; x_zero_point, Y: Q; y_scale: float;
+    y_zero_point: Q; z_scale: float; z_zero_point: Q) -> Z"""
 )
 def where(b: Builder, node: Node) -> Value:
     return _result(b, node, b.where(node.input(0), _real(b, node, 1), _real(b, node, 4)), 7, like=1)
 
 
-@contrib("QLinearConcat(Y_scale: F; Y_zero_point: Q; inputs*: T) -> Y", axis=int)
+@contrib("QLinearConcat(Y_scale: float; Y_zero_point: Q; inputs*: T) -> Y", axis=int)
 def concat(b: Builder, node: Node) -> Value:
     if len(node.items) < 5 or len(node.items) % 3 != 2:
         raise invalid("needs a scale and a zero point, then three inputs for each part")
@@ -107,8 +107,8 @@ def pool(b: Builder, node: Node) -> Value:
 
 
 @contrib(
-    """QLinearConv(x: Q1; x_scale: F; x_zero_point: Q1; w: Q2; w_scale: F; w_zero_point: Q2;
-    y_scale: F; y_zero_point: Q3; B?: int32) -> y""",
+    """QLinearConv(x: Q1; x_scale: float; x_zero_point: Q1; w: Q2; w_scale: float; w_zero_point: Q2;
+    y_scale: float; y_zero_point: Q3; B?: int32) -> y""",
     **CONV_ATTRIBUTES,
     channels_last=0,
 )
@@ -126,8 +126,8 @@ def max_pool_with_channels_last(b: Builder, node: Node) -> Value:
 
 
 @contrib(
-    """QGemm(A: Q1; a_scale: F; a_zero_point?: Q1; B: Q2; b_scale: F; b_zero_point?: Q2; C?: int32;
-    y_scale?: F; y_zero_point?: Q3) -> Y""",
+    """QGemm(A: Q1; a_scale: float; a_zero_point?: Q1; B: Q2; b_scale: float; b_zero_point?: Q2;
+    C?: int32; y_scale?: float; y_zero_point?: Q3) -> Y""",
     alpha=1.0,
     transA=0,
     transB=0,

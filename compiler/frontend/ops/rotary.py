@@ -36,6 +36,8 @@ def _by_head(b: Builder, node: Node) -> tuple[Value, Dim]:
     if turned < 0 or turned % 2:
         raise invalid(f"rotary_embedding_dim is {turned}, and must be even and not negative")
     half = turned // 2 or of_rank(node.input(2), 2, "cos_cache").shape[1]
+    if half == 0:
+        raise invalid("cos_cache is empty")
     if x.rank != 4:
         width = of_rank(x, 3, "the input").shape[2]
         x = split_heads(b, x, node.positive("num_heads") if turned else width // (2 * half))

@@ -220,6 +220,11 @@ def test_multimodal_rotary_embedding(layout):
     contrib("MRotaryEmbedding", floats(2, 3, 32), positions, *TABLES, **options).matches_runtime()
 
 
+@pytest.mark.parametrize("held", [None, 0, 4])
+def test_a_past_that_is_shorter_than_the_lengths_say_is_refused(held):
+    grouped([6], 1, held).is_refused("more than the past and the new tokens")
+
+
 @pytest.mark.parametrize(
     ("is_bidirectional", "buckets"),
     [(1, [3, 3, 2, 2, 2, 1, 0, 5, 6, 6, 6, 7, 7]), (0, [5, 4, 4, 3, 2, 1, 0, 0, 0, 0, 0, 0, 0])],
@@ -243,8 +248,10 @@ def test_relative_position_bias_has_the_buckets_of_t5(is_bidirectional, buckets)
         (contrib("Attention", X, WEIGHTS, None, floats(2), num_heads=2), "'mask_index'.*float"),
         (contrib("Attention", X, WEIGHTS, num_heads=3), "multiple of the 3 heads"),
         (contrib("Attention", X, WEIGHTS, floats(23), num_heads=2), "bias has the wrong size"),
-        (contrib("MultiHeadAttention", X, K, num_heads=2), "input 2 is required"),
-        (grouped([4], 4, 0, do_rotary=1), "input 7 is required"),
+        (contrib("MultiHeadAttention", X, K, num_heads=2), r"input 2 \(value\) is required"),
+        (grouped([4], 4, 0, do_rotary=1), r"input 7 \(cos_cache\) is required"),
+        (contrib("Attention", X, WEIGHTS, num_heads=2, unidirectional=2), "must be 0 or 1"),
+        (contrib("RotaryEmbedding", X, np.int64(0), floats(4, 0), floats(4, 0)), "is empty"),
         (grouped([4], 4, 0, local_window_size=-2), "local_window_size"),
     ],
 )

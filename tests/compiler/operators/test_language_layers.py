@@ -79,6 +79,32 @@ def test_linear_attention_with_shared_heads(sizes, target):
     linear_attention("gated_delta", *sizes).matches_runtime(target)
 
 
+def gated_delta_net(decay, bias, magnitude=1.0, **options):
+    q, k = (floats(2, 3, 2, 4, high=n) * np.float32(magnitude) for n in (1, 2))
+    sequences = q, k, floats(2, 3, 4, 5), None, decay, floats(2, 3, 4, low=0)
+    operands = [x if x is None else symbolic(x, 0, 1) for x in sequences] + [floats(2, 4, 5, 4)]
+    operands += [] if bias is None else [stored(floats(4, high=2)), stored(bias)]
+    return OneNode("GatedDeltaNet", *operands, outputs=2, **options, **MICROSOFT)
+
+
+QWEN = {"gate_activation": "qwen", "beta_activation": "sigmoid", "qk_l2_norm": 1}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        gated_delta_net(floats(2, 3, 4), floats(4), **QWEN),
+        gated_delta_net(floats(2, 3, 4), floats(4), magnitude=1e-6, **QWEN),
+        gated_delta_net(floats(2, 3, 4, 4), floats(16), gate_activation="kda"),
+        gated_delta_net(floats(2, 3, 4, high=0), None, scale=0.3),
+        gated_delta_net(None, None, update_rule="delta"),
+    ],
+    ids=["qwen", "tiny keys", "kimi", "plain gates", "no decay"],
+)
+def test_gated_delta_net(node, target):
+    node.matches_runtime(target)
+
+
 X, Y = floats(2, 3, 8), floats(2, 3, 8, high=2)
 
 
@@ -93,3 +119,20 @@ X, Y = floats(2, 3, 8), floats(2, 3, 8, high=2)
 )
 def test_gates(operator, operands, options):
     OneNode(operator, *operands, **options, **MICROSOFT).matches_runtime()
+
+
+HEADS = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear"}
+NO_CODES = stored(integers(2, 8, 0)), stored(floats(2, 8)), None
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "options", "cause"),
+    [
+        ("LinearAttention", (X[..., :0], X, X), HEADS | {"outputs": 2}, "no channels"),
+        ("LinearAttention", (X, X[..., :1], X), HEADS | {"outputs": 2}, "narrower than one head"),
+        ("GatedRMSNorm", (X, floats(0), Y), {}, "scale is empty"),
+        ("QMoE", (X, floats(6, 2), *NO_CODES, *NO_CODES), {}, "weights are empty"),
+    ],
+)
+def test_a_layer_without_channels_is_invalid(operator, operands, options, cause):
+    OneNode(operator, *operands, **options, **MICROSOFT).is_invalid(cause)

@@ -26,6 +26,12 @@ def test_binary_operators_broadcast(operator, dtype, target):
     node.matches_runtime(target)
 
 
+def test_a_scale_that_is_not_fp32_is_named():
+    x, _, zero = operand(2, 3)
+    operands = x, stored(0.5, np.float16), zero, *parameters(0.1, 0)
+    OneNode("QLinearSigmoid", *operands, **MICROSOFT).is_invalid("'X_scale'.*float16")
+
+
 @pytest.mark.parametrize(
     ("operator", "attributes"),
     [
