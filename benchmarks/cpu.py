@@ -114,7 +114,7 @@ def report(name: str, case: Case) -> float:
     fp32, fp16, peer = race(case, ["fp32", "fp16", PEER], _TURNS)
     (warm,) = race(case, ["fp32"], 0)
     expected = peer.output.astype(np.float64)
-    error = np.linalg.norm(fp32.output - expected) / np.linalg.norm(expected)
+    error = np.linalg.norm(fp32.output - expected) / (np.linalg.norm(expected) or 1)
     cells = [
         name,
         *(f"{each.ms:#.3g}".rstrip(".") for each in (peer, fp32)),

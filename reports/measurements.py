@@ -13,7 +13,7 @@ from reports.figures import counted
 from reports.findings import Change, Confidence, Run
 from reports.metrics import METRICS, Metric, Noise
 from reports.panels import Layout, lay_out
-from reports.rows import Row, Series, indexed, alternates
+from reports.rows import Row, Series, alternates, indexed
 
 _DEVICE = ["engine", "target", "hardware"]
 """The series that share these are analysed together, and no others affect them."""

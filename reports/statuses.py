@@ -13,10 +13,10 @@ from reports.rows import (
     FAMILY,
     Row,
     Series,
+    alternates,
     causes_of,
     records,
     signatures_of,
-    alternates,
 )
 
 _FLAKY_MEMORY = 30
