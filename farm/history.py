@@ -47,7 +47,7 @@ _BASELINE_RUNS = 400
 _STILL_CURRENT = timedelta(days=7)
 """How long the last run of another engine, target or set of models stays in a plain report."""
 
-_SETTINGS = ["shapes", "cores", "tuned"]
+SETTINGS = ["shapes", "cores", "tuned"]
 """A later sweep of the same day that differs in one of these does not repeat a job."""
 _DAY = timedelta(days=1)
 
@@ -375,9 +375,10 @@ class History:
         oldest = latest.inside[0].started - _STILL_CURRENT
         recent = self._split_recent(runs, 2 * _BASELINE_ROWS)[1]
         recent = [r for r in recent if r.started >= oldest and not self._stored[r.name].rerun_of]
-        columns = [*FAMILY, *_SETTINGS, "run", "status", "commit", "dirty", "rerun_of"]
+        columns = [*FAMILY, *SETTINGS, "run", "status", "commit", "dirty", "rerun_of"]
         rows = self._store.frame(columns, runs=[run.name for run in recent])
-        rows = rows[only.matches(rows) & ~of_older_commit(rows)]
+        older = of_older_commit(rows, {run.name: run.commit for run in runs})
+        rows = rows[only.matches(rows) & ~older]
         repeated = rows.duplicated([name for name in FAMILY if name != "hardware"], keep="last")
         current = {*rows.loc[~repeated, "run"], latest.inside[0].name}
         # In a mixed cluster some jobs change their hardware every night, and a job that fails early
@@ -480,7 +481,7 @@ def _is_last_with_its_settings(rows: pd.DataFrame) -> "pd.Series[bool]":
     rows = rows.assign(shapes=shapes, tuned=rows["tuned"].fillna(False))
     # A job that fails early has no shapes, so a later result with any shapes stands for it.
     failed_early = rows["shapes"].isna() & ~rows["status"].isin(WORKING)
-    repeated = rows.duplicated([*FAMILY, *_SETTINGS], keep="last")
+    repeated = rows.duplicated([*FAMILY, *SETTINGS], keep="last")
     return ~(repeated | (failed_early & rows.duplicated([*FAMILY, "tuned"], keep="last")))
 
 

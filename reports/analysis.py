@@ -86,7 +86,8 @@ def analyse(
         gathered=listed & frame["rerun_of"].isna() & window.gathered,
     )
     verdicts = frame[~frame["lost"]].reset_index(drop=True)
-    older = of_older_commit(verdicts.sort_values("order", kind="stable"))
+    commits = {run.name: run.commit for run in (*window.before, *window.inside)}
+    older = of_older_commit(verdicts.sort_values("order", kind="stable"), commits)
     verdicts = verdicts.assign(older=older)
 
     # Noise is learnt from every series, so that a filter changes no finding.
@@ -137,22 +138,25 @@ def analyse(
 
 
 def _findings(verdicts: pd.DataFrame) -> list[Change | Notice]:
-    """A result of an older commit can add a regression, but cannot end one."""
+    """A result of an older commit can add a regression, but cannot end one.
 
-    def among(rows: pd.DataFrame) -> list[Change | Notice]:
+    It is no baseline either, so it counts only until its job has run at a current commit again.
+    """
+
+    def among(rows: pd.DataFrame) -> dict[tuple[Series, Kind | None], Change | Notice]:
         rows = mark_changes(rows.reset_index(drop=True))
-        return [*status_changes(rows), *measurement_changes(rows)]
+        found = [*status_changes(rows), *measurement_changes(rows)]
+        return {(each.series, _metric_of(each)): each for each in found}
 
-    def key(finding: Change | Notice) -> tuple[Series, Kind | None]:
-        return finding.series, _metric_of(finding)
+    def severity(finding: Change | Notice | None) -> int:
+        return 1 + finding.confirmed if isinstance(finding, Change) and finding.worse else 0
 
-    findings = {key(each): each for each in among(verdicts)}
-    if (verdicts["older"] & verdicts["inside"]).any():
-        for each in among(verdicts[~verdicts["older"]]):
-            held = findings.get(key(each))
-            stands = isinstance(held, Change) and held.worse and held.confirmed
-            if isinstance(each, Change) and each.worse and (each.confirmed or not stands):
-                findings[key(each)] = each
+    findings = among(verdicts[~verdicts["older"]])
+    newest = verdicts.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
+    if jobs := set(map(Series.of, records(newest.loc[newest["older"] & newest["inside"], FAMILY]))):
+        for key, each in among(verdicts).items():
+            if each.series in jobs and severity(each) > severity(findings.get(key)):
+                findings[key] = each
     return list(findings.values())
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -171,26 +172,46 @@ def alternates(rows: pd.DataFrame, variant: "pd.Series[int]") -> "pd.Series[bool
     """The rows of each variant of a job that came back after another, and was not replaced since.
 
     Tuned and untuned sweeps may alternate, for example. Neither then says how the other is doing.
+    A job's first result with new settings may be a trial, so the variant before it is among these.
     """
-    table = rows[["family", "order"]].assign(variant=variant).sort_values(["family", "order"])
+    if variant.nunique() == rows["family"].nunique():
+        return pd.Series(False, rows.index)
+    table = rows[["family", "order"]].assign(
+        variant=variant, file=_keys(rows, ["family", "model_sha256"])
+    )
+    table = table.sort_values(["family", "order"])
+    trial = ~table["family"].duplicated(keep="last") & ~table["variant"].duplicated()
+    trial &= table["file"] == table["file"].shift()
+    before_trial = table["variant"].isin(table["variant"].shift()[trial])
     begins_spell = table["variant"] != table["variant"].shift()
     orders = table.groupby("variant")["order"]
-    newest_began = orders.transform("min").groupby(table["family"]).transform("max")
+    newest_began = orders.transform("min").mask(trial).groupby(table["family"]).transform("max")
     came_back = begins_spell.groupby(table["variant"]).transform("sum") > 1
-    return (came_back & (orders.transform("max") >= newest_began)).reindex(rows.index)
+    still_swept = came_back & (orders.transform("max") >= newest_began)
+    return (still_swept | before_trial).reindex(rows.index)
 
 
-def of_older_commit(rows: pd.DataFrame) -> "pd.Series[bool]":
+def of_older_commit(rows: pd.DataFrame, commits: Mapping[str, str | None]) -> "pd.Series[bool]":
     """The rows in which a job went back to a commit that it had left, as to check a baseline.
 
-    A second such result in a row shows a rollback, and is not among them. Nor are reruns, or runs
-    with uncommitted changes. Each job's rows must be in order of time.
+    Two sweeps of it in a row show a rollback, and are not among them. Nor are runs with uncommitted
+    changes. Each job's rows must be in order of time. `commits` has the commit of each run of the
+    branch, oldest first, which gives the order of those that were swept before the rows begin.
     """
     clean = ~rows["dirty"].astype("boolean").fillna(False).astype(bool)
-    swept = rows[clean & rows["rerun_of"].isna() & rows["commit"].notna()]
+    swept = rows[clean & rows["commit"].notna()]
+    names = set(rows["run"].unique())
+    earlier = dict.fromkeys(
+        commits[run] for run in takewhile(lambda run: run not in names, commits)
+    )
+    places = {commit: place - len(earlier) for place, commit in enumerate(earlier)}
     job = _keys(swept, FAMILY)
     rank = _keys(swept, [*FAMILY, "commit"])  # Groups are numbered as they first appear.
-    older = (rank < rank.groupby(job).cummax()) & (rank != rank.groupby(job).shift())
+    rank = swept["commit"].astype(object).map(places).astype(float).fillna(rank)
+    older = rank < rank.groupby(job).cummax()
+    if older.any():
+        spell = (rank != rank.groupby(job).shift()).groupby(job).cumsum()
+        older &= swept["rerun_of"].isna().groupby([job, spell]).transform("sum") < 2
     return older.reindex(rows.index, fill_value=False)
 
 

@@ -1,5 +1,6 @@
 """Changes of verdict: new failures, changed causes, fixes, and flaky jobs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
@@ -26,7 +27,7 @@ _COLUMNS = [
     *FAMILY, *RUN_COLUMNS, *ENVIRONMENT, "host_moved", "code_hash", "source",
     "family", "series", "order", "inside", "failed",
     "status", "stage", "category", "message", "blockers", "operator", "signature",
-    "rules_version", "rel_error", "tolerance", "tuned",
+    "rules_version", "rel_error", "tolerance", "tuned", "model_sha256",
 ]  # fmt: skip
 
 
@@ -44,16 +45,21 @@ def status_changes(frame: pd.DataFrame) -> Iterator[Change | Notice]:
         histories = map(_informative, _histories(list(group)))
         findings = (_finding_of(each) for each in histories if each and each[-1]["inside"])
         if found := [*filter(None, findings)]:
-            yield max(found, key=lambda each: isinstance(each, Change) and each.worse)
+            yield max(found, key=_precedence)
+
+
+def _precedence(finding: Change | Notice) -> tuple[bool, float]:
+    """Where several variants of a job broke, the first to show it has the commit's range."""
+    if isinstance(finding, Change) and finding.worse:
+        return not finding.rules, -finding.first_changed.started.timestamp()
+    return False, -math.inf
 
 
 def _histories(rows: list[Row]) -> list[list[Row]]:
     """A job's results as one history, unless its model files, shapes or tuning take turns."""
-    if not (apart := {row["variant"] for row in rows if row["alternates"]}):
-        return [rows]
-    newest = rows[-1]["variant"]
-    every = [newest, *sorted(apart - {newest})]
-    return [[row for row in rows if row["variant"] == variant] for variant in every]
+    apart = dict.fromkeys(row["variant"] for row in reversed(rows) if row["alternates"])
+    histories = [[row for row in rows if row["variant"] == variant] for variant in apart]
+    return histories if rows[-1]["alternates"] else [rows, *histories]
 
 
 def _informative(history: list[Row]) -> list[Row]:

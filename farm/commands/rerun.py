@@ -13,7 +13,7 @@ from farm.commands.sweep import stored_config
 from farm.commands.sweep_flags import Address, ConfigFile, flag
 from farm.config import Config, load_config
 from farm.errors import GateFailed, UsageError
-from farm.history import History, suspect_jobs
+from farm.history import SETTINGS, History, suspect_jobs
 from farm.results import Status
 from farm.store import Run, Store
 from farm.sweep import plan
@@ -24,7 +24,7 @@ from reports.findings import Change
 from reports.formats.document import Section
 from reports.formats.wording import batch_words, describe
 from reports.metrics import METRICS
-from reports.rows import FAMILY, WORKING, Row, Series, records
+from reports.rows import FAMILY, PASSING, WORKING, Row, Series, records
 
 _NO_SOURCE = "imported without a source"
 
@@ -92,6 +92,8 @@ def rerun_verdict(change: Change, now: Change | None, result: Row | None) -> str
     """What became of `change`. `now` is the same finding in a report made after the rerun."""
     if result is None or result["status"] == Status.INFRA:
         return "no verdict"
+    if now is not None and _is_as_before(change, result):
+        return "not in the rerun, but still listed"
     if now is not None:
         return "confirmed" if now.confirmed else "still a suspect"
     metric = METRICS.get(change.kind)
@@ -99,11 +101,18 @@ def rerun_verdict(change: Change, now: Change | None, result: Row | None) -> str
         return "gone" if result["status"] in WORKING else "still fails"
     if result["status"] not in WORKING:
         return "fails now"
-    if (value := result[metric.column]) is None:
+    if result[metric.column] is None:
         return "no verdict"
     # A report drops a change that the noise explains, though the value itself may be as bad.
-    before, after = (abs(value - float(level)) for level in (change.before, change.after))
-    return "gone" if before < after else "still a suspect"
+    return "gone" if _is_as_before(change, result) else "still a suspect"
+
+
+def _is_as_before(change: Change, result: Row) -> bool:
+    if (metric := METRICS.get(change.kind)) is None:
+        return result["status"] in PASSING
+    if (value := result[metric.column]) is None:
+        return False
+    return bool(abs(value - float(change.before)) < abs(value - float(change.after)))
 
 
 def _job(series: Series) -> Series:
@@ -123,30 +132,30 @@ def _measured(change: Change, result: Row | None) -> str:
 def _batches(store: Store, changes: Sequence[Change]) -> dict[tuple[str, ...], dict[Series, str]]:
     """Each job's source, grouped by its latest run and by what must be equal within one sweep.
 
-    Tuned and untuned sweeps may take turns, so that run is of the kind that showed the change.
+    Sweeps with different settings may take turns, so that run has those that showed the change.
     """
-    suspects = {change.series for change in changes}
+    shown_in = {change.series: change.first_changed.name for change in changes}
     runs = History(store).runs_beside(changes[0].first_changed)
     frame = store.frame(
-        [*FAMILY, "run", "rerun_of", "source", "tuned"],
+        [*FAMILY, *SETTINGS, "run", "rerun_of", "source"],
         runs=[run.name for run in runs],
-        models={series.model for series in suspects},
+        models={series.model for series in shown_in},
     )
-    tuned = set(frame.loc[frame.pop("tuned").fillna(False).to_numpy(bool), "run"])
-    wants_tuning = {change.series: change.first_changed.name in tuned for change in changes}
-    frame = frame.fillna("")
-    frame = frame[frame["rerun_of"] == ""]
-    jobs = map(Series.of, records(frame))
-    alike = [
-        wants_tuning.get(job) == (run in tuned) for job, run in zip(jobs, frame["run"], strict=True)
-    ]
-    frame = frame.assign(alike=alike).sort_values("alike", kind="stable")
-    frame = frame.drop_duplicates(FAMILY, keep="last").drop(columns="alike")
+    rows = [(job, row) for row in records(frame) if (job := Series.of(row)) in shown_in]
+    wanted = {job: _settings(row) for job, row in rows if row["run"] == shown_in[job]}
+    latest = {job: row for job, row in rows if not row["rerun_of"]}
+    latest |= {
+        job: row for job, row in rows if not row["rerun_of"] and _settings(row) == wanted.get(job)
+    }
     batches: defaultdict[tuple[str, ...], dict[Series, str]] = defaultdict(dict)
-    for *family, run, _, source in frame.itertuples(index=False):
-        if source and (series := Series(*family)) in suspects:
-            batches[run, series.engine, series.target, series.hardware][series] = source
+    for job, row in latest.items():
+        if row["source"]:
+            batches[row["run"], job.engine, job.target, job.hardware][job] = row["source"]
     return batches
+
+
+def _settings(row: Row) -> list[object]:
+    return [row[name] or None for name in SETTINGS]
 
 
 def _repeat(

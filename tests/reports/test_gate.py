@@ -162,9 +162,28 @@ def test_sweeps_whose_settings_take_turns_hide_none_of_each_others_regressions(
     assert found_by_each_command(farm) == [[(kind, "n5")]] * 3
 
 
-def test_a_rerun_repeats_the_tuned_sweep_for_a_change_that_only_it_shows(farm):
-    nightly = [row(n, tuned=True, source="a.onnx", **(WRONG if n == 3 else {})) for n in range(4)]
-    farm.load(nightly, [later(n, source="a.onnx") for n in range(4)])
+@pytest.mark.parametrize("other", [{"tuned": True}, {"shapes": {"x": [8]}}])
+@pytest.mark.parametrize(("bad", "kind"), [(SLOW, "latency"), (WRONG, "status")])
+def test_new_settings_end_a_regression_only_once_they_stay(farm, other, bad, kind):
+    usual = {"shapes": {"x": [1]}, "code_hash": "a"}
+    farm.load([row(n, **usual) for n in range(5)], [row(5, **usual | bad)])
+    farm.load([later(5, **usual | other)])
+    assert found_by_each_command(farm) == [[(kind, "n5")]] * 3
+    farm.load([row(6, **usual | other)])
+    assert found_by_each_command(farm) == [[]] * 3
+
+
+def test_a_failure_under_both_settings_is_dated_from_the_first_to_show_it():
+    rows = [row(n, **(WRONG if n >= 3 else {})) for n in range(6)]
+    (change,) = report_on([*rows, later(1, tuned=True), later(5, tuned=True, **WRONG)]).regressions
+    assert (change.last_unchanged.name, change.first_changed.name) == ("n2", "n3")
+
+
+@pytest.mark.parametrize("own", [{"tuned": True}, {"shapes": {"x": [8]}}])
+def test_a_rerun_repeats_the_sweep_whose_settings_show_the_change(farm, own):
+    usual = {"source": "a.onnx", "shapes": {"x": [1]}}
+    nightly = [row(n, **usual | own, **(WRONG if n == 3 else {})) for n in range(4)]
+    farm.load(nightly, [later(n, **usual) for n in range(4)])
     with Store.open(str(farm.folder / "farm.db")) as store:
         assert [run for run, *_ in _batches(store, suspect_jobs(store, None))] == ["n3"]
 
@@ -182,6 +201,30 @@ def test_a_sweep_of_an_older_commit_ends_no_regression_until_it_is_a_rollback(fa
     assert "1 run of an older commit, such as later5" in farm("report")
     farm.load([row(6, **old)])
     assert found_by_each_command(farm) == [[]] * 3
+
+
+@pytest.mark.parametrize(
+    "back",
+    [{"commit": row(1)["commit"]}, {"commit": row(11)["commit"], "rerun_of": "n12"}],
+    ids=["a sweep of a commit from before the week", "a rerun"],
+)
+def test_no_run_of_an_older_commit_ends_a_regression(farm, back):
+    farm.load([row(n) for n in range(12)], [row(12, **WRONG), later(12, **back)])
+    assert found_by_each_command(farm) == [[("status", "n12")]] * 3
+
+
+def test_a_rerun_that_passes_does_not_say_that_it_confirmed_a_failure():
+    (change,) = report_on([row(0), row(1, **WRONG)]).regressions
+    assert rerun_verdict(change, change, row(2)) == "not in the rerun, but still listed"
+
+
+def test_sweeps_of_an_older_commit_are_no_baseline_and_make_no_job_flaky():
+    rows = [row(n, **(WRONG if n >= 2 else {})) for n in range(6)]
+    rows += [later(n, commit=row(0)["commit"]) for n in range(1, 5)]
+    last_night = report_on(rows, since=None)
+    assert (last_night.regressions, last_night.flaky) == ([], [])
+    (change,) = report_on(rows).regressions
+    assert (change.last_unchanged.name, change.first_changed.name) == ("n1", "n2")
 
 
 def test_a_failure_without_a_device_belongs_to_the_only_device_of_its_run():
