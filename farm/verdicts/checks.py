@@ -75,7 +75,7 @@ class Checker:
             SLICE_LIMIT * rms(noise) / scale
             for name, noise in self.noise.floats.items()
             if name in self._expected and name not in self._detection_outputs
-            if name not in self.expectation.random_outputs
+            if name not in self.expectation.random_outputs and name not in self.noise.integers
             if (scale := rms(self._magnitudes(name)))
         ]
         return max([nominal, *limits])
@@ -127,6 +127,8 @@ class Checker:
             return Finding(compare(actual, expected, 0))
         if is_exact(expected):
             return self._integers(name, actual, expected)
+        if name in self.noise.integers and not self.users_tolerance:
+            return self._whole_numbers(name, actual, expected)
         measured = self.noise.floats.get(name)
         if measured is not None and measured.shape != np.atleast_1d(expected).shape:
             measured = None
@@ -188,6 +190,13 @@ class Checker:
     def _is_fp32_softmax(self, name: str) -> bool:
         wide = self._expected[name].dtype == np.float32
         return wide and is_softmax(self.expectation.model, name)
+
+    def _whole_numbers(self, name: str, actual: Array, expected: Array) -> Finding:
+        """As floats, all elements would borrow the noise of the few that jump to another value."""
+        nearest, precision = np.rint(actual), PRECISIONS[self.precision]
+        if np.allclose(actual, nearest, precision.relative, precision.absolute):
+            return self._integers(name, nearest, expected)
+        return Finding(check_integers(actual, expected, expected, expected))
 
     def _integers(self, name: str, actual: Array, expected: Array) -> Finding:
         low, high = self.noise.integers.get(name, (expected, expected))

@@ -70,6 +70,13 @@ def tensors_by_name(values: Mapping[str, object]) -> dict[str, Array]:
     return tensors
 
 
+def holds_whole_numbers(tensor: Array) -> bool:
+    """Whether floats stand for integers, as in a mask or a map of labels. fp16 has all of those."""
+    if tensor.dtype.kind != "f" or not tensor.size:
+        return False
+    return bool((tensor == np.rint(tensor)).all() and np.abs(tensor).max() <= 2048)
+
+
 def is_exact(array: Array) -> bool:
     """Integers, booleans and strings. The name also covers the sub-byte types of ml_dtypes."""
     return array.dtype.kind in "biuOSU" or "int" in array.dtype.name

@@ -19,7 +19,7 @@ Pairs = tuple[Array, Array, Array]
 # Outputs up to this wide (boxes, labels, scores) identify a detection. Masks only follow along.
 _NARROW = 8
 # Without such an output, one row may hold a box with its landmarks or the scores of all classes.
-_WIDEST_ROW = 128
+WIDEST_ROW = 128
 _MOST_PARTNERS = 32
 # A mask that is nearly empty is measured against this share of the largest mask's mass.
 _LEAST_MASS = 0.01
@@ -76,7 +76,7 @@ def _has_long_rows(tensor: Array) -> bool:
     if is_exact(tensor) or tensor.ndim not in {2, 3}:
         return False
     lists_scores = tensor.shape[:-1] == (1,) and ((tensor >= 0) & (tensor <= 1)).all()
-    return _NARROW < tensor.shape[-1] <= _WIDEST_ROW and not lists_scores
+    return _NARROW < tensor.shape[-1] <= WIDEST_ROW and not lists_scores
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,10 @@ class Rows:
     def narrow(self) -> Array:
         tables = [widened(t) for t in self.outputs.values() if t.shape[1] <= self.narrow_width]
         return np.hstack([np.empty((len(self), 0)), *tables])
+
+    @property
+    def has_long_rows(self) -> bool:
+        return self.narrow_width > _NARROW
 
     @property
     def wide(self) -> list[Array]:

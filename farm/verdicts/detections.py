@@ -136,6 +136,12 @@ def measure(
         # A detection that has come has its true partner among the candidates, and not a neighbour.
         narrow, width = [table.without_wide() for table in tables], known.narrow.shape[1]
         columns[:width], reach[:width] = _column_noise(narrow, known, scales[:width], floor)
+        if due.has_long_rows:
+            # Among so many values, such as the scores of all classes, a few move far more than most
+            # of their column. Rows would go unpaired for that, and look as if they came and went.
+            for table in narrow:
+                gaps = table.pairs(known, _LOOSE_REACH * known.scales())[2]
+                reach[:width] = np.maximum(reach[:width], 2 * gaps.max(axis=0, initial=0))
     pairings = [due.pairs(table, reach) for table in tables]
     unstable, most_changed = np.zeros(len(due), bool), 0
     for table, (found, _, _) in zip(tables, pairings, strict=True):
@@ -314,7 +320,7 @@ def _counts(
     actual: Tensors, expected: Tensors, due: Rows, ours: Rows, layout: Layout
 ) -> dict[str, Difference]:
     """An output that says how many rows of each image are no padding must do so for the engine."""
-    if not due.is_padding(due).any():
+    if len(ours) == len(due) and not due.is_padding(due).any():
         return {}
     due_count, our_count = (np.bincount(t.image, ~t.is_padding(due)) for t in (due, ours))
     differences = {}

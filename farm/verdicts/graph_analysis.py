@@ -5,7 +5,9 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 import onnx
+from onnx import numpy_helper
 
+from farm.verdicts.detection_rows import WIDEST_ROW
 from model_zoo import Model
 from model_zoo.model import declared_shape
 from model_zoo.skeleton import all_nodes, subgraphs
@@ -22,6 +24,8 @@ MOVING = _VALUE_KEEPING | {
     "Concat", "DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile",
 }  # fmt: skip
 """Operators that only rearrange values."""
+
+_FEWEST_ROWS = 20
 
 SIZING = frozenset({"Shape", "Size"})
 
@@ -54,12 +58,14 @@ def may_be_random(model: Model) -> bool:
 
 
 def detection_outputs(model: Model) -> list[str]:
-    """The outputs that depend on a NonMaxSuppression, or on a TopK that selects boxes."""
+    """The outputs that depend on a NonMaxSuppression, or on a TopK that selects rows."""
     graph = model.skeleton.graph
     if suppressed := _outputs_after(graph, "NonMaxSuppression"):
         return [port.name for port in suppressed]
     selected = _outputs_after(graph, "TopK")
-    return [port.name for port in selected] if any(map(_may_hold_boxes, selected)) else []
+    lengths = _top_k_lengths(graph) if selected else set()
+    has_rows = any(_may_hold_boxes(port) or _lists(port, lengths) for port in selected)
+    return [port.name for port in selected] if has_rows else []
 
 
 def _outputs_after(graph: onnx.GraphProto, operator: str) -> list[onnx.ValueInfoProto]:
@@ -82,6 +88,21 @@ def _may_hold_boxes(port: onnx.ValueInfoProto) -> bool:
     shape = declared_shape(port.type) or ()
     is_float = port.type.tensor_type.elem_type in {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
     return is_float and len(shape) == 3 and shape[-1] in {4, 6, 7}
+
+
+def _top_k_lengths(graph: onnx.GraphProto) -> set[int]:
+    """Each constant k that is too large to be a choice among experts or beams."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    given = [constants.get(n.input[-1]) for n in graph.node if n.op_type == "TopK"]
+    stored = [k for k in given if k and k.dims == [1] and k.data_location != k.EXTERNAL]
+    return {length for k in stored if (length := numpy_helper.to_array(k).item()) >= _FEWEST_ROWS}
+
+
+def _lists(port: onnx.ValueInfoProto, lengths: Set[int]) -> bool:
+    """Images by selected rows by their values, such as a keypoint, or a box with its pose."""
+    shape = declared_shape(port.type) or ()
+    return len(shape) == 3 and shape[1] in lengths and shape[2] in range(2, WIDEST_ROW + 1)
 
 
 def producer(

@@ -20,7 +20,14 @@ import numpy as np
 
 from farm.verdicts import detections
 from farm.verdicts.caching import cached
-from farm.verdicts.comparison import compare, is_exact, rms, tensors_by_name, widened
+from farm.verdicts.comparison import (
+    compare,
+    holds_whole_numbers,
+    is_exact,
+    rms,
+    tensors_by_name,
+    widened,
+)
 from farm.verdicts.detection_rows import Layout, Tensors
 from farm.verdicts.detections import DetectionNoise
 from farm.verdicts.engines import Refused, Run, intermediates, open_candidates, open_rounding_engine
@@ -59,7 +66,10 @@ class Noise:
     """For each element, the most that it moved."""
 
     integers: Mapping[str, list[Array]] = field(default_factory=dict)
-    """For each element, its lowest and its highest value."""
+    """For each element, its lowest and its highest value.
+
+    Floats are here too if they are whole numbers in every sample, and rounding changes some.
+    """
 
     shapes: Mapping[str, Array] = field(default_factory=dict)
     """For each axis of a tensor whose shape depends on rounding, the most that it changed."""
@@ -148,7 +158,9 @@ def _with_level_noise(expectation: Expectation, case: Case, noise: Noise) -> Noi
 def _needs_more_samples(model: Model, case: Case) -> bool:
     tensors = tensors_by_name(case.expected).values()
     is_discrete = is_quantised(model) or bool(detection_outputs(model))
-    return is_discrete or any(is_exact(each) or each.size < _SMALL_OUTPUT for each in tensors)
+    return is_discrete or any(
+        is_exact(each) or each.size < _SMALL_OUTPUT or holds_whole_numbers(each) for each in tensors
+    )
 
 
 def _is_quiet(noise: Noise, case: Case, precision: str) -> bool:
@@ -206,16 +218,21 @@ def _measure(
     # Rows change places, so single elements of these are no guide. Masks are also very large.
     in_rows = layout.names if (layout := Layout.of(listed)) else ()
     detected = []
+    quantised = is_quantised(expectation.model)
+    whole = {name for name, tensor in due.items() if not quantised and holds_whole_numbers(tensor)}
 
     def add(name: str, tensor: Array) -> None:
         expected = due[name]
         if tensor.shape != expected.shape:
             change = np.abs(np.subtract(tensor.shape, expected.shape))
             shapes[name] = np.maximum(shapes.get(name, 0), change)
-        elif is_exact(expected):
+            return
+        if not holds_whole_numbers(tensor):
+            whole.discard(name)
+        if is_exact(expected) or name in whole:
             low, high = integers.get(name, (expected, expected))
             integers[name] = [np.minimum(low, tensor), np.maximum(high, tensor)]
-        else:
+        if not is_exact(expected):
             if name not in movements:
                 movements[name] = Movement(np.atleast_1d(widened(expected)))
             movements[name].add(widened(tensor))
@@ -230,7 +247,9 @@ def _measure(
     for name, stored in tensors_by_name(case.expected if case.computed else {}).items():
         if name in movements and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
             movements[name].allow(widened(stored))
-    quantised = is_quantised(expectation.model)
+    for name in movements.keys() & integers.keys():
+        if name not in whole or np.array_equal(*integers[name]):
+            del integers[name]
     floats = {
         name: movement.noise(quantised=quantised).astype("f8" if due[name].itemsize > 4 else "f4")
         for name, movement in movements.items()

@@ -76,7 +76,7 @@ def test_a_pass_carries_its_measurements(run):
 def test_a_crash_has_its_signal_stage_and_last_output(run, fault, stage, signal, log):
     result = run(fault=fault)
     assert (result.status, result.category) == ("crash", "device" if "gpu" in fault else "crash")
-    assert (result.stage, result.signal, result.rules_version) == (stage, signal, 5)
+    assert (result.stage, result.signal, result.rules_version) == (stage, signal, 6)
     assert log in result.log
     assert (result.compile_s is not None) == (stage == "run")
     assert run().status == "pass"

@@ -90,3 +90,24 @@ def test_a_random_output_is_checked_for_type_and_nans_only(tmp_path):
     assert (verdict(ones).status, verdict(ones).rule) == ("pass", Rule.RANDOM)
     assert verdict(ones, sign=1).status == verdict(ones.astype(int)).status == "inaccurate"
     assert verdict(ones * np.nan).category == "non_finite"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_mask_of_floats_may_differ_only_where_rounding_flips_it(stored, precision):
+    graph = """(float[64, 64] x) => (float[64, 64] mask) {
+        s = Sigmoid(x) above = Greater(s, cut) mask = Cast<to = 1>(above) }"""
+    x = np.random.default_rng(0).standard_normal((64, 64)).astype(np.float32)
+    x[:, 0] = np.log(0.3 / 0.7) + 3e-7
+    mask = (x > np.log(0.3 / 0.7)).astype(np.float32)
+    expectation = stored(graph, [x], [mask], cut=np.float32(0.3))
+
+    def verdict(output):
+        return verdicts.judge(expectation, [[output]], precision)
+
+    flipped, wrong_tile = mask.copy(), mask.copy()
+    flipped[:4, 0] = 0
+    wrong_tile[8:16, 8:16] = 0
+    passed = verdict(flipped)
+    assert (passed.status, passed.rule, passed.weak) == ("pass", "rounding", False)
+    for wrong in (mask * 0, mask * 0.97, wrong_tile):
+        assert verdict(wrong).status == "inaccurate"

@@ -107,6 +107,43 @@ def test_a_row_may_hold_landmarks_too(monkeypatch, batch):
     assert detector.failure(range(30))
 
 
+def test_a_count_follows_a_list_without_padding_too(monkeypatch):
+    monkeypatch.setitem(FORMS, "counted", lambda t: {"boxes": t, "count": np.array([len(t)])})
+    detector = Detector("counted")
+    outputs = detector.run(range(28)) | {"count": np.array([30])}
+    found = detections.compare(outputs, detector.expected, detector.noise, 0)
+    assert found["count"].problem == "counts [30] detections, but [28] are listed"
+
+
+def test_the_scores_of_all_classes_make_no_detection_look_unstable():
+    """Each class has one clear detection, whose score moves far more than the others do."""
+    clear = np.where(np.eye(40, 20), 0.5, 1e-4)
+
+    def run(rows, coarseness):
+        table = np.hstack([detector.table[:, :5], clear])
+        noise = coarseness * detector.rng.standard_normal(table.shape)
+        return {"boxes": (table * (1 + noise))[list(rows)]}
+
+    detector = Detector()
+    samples = [run(range(30 - number % 4), 1e-3) for number in range(16)]
+    noise = detections.measure(run(range(30), 0), samples, 1e-6, run(range(40), 0))
+    assert (np.flatnonzero(noise.unstable).tolist(), noise.most_unknown) == ([27, 28, 29], 0)
+
+
+def test_rows_that_a_top_k_selects_may_change_places(stored):
+    graph = """(float[1, 200] x) => (float[1, 50, 2] points) {
+        s = Sigmoid(x) best, at = TopK(s, k) points = Gather(table, at) }"""
+    table = np.arange(400, dtype=np.float32).reshape(200, 2) + 0.5
+    x = np.linspace(3, -3, 200, dtype=np.float32)[None]
+    expectation = stored(graph, [x], [table[None, :50]], table=table, k=np.array([50]))
+
+    def status(rows):
+        return verdicts.judge(expectation, [[table[None, rows]]], "fp16").status
+
+    assert status([1, 0, *range(2, 50)]) == "pass"
+    assert status([199, *range(1, 50)]) == "inaccurate"
+
+
 def test_a_worse_detection_does_not_take_the_place_of_a_better_one():
     assert "detection 0 " in Detector().failure([*without(0), 35])
 
