@@ -81,14 +81,13 @@ def analyse(
     """
     listed = frame["run"].isin([run.name for run in window.inside])
     opens = frame["order"].where(listed).groupby(frame["family"]).transform("min")
+    commits = {run.name: run.commit for run in (*window.before, *window.inside)}
     frame = frame.assign(
+        older=of_older_commit(frame.sort_values("order", kind="stable"), commits),
         inside=frame["order"] >= opens,
         gathered=listed & frame["rerun_of"].isna() & window.gathered,
     )
     verdicts = frame[~frame["lost"]].reset_index(drop=True)
-    commits = {run.name: run.commit for run in (*window.before, *window.inside)}
-    older = of_older_commit(verdicts.sort_values("order", kind="stable"), commits)
-    verdicts = verdicts.assign(older=older)
 
     # Noise is learnt from every series, so that a filter changes no finding.
     findings = _findings(verdicts)
@@ -130,7 +129,7 @@ def analyse(
         improvements=[change for change in changes if not change.worse and not change.rules],
         rule_changes=[change for change in changes if change.rules],
         new=sorted(_new(frame, live[~live["lost"]]), key=_by_series),
-        missing=sorted(_missing(live, selections), key=_by_series),
+        missing=sorted(_missing_at_any_commit(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
         remarks=[*uncompared(verdicts), *_older_commits(verdicts)],
@@ -209,6 +208,14 @@ def _new(frame: pd.DataFrame, verdicts: pd.DataFrame) -> Iterator[Notice]:
         replaced = began[row["family"]] < row["order"]
         detail = "the model file or its shapes changed in" if replaced else "first result in"
         yield Notice(Series.of(row), str(status[row["series"]]), f"{detail} run {row['run']}")
+
+
+def _missing_at_any_commit(frame: pd.DataFrame, selections: Mapping[str, str]) -> list[Notice]:
+    """A verdict on an older commit does not make up for one that the current commit lacks."""
+    notices = list(_missing(frame, selections))
+    if (frame["older"] & frame["inside"]).any():
+        notices += (n for n in _missing(frame[~frame["older"]], selections) if not n.on_purpose)
+    return list({notice.series: notice for notice in notices}.values())
 
 
 def _missing(frame: pd.DataFrame, selections: Mapping[str, str]) -> Iterator[Notice]:

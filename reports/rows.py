@@ -206,8 +206,9 @@ def of_older_commit(rows: pd.DataFrame, commits: Mapping[str, str | None]) -> "p
     )
     places = {commit: place - len(earlier) for place, commit in enumerate(earlier)}
     job = _keys(swept, FAMILY)
-    rank = _keys(swept, [*FAMILY, "commit"])  # Groups are numbered as they first appear.
-    rank = swept["commit"].astype(object).map(places).astype(float).fillna(rank)
+    appears = _keys(swept, [*FAMILY, "commit"])  # Groups are numbered as they first appear.
+    place = swept["commit"].astype(object).map(places).astype(float)
+    rank = place.where(place.notna(), appears.astype(float))
     older = rank < rank.groupby(job).cummax()
     if older.any():
         spell = (rank != rank.groupby(job).shift()).groupby(job).cumsum()

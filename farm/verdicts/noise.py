@@ -248,7 +248,8 @@ def _measure(
         if name in movements and not compare(stored, due[name], TOLERANCES["fp32"]).problem:
             movements[name].allow(widened(stored))
     for name in movements.keys() & integers.keys():
-        if name not in whole or np.array_equal(*integers[name]):
+        low, high = integers[name]
+        if name not in whole or np.array_equal(low, high):
             del integers[name]
     floats = {
         name: movement.noise(quantised=quantised).astype("f8" if due[name].itemsize > 4 else "f4")

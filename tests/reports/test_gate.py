@@ -213,6 +213,13 @@ def test_no_run_of_an_older_commit_ends_a_regression(farm, back):
     assert found_by_each_command(farm) == [[("status", "n12")]] * 3
 
 
+def test_a_sweep_of_an_older_commit_hides_no_lost_verdict(farm):
+    farm.load(verdicts("PPI"), [later(2, commit=row(1)["commit"])])
+    farm("report", "--fail-on-missing", code=1)
+    farm.load([row(3)])
+    farm("report", "--fail-on-missing")
+
+
 def test_a_rerun_that_passes_does_not_say_that_it_confirmed_a_failure():
     (change,) = report_on([row(0), row(1, **WRONG)]).regressions
     assert rerun_verdict(change, change, row(2)) == "not in the rerun, but still listed"
