@@ -54,7 +54,10 @@ from compiler.ir.types import F32, I8, I64, replaced
 def group_query_attention(b: Builder, node: Node) -> list[Value | None]:
     """Each sequence of the batch has a length of its own, `seqlens_k + 1`, which includes the new
     tokens. They are written into the cache just before that length. The cache may be a buffer with
-    room to spare, or hold a sliding window, and else grows to `total_sequence_length`."""
+    room to spare, or hold a sliding window, and else grows to `total_sequence_length`.
+
+    A layer that shares an earlier layer's cache has that one's present as its past, and an empty
+    key and value."""
     q, k, v = _projections(b, node)
     batch, _, queries, _ = q.shape
     total = read_one(b, node.input(6), 0, dims.MAX_SIZE)
@@ -95,7 +98,8 @@ def _projections(b: Builder, node: Node) -> tuple[Value, Value, Value]:
     counts = (heads, groups, groups)
     if node.optional(1) or node.optional(2):
         q, k, v = (split_heads(b, x, n) for x, n in zip(node.inputs(3), counts, strict=True))
-        shape = replaced(q.shape, 1, groups)
+        batch, _, queries, size = q.shape
+        shape = (batch, groups, 0 if k.shape[2] == 0 else queries, size)
         k, v = (b.match(x, shape, "the key and the value do not fit the query") for x in (k, v))
     else:
         q, k, v = split(b, split_heads(b, node.input(0), sum(counts)), 1, counts)
@@ -118,8 +122,11 @@ def _rotated(b: Builder, node: Node, q: Value, k: Value, positions: Value) -> tu
     cos, sin = node.input(7), node.input(8)
     cos, sin = angles(b, cos, sin, positions, of_rank(cos, 2, "cos_cache").shape[1])
     interleaved = node.flag("rotary_interleaved")
-    q, k = (b.cast(rotate(b, x, cos, sin, interleaved), x.dtype) for x in (q, k))
-    return q, k
+
+    def rotated(x: Value) -> Value:
+        return x if x.shape[2] == 0 else b.cast(rotate(b, x, cos, sin, interleaved), x.dtype)
+
+    return rotated(q), rotated(k)
 
 
 def _cached(
@@ -142,13 +149,16 @@ def _cached(
             raise invalid(f"the past state is {past.dtype.name}, and must be {new.dtype.name}")
         past = b.match(past, replaced(new.shape, 2, past.shape[2]), "the past state does not fit")
     if node.flag("sliding_window_cache"):
+        if new.shape[2] == 0:
+            raise unsupported("a sliding-window cache needs a new key and value")
         present, used, places = slide(b, past, new, step, node.positive("local_window_size"))
     else:
-        if which == 0:
+        if which == 0 and not node.optional(16):
             # Attention would take the gap for keys of zeros. One check a layer keeps a step quick.
+            # With `query_seqlens`, the total is only an upper bound.
             message = "total_sequence_length is more than the past and the new tokens together"
             b.require(step.total, Relation.AT_MOST, past.shape[2] + new.shape[2], message)
-        present = grow(b, past, new, step)
+        present = past if new.shape[2] == 0 else grow(b, past, new, step)
         used, places = b.slice(present, 2, 0, step.total), b.iota(step.total, 2, 3)
     used = used if scale is None else b.mul(b.cast(used, F32), scale)
     return present, used, b.unsqueeze(places, 2)

@@ -225,6 +225,28 @@ def test_a_past_that_is_shorter_than_the_lengths_say_is_refused(held):
     grouped([6], 1, held).is_refused("more than the past and the new tokens")
 
 
+@pytest.mark.parametrize("held", [4, 12])
+def test_with_padded_chunks_the_total_is_only_a_bound(held):
+    """The results for the padding are unspecified."""
+    node = grouped([7, 5], 4, held, *TABLES, *[None] * 7, ints(3, 1), total=12, do_rotary=1)
+    (ours, *_), (theirs, *_) = node.run(), node.expected()
+    is_token = np.arange(4) < [[3], [1]]
+    np.testing.assert_allclose(ours[is_token], theirs[is_token], atol=1e-5)
+    assert np.isfinite(ours).all()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "queries", "held"), [([4, 4], 4, 4), ([7], 3, 7), ([6, 3], 1, 9)]
+)
+def test_a_layer_without_new_keys_reads_the_cache_of_another(lengths, queries, held, target):
+    batch = len(lengths)
+    query, empty = symbolic(floats(batch, queries, 64), 1), floats(batch, 0, 32)
+    past = [symbolic(floats(batch, 2, held, 16, high=n), 2) for n in (1, 2)]
+    operands = query, empty, empty, *past, ints(*lengths) - 1, np.int32(max(lengths)), *TABLES
+    options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 3}
+    contrib("GroupQueryAttention", *operands, **options).matches_runtime(target)
+
+
 @pytest.mark.parametrize(
     ("is_bidirectional", "buckets"),
     [(1, [3, 3, 2, 2, 2, 1, 0, 5, 6, 6, 6, 7, 7]), (0, [5, 4, 4, 3, 2, 1, 0, 0, 0, 0, 0, 0, 0])],
