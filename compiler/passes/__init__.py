@@ -13,6 +13,7 @@ from compiler.options import Options
 from compiler.passes.algebra import simplify_algebra
 from compiler.passes.alignment import align_contractions
 from compiler.passes.attention import recognise_attention
+from compiler.passes.branch_inputs import reshape_inside_branches
 from compiler.passes.byte_products import multiply_bytes
 from compiler.passes.expansion import expand_primitives
 from compiler.passes.explicit_casts import obey_explicit_casts
@@ -59,6 +60,7 @@ _PIPELINE: tuple[Pass, ...] = (
     count_on_the_host,
     read_at_the_source,
     stack_what_loops_append,
+    reshape_inside_branches,
     take_variances_in_one_pass,
     split_long_reductions,
     widen_short_floats,

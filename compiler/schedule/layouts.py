@@ -45,7 +45,8 @@ class Layouts(Addressing):
 
 
 def assign_layouts(graph: Graph, placement: Placement, architecture: Architecture) -> Layouts:
-    assigner = _Assigner(architecture, {s for node in graph.nodes for s in node.op.defines})
+    late = {s for node in graph.nodes for s in node.op.defines}
+    assigner = _Assigner(architecture, late, set(graph.results))
     layouts = assigner.layouts
     for value in graph.params:
         layouts.orders[value] = row_major(value.rank)
@@ -67,10 +68,10 @@ _DEEPEST_VIEW = 16
 
 
 class _Assigner:
-    def __init__(self, architecture: Architecture, late: set[Symbol]) -> None:
+    def __init__(self, architecture: Architecture, late: set[Symbol], results: set[Value]) -> None:
         """`late` are the symbols that have no value yet when the graph starts."""
         self.architecture = architecture
-        self._late = late
+        self._late, self._results = late, results
         self.layouts = Layouts()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._exposed: set[Value] = set()
@@ -234,6 +235,9 @@ class _Assigner:
                 return tuple(op.order.index(axis) for axis in orders[node.inputs[0]])
             case p.Reshape():
                 return _after_reshape(value, orders[node.inputs[0]])
+            case p.Concat() if value in self._results and _is_parameter(node.inputs[0]):
+                # A cache comes and goes row-major. In any other order it would be copied twice.
+                return row_major(value.rank)
             case p.Elementwise() | p.Concat():
                 return orders[
                     max((x for x in node.inputs if x.rank == value.rank), key=self._precedence)
@@ -254,6 +258,12 @@ class _Assigner:
         """
         is_own = self.layouts.orders[x] != row_major(x.rank)
         return sum(n != 1 for n in x.shape), self._latest_gemm.get(x, 0), is_own
+
+
+def _is_parameter(value: Value) -> bool:
+    while isinstance(value.op, p.Reshape):
+        value = value.inputs[0]
+    return value.node is None
 
 
 def _is_attention_result(value: Value) -> bool:
