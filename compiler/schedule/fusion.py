@@ -93,7 +93,7 @@ class _Fuser:
         self.computed = {value for node in self.nodes for value in node.outputs}
         self.users: dict[Value, list[Node]] = {}
         self.synthetic: set[Value] = set()
-        """Computed from indices, sizes and scalars, without memory."""
+        """Computed from indices, sizes and scalars, without memory. On a CPU, also cheaply."""
         self.dequantised: set[Value] = set()
         """Computed from one tensor of bytes and from scalars. A GPU stores the bytes instead."""
         self.summary: dict[Value, Node] = {}
@@ -124,7 +124,8 @@ class _Fuser:
             if value.size == 1:
                 self.synthetic.add(value)
         elif isinstance(op, _MEMORYLESS) and self.synthetic.issuperset(node.inputs):
-            self.synthetic.add(value)
+            if self.on_gpu or not _is_costly(node):
+                self.synthetic.add(value)
         elif self.on_gpu and self._dequantises(node):
             self.dequantised.add(value)
         if isinstance(op, p.Reduce):
@@ -259,6 +260,15 @@ class _Fuser:
             return False
         group.rows = rows
         return True
+
+
+def _is_costly(node: Node) -> bool:
+    """Whether it applies a function such as the logarithm of relative positions' buckets, which a
+    CPU should not compute again for each head and layer."""
+    (value,), op = node.outputs, node.op
+    if not isinstance(op, p.Elementwise) or value.size == 1:
+        return False
+    return is_float(value.dtype) and op.op not in CHEAP_OPS and op.op is not Op.DIV
 
 
 def _converts_wide_integers(node: Node) -> bool:

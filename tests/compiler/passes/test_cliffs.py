@@ -149,3 +149,15 @@ def test_a_gru_that_resets_its_state_first_verifies_with_a_rounded_state():
     y = net.GRU(net.input("x", ["t", "b", 16]), *weights, hidden_size=40, direction="bidirectional")
     (loop,) = (node.op for node in optimized(net.model(y)).nodes if isinstance(node.op, Loop))
     assert [x.dtype.name for x in loop.body.params[: loop.carried]] == ["float32", "float16"]
+
+
+def test_a_cpu_takes_the_logarithm_of_relative_positions_once_for_all_heads():
+    net = Network()
+    x = net.input("x", [4, "length", 8], width=8)
+    length = net.Squeeze(net.Shape(x, start=1, end=2))
+    steps = net.Cast(net.Range(np.int64(0), length, np.int64(1)), to=1)
+    bias = net.Log(net.Abs(net.Sub(net.Unsqueeze(steps, [1]), steps)) + 1.0)
+    model = net.model(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1])) + bias)
+    feed = {"x": noise(4, 9, 8)}
+    timings = assert_right(model, "cpu", "fp32", feed).profile(feed)
+    assert [x.kind for x in timings if any("Log" in origin for origin in x.origins)] == ["map"]
