@@ -1,7 +1,7 @@
 """Reductions that are quicker in several steps.
 
 A GPU gives each row of a kernel one block, so a few long rows are cut into pieces. A CPU takes the
-maximum of a wide window along one axis at a time.
+maximum of a wide window, or of a tensor with repeated parts, along one axis at a time.
 """
 
 import math
@@ -30,7 +30,32 @@ _WIDE_WINDOW = 3
 def split_long_reductions(graph: Graph, context: PassContext) -> Graph:
     if context.architecture is None:
         return graph
-    return rewrite(graph, _split if context.gpu else _axis_by_axis)
+    return (
+        rewrite(graph, _split) if context.gpu else rewrite(graph, _axis_by_axis, _last_axis_first)
+    )
+
+
+def _last_axis_first(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Takes the range of a tensor with repeated parts, such as shared heads, in two steps.
+
+    One loop over all of its axes would divide to find each element. It is exact.
+    """
+    if not isinstance(op, p.Reduce) or op.op not in (p.Op.MIN, p.Op.MAX):
+        return None
+    (x,) = inputs
+    axes = [axis for axis in op.axes if x.shape[axis] != 1]
+    if len(axes) < 2 or not _has_repeated_parts(x):
+        return None
+    return b.reduce(op.op, b.reduce(op.op, x, axes[-1:]), axes[:-1])
+
+
+def _has_repeated_parts(x: Value) -> bool:
+    while isinstance(x.op, p.Elementwise | p.Cast | p.Reshape | p.Transpose):
+        x = next((each for each in x.inputs if each.shape == x.shape), x.inputs[0])
+    # A broadcast that only settles whether two open sizes are equal adds no elements in practice.
+    return isinstance(x.op, p.Broadcast) and any(
+        old == 1 and new != 1 for old, new in zip(x.inputs[0].shape, x.shape, strict=True)
+    )
 
 
 def _axis_by_axis(b: Rewriter, op: Primitive, inputs: Sequence[Value]) -> Value | None:

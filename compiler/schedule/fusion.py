@@ -202,7 +202,8 @@ class _Fuser:
             self.repeat_depth[x] = max(self.repeat_depth.get(x, 0), depth)
             for access in accesses:
                 if x in self.computed:
-                    self.accesses.setdefault(x, {})[_follow(access, node, operand)] = None
+                    onward = _follow(access, node, operand, self.on_gpu)
+                    self.accesses.setdefault(x, {})[onward] = None
                 else:
                     access.group.reads[x] = None
 
@@ -289,7 +290,7 @@ def _extend(node: Node, paths: dict[Value, tuple[Value, ...]]) -> tuple[Value, .
     return path if isinstance(node.op, POINTWISE) and one_to_one else None
 
 
-def _follow(access: _Access, node: Node, operand: int) -> _Access:
+def _follow(access: _Access, node: Node, operand: int, on_gpu: bool) -> _Access:
     """How the kernel reaches an operand of a node that it reaches by `access`."""
     (value,), x, op = node.outputs, node.inputs[operand], node.op
     if isinstance(op, POINTWISE):
@@ -304,6 +305,9 @@ def _follow(access: _Access, node: Node, operand: int) -> _Access:
     elif isinstance(op, p.UpdateSlice):
         # A kernel that copies the data would compute the updates at every position.
         repeats = operand != (1 if isinstance(op, p.UpdateInPlace) else 0)
+    elif operand and not on_gpu and _appends(node):
+        # A CPU's loop has no branches, so it would compute the new tokens all along a cache.
+        repeats = True
     elif _joins_twice(node):
         # The copies share one access. A chain of such joins would double the work at each link.
         repeats = any(map(_joins_twice, access.route))
@@ -323,6 +327,11 @@ def _is_read_in_parts(node: Node, accesses: list[_Access]) -> bool:
         not access.repeats and any(isinstance(step.op, p.Slice) for step in access.route)
         for access in accesses
     )
+
+
+def _appends(node: Node) -> bool:
+    """Whether it is a Concat onto a tensor of open length."""
+    return isinstance(node.op, p.Concat) and not isinstance(node.inputs[0].shape[node.op.axis], int)
 
 
 def _joins_twice(node: Node) -> bool:

@@ -1,9 +1,11 @@
-"""A decoder's cache that is not updated in place is copied once in a step, and no more."""
+"""What a step of a decoder does to a whole cache that is not updated in place."""
 
 import numpy as np
 import onnx.parser
 
-from tests.compiler.checks import assert_right, launches, noise
+from compiler.hardware.processors import LEVELS
+from compiler.ir.primitives import Reduce
+from tests.compiler.checks import assert_right, launches, noise, optimized_for
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 
@@ -41,3 +43,27 @@ def test_a_reshaped_input_enters_nested_branches_without_a_copy(target):
         for outer, inner in [(True, True), (True, False), (False, True)]
     ]
     assert_right(model, target, "fp32", *feeds)
+
+
+def test_a_cpu_computes_the_new_tokens_before_it_copies_the_cache():
+    model = onnx.parser.parse_model(f"""{HEADER}
+        step (float[2, P, 8] past, float[2, S, 8] new) => (float[2, T, 8] present) {{
+            costly = Tanh(new)
+            present = Concat<axis = 1>(past, costly)
+        }}""")
+    feed = {"past": noise(2, 5, 8), "new": noise(2, 1, 8)}
+    timings = assert_right(model, "cpu", "fp32", feed).profile(feed)
+    assert [len(each.origins) for each in timings] == [1, 1]
+
+
+def test_a_cpu_takes_the_range_of_shared_heads_one_axis_first():
+    model = onnx.parser.parse_model(f"""{HEADER}
+        quantise (float[2, 1, T, 8] cache) => (uint8[6, T, 8] y, float scale, uint8 zero)
+            <int64[4] copies = {{1, 3, 1, 1}}, int64[3] heads = {{6, -1, 8}}> {{
+            apart = Expand(cache, copies)
+            repeated = Reshape(apart, heads)
+            y, scale, zero = DynamicQuantizeLinear(repeated)
+        }}""")
+    nodes = optimized_for(model, "fp32", LEVELS["avx2"].architecture).walk()
+    assert {node.op.axes for node in nodes if isinstance(node.op, Reduce)} == {(3,), (0, 1, 2)}
+    assert_right(model, "cpu", "fp32", {"cache": noise(2, 1, 5, 8)})
