@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
+from reports.commits import longest_names
 from reports.detection.panel import Context, Integers, Mask
 from reports.findings import Change, CommonCause, EnvironmentChange, Run
 from reports.rows import ENVIRONMENT, Row
@@ -44,7 +45,8 @@ def contexts(frame: pd.DataFrame, places: Integers) -> Integers:
         return np.asarray(frame[name].cat.codes, np.intp)
 
     dirty = frame["dirty"].astype("boolean").fillna(False).to_numpy(bool)
-    same_commit, _ = compare(np.where(dirty, -1, codes_of("commit")))
+    commits = frame["commit"].map(longest_names(frame["commit"].cat.categories))
+    same_commit, _ = compare(np.where(dirty, -1, pd.factorize(commits)[0]))
     same_code, new_code = compare(codes_of("code_hash"))
     libraries = [str(_libraries(each) or "") for each in frame["versions"].cat.categories]
     library_codes = np.append(pd.factorize(pd.Series(libraries).replace("", None))[0], -1)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from reports.commits import longest_names
 from reports.metrics import METRICS
 from reports.signatures import LOCATED, Cause, causes, signature_key
 
@@ -200,10 +201,11 @@ def of_older_commit(rows: pd.DataFrame, commits: Mapping[str, str | None]) -> "p
     """
     clean = ~rows["dirty"].astype("boolean").fillna(False).astype(bool)
     swept = rows[clean & rows["commit"].notna()]
+    longest = longest_names([*commits.values(), *swept["commit"].unique()])
+    swept = swept.assign(commit=swept["commit"].map(longest))
     names = set(rows["run"].unique())
-    earlier = dict.fromkeys(
-        commits[run] for run in takewhile(lambda run: run not in names, commits)
-    )
+    before_rows = takewhile(lambda run: run not in names, commits)
+    earlier = dict.fromkeys(longest.get(commits[run] or "") for run in before_rows)
     places = {commit: place - len(earlier) for place, commit in enumerate(earlier)}
     job = _keys(swept, FAMILY)
     appears = _keys(swept, [*FAMILY, "commit"])  # Groups are numbered as they first appear.

@@ -1,10 +1,11 @@
 """Reading the times that people type."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 
+from reports.commits import longest_names
 from reports.findings import Run
 
 _UNITS = {
@@ -94,20 +95,20 @@ def find_runs(runs: Sequence[Run], text: str) -> list[int]:
     if named := [place for place, run in enumerate(runs) if run.name == text]:
         return named
     text = text.removesuffix("+")  # `farm runs` marks uncommitted changes so.
-    if exact := [place for place, run in enumerate(runs) if run.commit == text]:
-        return exact
-    # `180d` is half a year, even if some commit begins so.
-    if not re.fullmatch(r"(?!\d{3,4}d$)[0-9a-f]{4,}", text := text.lower()):
-        return []
-    commits = {
-        run.commit
-        for run in runs
-        if run.commit
-        and (run.commit.startswith(text) or (len(run.commit) >= 7 and text.startswith(run.commit)))
-    }
+    longest = longest_names(run.commit for run in runs)
+    names = [text] if text in longest else _matching_hashes(longest, text.lower())
+    commits = {longest[name] for name in names}
     if len(commits) > 1:
-        raise WhenError(f"{text!r} begins several commits: {', '.join(sorted(commits))}")
-    return [place for place, run in enumerate(runs) if run.commit in commits]
+        raise WhenError(f"{text.lower()!r} begins several commits: {', '.join(sorted(commits))}")
+    return [place for place, run in enumerate(runs) if longest.get(run.commit or "") in commits]
+
+
+def _matching_hashes(commits: Iterable[str], text: str) -> list[str]:
+    """The commits that `text` abbreviates, and those that were recorded as its abbreviation."""
+    # `180d` is half a year, even if some commit begins so.
+    if not re.fullmatch(r"(?!\d{3,4}d$)[0-9a-f]{4,}", text):
+        return []
+    return [c for c in commits if c.startswith(text) or (len(c) >= 7 and text.startswith(c))]
 
 
 def is_time(text: str, now: datetime) -> bool:

@@ -205,8 +205,13 @@ def test_a_sweep_of_an_older_commit_ends_no_regression_until_it_is_a_rollback(fa
 
 @pytest.mark.parametrize(
     "back",
-    [{"commit": row(1)["commit"]}, {"commit": row(11)["commit"], "rerun_of": "n12"}],
-    ids=["a sweep of a commit from before the week", "a rerun"],
+    [
+        {"commit": row(1)["commit"]},
+        {"commit": row(11)["commit"], "rerun_of": "n12"},
+        {"commit": row(1)["commit"].ljust(40, "a")},
+        {"commit": row(11)["commit"].ljust(40, "a")},
+    ],
+    ids=["a sweep of a commit from before the week", "a rerun", "an old full hash", "a full hash"],
 )
 def test_no_run_of_an_older_commit_ends_a_regression(farm, back):
     farm.load([row(n) for n in range(12)], [row(12, **WRONG), later(12, **back)])
