@@ -6,7 +6,7 @@ has a fake GPU, on which two jobs take turns.
 
 import os
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -51,6 +51,16 @@ def workers_of(node):
     return found
 
 
+@contextmanager
+def opened(gates):
+    """A node's jobs wait for its gate's file, so that a fast machine does not run out of them."""
+    for gate in gates:
+        gate.touch()
+    yield
+    for gate in gates:
+        gate.unlink()
+
+
 @pytest.fixture
 def hosts():
     need(can_make_namespaces(), "root and iproute2, to make network namespaces")
@@ -61,7 +71,7 @@ def hosts():
 @pytest.mark.slow
 def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
     near, far = hosts
-    gate = farm.folder / "gate"
+    near_gate, far_gate = both_gates = farm.folder / "near-gate", farm.folder / "far-gate"
     expected = {f"m{i:03}": ("pass", None) for i in range(JOBS - len(FAULTS))} | FAULTS
     for name in expected:
         write_model(farm.folder / f"models/{name}.onnx", fault=name if name in FAULTS else "paced")
@@ -78,19 +88,28 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
                 return store.status_counts(["night"])["night"].total()
             return 0
 
-        def with_jobs_running(condition, what):
-            """Otherwise they wait, so that a fast machine does not run out of them."""
-            gate.touch()
-            wait_for(condition, what)
-            gate.unlink()
-
-        def go_on(driver, jobs=5):
+        def go_on(driver, jobs=5, gates=both_gates):
             goal = stored() + jobs
-            with_jobs_running(lambda: stored() >= goal or driver.poll() is not None, "more results")
+            with opened(gates):
+                wait_for(lambda: stored() >= goal or driver.poll() is not None, "more results")
             assert driver.poll() is None, driver.err()
 
-        head = farm.head("--host", near.address, "--gpus", 1, cores=2, wrapper=near.wrapper)
-        other = farm.node("--address", head.address, "--gpus", 1, cores=2, wrapper=far.wrapper)
+        def recover_far_node(driver):
+            """The near node reruns the far one's lost jobs, and then the far one passes some.
+
+            Otherwise the next fault could go unnoticed: the far node might have no worker yet, or
+            be set aside for losing three jobs without passing one.
+            """
+            go_on(driver, 8, [near_gate])
+            go_on(driver, 5, [far_gate])
+
+        def wait_for_notice(driver, words, count=1):
+            wait_for(lambda: driver.err().count(words) >= count, f"{words!r} in the driver's log")
+
+        on_near = {"cores": 2, "wrapper": near.wrapper, "GATE": str(near_gate)}
+        on_far = {"cores": 2, "wrapper": far.wrapper, "GATE": str(far_gate)}
+        head = farm.head("--host", near.address, "--gpus", 1, **on_near)
+        other = farm.node("--address", head.address, "--gpus", 1, **on_far)
         sweep = ("sweep", "--run", "night", "--address", head.address, "--commit", "c0ffee")
         sweep += ("--engine", gpu_engine.__file__, "--target", "hip", "--precision", "fp32")
         sweep += ("--jobs-per-gpu", 2)
@@ -98,35 +117,26 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
         driver = farm.start(*sweep, "models", wrapper=near.wrapper)
         go_on(driver)
         wait_for(lambda: workers_of(other), "a worker")[0].kill()
-        wait_for(lambda: "its worker died" in driver.err(), "the driver to miss the worker")
+        with opened(both_gates):
+            wait_for_notice(driver, "its worker died")
         go_on(driver)
 
         server.crash()
-        with_jobs_running(lambda: "results are kept" in driver.err(), "the database to be missed")
+        with opened(both_gates):
+            wait_for_notice(driver, "results are kept")
         server.start()
         go_on(driver)
 
-        def wait_until_missed(count):
-            wait_for(lambda: driver.err().count("no word") >= count, "the driver to miss the node")
-
-        def new_worker(old=()):
-            def started():
-                return [w for w in workers_of(other) if w not in old and w.children()]
-
-            workers = wait_for(started, "a new worker")
-            go_on(driver, 10)
-            return workers
-
-        cut_off = new_worker()
+        recover_far_node(driver)
         missed = driver.err().count("no word")
         far.set_link("down")
-        wait_until_missed(missed + 1)
+        wait_for_notice(driver, "no word", missed + 1)
         far.set_link("up")
 
-        new_worker(old=cut_off)
+        recover_far_node(driver)
         missed = driver.err().count("no word")
         send(frozen := family(other), signal.SIGSTOP)
-        wait_until_missed(missed + 1)
+        wait_for_notice(driver, "no word", missed + 1)
         send(frozen, signal.SIGCONT)
 
         os.killpg(driver.pid, signal.SIGINT)
@@ -142,7 +152,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
         driver = farm.start(*sweep, "--resume", wrapper=near.wrapper)
         go_on(driver)
         send(family(other), signal.SIGKILL)
-        gate.touch()
+        near_gate.touch()
         assert driver.wait(timeout=400) == 0, driver.err()
 
         rows = farm.query("results")
