@@ -21,3 +21,11 @@ def longest_names(commits: Iterable[str | None]) -> dict[str, str]:
         if all(map(longer[-1].startswith, longer)) and not longer[-1].isdecimal():
             longest[short] = longer[-1]
     return longest
+
+
+def same_commit(first: str | None, second: str | None) -> bool:
+    """Whether the two are equal, or one is an abbreviation of the other."""
+    if first is None or second is None:
+        return first == second
+    longest = longest_names([first, second])
+    return longest[first] == longest[second]

@@ -23,6 +23,7 @@ from farm.sweep.display import outcome, setup, summary
 from farm.sweep.launch import drive, start_run
 from farm.sweep.recorder import state_now
 from farm.text import one_line
+from reports.commits import same_commit
 from reports.figures import counted
 
 # Where a run goes on may change when it is resumed. What it runs, and how, may not.
@@ -151,7 +152,8 @@ def _resume(
         return run
 
     engines = [find_engine(name, run.engine_folders) for name in config.engine]
-    if (now := commit or engines[0].revision().commit) != run.commit:
+    now = commit or engines[0].revision().commit
+    if not same_commit(now, run.commit):
         raise UsageError(
             f"the run {run.name} tested {run.commit}, but this is {now}: check that out, "
             f"or add --commit {run.commit} if the code is the same"

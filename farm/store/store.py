@@ -17,6 +17,7 @@ from farm.store.queries import BRIEF_COLUMNS, Selection, read_frame, read_rows
 from farm.store.records import CLOCK_SKEW, LONGEST_RUN, Run, RunState
 from farm.store.schema import SERIES, details, known_failures, pending_jobs, results, runs
 from farm.text import storable
+from reports.commits import same_commit
 from reports.known import Acceptance, Known
 from reports.signatures import signature_key
 
@@ -318,7 +319,7 @@ def _import_run(connection: sa.Connection, run: Run, rows: Sequence[Result]) -> 
 def _check_same_run(stored: Run, imported: Run) -> None:
     """Two runs may have been given one name. Their rows must not be merged."""
     conflicts = {
-        "commit": stored.commit != _plain(imported.commit),
+        "commit": not same_commit(stored.commit, _plain(imported.commit)),
         "branch": imported.branch is not None and stored.branch != _plain(imported.branch),
         "started": abs(stored.started - imported.started) >= LONGEST_RUN,
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from reports.analysis import Report
+from reports.commits import same_commit
 from reports.figures import counted
 from reports.findings import Change, CommonCause, Notice, Run
 from reports.formats.document import Prose, Section, Tone, one_line
@@ -135,9 +136,9 @@ def commit_range(change: Change) -> str:
     old, new = change.last_unchanged.commit, change.first_changed.commit
     if not old or not new:
         return "unknown"
-    return (
-        f"both {short_commit(new)}" if old == new else f"{short_commit(old)}..{short_commit(new)}"
-    )
+    if same_commit(old, new):
+        return f"both {short_commit(new)}"
+    return f"{short_commit(old)}..{short_commit(new)}"
 
 
 def short_commit(commit: str | None) -> str:

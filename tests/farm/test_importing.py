@@ -140,6 +140,11 @@ def test_a_stored_run_is_not_mixed_with_another_of_its_name(load, old, new, conf
     assert f"already stored with {conflict}" in load(CSV.replace(old, new)).err
 
 
+def test_a_run_is_recognised_when_its_commit_is_abbreviated(load):
+    load(CSV.replace("abc123", "1a2b3c4d" * 5))
+    assert "1 were there already" in load(CSV.replace("abc123", "1a2b3c4")).out
+
+
 def test_a_date_in_the_future_is_remarked_on(load):
     assert "dated in the future, on 2926-12-24" in load(CSV.replace("2026", "2926")).err
 

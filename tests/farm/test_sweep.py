@@ -63,7 +63,7 @@ def test_a_planted_fault_is_reported_triaged_and_confirmed(farm, cli):
 def test_a_killed_driver_leaves_no_process_and_resume_runs_only_what_is_missing(farm, cli):
     write_model(farm.folder / "models/first.onnx", *["Neg"] * 9)
     write_model(farm.folder / "models/second.onnx", fault="gated")
-    driver = farm.start("sweep", "models", *WITH_FAULTY, "--workers", 1)
+    driver = farm.start("sweep", "models", *WITH_FAULTY, "--workers", 1, "--commit", "c0ffee1")
     wait_for(lambda: "1/2" in cli("status").out, "the first result")
     assert "running" in cli("status").out
     assert "still live" in cli("sweep", "--resume").err
@@ -74,7 +74,7 @@ def test_a_killed_driver_leaves_no_process_and_resume_runs_only_what_is_missing(
     assert "tested c0ffee" in cli("sweep", "--resume").err
 
     (farm.folder / "gate").touch()
-    resumed = farm.run("sweep", "--resume", "--commit", "c0ffee")
+    resumed = farm.run("sweep", "--resume", "--commit", "c0ffee1d" * 5)  # The same, in full.
     assert "2 of 2 jobs passed" in resumed.out()
     assert "first" not in resumed.err()
     assert "No job" in cli("sweep", "--resume").err
