@@ -44,6 +44,8 @@ SMALL_SLICE = 8
 """In fewer elements, a correct engine's error is often near zero by chance. The summary says so."""
 ELEMENTS_FOR_ALL_FAULTS = 300_000
 LEAST_SHARE_OF_FAULTS = 0.1
+SLOW_CALL_S = 20
+"""As in a job, a slow call is repeated only once. A simulated card takes minutes for some."""
 
 Index = tuple[slice, ...]
 
@@ -192,7 +194,7 @@ def run_engine(engine: str, precision: str, expectation: verdicts.Expectation) -
         on_stage=lambda _: None,
     )
     compiled = load_engine(engine if foreign else OWN_ENGINE).compile(request)
-    return make_calls(compiled, expectation.cases, timed=False)
+    return make_calls(compiled, expectation.cases, timed=False, slow_s=SLOW_CALL_S)
 
 
 def times_the_error(fault: Fault, wrong: Array, due: object, correct: Sequence[Array]) -> float:
