@@ -157,9 +157,15 @@ class _Search:
 
     def another(self, shapes: Mapping[str, Shape], styles: Sequence[Style]) -> Probe:
         """An input at other shapes, in a style that has done well."""
-        probes = []
+        probes: list[Probe] = []
         for seed, style in enumerate([*styles, *styles], len(STYLES)):
-            probes.append(found := self._probe(shapes, style, seed))
+            try:
+                probes.append(found := self._probe(shapes, style, seed))
+            except Refused:
+                # One refusal may be of the values, such as a length, and not of the shapes.
+                if not probes and seed > len(STYLES):
+                    raise
+                continue
             if found.finite and found.nonzero and (found.steady or self.quantised):
                 return found
         return max(probes, key=lambda found: (found.finite, -found.sensitivity))

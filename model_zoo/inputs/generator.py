@@ -83,7 +83,9 @@ class InputGenerator:
                 raise FetchError(message, "limit", "run")
             rng = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())])
             several = port.type.HasField("sequence_type")
-            tensors = [self._tensor(name, dtype, shapes, style, rng) for _ in range(1 + several)]
+            tensors = [
+                self._tensor(name, dtype, shapes, style, rng, seed) for _ in range(1 + several)
+            ]
             feed[name] = [*tensors] if several else tensors[0]
         return feed
 
@@ -130,7 +132,13 @@ class InputGenerator:
         return values
 
     def _tensor(
-        self, name: str, dtype: np.dtype[Any], shapes: Shapes, style: Style, rng: Generator
+        self,
+        name: str,
+        dtype: np.dtype[Any],
+        shapes: Shapes,
+        style: Style,
+        rng: Generator,
+        seed: int,
     ) -> Array:
         shape = shapes[name]
         if name in self._hints.values:
@@ -151,18 +159,21 @@ class InputGenerator:
             call = self._planner.decoder_call(shapes)
             values = call.value(name, shape, self._uses) if call else None
             if values is None:
-                values = _by_convention(name.lower(), dtype, shape, shapes)
+                values = _by_convention(name, dtype, shapes, self._bound(name, shapes), seed)
         if values is None:
             values = self._by_use(name, dtype, shapes, style, rng)
         return np.array(values, dtype, order="C")
 
+    def _bound(self, name: str, shapes: Shapes) -> int | None:
+        """The size of the smallest thing that the input indexes, if it indexes anything."""
+        if repr(shapes) not in self._bounds:
+            self._bounds[repr(shapes)] = self._uses.index_bounds(shapes)
+        return self._bounds[repr(shapes)].get(name)
+
     def _by_use(
         self, name: str, dtype: np.dtype[Any], shapes: Shapes, style: Style, rng: Generator
     ) -> Array:
-        shape = shapes[name]
-        if repr(shapes) not in self._bounds:
-            self._bounds[repr(shapes)] = self._uses.index_bounds(shapes)
-        bound = self._bounds[repr(shapes)].get(name)
+        shape, bound = shapes[name], self._bound(name, shapes)
         if bound is not None and dtype.kind != "b":
             most = np.iinfo(dtype).max if dtype.kind in "iu" else bound
             return rng.integers(min(bound, most), size=shape)
@@ -187,13 +198,15 @@ class InputGenerator:
         return style.low + (style.high - style.low) * unit
 
 
-def _by_convention(name: str, dtype: np.dtype[Any], shape: Shape, shapes: Shapes) -> Array | None:
+def _by_convention(
+    name: str, dtype: np.dtype[Any], shapes: Shapes, bound: int | None, seed: int
+) -> Array | None:
+    """Masks, lengths and positions vary with the seed, or a program could ignore or keep them."""
+    shape, name = shapes[name], name.lower()
     largest = max(shapes.values(), key=lambda other: np.prod(other, dtype=float))
     if _MASK.search(name) and len(shape) == 2:
-        # Each row is padded a little more than the one before, and none entirely.
         rows, length = shape
-        kept = np.maximum(length - (1 + np.arange(rows)) * (length // 8), 1)
-        return np.arange(length) < kept[:, None]
+        return np.arange(length) < _unpadded_lengths(rows, length, seed)[:, None]
     if _IMAGE_SIZE.search(name) and shape[-1:] == (2,) and len(largest) >= 3:
         size = largest[-3:-1] if largest[-1] <= 4 else largest[-2:]
         return np.broadcast_to(size, shape)
@@ -202,10 +215,22 @@ def _by_convention(name: str, dtype: np.dtype[Any], shape: Shape, shapes: Shapes
     if _SAMPLE_RATE.search(name):
         return np.full(shape, 16_000)
     if _POSITIONS.search(name) and shape:
-        return np.broadcast_to(np.arange(shape[-1]), shape)
+        starts = max((bound or 0) - shape[-1] + 1, 1)
+        return np.broadcast_to(seed % starts + np.arange(shape[-1]), shape)
     if _LENGTHS.search(name) and len(shape) == 1 and len(largest) >= 2:
-        return np.full(shape, largest[1] if largest[0] == shape[0] else largest[0])
+        full = largest[1] if largest[0] == shape[0] else largest[0]
+        lengths = _unpadded_lengths(shape[0], full, seed)
+        # Some models demand that the longest sequence fill the axis, so a lone one does in turn.
+        if shape[0] > 1 or seed % 2 == 0:
+            lengths[:1] = full
+        return lengths
     return None
+
+
+def _unpadded_lengths(rows: int, length: int, seed: int) -> Array:
+    """Each row is padded a little more than the one before, and none entirely."""
+    more = seed * (length // 8 + 1) % max(length // 2, 1)
+    return np.maximum(length - more - (1 + np.arange(rows)) * (length // 8), min(length, 1))
 
 
 def _distinct(proposals: list[dict[str, Shape]]) -> list[dict[str, Shape]]:
