@@ -263,7 +263,7 @@ def verify_supervised(
     )
     job = replace(job, hints=hints, skip_passes=options.skip_passes, verify_passes=options.verify)
     with open_trials(job, subject.settings, _tell) as trials:
-        result = trials.run(detailed=True)
+        result = trials.run(detailed=True, timed=True)  # Timed calls are judged too.
         assert isinstance(result, DetailedResult)
         found = nodes.examine(trials, result) if per_node else None
     if output is TextOrJson.JSON:

@@ -219,7 +219,9 @@ def _verified(
     expectation = subject.expectation()
     model, compiled = expectation.model, CompiledProgram(program)
     tolerance = (forced or subject.config.model(model.name).tolerance).get(program.precision)
-    calls = make_calls(compiled, expectation.cases, timed=False)
+    # A sweep judges its timed calls too, so a fault that shows only in them must show here.
+    timed = not program.target.name.startswith("sim:")
+    calls = make_calls(compiled, expectation.cases, timed=timed)
     verdict = verdicts.judge(expectation, calls.first, program.precision, tolerance, calls.later)
     return DetailedResult(
         **views.heading(subject.name, program),

@@ -1,8 +1,10 @@
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 
+from farm.engines.own import CompiledProgram
 from farm.store.queries import COLUMNS
 from tests.environment import need
 from tests.model_zoo.samples import X, save, save_data, weights
@@ -60,7 +62,7 @@ def test_verify_runs_a_dynamic_model_at_several_shapes_or_at_those_given(farm, n
 def test_verify_prints_the_fields_of_a_sweeps_row(farm, net):
     facts = farm("verify", net, *REF, "--precision", "FP16", *JSON).json
     assert facts.keys() == {*COLUMNS, "checks"}
-    assert facts["rules_version"] == 6
+    assert facts["rules_version"] == 7
     assert (facts["precision"], facts["stage"], facts["weak_reference"]) == ("fp16", None, False)
     assert facts["outputs"] == [{"name": "y", "passed": True, "rel_error": facts["rel_error"]}]
 
@@ -90,6 +92,21 @@ def test_verify_obeys_the_tolerance_of_the_flag_and_of_the_file(farm, net, tmp_p
     assert (strict.code, "inaccurate" in strict.err) == (1, True)
     (tmp_path / "farm.toml").write_text("[models.net]\ntolerance = 1e-7\n")
     assert (farm(*half).code, farm(*half, "--tolerance", "0.1").code) == (1, 0)
+
+
+def test_verify_finds_a_fault_that_shows_only_in_a_sweeps_timed_calls(farm, net, monkeypatch):
+    run_timed, calls = CompiledProgram.run_timed, itertools.count()
+
+    def wrong_after_ten_calls(self, feed):
+        (y,), _ = run_timed(self, feed)
+        return [y + (next(calls) >= 10)], 1.0
+
+    monkeypatch.setattr(CompiledProgram, "run_timed", wrong_after_ten_calls)
+    assert "in a timed call" in farm("verify", net, *REF, *JSON).json["message"]
+
+
+def test_verify_makes_timed_calls_under_supervision_too(farm, net):
+    assert farm("verify", net, *REF, "--timeout", "5m", *JSON).json["latency_samples_ms"]
 
 
 def test_verify_fails_on_stale_test_data(farm, tmp_path):
