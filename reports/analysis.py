@@ -9,6 +9,7 @@ import pandas as pd
 from reports.environment import common_causes, mark_changes
 from reports.figures import counted
 from reports.findings import Change, CommonCause, Notice, Run
+from reports.gaps import gaps
 from reports.known import KnownFailures
 from reports.measurements import measurement_changes, uncompared
 from reports.metrics import METRICS, Kind
@@ -86,6 +87,7 @@ def analyse(
         older=of_older_commit(frame.sort_values("order", kind="stable"), commits),
         inside=frame["order"] >= opens,
         gathered=listed & frame["rerun_of"].isna() & window.gathered,
+        only_self_checked=_lost_outside_reference(frame),
     )
     verdicts = frame[~frame["lost"]].reset_index(drop=True)
 
@@ -132,8 +134,16 @@ def analyse(
         missing=sorted(_missing_at_any_commit(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
-        remarks=[*uncompared(verdicts), *_older_commits(verdicts)],
+        remarks=[*uncompared(verdicts), *_older_commits(verdicts), *gaps(frame)],
     )
+
+
+def _lost_outside_reference(frame: pd.DataFrame) -> "pd.Series[bool]":
+    """Passes against our own `ref` target, of a series that had a reference from outside."""
+    own = frame["reference"] == "self"
+    outside = frame["order"].where(frame["reference"].notna() & ~own)
+    had_outside = outside.groupby(frame["series"]).transform("min") < frame["order"]
+    return own & had_outside & (frame["status"] == "pass")
 
 
 def _findings(verdicts: pd.DataFrame) -> list[Change | Notice]:
@@ -235,10 +245,13 @@ def _missing(frame: pd.DataFrame, selections: Mapping[str, str]) -> Iterator[Not
     rows = frame.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
     absent = (rows["order"] < rows["newest"]) & (rows["order"] >= rows["baseline"])
     unchecked = rows["was_checked"] & rows["status"].isin(["bad_reference", "compiled"])
+    unchecked |= rows["only_self_checked"]
     rows = rows.assign(no_verdict=rows["inside"] & (rows["lost"] | unchecked))
     for row in records(rows[absent | rows["no_verdict"]]):
         on_purpose = not row["no_verdict"] and (row["due"] or 0) <= row["order"]
-        if row["no_verdict"]:
+        if row["no_verdict"] and row["only_self_checked"]:
+            detail = f"only self-checked in run {row['run']}: its outside reference did not run"
+        elif row["no_verdict"]:
             reason = row["message"] or ("the farm failed" if row["lost"] else "it was not checked")
             detail = f"no verdict in run {row['run']}: {reason}"
         else:

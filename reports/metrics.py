@@ -38,6 +38,8 @@ class Noise:
     """The standard deviation in the metric's unit, which dominates for small values."""
     timing: bool = False
     """Whether a busy machine changes the value."""
+    of_generated_code: bool = True
+    """Whether it is the generated code that is measured, so that the same code clears a commit."""
     fastest: str | None = None
     """Where the value is a median, the column that holds the least of its samples."""
 
@@ -95,7 +97,7 @@ _TABLE = [
         unit="s",
         threshold=1.05,
         minor=0.1,
-        noise=Noise(relative=0.05, absolute=0.05, timing=True),
+        noise=Noise(relative=0.05, absolute=0.05, timing=True, of_generated_code=False),
         conditions=("cores", "tuned"),
         weight=0.5,
     ),

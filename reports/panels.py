@@ -82,6 +82,7 @@ def lay_out(frame: pd.DataFrame, lines: "pd.Series[int]", metric: Metric, noise:
         threshold=math.log(metric.threshold),
         timing=noise.timing,
         sampled=bool(noise.fastest),
+        of_generated_code=noise.of_generated_code,
     )
     return Layout(panel, places, offsets)
 

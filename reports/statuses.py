@@ -23,11 +23,14 @@ from reports.rows import (
 _FLAKY_MEMORY = 30
 """The number of a job's latest results that count towards calling it flaky."""
 
+_COINCIDENCE = 0.01
+"""Verdicts follow the code if chance would line up their changes less often than this."""
+
 _COLUMNS = [
     *FAMILY, *RUN_COLUMNS, *ENVIRONMENT, "host_moved", "code_hash", "source",
     "family", "series", "order", "inside", "failed",
     "status", "stage", "category", "message", "blockers", "operator", "signature",
-    "rules_version", "rel_error", "tolerance", "tuned", "model_sha256",
+    "rules_version", "rel_error", "tolerance", "tuned", "model_sha256", "only_self_checked",
 ]  # fmt: skip
 
 
@@ -63,12 +66,13 @@ def _histories(rows: list[Row]) -> list[list[Row]]:
 
 
 def _informative(history: list[Row]) -> list[Row]:
-    """Without the results that stopped short of the stage at which the job last failed."""
+    """Without the results that stopped short of the check at which the job last failed."""
     stage = next((row["stage"] for row in reversed(history) if row["failed"]), None)
     inaccurate = any(row["status"] == "inaccurate" for row in history)
     silent = {"run": ["compiled"], "verify": ["compiled", "bad_reference"]}
     skipped = silent.get(stage or ("verify" if inaccurate else ""), [])
-    return [row for row in history if row["status"] not in skipped]
+    rows = [row for row in history if row["status"] not in skipped]
+    return [row for row in rows if not (inaccurate and row["only_self_checked"])]
 
 
 def _finding_of(history: Sequence[Row]) -> Change | Notice | None:
@@ -88,7 +92,7 @@ def _flaky(history: Sequence[Row]) -> Notice | None:
     spells = [list(rows) for _, rows in groupby(history, lambda row: row["failed"])]
     *past, present = spells
     failures = [spell for spell in past if spell[0]["failed"]]
-    if len(failures) < 2:
+    if len(failures) < 2 or _follows_the_code(history):
         return None
     if present[0]["failed"]:
         seen = {row["signature"] for spell in failures for row in spell}
@@ -97,6 +101,16 @@ def _flaky(history: Sequence[Row]) -> Notice | None:
     failed = sum(row["failed"] for row in history)
     detail = f"failed {failed} of its last {len(history)} runs, in separate spells"
     return Notice(Series.of(history[-1]), history[-1]["status"], detail)
+
+
+def _follows_the_code(history: Sequence[Row]) -> bool:
+    """Whether each failure and each recovery came with new code, which is otherwise rare."""
+    pairs = [(a["failed"] != b["failed"], code_changed(a, b)) for a, b in pairwise(history)]
+    if not all(new_code for flipped, new_code in pairs if flipped):
+        return False
+    flips = sum(flipped for flipped, _ in pairs)
+    changes = sum(new_code is not False for _, new_code in pairs)
+    return math.comb(changes, flips) < _COINCIDENCE * math.comb(len(pairs), flips)
 
 
 def _change(history: Sequence[Row], baseline: int) -> Change | None:

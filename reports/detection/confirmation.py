@@ -93,7 +93,10 @@ class Precedents:
             return None
         size, context = abs(step.size), Context(self._panel.contexts[step.place])
         has_lasted = context > Context.NOTHING and step.has_lasted
-        if size < _LARGE_WITHOUT_CAUSE.get(context, 0) and not has_lasted:
+        at_once = _LARGE_WITHOUT_CAUSE.get(context, 0)
+        if context is Context.SAME_CODE and not self._panel.of_generated_code:
+            at_once = LARGE
+        if size < at_once and not has_lasted:
             return Doubt.UNCHANGED_CODE if context <= Context.SAME_CODE else Doubt.UNCHANGED_COMMIT
         # The slower side is what a busy machine could explain.
         start = step.column - step.before

@@ -70,6 +70,8 @@ class Panel:
     """Whether the machine's state affects the values."""
     sampled: bool = False
     """Whether the values come from samples, and so are largely corrected for a busy machine."""
+    of_generated_code: bool = True
+    """If not, a commit can change the values and leave the code as it was, as a slow pass does."""
 
     @property
     def sizeable(self) -> float:

@@ -237,7 +237,9 @@ class Detector:
         net = sign * sum(each.size for each in earlier) + path[-1]
         least = max(threshold, 2.5 * step.error)
         relapse = net + excess >= max(least, path[-1] / 2)
-        if not earlier or net >= least or (sign > 0 and (step.before >= SETTLED or relapse)):
+        if not earlier or net >= least:
+            return True
+        if sign > 0 and (relapse or self._ends_established_level(step, earlier[-1])):
             return True
         # A fall that noise made hides no rise of another size. That is a fall from the series'
         # first value, which may be a spike, or one with the same code before a rise with new code.
@@ -247,6 +249,13 @@ class Detector:
         same_code = fall_context <= Context.SAME_CODE and contexts[step.column] >= Context.NEW_CODE
         by_noise = same_code or (from_first_value and fall_context < Context.NEW_CODE)
         return bool(sign > 0 and by_noise and net < -path[-1] / 2)
+
+    def _ends_established_level(self, step: Step, previous: Step) -> bool:
+        """Noise makes no large moves just when the code changes, so such a level counts sooner."""
+        by_the_code = all(
+            each.is_large and self._panel.explained[each.place] for each in (previous, step)
+        )
+        return step.before >= (RUNS_TO_BE_SURE if by_the_code else SETTLED)
 
     def _shift(self, row: int, old: slice, new: slice, error: float, doubt: Doubt | None) -> Shift:
         """With its levels as they were measured, the machine's lasting changes included."""

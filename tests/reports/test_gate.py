@@ -543,6 +543,47 @@ def test_a_gain_that_lasted_one_run_can_be_lost(since, worse):
     assert len(report_on(rows, since).regressions) == worse
 
 
+@pytest.mark.parametrize(("new_code", "worse"), [(True, 1), (False, 0)])
+@pytest.mark.parametrize("fast_nights", [3, 4])
+def test_a_large_gain_from_new_code_is_established_in_three_runs(fast_nights, new_code, worse):
+    fast = range(19 - fast_nights, 19)
+    rows = fleet(12, 20, lambda n, m: 0.2 if m == 0 and n in fast else 1, code_hash="a")
+    for each in rows[::12][fast.start :] * new_code:
+        each["code_hash"] = "c" if each["run"] == "n19" else "b"
+    assert [c.first_changed.name for c in report_on(rows, "n12").regressions] == ["n19"] * worse
+
+
+@pytest.mark.parametrize(("new_commit", "worse"), [(True, 12), (False, 0)])
+def test_a_slower_compiler_is_not_cleared_by_generating_the_same_code(new_commit, worse):
+    commits = {} if new_commit else {"commit": "c0ffee0"}
+    rows = fleet(12, 20, compile_s=lambda n: 6 if n == 19 else 3, code_hash="same", **commits)
+    assert [c.kind for c in report_on(rows, "n12").regressions] == ["compile_time"] * worse
+
+
+@pytest.mark.parametrize(
+    ("hashes", "flaky"),
+    [("aabccdeeeeeeef", False), ("aaaaaaaaaaaaaa", True), ("abcdefghijklmn", True)],
+)
+def test_failures_that_come_and_go_with_rare_new_code_are_not_flaky(hashes, flaky):
+    rows = [
+        row(n, code_hash=code, **WRONG if n in (2, 5, 13) else {}) for n, code in enumerate(hashes)
+    ]
+    report = report_on(rows, "n12")
+    assert (len(report.flaky), len(report.regressions)) == (flaky, not flaky)
+
+
+@pytest.mark.parametrize(("before", "worse"), [(WRONG, 1), ({}, 0)])
+def test_a_pass_that_has_lost_its_outside_reference_is_missing_and_mends_nothing(before, worse):
+    rows = [row(0, reference="onnxruntime"), row(1, reference="onnxruntime", **before)]
+    report = report_on([*rows, row(2, reference="self")])
+    assert (len(report.regressions), len(report.without_verdict)) == (worse, 1)
+
+
+def test_a_job_that_only_ever_checked_itself_can_be_mended():
+    report = report_on([row(0, reference="self", **WRONG), row(1, reference="self")])
+    assert (len(report.improvements), len(report.missing)) == (1, 0)
+
+
 @pytest.mark.parametrize("nights", [13, 14, 16])
 def test_a_broad_regression_stays_in_the_models_that_its_fix_missed(nights):
     found = report_on(fleet(10, nights, lambda n, m: 2 if n >= 9 and (n < 12 or m < 3) else 1))
