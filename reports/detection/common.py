@@ -61,6 +61,7 @@ def split_common(panel: Panel) -> tuple[Panel, Panel | None]:
         busy=np.isin(runs, panel.runs[panel.busy])[None],
         assumed_noise=np.array([_ASSUMED_NOISE]),
         least_noise=panel.least_noise.min(keepdims=True),
+        is_common_level=True,
     )
     # A run that is too small to show the machine's level is given that of the runs before it.
     usual = pd.Series(levels).rolling(3, min_periods=1).median().to_numpy()

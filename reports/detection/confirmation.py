@@ -93,10 +93,7 @@ class Precedents:
             return None
         size, context = abs(step.size), Context(self._panel.contexts[step.place])
         has_lasted = context > Context.NOTHING and step.has_lasted
-        at_once = _LARGE_WITHOUT_CAUSE.get(context, 0)
-        if context is Context.SAME_CODE and not self._panel.of_generated_code:
-            at_once = LARGE
-        if size < at_once and not has_lasted:
+        if size < self._least_without_waiting(context) and not has_lasted:
             return Doubt.UNCHANGED_CODE if context <= Context.SAME_CODE else Doubt.UNCHANGED_COMMIT
         # The slower side is what a busy machine could explain.
         start = step.column - step.before
@@ -112,6 +109,13 @@ class Precedents:
         )
         limit = LARGE if trusted else _LARGE_WITHOUT_CAUSE[Context.NOTHING]
         return Doubt.BUSY if size < limit else None
+
+    def _least_without_waiting(self, context: Context) -> float:
+        """A slower pass slows most compiles at once, and generates the same code as before."""
+        panel = self._panel
+        if context is Context.SAME_CODE and panel.is_common_level and not panel.of_generated_code:
+            return LARGE
+        return _LARGE_WITHOUT_CAUSE.get(context, 0)
 
     def _own_precedent(self, step: Step) -> Doubt | None:
         """The reason to think that the series is repeating an excursion of its own."""

@@ -72,6 +72,8 @@ class Panel:
     """Whether the values come from samples, and so are largely corrected for a busy machine."""
     of_generated_code: bool = True
     """If not, a commit can change the values and leave the code as it was, as a slow pass does."""
+    is_common_level: bool = False
+    """Whether the one series is the level that many share, which a lone spike does not move."""
 
     @property
     def sizeable(self) -> float:

@@ -560,6 +560,13 @@ def test_a_slower_compiler_is_not_cleared_by_generating_the_same_code(new_commit
     assert [c.kind for c in report_on(rows, "n12").regressions] == ["compile_time"] * worse
 
 
+def test_one_compile_that_doubles_with_the_same_code_may_be_a_spike():
+    rows = fleet(12, 20, compile_s=3, code_hash="same")
+    rows[-1]["compile_s"] = 6
+    report = report_on(rows, "n12")
+    assert (len(report.regressions), len(report.suspects)) == (0, 1)
+
+
 @pytest.mark.parametrize(
     ("hashes", "flaky"),
     [("aabccdeeeeeeef", False), ("aaaaaaaaaaaaaa", True), ("abcdefghijklmn", True)],
