@@ -16,6 +16,7 @@ import compiler
 import model_zoo
 from farm.jobs import Job, Supervisor, SupervisorLost, endings, machine
 from farm.jobs.messages import Share
+from farm.verdicts.records import RULES_VERSION
 from tests.environment import need
 from tests.farm.harness import FAULTY, marked_processes, wait_for, write_model
 from tests.model_zoo.samples import X, save, save_data, save_external
@@ -76,7 +77,7 @@ def test_a_pass_carries_its_measurements(run):
 def test_a_crash_has_its_signal_stage_and_last_output(run, fault, stage, signal, log):
     result = run(fault=fault)
     assert (result.status, result.category) == ("crash", "device" if "gpu" in fault else "crash")
-    assert (result.stage, result.signal, result.rules_version) == (stage, signal, 6)
+    assert (result.stage, result.signal, result.rules_version) == (stage, signal, RULES_VERSION)
     assert log in result.log
     assert (result.compile_s is not None) == (stage == "run")
     assert run().status == "pass"
