@@ -134,7 +134,7 @@ def analyse(
         missing=sorted(_missing_at_any_commit(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
-        remarks=[*uncompared(verdicts), *_older_commits(verdicts), *gaps(frame)],
+        remarks=[*uncompared(verdicts), *_older_commits(verdicts), *gaps(frame, verdicts)],
     )
 
 

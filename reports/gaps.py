@@ -11,10 +11,10 @@ _RUNS_FOR_A_RHYTHM = 5
 """The number of runs from which a target's next one can be expected."""
 
 
-def gaps(frame: pd.DataFrame) -> Iterator[str]:
-    """`frame` has the rows of the window and its baseline."""
+def gaps(frame: pd.DataFrame, verdicts: pd.DataFrame) -> Iterator[str]:
+    """`frame` has the rows of the window and its baseline, and `verdicts` those not lost."""
     yield from _stopped_targets(frame)
-    verdicts = frame[~frame["lost"]].sort_values("order", kind="stable")
+    verdicts = verdicts.sort_values("order", kind="stable")
     yield from _failures_of_new_files(verdicts)
     yield from _lost_measurements(verdicts)
 
