@@ -45,6 +45,20 @@ def failure(message="Conv node 'c1': no kernel", category="internal", **fields):
     return nothing | base | fields
 
 
+WRONG = failure("output 'y' differs", "mismatch", status="inaccurate", stage="verify")
+
+
+def fleet(count, nights, slowdown=lambda night, model: 1, **fields):
+    """Latencies with 2% noise. A field may be a function of the night."""
+    random = np.random.default_rng(0)
+    return [
+        row(n, f"m{m}", latency_ms=(1 + m) * random.lognormal(0, 0.02) * slowdown(n, m))
+        | {name: value(n) if callable(value) else value for name, value in fields.items()}
+        for n in range(nights)
+        for m in range(count)
+    ]
+
+
 def series(column, values, model="net", **fields):
     return [row(number, model, **{column: value}, **fields) for number, value in enumerate(values)]
 

@@ -3,32 +3,19 @@
 import json
 from datetime import UTC, datetime, timedelta
 
-import numpy as np
 import pytest
 
 from farm.commands.rerun import _batches, rerun_verdict
 from farm.history import suspect_jobs
 from farm.store import Run, RunState, Store
 from tests.farm.test_store import result
-from tests.reports.simulation import failure, night, report_on, row, series, verdicts
+from tests.reports.simulation import WRONG, failure, fleet, night, report_on, row, series, verdicts
 
 GATE = "--fail-on-regression"
-WRONG = failure("output 'y' differs", "mismatch", status="inaccurate", stage="verify")
 
 
 def models(findings):
     return [finding["model"] for finding in findings]
-
-
-def fleet(count, nights, slowdown=lambda night, model: 1, **fields):
-    """Latencies with 2% noise. A field may be a function of the night."""
-    random = np.random.default_rng(0)
-    return [
-        row(n, f"m{m}", latency_ms=(1 + m) * random.lognormal(0, 0.02) * slowdown(n, m))
-        | {name: value(n) if callable(value) else value for name, value in fields.items()}
-        for n in range(nights)
-        for m in range(count)
-    ]
 
 
 def sweep(farm, nights, options):
@@ -518,87 +505,3 @@ def test_a_database_named_before_the_subcommand_is_the_one_that_changes(farm):
         len(json.loads(farm("runs", *db, "--format", "json"))) for db in ([], ["--db", "other.db"])
     ]
     assert counts == [2, 1]
-
-
-def test_models_that_stood_still_while_most_got_faster_have_not_regressed():
-    found = report_on(fleet(300, 8, lambda n, m: 0.5 if n == 7 and m < 180 else 1), "n6")
-    assert (len(found.regressions), len(found.improvements)) == (0, 180)
-
-
-@pytest.mark.parametrize(
-    ("everyone", "then", "worse"),
-    [(0.5, [2], 1), (0.5, [1.2], 1), (2, [0.8], 0), (0.5, [2] * 10, 10)],
-)
-def test_a_change_is_measured_from_the_level_after_the_last_broad_one(everyone, then, worse):
-    def slowdown(n, m):
-        return everyone ** (n >= 15) * (then[m] if n >= 21 and m < len(then) else 1)
-
-    found = report_on(fleet(10, 24, slowdown), "n19")
-    assert [each.ratio for each in found.regressions] == pytest.approx(then[:worse], rel=0.05)
-
-
-@pytest.mark.parametrize(("since", "worse"), [("n10", 1), ("n5", 0)])
-def test_a_gain_that_lasted_one_run_can_be_lost(since, worse):
-    rows = fleet(1, 12, lambda n, _: 0.4 if n == 10 else 1, code_hash=lambda n: str(max(n, 9)))
-    assert len(report_on(rows, since).regressions) == worse
-
-
-@pytest.mark.parametrize(("new_code", "worse"), [(True, 1), (False, 0)])
-@pytest.mark.parametrize("fast_nights", [3, 4])
-def test_a_large_gain_from_new_code_is_established_in_three_runs(fast_nights, new_code, worse):
-    fast = range(19 - fast_nights, 19)
-    rows = fleet(12, 20, lambda n, m: 0.2 if m == 0 and n in fast else 1, code_hash="a")
-    for each in rows[::12][fast.start :] * new_code:
-        each["code_hash"] = "c" if each["run"] == "n19" else "b"
-    assert [c.first_changed.name for c in report_on(rows, "n12").regressions] == ["n19"] * worse
-
-
-@pytest.mark.parametrize(("new_commit", "worse"), [(True, 12), (False, 0)])
-def test_a_slower_compiler_is_not_cleared_by_generating_the_same_code(new_commit, worse):
-    commits = {} if new_commit else {"commit": "c0ffee0"}
-    rows = fleet(12, 20, compile_s=lambda n: 6 if n == 19 else 3, code_hash="same", **commits)
-    assert [c.kind for c in report_on(rows, "n12").regressions] == ["compile_time"] * worse
-
-
-def test_one_compile_that_doubles_with_the_same_code_may_be_a_spike():
-    rows = fleet(12, 20, compile_s=3, code_hash="same")
-    rows[-1]["compile_s"] = 6
-    report = report_on(rows, "n12")
-    assert (len(report.regressions), len(report.suspects)) == (0, 1)
-
-
-@pytest.mark.parametrize(
-    ("hashes", "flaky"),
-    [("aabccdeeeeeeef", False), ("aaaaaaaaaaaaaa", True), ("abcdefghijklmn", True)],
-)
-def test_failures_that_come_and_go_with_rare_new_code_are_not_flaky(hashes, flaky):
-    rows = [
-        row(n, code_hash=code, **WRONG if n in (2, 5, 13) else {}) for n, code in enumerate(hashes)
-    ]
-    report = report_on(rows, "n12")
-    assert (len(report.flaky), len(report.regressions)) == (flaky, not flaky)
-
-
-@pytest.mark.parametrize(("before", "worse"), [(WRONG, 1), ({}, 0)])
-def test_a_pass_that_has_lost_its_outside_reference_is_missing_and_mends_nothing(before, worse):
-    rows = [row(0, reference="onnxruntime"), row(1, reference="onnxruntime", **before)]
-    report = report_on([*rows, row(2, reference="self")])
-    assert (len(report.regressions), len(report.without_verdict)) == (worse, 1)
-
-
-def test_a_job_that_only_ever_checked_itself_can_be_mended():
-    report = report_on([row(0, reference="self", **WRONG), row(1, reference="self")])
-    assert (len(report.improvements), len(report.missing)) == (1, 0)
-
-
-@pytest.mark.parametrize("nights", [13, 14, 16])
-def test_a_broad_regression_stays_in_the_models_that_its_fix_missed(nights):
-    found = report_on(fleet(10, nights, lambda n, m: 2 if n >= 9 and (n < 12 or m < 3) else 1))
-    assert sorted((c.series.model, c.first_changed.name) for c in found.regressions) == [
-        (f"m{m}", "n9") for m in range(3)
-    ]
-
-
-def test_a_step_after_a_drift_is_measured_from_the_drifts_end():
-    rows = fleet(1, 30, lambda n, _: 0.98 ** min(n, 22) * 1.25 ** (n >= 27))
-    assert [c.first_changed.name for c in report_on(rows, "n25").regressions] == ["n27"]

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from reports.known import Known
-from tests.reports.simulation import failure, night, report_on, row, verdicts
+from tests.reports.simulation import WRONG, failure, night, report_on, row, verdicts
 
 
 def told(changes):
@@ -138,3 +138,27 @@ def test_a_known_failure_is_quiet_until_it_expires_changes_or_returns(letters, d
     report = report_on(verdicts(letters), known=[entry])
     assert (len(report.known), len(report.regressions)) == (quiet, not quiet)
     assert [group.quiet for group in report.failures] == [quiet]
+
+
+@pytest.mark.parametrize(
+    ("hashes", "flaky"),
+    [("aabccdeeeeeeef", False), ("aaaaaaaaaaaaaa", True), ("abcdefghijklmn", True)],
+)
+def test_failures_that_come_and_go_with_rare_new_code_are_not_flaky(hashes, flaky):
+    rows = [
+        row(n, code_hash=code, **WRONG if n in (2, 5, 13) else {}) for n, code in enumerate(hashes)
+    ]
+    report = report_on(rows, "n12")
+    assert (len(report.flaky), len(report.regressions)) == (flaky, not flaky)
+
+
+@pytest.mark.parametrize(("before", "worse"), [(WRONG, 1), ({}, 0)])
+def test_a_pass_that_has_lost_its_outside_reference_is_missing_and_mends_nothing(before, worse):
+    rows = [row(0, reference="onnxruntime"), row(1, reference="onnxruntime", **before)]
+    report = report_on([*rows, row(2, reference="self")])
+    assert (len(report.regressions), len(report.without_verdict)) == (worse, 1)
+
+
+def test_a_job_that_only_ever_checked_itself_can_be_mended():
+    report = report_on([row(0, reference="self", **WRONG), row(1, reference="self")])
+    assert (len(report.improvements), len(report.missing)) == (1, 0)
