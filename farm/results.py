@@ -9,6 +9,11 @@ OWN_ENGINE = "compiler"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def is_simulated(target: str) -> bool:
+    """A simulator's times say nothing about the card."""
+    return target.startswith("sim:")
+
+
 class Status(StrEnum):
     PASS = "pass"
     COMPILED = "compiled"

@@ -10,7 +10,7 @@ from farm.jobs.endings import node_failure
 from farm.jobs.job import Duplicate, PairedJob, PairedResult
 from farm.jobs.profiles import fastest
 from farm.jobs.runner import JobRunner
-from farm.results import Result, Stage, Status
+from farm.results import Result, Stage, Status, is_simulated
 from reports.paired import FEWEST_ROUNDS, Speed, Timing, Turns
 
 _ROUNDS_IN_BUDGET = 12
@@ -41,8 +41,7 @@ def run_pair(runner: JobRunner, job: PairedJob) -> Result:
 def _worth_timing(job: PairedJob, base: Result, candidate: Result) -> bool:
     both_pass = base.status is candidate.status is Status.PASS
     same_code = base.code_hash is not None and base.code_hash == candidate.code_hash
-    simulated = candidate.target.startswith("sim:")
-    return both_pass and not simulated and (job.force_timing or not same_code)
+    return both_pass and not is_simulated(candidate.target) and (job.force_timing or not same_code)
 
 
 def _time(runner: JobRunner, job: PairedJob) -> tuple[Timing | None, list[dict[str, Any]]]:

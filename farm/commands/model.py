@@ -23,6 +23,7 @@ from farm.engines.own import CompiledProgram
 from farm.errors import GateFailed, UsageError
 from farm.jobs.calls import make_calls
 from farm.jobs.job import DetailedResult
+from farm.results import is_simulated
 from farm.verdicts.comparison import tensors_by_name
 from reports.formats.document import Section
 
@@ -220,7 +221,7 @@ def _verified(
     model, compiled = expectation.model, CompiledProgram(program)
     tolerance = (forced or subject.config.model(model.name).tolerance).get(program.precision)
     # A sweep judges its timed calls too, so a fault that shows only in them must show here.
-    timed = not program.target.name.startswith("sim:")
+    timed = not is_simulated(program.target.name)
     calls = make_calls(compiled, expectation.cases, timed=timed)
     verdict = verdicts.judge(expectation, calls.first, program.precision, tolerance, calls.later)
     return DetailedResult(

@@ -9,6 +9,7 @@ import numpy as np
 
 import compiler
 from farm.jobs.job import DetailedResult
+from farm.results import is_simulated
 from farm.verdicts import Reference
 from farm.verdicts.comparison import widened
 from model_zoo import Array, Model, format_size
@@ -185,7 +186,7 @@ def perf_sections(facts: Facts, top: int) -> list[Section]:
     if facts["peak_device_bytes"] is not None:
         notes.append(f"{format_size(facts['peak_device_bytes'])} of device memory")
     notes += facts["missed_fast_paths"]
-    if facts["target"].startswith("sim"):
+    if is_simulated(facts["target"]):
         notes.append("These times are the simulator's and say nothing about the card.")
 
     def timed(rows: Sequence[Facts]) -> list[tuple[Facts, str, str]]:

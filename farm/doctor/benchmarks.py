@@ -15,6 +15,7 @@ from farm.doctor import selftest
 from farm.doctor.findings import Finding, State, examine_and_collect
 from farm.doctor.layers import LAYERS, Layer, Workload
 from farm.jobs.watch import Report
+from farm.results import is_simulated
 from model_zoo import Array
 
 _CANDIDATES = 6
@@ -41,15 +42,11 @@ class Timing:
 def benchmarks(target: compiler.TargetInfo) -> Iterator[tuple[Finding, Sequence[Timing]]]:
     """The first timing of each layer is of the cost model's choice."""
     for layer in LAYERS:
-        measure = partial(_measure, layer, target.name, is_simulated(target))
+        measure = partial(_measure, layer, target.name, is_simulated(target.name))
         finding, fields = examine_and_collect(f"{layer.name} {layer.precision}", measure, _SECONDS)
         if unfinished := fields.get("unfinished"):
             finding = replace(finding, detail=f"{finding.detail}, with {', '.join(unfinished)}")
         yield finding, fields.get("timings", ())
-
-
-def is_simulated(target: compiler.TargetInfo) -> bool:
-    return "simulated" in target.hardware
 
 
 def _measure(layer: Layer, target: str, simulated: bool, report: Report) -> tuple[State, str]:

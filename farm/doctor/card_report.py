@@ -14,6 +14,7 @@ from farm import provenance
 from farm.doctor import benchmarks, selftest
 from farm.doctor.findings import Finding
 from farm.errors import UsageError
+from farm.results import is_simulated
 
 _FORMAT = 1
 # The file is meant for others to read, so it has only the variables that choose or change a GPU.
@@ -32,7 +33,7 @@ def write_report(path: Path, target: compiler.TargetInfo) -> Iterator[Finding]:
         "complete": False,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "target": target,
-        "simulated": benchmarks.is_simulated(target),
+        "simulated": is_simulated(target.name),
         "revision": revision,
         "versions": provenance.versions(),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from farm.results import Blocker, KernelTime, Stage
+from farm.results import Blocker, KernelTime, Stage, is_simulated
 
 Feed = Mapping[str, Any]
 
@@ -31,7 +31,7 @@ class Device:
 
     @property
     def simulated(self) -> bool:
-        return self.target.startswith("sim:")
+        return is_simulated(self.target)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from farm.config import Config
 from farm.engines import FOREIGN_TARGETS, ONNXRUNTIME, OPENVINO
 from farm.errors import UsageError
 from farm.provenance import DISTRIBUTION, Revision, branch_of, revision_of
-from farm.results import OWN_ENGINE
+from farm.results import OWN_ENGINE, is_simulated
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("compiler", "farm", "model_zoo", "reports")
@@ -93,7 +93,7 @@ def find_engines(config: Config, also_in: Sequence[str] = ()) -> tuple[Config, l
     target = "cpu" if len(engines) > 1 and config.target == "auto" else config.target
     for engine in engines:
         engine.check_target(target)
-    runs_on_gpu = target in ("auto", "cuda", "hip") or target.startswith("sim:")
+    runs_on_gpu = target in ("auto", "cuda", "hip") or is_simulated(target)
     if config.tune and not (OWN_ENGINE in names and runs_on_gpu):
         raise UsageError(f"--tune needs the engine {OWN_ENGINE} and a GPU target: cuda or hip")
     return replace(config, engine=names, target=target), engines
