@@ -3,6 +3,7 @@ import json
 import pytest
 
 from farm.cli import main
+from tests.reports.simulation import verdicts
 
 
 class Farm:
@@ -29,3 +30,12 @@ def farm(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FARM_DB", str(tmp_path / "farm.db"))
     return Farm(tmp_path, capsys)
+
+
+@pytest.fixture
+def two_branches(farm):
+    """Runs alternate. `net` breaks on main in n4, and has always failed on the other branch."""
+    rows = verdicts("PFPFFF") + verdicts("PPPPPG", "other")
+    branches = {"n0": None, "n2": "main", "n4": "main"}
+    farm.load([each | {"branch": branches.get(each["run"], "topic")} for each in rows])
+    return farm

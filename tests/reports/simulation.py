@@ -39,6 +39,12 @@ def row(number, model="net", **fields):
     }
 
 
+def later(number, **fields):
+    """A second run on the same night."""
+    started = (night(number) + timedelta(hours=2)).isoformat()
+    return row(number, run=f"later{number}", started=started, **fields)
+
+
 def failure(message="Conv node 'c1': no kernel", category="internal", **fields):
     nothing = dict.fromkeys(["compile_s", "latency_ms", "rel_error"])
     base = {"status": "error", "stage": "codegen", "category": category, "message": message}
@@ -85,6 +91,10 @@ def report_on(rows, since="n0", known=()):
     now = runs[-1].started + timedelta(hours=6)
     window = choose_window(runs, since, None, now)
     return analyse(frame, window, KnownFailures(known, now), Past(), Filter(), {})
+
+
+def models(findings):
+    return [finding["model"] for finding in findings]
 
 
 def noisy_nights(seed, steps, drifts, count=600, nights=60, spikes=(0.02, 1.2, 2.0)):

@@ -1,0 +1,40 @@
+"""Each branch has its own baseline, in every command."""
+
+from tests.reports.simulation import fleet
+
+GATE = "--fail-on-regression"
+
+
+def test_a_branch_is_compared_with_its_own_runs(two_branches):
+    def found(*flags):
+        changes = two_branches.json("report", *flags)["regressions"]
+        return {(c["model"], c["previous_run"], c["first_run"]) for c in changes}
+
+    on_main, on_topic = {("net", "n2", "n4")}, {("other", "n3", "n5")}
+    assert found("--branch", "main") == found("--branch", "main", "--since", "n1") == on_main
+    assert found("--branch", "topic") == on_topic
+    assert found() == on_main | on_topic
+    assert "the branches are main, topic" in two_branches("report", "--branch", "mian", code=2)
+
+
+def test_what_a_report_lists_of_the_main_branch_is_known_to_the_other_commands(farm):
+    rows = fleet(1, 9, lambda n, _: 1 + (n == 7), code_hash=lambda n: str(n == 7))
+    farm.load([each | {"branch": "topic" if each["run"] == "n8" else "main"} for each in rows])
+    assert farm.json("show", "m0")["regressions"] == farm.json("report")["regressions"] != []
+    assert "on branch topic" in farm("show", "m0")
+    assert "--branch main" in farm("rerun", "--regressed")
+    farm("accept", "m0", "--since", "n0", "--reason", "It is worth it.")
+    farm("report", GATE)
+
+
+def test_a_swept_branch_that_git_does_not_know_bounds_a_window(two_branches):
+    by_branch, by_run = (two_branches.json("report", "--until", end) for end in ("topic", "n5"))
+    assert by_branch["runs"] == by_run["runs"]
+
+
+def test_triage_results_and_compare_select_a_branch(two_branches):
+    (group,) = two_branches.json("triage", "--branch", "main")
+    assert (group["first_run"], group["new"]) == ("n4", 1)
+    rows = two_branches.json("results", "--branch", "main", "--all", "--model", "n*")
+    assert [each["run"] for each in rows] == ["n0", "n2", "n4"]
+    assert two_branches.json("compare", "main", "topic")["a"] == "branch main, run n4"
