@@ -89,7 +89,7 @@ def analyse(
         gathered=listed & frame["rerun_of"].isna() & window.gathered,
         only_self_checked=_lost_outside_reference(frame),
     )
-    verdicts = frame[~frame["lost"]].reset_index(drop=True)
+    verdicts = frame[~frame["lost"] & ~frame["experiment"]].reset_index(drop=True)
 
     # Noise is learnt from every series, so that a filter changes no finding.
     findings = _findings(verdicts)
@@ -134,7 +134,12 @@ def analyse(
         missing=sorted(_missing_at_any_commit(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
-        remarks=[*uncompared(verdicts), *_older_commits(verdicts), *gaps(frame, verdicts)],
+        remarks=[
+            *uncompared(verdicts),
+            *_older_commits(verdicts),
+            *_experiments(frame),
+            *gaps(frame, verdicts),
+        ],
     )
 
 
@@ -179,6 +184,15 @@ def _older_commits(verdicts: pd.DataFrame) -> Iterator[str]:
         yield (
             f"{counted(len(runs), 'run')} of an older commit, such as {runs[0]}, "
             "can add regressions here but cannot end any."
+        )
+
+
+def _experiments(frame: pd.DataFrame) -> Iterator[str]:
+    runs = frame.loc[frame["experiment"] & frame["inside"], "run"].unique()
+    if len(runs):
+        yield (
+            f"The results of {counted(len(runs), 'run')} with uncommitted changes, such as "
+            f"{runs[0]}, are left out where a commit has been swept since."
         )
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from reports.commits import longest_names
 from reports.detection.panel import Context, Integers, Mask
 from reports.findings import Change, CommonCause, EnvironmentChange, Run
-from reports.rows import ENVIRONMENT, Row
+from reports.rows import ENVIRONMENT, Row, is_dirty
 
 _UNDER_TEST = "onnx-zoo-farm"
 """A run lists this package's version among its libraries, but the commit stands for it."""
@@ -44,7 +44,7 @@ def contexts(frame: pd.DataFrame, places: Integers) -> Integers:
     def codes_of(name: str) -> Integers:
         return np.asarray(frame[name].cat.codes, np.intp)
 
-    dirty = frame["dirty"].astype("boolean").fillna(False).to_numpy(bool)
+    dirty = is_dirty(frame).to_numpy()
     commits = frame["commit"].map(longest_names(frame["commit"].cat.categories))
     same_commit, _ = compare(np.where(dirty, -1, pd.factorize(commits)[0]))
     same_code, new_code = compare(codes_of("code_hash"))

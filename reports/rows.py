@@ -99,7 +99,8 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
 
     The input needs the fields that `farm import` needs. Added columns: `order` (the run's place
     in time), `family` (an integer for each job), `series` (one for each variant of a job), `lost`
-    (the farm failed, so there is no verdict) and `failed` (the engine did).
+    (the farm failed, so there is no verdict), `failed` (the engine did) and `experiment` (the
+    code had uncommitted changes, and the job has run without any before and since).
     """
     frame = rows.reindex(columns=COLUMNS).reset_index(drop=True)
     frame["started"] = pd.to_datetime(frame["started"], utc=True, format="ISO8601")
@@ -140,6 +141,7 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     _inherit(frame, VARIANT, within=FAMILY)
     frame["family"] = _keys(frame, FAMILY)
     frame["series"] = _keys(frame, ["family", *VARIANT])
+    frame["experiment"] = _of_past_experiment(frame)
     frame = frame.sort_values("series", kind="stable", ignore_index=True)
     _share_operators(frame)
     return frame
@@ -199,8 +201,7 @@ def of_older_commit(rows: pd.DataFrame, commits: Mapping[str, str | None]) -> "p
     changes. Each job's rows must be in order of time. `commits` has the commit of each run of the
     branch, oldest first, which gives the order of those that were swept before the rows begin.
     """
-    clean = ~rows["dirty"].astype("boolean").fillna(False).astype(bool)
-    swept = rows[clean & rows["commit"].notna()]
+    swept = rows[~is_dirty(rows) & rows["commit"].notna()]
     longest = longest_names([*commits.values(), *swept["commit"].unique()])
     swept = swept.assign(commit=swept["commit"].map(longest))
     names = set(rows["run"].unique())
@@ -216,6 +217,18 @@ def of_older_commit(rows: pd.DataFrame, commits: Mapping[str, str | None]) -> "p
         spell = (rank != rank.groupby(job).shift()).groupby(job).cumsum()
         older &= swept["rerun_of"].isna().groupby([job, spell]).transform("sum") < 2
     return older.reindex(rows.index, fill_value=False)
+
+
+def _of_past_experiment(rows: pd.DataFrame) -> "pd.Series[bool]":
+    """No commit has that code, so these results say nothing about the commits around them."""
+    dirty = is_dirty(rows)
+    committed = rows["order"].where(~(dirty | rows["lost"])).groupby(rows["family"])
+    return dirty & rows["order"].between(committed.transform("min"), committed.transform("max"))
+
+
+def is_dirty(rows: pd.DataFrame) -> "pd.Series[bool]":
+    """Whether each row's code had uncommitted changes. An import need not say."""
+    return rows["dirty"].astype("boolean").fillna(False).astype(bool)
 
 
 def causes_of(row: Row) -> list[Cause]:

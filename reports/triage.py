@@ -62,6 +62,7 @@ def group_failures(
         ~current["lost"] & (current["failed"] | (current["status"] == "bad_reference"))
     ]
     history = frame[frame["series"].isin(failing["series"]) & ~frame["lost"]]
+    history = history[~history["experiment"]]
     standing = _standing(history.drop(failing.index), frame["order"].min())
     worked = last_worked(history[history["signature"].isna()], past)
     first_seen = {**first_sightings(frame), **past.first_seen}

@@ -161,6 +161,32 @@ def test_partial_sweeps_keep_the_slowdown_that_the_nightly_confirmed(farm):
         assert models(farm.json("report", *window)["regressions"]) == ["m0"]
 
 
+@pytest.mark.parametrize(("bad", "kind"), [(SLOW, "latency"), (WRONG, "status")])
+def test_a_fault_that_was_swept_before_it_was_committed_is_blamed_on_its_commit(farm, bad, kind):
+    farm.load([row(n, code_hash="a") for n in range(5)], [later(4, dirty=True, **bad)])
+    assert found_by_each_command(farm) == [[(kind, "later4")]] * 3
+    farm.load([row(5, **bad)])
+    assert found_by_each_command(farm) == [[(kind, "n5")]] * 3
+    assert [group["new"] for group in farm.json("triage")] == [1] * (kind == "status")
+    assert "1 run with uncommitted changes, such as later4" in farm("report", "--since", "n0")
+
+
+def test_fixes_that_were_never_committed_neither_move_a_regression_nor_make_it_flaky():
+    rows = [row(n, **(WRONG if n >= 2 else {})) for n in range(6)]
+    rows += [later(n, dirty=True) for n in range(2, 5)]
+    report = report_on(rows)
+    assert ([change.first_changed.name for change in report.regressions], report.flaky) == (
+        ["n2"],
+        [],
+    )
+
+
+@pytest.mark.parametrize("last_is_dirty", [True, False])
+def test_runs_with_uncommitted_changes_are_the_baseline_where_there_is_no_other(last_is_dirty):
+    rows = [row(0, dirty=True), row(1, dirty=True), row(2, dirty=last_is_dirty, **WRONG)]
+    assert [change.last_unchanged.name for change in report_on(rows).regressions] == ["n1"]
+
+
 def test_a_run_dated_in_the_future_hides_no_regression_and_loses_none(farm):
     future = {"run": "typo", "started": (datetime.now(UTC) + timedelta(days=900)).isoformat()}
     farm.load(verdicts("PPF", "tonight"), verdicts("PPP", "later"))
