@@ -4,7 +4,15 @@ from model_zoo.cache import Cache
 from model_zoo.catalog import ZOO_REPO
 from model_zoo.errors import FetchError, HintError, SourceError
 from model_zoo.fetching import cache_growth, download_size, fetch, is_cached, pull
-from model_zoo.inputs import STYLES, InputGenerator, InputHints, Style, pinned_shapes, sample_feed
+from model_zoo.inputs import (
+    STYLES,
+    UNIFORM,
+    InputGenerator,
+    InputHints,
+    Style,
+    pinned_shapes,
+    sample_feed,
+)
 from model_zoo.inputs.batches import batch_of, open_batch_axes, with_batch
 from model_zoo.model import Array, Feed, Model, Value
 from model_zoo.naming import has_test_data
@@ -16,6 +24,7 @@ from model_zoo.stored import DataSet, data_sets
 
 __all__ = [
     "STYLES",
+    "UNIFORM",
     "ZOO_REPO",
     "Array",
     "Cache",

@@ -11,7 +11,7 @@ from farm.results import OutputError, Shapes, Stage, Status
 from farm.verdicts.comparison import Difference
 from model_zoo import Feed, Model, Settings, Value
 
-RULES_VERSION = 7
+RULES_VERSION = 8
 """Stored in each row. Raise it with any change that can alter a verdict."""
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from farm.verdicts.comparison import compare
+from farm.verdicts.comparison import compare, is_exact
 from farm.verdicts.engines import InvalidInput, Refused, Run
 from farm.verdicts.graph_analysis import detection_outputs, is_quantised, may_be_random
 from farm.verdicts.probes import Probe, probe, spread
 from farm.verdicts.records import SEPARATION, TOLERANCES, Reference, shapes_of
-from model_zoo import STYLES, DataSet, Feed, InputGenerator, Model, Shape, Style
+from model_zoo import STYLES, UNIFORM, Array, DataSet, Feed, InputGenerator, Model, Shape, Style
 
 _SHAPES = 3
 _REFUSALS_PER_SHAPE = 3
@@ -65,17 +65,43 @@ def run_stored(run: Run, model: Model, data: Sequence[DataSet]) -> tuple[list[Pr
 
 
 def _other_values(data: Sequence[DataSet]) -> list[Feed]:
-    """The first feed with its largest tensor rearranged, so that its values stay valid."""
+    """The first feed with its values rearranged, so that they stay valid. The best come first.
+
+    The more inputs change, the fewer an engine can keep from the call before.
+    """
     feed = data[0].feed
     tensors = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
     if not tensors or any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
         return []
-    name = max(tensors, key=lambda name: (tensors[name].size, np.unique(tensors[name]).size))
-    if (tensor := tensors[name]).size < _FEWEST_TO_REARRANGE:
+    largest = max(tensors, key=lambda name: (tensors[name].size, np.unique(tensors[name]).size))
+    if tensors[largest].size < _FEWEST_TO_REARRANGE:
         return []
-    axis = int(np.argmax(tensor.shape))
-    rearranged = (np.roll(tensor, tensor.shape[axis] // 3, axis), np.flip(tensor, axis).copy())
-    return [feed | {name: other} for other in rearranged if not np.array_equal(other, tensor)]
+    others = [name for name in tensors if name != largest and _may_take_any_order(tensors[name])]
+    groups = [[largest, *others], [largest]] if others else [[largest]]
+    changes = (
+        {name: rearrange(tensors[name]) for name in group}
+        for group in groups
+        for rearrange in (_rolled, _flipped)
+    )
+    return [
+        {**feed, **changed}
+        for changed in changes
+        if not all(np.array_equal(changed[name], tensors[name]) for name in changed)
+    ]
+
+
+def _may_take_any_order(tensor: Array) -> bool:
+    """Integers may be offsets or lengths. A mask has two values, and could end up hiding a row."""
+    is_long = max(tensor.shape, default=0) >= _FEWEST_TO_REARRANGE
+    return is_long and not is_exact(tensor) and np.unique(tensor).size > 2
+
+
+def _rolled(tensor: Array) -> Array:
+    return np.roll(tensor, max(tensor.shape) // 3, int(np.argmax(tensor.shape)))
+
+
+def _flipped(tensor: Array) -> Array:
+    return np.flip(tensor, int(np.argmax(tensor.shape))).copy()
 
 
 def _other_shapes(model: Model, data: Sequence[DataSet]) -> list[Feed]:
@@ -124,6 +150,30 @@ def _blaming_input(refusal: Refused) -> Refused:
     return refusal if _LACKS_FEATURE.search(str(refusal)) else InvalidInput(*refusal.args)
 
 
+class _Merit(NamedTuple):
+    """How good a pair of inputs is, the most important thing first."""
+
+    finite: bool
+    separates_at_fp32: bool
+    steady: bool
+    separates_at_fp16: bool
+    nonzero: bool
+    steadiness: float
+    spread: float
+
+    def suffices(self, patient: bool) -> bool:
+        return (
+            self.finite
+            and self.separates_at_fp16
+            and (not patient or (self.steady and self.nonzero))
+        )
+
+
+class _Pair(NamedTuple):
+    merit: _Merit
+    inputs: list[tuple[Style, Probe]]
+
+
 @dataclass(frozen=True)
 class _Search:
     run: Run
@@ -136,24 +186,31 @@ class _Search:
     ) -> tuple[list[tuple[Style, Probe]], float | None]:
         """The best pair of inputs and their spread; one input if no second is to be had."""
         tried: list[tuple[Style, Probe]] = []
-        best: tuple[_Merit, list[tuple[Style, Probe]]] | None = None
+        best: _Pair | None = None
         for seed, style in enumerate(STYLES):
             try:
-                latest = self._probe(shapes, style, seed)
+                latest = style, self._probe(shapes, style, seed)
             except Refused:
                 if not tried and seed + 1 == _REFUSALS_PER_SHAPE:
                     raise
                 continue
             if not self.generator.has_choices:
-                return [(style, latest)], None
-            for earlier in tried:
-                merit = self._merit(earlier[1], latest)
-                if best is None or merit > best[0]:
-                    best = merit, [earlier, (style, latest)]
-            tried.append((style, latest))
-            if best and best[0].suffices(patient=len(tried) < _PATIENCE):
+                return [latest], None
+            best = self._best(best, [[earlier, latest] for earlier in tried])
+            tried.append(latest)
+            if best and best.merit.suffices(patient=len(tried) < _PATIENCE):
                 break
-        return (best[1], best[0].spread) if best else (tried, 0.0)
+        if best and not best.merit.steady:
+            with suppress(Refused):
+                uniform = [(UNIFORM, self._probe(shapes, UNIFORM, seed)) for seed in range(2)]
+                best = self._best(best, [uniform])
+        return (best.inputs, best.merit.spread) if best else (tried, 0.0)
+
+    def _best(
+        self, so_far: _Pair | None, pairs: Sequence[list[tuple[Style, Probe]]]
+    ) -> _Pair | None:
+        rated = [_Pair(self._merit(*(found for _, found in pair)), pair) for pair in pairs]
+        return max(filter(None, [so_far, *rated]), key=lambda pair: pair.merit, default=None)
 
     def another(self, shapes: Mapping[str, Shape], styles: Sequence[Style]) -> Probe:
         """An input at other shapes, in a style that has done well."""
@@ -173,7 +230,7 @@ class _Search:
     def _probe(self, shapes: Mapping[str, Shape], style: Style, seed: int) -> Probe:
         return probe(self.run, self.generator.feed(shapes, style, seed), self.may_be_random)
 
-    def _merit(self, first: Probe, second: Probe) -> "_Merit":
+    def _merit(self, first: Probe, second: Probe) -> _Merit:
         distance = spread(first, second)
         sensitivity = max(first.sensitivity, second.sensitivity)
         floor = 2 * sensitivity if self.quantised else 0
@@ -186,23 +243,4 @@ class _Search:
             nonzero=first.nonzero and second.nonzero,
             steadiness=0.0 if steady else -sensitivity,
             spread=distance,
-        )
-
-
-class _Merit(NamedTuple):
-    """How good a pair of inputs is, the most important thing first."""
-
-    finite: bool
-    separates_at_fp32: bool
-    steady: bool
-    separates_at_fp16: bool
-    nonzero: bool
-    steadiness: float
-    spread: float
-
-    def suffices(self, patient: bool) -> bool:
-        return (
-            self.finite
-            and self.separates_at_fp16
-            and (not patient or (self.steady and self.nonzero))
         )

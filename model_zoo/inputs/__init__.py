@@ -2,6 +2,14 @@
 
 from model_zoo.inputs.generator import InputGenerator, pinned_shapes, sample_feed
 from model_zoo.inputs.hints import InputHints
-from model_zoo.inputs.patterns import STYLES, Style
+from model_zoo.inputs.patterns import STYLES, UNIFORM, Style
 
-__all__ = ["STYLES", "InputGenerator", "InputHints", "Style", "pinned_shapes", "sample_feed"]
+__all__ = [
+    "STYLES",
+    "UNIFORM",
+    "InputGenerator",
+    "InputHints",
+    "Style",
+    "pinned_shapes",
+    "sample_feed",
+]

@@ -84,6 +84,9 @@ STYLES = (
     Style(waves, -0.1, 0.1),
 )
 
+UNIFORM = Style(noise, 0, 1)
+"""A last resort. With seeded weights, a model may be stable only on what it was calibrated on."""
+
 
 def draw(pattern: Pattern, shape: Shape, rng: Generator) -> Array:
     """A tensor of values between 0 and 1, with the pattern laid over its image-like axes."""

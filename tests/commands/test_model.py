@@ -62,7 +62,7 @@ def test_verify_runs_a_dynamic_model_at_several_shapes_or_at_those_given(farm, n
 def test_verify_prints_the_fields_of_a_sweeps_row(farm, net):
     facts = farm("verify", net, *REF, "--precision", "FP16", *JSON).json
     assert facts.keys() == {*COLUMNS, "checks"}
-    assert facts["rules_version"] == 7
+    assert facts["rules_version"] == 8
     assert (facts["precision"], facts["stage"], facts["weak_reference"]) == ("fp16", None, False)
     assert facts["outputs"] == [{"name": "y", "passed": True, "rel_error": facts["rel_error"]}]
 

@@ -67,6 +67,19 @@ def test_later_calls_are_judged_even_with_one_stored_data_set(tmp_path, fault, w
     assert words in verdict.message if words else verdict.status == "pass"
 
 
+@pytest.mark.parametrize("stale", ["image", "embedding"])
+def test_any_float_input_that_is_kept_from_an_earlier_call_shows_with_stored_data(tmp_path, stale):
+    image, embedding = weights(4, 16), weights(16, seed=1)
+    save_data(tmp_path / "test_data_set_0", [image, embedding], [image + embedding])
+    graph = """(float[4, 16] image, float[16] embedding) => (float[4, 16] y) {
+        y = Add(image, embedding)
+    }"""
+    expectation = verdicts.expect(fetched(save(tmp_path / "model.onnx", graph)))
+    kept = {stale: expectation.cases[0].feed[stale]}
+    outputs = [[sum((case.feed | kept).values())] for case in expectation.cases]
+    assert "on derived input" in verdicts.judge(expectation, outputs, "fp32").message
+
+
 def test_noise_in_large_values_hides_no_wrong_call_in_small_ones():
     calls = Calls()
     calls.keep_first([first := np.array([[640, 1e-3], [320, 2e-3]])])

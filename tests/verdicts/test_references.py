@@ -49,6 +49,32 @@ def test_inputs_that_give_nans_are_passed_over(expect):
     assert all(np.isfinite(case.expected["y"]).all() for case in expectation.cases)
 
 
+def test_a_model_that_amplifies_rounding_on_all_but_uniform_noise_is_given_that(expect):
+    graph = """(float[1, 64, 64] x) => (float[1, 64, 64] y) {
+        rest = Slice(x, one, end, two)
+        front = Slice(x, zero, last, two)
+        steps = Sub(rest, front)
+        sizes = Abs(steps)
+        roughness = ReduceMean(sizes)
+        mean = ReduceMean(x)
+        a = Sub(roughness, third)
+        b = Sub(mean, half)
+        aa = Abs(a)
+        bb = Abs(b)
+        distance = Add(aa, bb)
+        is_far = Greater(distance, near)
+        frequency = Where(is_far, high, half)
+        angle = Mul(x, frequency)
+        y = Sin(angle)
+    }"""
+    indices = {"zero": 0, "one": 1, "two": 2, "last": -1, "end": 64}
+    numbers = {"third": 1 / 3, "half": 0.5, "near": 0.04, "high": 1e5}
+    constants = {name: np.array([value]) for name, value in indices.items()}
+    expectation = expect(graph, **constants, **{n: np.float32(v) for n, v in numbers.items()})
+    assert expectation.sensitivity < 1e-3
+    assert not verdicts.judge(expectation, due(expectation), "fp16").weak
+
+
 def test_a_reference_is_weak_at_the_precision_at_which_it_cannot_tell_inputs_apart(expect):
     graph = "(float[99] x) => (float[99] y) { t = Tanh(x) y = Add(t, bias) }"
     expectation = expect(graph, bias=np.float32(50))
