@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,9 +71,14 @@ def branch_of(file: Path) -> str | None:
     """The branch that CI names; else that of the checkout that tracks `file`, or of this folder."""
     for variable in BRANCH_VARIABLES:
         if name := os.environ.get(variable, "").strip():
-            return name.removeprefix("refs/heads/").removeprefix("origin/")
+            return branch_name(name)
     folder = file.parent if _git(file.parent, "ls-files", "--", file.name) else Path()
     return _git(folder, "branch", "--show-current") or None
+
+
+def branch_name(ref: str) -> str:
+    """`main` for `refs/heads/main`, `origin/main` and `refs/remotes/origin/main`."""
+    return re.sub(r"^(refs/heads/)?((refs/)?(remotes/)?origin/)?", "", ref)
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

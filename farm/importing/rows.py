@@ -1,23 +1,36 @@
 """From records to runs and their results."""
 
 import difflib
+import logging
+import re
 import reprlib
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from farm.errors import UsageError
 from farm.files import read_text
-from farm.importing.tables import Record, read_table
-from farm.importing.values import convert, decimal_mark, instant, is_nothing, shape_sets, types_of
+from farm.importing.tables import Record, Table, read_table
+from farm.importing.values import (
+    convert,
+    decimal_mark,
+    instant,
+    is_nothing,
+    may_start_with_year,
+    shape_sets,
+    types_of,
+)
+from farm.provenance import branch_name
 from farm.results import Result
 from farm.store import Run, RunState
 from farm.store.queries import COLUMNS
 from farm.store.records import LONGEST_RUN
 from farm.store.schema import SERIES
+from farm.text import one_line
 from reports.metrics import HEADLINE, METRICS
 
 REQUIRED = ("run", "started", "model", "target", "precision", "status")
@@ -32,6 +45,7 @@ _OF_RUN = {
     "versions": Mapping[str, str],
 }
 _KINDS = types_of(Result) | _OF_RUN
+_OF_EXPORT = frozenset(COLUMNS)
 _TEXTS = {name for name, kind in _KINDS.items() if kind in (str, str | None)}
 _NAMES = ("run", "model")
 _LOWER_CASE = ("target", "precision", "stage", "category")
@@ -41,6 +55,8 @@ _SHARES = [metric.column for metric in METRICS.values() if metric.share]
 
 _instant = lru_cache(maxsize=1024)(instant)
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class _Gathered:
@@ -49,7 +65,10 @@ class _Gathered:
 
 
 def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
-    """Any fault is a `UsageError` that names the file, the row and the field."""
+    """Any fault is a `UsageError` that names the file, the row and the field.
+
+    Runs with the same start come oldest first, which is the order that the store keeps for them.
+    """
     runs: dict[str, _Gathered] = {}
     for path in paths:
         table = read_table(read_text(path), str(path), REQUIRED)
@@ -61,7 +80,75 @@ def read_runs(paths: Sequence[Path]) -> list[tuple[Run, list[Result]]]:
         mark = decimal_mark(numbers, table.separator)
         for record in table.records:
             _gather(runs, record.place, *_row(record, mark, is_json=table.separator is None))
-    return [(each.run, [result for _, result in each.results.values()]) for each in runs.values()]
+        _warn_of_unread(path, table)
+        _warn_of_short_years(table)
+    ordered = _oldest_first(list(runs.values()), one_file=len(paths) == 1)
+    return [(each.run, [result for _, result in each.results.values()]) for each in ordered]
+
+
+def _oldest_first(runs: list[_Gathered], *, one_file: bool) -> list[_Gathered]:
+    """By the numbers in their names, or else by their place, if the dates bear that order out."""
+    orders = []
+    if len({re.sub(r"\d+", "0", each.run.name) for each in runs}) == 1:
+        orders.append(sorted(runs, key=lambda it: [*map(int, re.findall(r"\d+", it.run.name))]))
+    if one_file and len({each.run.started for each in runs}) > 1:
+        orders += [runs, runs[::-1]]
+    for order in orders:
+        if all(a.run.started <= b.run.started for a, b in pairwise(order)):
+            return order
+    _warn_of_unknown_order(runs)
+    return runs
+
+
+def _warn_of_unknown_order(runs: list[_Gathered]) -> None:
+    """The order of two runs with one start matters only if they have a job in common."""
+    first: dict[object, Run] = {}
+    for each in runs:
+        for series in each.results:
+            other = first.setdefault((each.run.started, each.run.branch, series), each.run)
+            if other is not each.run:
+                log.warning(
+                    "The order of runs with the same start is unknown, so they stay as listed: %r "
+                    "before %r. If that is wrong, remove them with `farm runs delete`, add the "
+                    "time of day to `started`, and import them again.",
+                    other.name,
+                    each.run.name,
+                )
+                return
+
+
+def _warn_of_unread(path: Path, table: Table) -> None:
+    names = set(table.unread) | {
+        name or "one without a heading"
+        for record in table.records
+        for name in record.values.keys() - _OF_EXPORT
+        if _has(record, name)
+    }
+    if any(
+        _has(it, "latency_min_ms") and not _has(it, "latency_samples_ms") for it in table.records
+    ):
+        names.add("latency_min_ms")  # The store takes it from the samples.
+    if names:
+        log.warning(
+            "%s: these fields are not imported: %s", path, one_line(", ".join(sorted(names)))
+        )
+
+
+def _has(record: Record, name: str) -> bool:
+    return not is_nothing(record.values.get(name))
+
+
+def _warn_of_short_years(table: Table) -> None:
+    for record in table.records:
+        if may_start_with_year(text := str(record.values["started"])):
+            log.warning(
+                "%s: %r is read with the year last, as %s. If it comes first, remove the runs with "
+                "`farm runs delete`, write years with four digits, and import them again.",
+                record.place,
+                text,
+                _instant(text).date(),
+            )
+            return
 
 
 def _check_names(record: Record) -> None:
@@ -69,7 +156,7 @@ def _check_names(record: Record) -> None:
     absent = [
         name for name in (*_MEASURED, "commit", "branch", "hardware") if name not in record.values
     ]
-    for name in record.values.keys() - set(COLUMNS):
+    for name in record.values.keys() - _OF_EXPORT:
         if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
             raise UsageError(f"{record.place}: unknown field {name}; did you mean {close[0]}?")
 
@@ -121,6 +208,8 @@ def _value(name: str, kind: Any, mark: str | None, raw: object) -> Any:
         raise ValueError("it should be a share from 0 to 1, not a percentage")
     if kind is str and len(value.encode(errors="replace")) > _LONGEST_NAME:
         raise ValueError(f"it is longer than {_LONGEST_NAME} bytes")
+    if name == "branch":
+        return branch_name(value.strip())
     if name in _LOWER_CASE:
         return value.strip().lower()
     return value.strip() if kind is str else value

@@ -56,7 +56,22 @@ def convert(value: object, kind: Any, mark: str | None = ".") -> Any:
         if word not in list(kind):
             raise ValueError(f"it should be one of {', '.join(kind)}")
         return kind(word)
+    if kind == tuple[float, ...] and isinstance(value, str) and "[" not in value:
+        return _samples(value, mark)
     return _structure(_decoded(value) if isinstance(value, str) else value, kind)
+
+
+def _samples(text: str, mark: str | None) -> tuple[float, ...]:
+    """Numbers in a row. A comma may separate them, or be part of one."""
+    items = re.split(r";" if ";" in text else r"(?a)\s*,\s+|\s+,?", text.strip(",; "))
+    if mark != "." and re.fullmatch(r"\d+(,\d+)+", text):
+        if mark is None or text.count(",") > 1:
+            raise ValueError("its commas may be decimal; put spaces between the numbers")
+    elif len(items) == 1 or any(item.count(".") > 1 for item in items):
+        items = re.findall(r"[^\s;,]+", text)
+    # A spreadsheet leaves a cell of several numbers as it is, so points alone are decimal.
+    mark = (decimal_mark(items, ";") or mark) if "," in "".join(items) else "."
+    return tuple(_number(item, float, mark) for item in items)
 
 
 def _decoded(text: str) -> object:
@@ -143,6 +158,12 @@ def _plain_digits(text: str, mark: str | None) -> str:
         if re.fullmatch(rf"[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal}]\d*)?", text):
             text = text.replace(group, "")
     return text.replace(",", ".")
+
+
+def may_start_with_year(text: str) -> bool:
+    """Whether a date such as 26-12-24, which `instant` reads day first, has another reading."""
+    found = re.match(r"\D*([0-2]\d|3[01])([/.-])(?:0?[1-9]|1[0-2])\2([0-2]\d|3[01])(?!\d)", text)
+    return found is not None and found[1] != found[3]
 
 
 def instant(value: object) -> datetime:

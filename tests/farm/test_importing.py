@@ -27,6 +27,8 @@ HEADER = ",".join(ROW)
 LINE = ",".join("" if value is None else str(value) for value in ROW.values())
 CSV = f"{HEADER}\n{LINE}\n"
 SEMICOLONS = CSV.replace(",", ";").replace(".", ",")
+OUTER = {name: ROW[name] for name in ("run", "commit", "hardware")}
+INNER = {name: value for name, value in ROW.items() if name not in OUTER}
 
 
 @pytest.fixture
@@ -45,6 +47,10 @@ def load(cli, tmp_path):
         json.dumps(ROW) + "\n",
         json.dumps({"rows": [ROW]}).encode("utf-16"),
         json.dumps([ROW]) * 2,
+        json.dumps(OUTER | {"results": [INNER | {"commit": None}]}),
+        json.dumps({"hardware": "any", "results": [ROW]}),
+        f"{LINE}\n{HEADER}\n",
+        "Nightly results,2026-12-24\n" + f"{LINE}\n" * 40 + HEADER,
         CSV.replace("\n", "\r\n").encode("utf-8-sig"),
         CSV.replace("\n", "\r").encode("cp1252"),
         CSV.replace(",", "\t").encode("utf-16"),
@@ -59,8 +65,9 @@ def load(cli, tmp_path):
         CSV.replace(ROW["started"], "24.12.2026 04:00 +0100"),
     ],
 )
-def test_rows_load_as_people_save_them(cli, load, content):
+def test_rows_load_as_people_save_them(cli, load, caplog, content):
     assert load(content).code == 0
+    assert not caplog.text
     (row,) = json.loads(cli("results", "--format", "json").out)
     assert {name: row[name] for name in ROW} == ROW
 
@@ -90,6 +97,11 @@ def test_rows_load_as_people_save_them(cli, load, content):
         (CSV.replace("latency_ms", "latncy_ms"), "did you mean latency_ms"),
         (CSV.replace("pass", "great"), "line 2: status is 'great'"),
         (CSV.replace("1.5", "1,5"), "line 2 has more cells"),
+        (f"{LINE.replace('1.5', 'slow')}\n{CSV}", "line 1: compile_s is 'slow'"),
+        (
+            SEMICOLONS.replace("rel_error", "latency_samples_ms").replace("1e-06", "4,5,4,6"),
+            "commas",
+        ),
         (CSV.replace(ROW["started"], "01/02/2026"), "more than one day"),
         (CSV.replace(",", ";").replace("1.5;1234.25", "2;1,234"), "write 1234 or 1.234"),
     ],
@@ -117,6 +129,78 @@ def test_shapes_load_in_each_usual_spelling(cli, load, given, shapes, checked):
     assert load(json.dumps([ROW | {"shapes": given, "rel_error": math.inf}])).code == 0
     (row,) = json.loads(cli("results", "--format", "json").out)
     assert (row["shapes"], row["checked_shapes"], row["rel_error"]) == (shapes, checked, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (f"{LINE.replace('pass', 'great')}\n{CSV}", "line 1 is skipped"),
+        (f"# {LINE}\n{CSV}", "line 1 is skipped"),
+        (f"{HEADER},median_ms,Git SHA,note\n{LINE},4,abc,\n", "not imported: git_sha, median_ms"),
+        (json.dumps([ROW | {"latency_min_ms": 4}]), "not imported: latency_min_ms"),
+        (f",{HEADER}\n0,{LINE}\n", "not imported: one without a heading"),
+        (json.dumps({"host": {}, "duration_s": 9, "rows": [ROW]}), "imported: duration_s, host"),
+        (CSV.replace(ROW["started"], "26-12-24 03:00"), "year last, as 2024-12-26"),
+        (CSV.replace(ROW["started"], "24/12/26"), "year last, as 2026-12-24"),
+        (CSV + LINE.replace("night", "noon"), "stay as listed: 'night' before 'noon'"),
+    ],
+)
+def test_what_is_left_out_or_assumed_is_said_once(load, caplog, content, warning):
+    assert load(content).code == 0
+    (said,) = caplog.messages
+    assert warning in said
+
+
+@pytest.mark.parametrize(
+    ("days", "names"),
+    [
+        ((2, 2), ("n10", "n9")),
+        ((2, 2), ("n9", "n10")),
+        ((2, 2, 1), ("broken", "good", "first")),
+        ((1, 2, 2), ("first", "good", "broken")),
+        ((1, 2, 2), ("n99", "n9", "n10")),
+    ],
+)
+def test_runs_of_one_day_are_in_the_order_that_the_file_shows(cli, load, caplog, days, names):
+    rows = [
+        ROW
+        | {"run": name, "started": f"2026-12-0{day}"}
+        | {"status": "error" if name in ("n10", "broken") else "pass"}
+        for day, name in zip(days, names, strict=True)
+    ]
+    load(json.dumps(rows))
+    assert cli("report", "--fail-on-regression").code == 1
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("latency", "cell", "samples"),
+    [
+        ("", "4,5 4,6 4,7", [4.5, 4.6, 4.7]),
+        ("", "4,5; 4,625", [4.5, 4.625]),
+        ("", "4,5, 4,6", [4.5, 4.6]),
+        ("", "1,234.5 1,240.5", [1234.5, 1240.5]),
+        ("", "4.5,4.6", [4.5, 4.6]),
+        ("", "4, 5", [4, 5]),
+        ("", "4.5,4.6,\n4.7", [4.5, 4.6, 4.7]),
+        ("4,5", "4,5", [4.5]),
+        ("4.5", "4,5", [4, 5]),
+        ("4,5", "[4,5]", [4, 5]),
+        ("4,5", "4.500 4.625", [4.5, 4.625]),
+        ("4,5", "4.500, 4.625", [4.5, 4.625]),
+        ("4,5", "4.5,5", [4.5, 5]),
+    ],
+)
+def test_samples_are_not_split_at_a_decimal_comma(cli, load, latency, cell, samples):
+    header = "run;started;model;target;precision;status;latency_ms;latency_samples_ms"
+    load(f'{header}\nn;2026-12-24;m;cpu;fp32;pass;{latency};"{cell}"\n')
+    assert json.loads(cli("results", "--format", "json").out)[0]["latency_samples_ms"] == samples
+
+
+@pytest.mark.parametrize("ref", ["origin/a/b", "refs/heads/a/b", "refs/remotes/origin/a/b"])
+def test_a_branch_is_named_as_a_sweep_names_it(cli, load, ref):
+    load(json.dumps({"branch": ref, "results": [ROW]}))
+    assert json.loads(cli("results", "--format", "json").out)[0]["branch"] == "a/b"
 
 
 def test_importing_twice_changes_nothing(cli, load):
