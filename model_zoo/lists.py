@@ -25,6 +25,7 @@ _HEADINGS = (
 )
 _SEPARATORS = "\t;,|"
 _COMMENT = re.compile(r"\s#(?!\d).*")  # A name such as `export #2.onnx` has no comment.
+_NUMBERED_ROW = re.compile(rf"\s*(#\d+) *[{_SEPARATORS}]")
 _PREFIXED = re.compile(r"starter$|(starter|zoo|hf):\S")
 _ZOO_NAME = re.compile(r"[A-Za-z*][\w.*?-]*[\d*?][\w.*?-]*")  # Zoo names hold their opset.
 _END = "\0"
@@ -78,6 +79,11 @@ class _ListReader:
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
         self._lines = [_without_comment(line) + "\n" for line in text.split("\n")]
+        for number, line in enumerate(text.split("\n"), 1):
+            # Row 1 looks just the same when it is commented out, so it cannot be read as a row.
+            if found := _NUMBERED_ROW.match(line):
+                advice = f'write "{found[1]}" in quotes for a row, or a space after # for a comment'
+                self._warn(_Row(number, []), f"it starts with #; {advice}")
 
     def items(self) -> list[Item]:
         # The separator is the one that reveals a heading row soonest, and else the most frequent.

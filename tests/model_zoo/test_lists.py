@@ -68,6 +68,7 @@ def listed(hub, tmp_path):
         ("model,path\nrelu-12,a.onnx", ["a"]),
         ("Name;File\nrelu-12;a.onnx", ["a"]),
         ("model,source\nx,a.onnx\nrelu-12,\n", ["a", "relu-12"]),
+        ('#1 tonight\nid,model\n"#1",a.onnx\n# 2,b.onnx\n#x,b.onnx', ["a"]),
         ("model,baseline\na.onnx,b.onnx", ["a"]),
         ("model\tnote\na.onnx\tby size, name, age, owner\nb.onnx", ["a", "b"]),
         ('model,note\na.onnx,"two\nlines"\nmodel,note\nb.onnx,', ["a", "b"]),
@@ -98,7 +99,12 @@ def test_a_line_that_can_be_read_in_two_ways_is_an_error(listed, content, cause)
 
 
 @pytest.mark.parametrize(
-    ("content", "line"), [("owner,model\nKim,a.onnx\nLee,", 3), ("alexnet\nmodel\na.onnx", 1)]
+    ("content", "line"),
+    [
+        ("owner,model\nKim,a.onnx\nLee,", 3),
+        ("alexnet\nmodel\na.onnx", 1),
+        ("id,model\n#1,b.onnx\n2,a.onnx", 2),
+    ],
 )
 def test_a_skipped_line_is_named(listed, caplog, content, line):
     assert listed(content) == ["a"]
