@@ -2,27 +2,50 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime
 
 from reports.findings import Run
 from reports.when import Window
 
-_USUAL_MAIN = ("main", "master", "trunk", "develop")
+_DEVELOP = "develop"
+_USUAL_MAIN = ("main", "master", "trunk", _DEVELOP)
 
 
 class Branches:
     def __init__(self, runs: Sequence[Run]) -> None:
         counts = Counter(run.branch for run in runs if run.branch)
         self.names = sorted(counts)
-        by_use = (name for name, _ in counts.most_common())
-        self.main = next((name for name in (*_USUAL_MAIN, *by_use) if name in counts), None)
+        self._of_main = _names_of_main(runs) or [name for name, _ in counts.most_common(1)]
+        self.main = self._of_main[-1] if self._of_main else None
         """The one with a usual name, or else with the most runs. None if no run has a branch."""
 
     def of(self, run: Run) -> str | None:
-        """A run that recorded no branch, as those of earlier releases, is of the main branch."""
-        return run.branch or self.main
+        """The main branch has the runs of its former names, and those that recorded no branch."""
+        return self.main if not run.branch or run.branch in self._of_main else run.branch
+
+    def has(self, branch: str | None, run: Run) -> bool:
+        """A former name of the main branch still stands for the runs that recorded it."""
+        return self.of(run) == branch or (branch is not None and run.branch == branch)
 
     def select(self, window: Window, branch: str | None) -> Window:
         def kept(runs: Sequence[Run]) -> list[Run]:
-            return [run for run in runs if self.of(run) == branch]
+            return [run for run in runs if self.has(branch, run)]
 
         return Window(kept(window.inside), kept(window.before), window.label)
+
+
+def _names_of_main(runs: Sequence[Run]) -> list[str]:
+    """The usual names that the main branch has had, oldest first.
+
+    Two names are of one branch if all runs of one came before any of the other. `develop` is often
+    a second branch, whose first sweep is no rename, so it can only be the oldest name.
+    """
+    spans: dict[str, tuple[datetime, datetime]] = {}
+    for name in _USUAL_MAIN:
+        if times := [run.started for run in runs if run.branch == name]:
+            first, last = min(times), max(times)
+            if all(
+                last < start or (end < first and name != _DEVELOP) for start, end in spans.values()
+            ):
+                spans[name] = first, last
+    return sorted(spans, key=spans.__getitem__)

@@ -1,6 +1,8 @@
 """Each branch has its own baseline, in every command."""
 
-from tests.reports.simulation import fleet
+import pytest
+
+from tests.reports.simulation import fleet, verdicts
 
 GATE = "--fail-on-regression"
 
@@ -25,6 +27,37 @@ def test_what_a_report_lists_of_the_main_branch_is_known_to_the_other_commands(f
     assert "--branch main" in farm("rerun", "--regressed")
     farm("accept", "m0", "--since", "n0", "--reason", "It is worth it.")
     farm("report", GATE)
+
+
+def load_a_break_in_the_last(farm, branches):
+    rows = verdicts("P" * (len(branches) - 1) + "F")
+    farm.load([each | {"branch": name} for each, name in zip(rows, branches, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("branches", "baseline"),
+    [
+        ("master master main", ["n1"]),
+        ("main main trunk", ["n1"]),
+        ("develop master main", ["n1"]),
+        ("master develop master develop main", ["n2"]),
+        ("master master develop main", ["n1"]),
+        ("main develop main develop main", ["n2"]),
+        ("master main master main", ["n1"]),
+        ("main main develop", []),
+        ("topic topic main", []),
+    ],
+)
+def test_the_main_branch_keeps_its_baseline_when_it_is_renamed(farm, branches, baseline):
+    load_a_break_in_the_last(farm, branches.split())
+    assert [each["previous_run"] for each in farm.json("report")["regressions"]] == baseline
+
+
+def test_a_former_name_selects_the_runs_that_recorded_it(farm):
+    load_a_break_in_the_last(farm, ["master", "master", "main"])
+    rows = farm.json("results", "--branch", "master", "--all")
+    assert [each["run"] for each in rows] == ["n0", "n1"]
+    farm("report", "--branch", "master", GATE)
 
 
 def test_a_swept_branch_that_git_does_not_know_bounds_a_window(two_branches):
