@@ -6,16 +6,17 @@ share. The rounding copy computes them exactly, so that the reference's own erro
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
 
-# ONNX Runtime has an fp64 kernel for these. The number is how many leading inputs are floats.
-_WIDENED = {"LayerNormalization": 3} | dict.fromkeys((
-    "CumSum", "LogSoftmax", "LpNormalization", "ReduceL1", "ReduceL2", "ReduceLogSum",
+from farm.verdicts.node_list import NodeList
+
+# ONNX Runtime has an fp64 kernel for these. The numbers are the positions of their float inputs.
+_WIDENED = {"LayerNormalization": (0, 1, 2), "STFT": (0, 2)} | dict.fromkeys((
+    "CumSum", "DFT", "LogSoftmax", "LpNormalization", "ReduceL1", "ReduceL2", "ReduceLogSum",
     "ReduceLogSumExp", "ReduceMean", "ReduceSum", "ReduceSumSquare", "Softmax",
-), 1)  # fmt: skip
+), (0,))  # fmt: skip
 
 _DEFAULT_EPSILON = 1e-5
 _LARGE_WINDOW = 256
@@ -23,19 +24,13 @@ _LARGE_WINDOW = 256
 
 def summed_exactly(node: onnx.NodeProto, names: Iterator[str]) -> list[onnx.NodeProto]:
     """The nodes that replace an fp32 node. `names` gives unused names for their values."""
-    nodes = []
-
-    def emit(operator: str, *inputs: str, **settings: Any) -> str:
-        nodes.append(helper.make_node(operator, inputs, [output := next(names)], **settings))
-        return output
+    nodes = NodeList(names)
+    emit, constant = nodes.emit, nodes.constant
 
     def channel_means(values: str) -> str:
         """There is no fp64 kernel, so a second pass averages what the first one left over."""
         rough = emit("GlobalAveragePool", values)
         return emit("Add", rough, emit("GlobalAveragePool", emit("Sub", values, rough)))
-
-    def constant(value: float) -> str:
-        return emit("Constant", value=helper.make_tensor("", TensorProto.FLOAT, (), [value]))
 
     def window_means(values: str, rounds: int) -> str:
         """Adding and subtracting a large number leaves high parts whose sums are exact."""
@@ -66,12 +61,10 @@ def summed_exactly(node: onnx.NodeProto, names: Iterator[str]) -> list[onnx.Node
         shift = emit("Add", emit("Flatten", bias, axis=1), emit("Sub", deviation, deviation))
         emit("Add", emit("Mul", centred, emit("Transpose", gain)), emit("Transpose", shift))
     elif node.op_type in _WIDENED:
-        for position, name in enumerate(node.input[: _WIDENED[node.op_type]]):
-            node.input[position] = name and emit("Cast", name, to=TensorProto.DOUBLE)
-        node.output[0] = next(names)
-        nodes.append(node)
-        emit("Cast", node.output[0], to=TensorProto.FLOAT)
+        for position, name in enumerate(node.input):
+            if name and position in _WIDENED[node.op_type]:
+                node.input[position] = emit("Cast", name, to=TensorProto.DOUBLE)
+        emit("Cast", nodes.add(node), to=TensorProto.FLOAT)
     else:
         return [node]
-    nodes[-1].output[0] = result
-    return nodes
+    return nodes.ending_in(result)

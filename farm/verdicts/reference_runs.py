@@ -6,19 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from farm.verdicts.comparison import compare, is_exact
+from farm.verdicts.comparison import compare
+from farm.verdicts.derived_inputs import other_shapes, other_values
 from farm.verdicts.engines import InvalidInput, Refused, Run
-from farm.verdicts.graph_analysis import detection_outputs, is_quantised, may_be_random
+from farm.verdicts.graph_analysis import is_quantised, may_be_random
 from farm.verdicts.probes import Probe, probe, spread
-from farm.verdicts.records import SEPARATION, TOLERANCES, Reference, shapes_of
-from model_zoo import STYLES, UNIFORM, Array, DataSet, Feed, InputGenerator, Model, Shape, Style
+from farm.verdicts.records import SEPARATION, TOLERANCES, Reference
+from model_zoo import STYLES, UNIFORM, DataSet, InputGenerator, Model, Shape, Style
 
 _SHAPES = 3
 _REFUSALS_PER_SHAPE = 3
-# A smaller tensor may hold a shape or settings, whose order matters.
-_FEWEST_TO_REARRANGE = 9
 # After this many inputs, a pair whose outputs differ will do even if rounding moves them.
 _PATIENCE = 8
 _LACKS_FEATURE = re.compile(r"implement|support", re.IGNORECASE)
@@ -54,7 +51,7 @@ def run_stored(run: Run, model: Model, data: Sequence[DataSet]) -> tuple[list[Pr
         for name, stored in data[0].outputs.items()
     ):
         return probes, None
-    for feeds in (_other_values(data), _other_shapes(model, data)):
+    for feeds in (other_values(data), other_shapes(model, data)):
         for feed in feeds:
             with suppress(Refused):
                 extra = probe(run, feed, random)
@@ -62,55 +59,6 @@ def run_stored(run: Run, model: Model, data: Sequence[DataSet]) -> tuple[list[Pr
                     probes.append(extra)
                     break
     return probes, None
-
-
-def _other_values(data: Sequence[DataSet]) -> list[Feed]:
-    """The first feed with its values rearranged, so that they stay valid. The best come first.
-
-    The more inputs change, the fewer an engine can keep from the call before.
-    """
-    feed = data[0].feed
-    tensors = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
-    if not tensors or any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
-        return []
-    largest = max(tensors, key=lambda name: (tensors[name].size, np.unique(tensors[name]).size))
-    if tensors[largest].size < _FEWEST_TO_REARRANGE:
-        return []
-    others = [name for name in tensors if name != largest and _may_take_any_order(tensors[name])]
-    groups = [[largest, *others], [largest]] if others else [[largest]]
-    changes = (
-        {name: rearrange(tensors[name]) for name in group}
-        for group in groups
-        for rearrange in (_rolled, _flipped)
-    )
-    return [
-        {**feed, **changed}
-        for changed in changes
-        if not all(np.array_equal(changed[name], tensors[name]) for name in changed)
-    ]
-
-
-def _may_take_any_order(tensor: Array) -> bool:
-    """Integers may be offsets or lengths. A mask has two values, and could end up hiding a row."""
-    is_long = max(tensor.shape, default=0) >= _FEWEST_TO_REARRANGE
-    return is_long and not is_exact(tensor) and np.unique(tensor).size > 2
-
-
-def _rolled(tensor: Array) -> Array:
-    return np.roll(tensor, max(tensor.shape) // 3, int(np.argmax(tensor.shape)))
-
-
-def _flipped(tensor: Array) -> Array:
-    return np.flip(tensor, int(np.argmax(tensor.shape))).copy()
-
-
-def _other_shapes(model: Model, data: Sequence[DataSet]) -> list[Feed]:
-    """Feeds that would show a dynamic model at a second shape, if its stored data does not."""
-    varies = any(shapes_of(other.feed) != shapes_of(data[0].feed) for other in data)
-    # Repeating an image repeats its boxes, and exact ties decide which of those are suppressed.
-    if varies or detection_outputs(model):
-        return []
-    return InputGenerator(model).resized(data[0].feed)
 
 
 def run_generated(

@@ -14,8 +14,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from farm.verdicts.graph_analysis import MOVING, SIZING
+from farm.verdicts.integer_resize import interpolates_integers, rounded_to_nearest
 from farm.verdicts.long_sums import summed_exactly
 from farm.verdicts.moderate import ModerateValues
+from farm.verdicts.node_list import NodeList
 from model_zoo import Feed
 from model_zoo.skeleton import all_graphs, default_opset, subgraphs
 
@@ -137,7 +139,10 @@ class _Rewriter:
             is_finite = node.op_type in _FINITE_OPERANDS or name in self._moderate
             return not is_finite and self._opset >= _OPSET_OF_WHERE
 
-        exact_sums &= self._types.get(node.input[0]) == TensorProto.FLOAT
+        element = self._types.get(node.input[0], TensorProto.UNDEFINED)
+        if interpolates_integers(node, element):
+            return rounded_to_nearest(node, element, self._names)
+        exact_sums &= element == TensorProto.FLOAT
         before, after = [], []
         for position, name in enumerate(node.input[: _DATA_INPUTS.get(node.op_type)]):
             if self._is_float(name) and name not in rounded:
@@ -172,12 +177,8 @@ class _Rewriter:
     def _round(
         self, source: str, result: str, element: int, guarded: bool, tiny: bool = False
     ) -> list[onnx.NodeProto]:
-        nodes = []
-
-        def emit(operator: str, *inputs: str, to: int | None = None) -> str:
-            nodes.append(helper.make_node(operator, inputs, [output := next(self._names)], to=to))
-            return output
-
+        nodes = NodeList(self._names)
+        emit = nodes.emit
         narrow = element != TensorProto.FLOAT
         wide = emit("Cast", source, to=TensorProto.FLOAT) if narrow else source
         products = [emit("Mul", wide, name) for name in _multiplier_names(element)]
@@ -188,5 +189,4 @@ class _Rewriter:
             value = emit("Where", emit("IsNaN", value), wide, value)
         if narrow:
             emit("Cast", value, to=element)
-        nodes[-1].output[0] = result
-        return nodes
+        return nodes.ending_in(result)

@@ -1,8 +1,10 @@
 """Whole feeds for one model."""
 
+import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from model_zoo.stored import data_sets
 Shapes = Mapping[str, Shape]
 
 MAX_ELEMENTS = 1 << 29
+_FEWEST_RANDOM_BITS = 6
 
 # A graph does not say that a tensor is a mask or a length. By convention, its name does.
 _MASK = re.compile(r"mask")
@@ -152,7 +155,7 @@ class InputGenerator:
         elif name in self._hints.ranges:
             low, high = self._hints.ranges[name]
             if dtype.kind in "iub":
-                values = rng.integers(int(low), int(high), shape, endpoint=True)
+                values = _integers(int(low), int(high), shape, rng, seed)
             else:
                 values = low + (high - low) * draw(style.pattern, shape, rng)
         else:
@@ -161,7 +164,7 @@ class InputGenerator:
             if values is None:
                 values = _by_convention(name, dtype, shapes, self._bound(name, shapes), seed)
         if values is None:
-            values = self._by_use(name, dtype, shapes, style, rng)
+            values = self._by_use(name, dtype, shapes, style, rng, seed)
         return np.array(values, dtype, order="C")
 
     def _bound(self, name: str, shapes: Shapes) -> int | None:
@@ -171,14 +174,21 @@ class InputGenerator:
         return self._bounds[repr(shapes)].get(name)
 
     def _by_use(
-        self, name: str, dtype: np.dtype[Any], shapes: Shapes, style: Style, rng: Generator
+        self,
+        name: str,
+        dtype: np.dtype[Any],
+        shapes: Shapes,
+        style: Style,
+        rng: Generator,
+        seed: int,
     ) -> Array:
         shape, bound = shapes[name], self._bound(name, shapes)
+        integers = partial(_integers, shape=shape, rng=rng, seed=seed)
         if bound is not None and dtype.kind != "b":
             most = np.iinfo(dtype).max if dtype.kind in "iu" else bound
-            return rng.integers(min(bound, most), size=shape)
+            return integers(0, min(bound, most) - 1)
         if dtype.kind == "b":
-            return rng.random(shape) < 0.5
+            return integers(0, 1)
         if self._uses.is_target_shape(name) and len(shape) == 1:
             return np.where(np.arange(shape[0]) == 0, -1, 1)
         if self._uses.is_axes(name) and len(shape) <= 1:
@@ -187,15 +197,27 @@ class InputGenerator:
             return np.where(np.arange(shape[0]) < 2, 1, 2)
         unit = draw(style.pattern, shape, rng)
         if self._uses.is_size(name) and unit.size <= 8:
-            return np.asarray(1 + np.floor(3 * unit))
+            return integers(1, 3)
         if dtype.kind in "iu" and dtype.itemsize == 1:
             return np.asarray(np.iinfo(dtype).min + np.floor(255.9 * unit))
         if dtype.kind in "iu":
             # Its use is unknown, so it is never 0, and the style decides how large it gets.
-            return rng.integers(1, max(1, int(style.high - style.low)), shape, endpoint=True)
+            return integers(1, max(1, int(style.high - style.low)))
         if unit.size <= 4 and any(np.prod(other) >= 16 for other in shapes.values()):
             return 0.5 + unit / 2  # A threshold, a temperature or a scale beside the data.
         return style.low + (style.high - style.low) * unit
+
+
+def _integers(low: int, high: int, shape: Shape, rng: Generator, seed: int) -> Array:
+    """From `low` to `high`, inclusive.
+
+    A flag or a time step has so few values that two random inputs would often be equal, and a
+    program that kept the first would pass. Such values take turns instead.
+    """
+    choices, size = high - low + 1, math.prod(shape)
+    if size * math.log2(choices) < _FEWEST_RANDOM_BITS:
+        return np.asarray(low + (seed + np.arange(size).reshape(shape)) % choices)
+    return rng.integers(low, high, shape, endpoint=True)
 
 
 def _by_convention(

@@ -235,6 +235,23 @@ def test_stored_data_comes_first_and_a_dynamic_model_gains_a_shape(expect, tmp_p
     assert not np.array_equal(same_shape.expected["y"], first.expected["y"])
 
 
+@pytest.mark.parametrize("item", [(3, 8, 8), (4,)])
+def test_a_batch_that_is_derived_from_one_stored_item_has_different_items(expect, tmp_path, item):
+    save_data(tmp_path / "test_data_set_0", [x := weights(1, *item)], [-x])
+    port = f"float[N, {', '.join(map(str, item))}]"
+    first, second, *_ = expect(f"({port} x) => ({port} y) {{ y = Neg(x) }}").cases[-1].expected["y"]
+    assert not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("port", ["int64[1]", "int32", "bool[1]", "bool[2]"])
+@pytest.mark.parametrize("name", ["timestep", "flag", "t"])
+def test_an_input_with_few_possible_values_differs_between_calls(expect, port, name):
+    graph = f"""(float[16, 2] x, {port} {name}) => (float[16, 2] y)
+        {{ shift = Cast<to = 1>({name}) y = Add(x, shift) }}"""
+    first, second = expect(graph).cases
+    assert not np.array_equal(first.feed[name], second.feed[name])
+
+
 def test_an_output_that_was_not_stored_is_checked_too(expect, tmp_path):
     save_data(tmp_path / "test_data_set_0", [X], [-X])
     graph = "(float[2, 3] x) => (float[2, 3] y, float[2, 3] z) { y = Neg(x) z = Abs(x) }"

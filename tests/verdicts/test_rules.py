@@ -70,6 +70,36 @@ def test_top_k_may_choose_between_near_ties(stored, indices, precision, status):
     assert outcome(expectation, [np.array([indices])], precision) == (status, rule)
 
 
+@pytest.mark.parametrize("mask", [-100, -1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+@pytest.mark.parametrize("masked", [1, 95])
+def test_a_mask_does_not_make_the_values_that_it_leaves_near_ties(stored, mask, masked):
+    graph = "(float[100] x) => (int64[1] y) { z = Add(x, mask) y = ArgMax(z) }"
+    x = np.float32([0.002, 0.001, -0.5, *[-1] * 97])
+    masks = np.float32([0] * (100 - masked) + [mask] * masked)
+    expectation = stored(graph, [x], [np.array([0])], mask=masks)
+    assert outcome(expectation, [np.array([1])], "fp16") == ("pass", Rule.NEAR_TIES)
+    assert outcome(expectation, [np.array([2])], "fp16")[0] == "inaccurate"
+
+
+@pytest.mark.parametrize("element", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    ("rounded", "status"),
+    [
+        (np.trunc, "pass"),
+        (np.rint, "pass"),
+        (lambda y: np.trunc(y + np.sign(y) / 2), "pass"),
+        (lambda y: np.rint(y) + 1, "inaccurate"),
+    ],
+)
+def test_interpolated_integers_may_be_truncated_or_rounded(stored, element, rounded, status):
+    graph = f"""({element}[1, 1, 2, 400] x) => ({element}[1, 1, 1, 200] y)
+        {{ y = Resize<mode = "linear">(x, , , sizes) }}"""
+    x = np.random.default_rng(0).integers(-100, 100, (1, 1, 2, 400)).astype(element)
+    exact = x.reshape(1, 1, 2, 200, 2).mean((2, 4))[:, :, None]
+    expectation = stored(graph, [x], [exact.astype(element)], sizes=np.array(exact.shape))
+    assert outcome(expectation, [rounded(exact).astype(element)])[0] == status
+
+
 def test_arg_max_of_an_unrounded_input_has_one_answer(stored):
     graph = """(float[1, 5] x) => (int32[1] y)
         { i = ArgMax<axis = 1, keepdims = 0>(x) y = Cast<to = 6>(i) }"""

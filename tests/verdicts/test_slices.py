@@ -246,6 +246,18 @@ def test_an_engine_may_sum_more_exactly_than_the_reference(expect, node, exact):
     assert judged(expectation, output * 1.05, "fp32").status == "inaccurate"
 
 
+@pytest.mark.parametrize("node", ["DFT<onesided = 1>(x)", "STFT(x, step, window)"])
+def test_an_engine_may_transform_more_exactly_than_the_reference(expect, node):
+    graph = f"(float[4, 400, 1] x) => (y) {{ y = {node} }}"
+    x = weights(4, 400, 1)
+    expectation = expect(graph, x, step=np.int64(160), window=np.ones(400, np.float32))
+    spectrum = np.fft.rfft(x[..., 0].astype(np.float64))
+    output = np.stack([spectrum.real, spectrum.imag], -1).astype(np.float32)
+    output = output.reshape(expectation.cases[0].expected["y"].shape)
+    assert judged(expectation, output, "fp32").message is None
+    assert judged(expectation, output * np.float32(1.01), "fp32").status == "inaccurate"
+
+
 def standardised(x):
     return (x - x.mean()) / np.sqrt(x.var() + 1e-5)
 

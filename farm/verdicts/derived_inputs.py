@@ -1,0 +1,80 @@
+"""Further inputs made from stored test data: other values at its shape, and another shape."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from farm.verdicts.comparison import is_exact
+from farm.verdicts.graph_analysis import detection_outputs
+from farm.verdicts.records import shapes_of
+from model_zoo import Array, DataSet, Feed, InputGenerator, Model, open_batch_axes
+
+# A smaller tensor may hold a shape or settings, whose order matters.
+_FEWEST_TO_REARRANGE = 9
+
+
+def other_values(data: Sequence[DataSet]) -> list[Feed]:
+    """The first feed with its values rearranged, so that they stay valid. The best come first.
+
+    The more inputs change, the fewer an engine can keep from the call before.
+    """
+    feed = data[0].feed
+    tensors = _rearrangeable(feed)
+    if not tensors or any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
+        return []
+    largest, *others = tensors
+    if tensors[largest].size < _FEWEST_TO_REARRANGE:
+        return []
+    groups = [[largest, *others], [largest]] if others else [[largest]]
+    changes = (
+        {name: rearrange(tensors[name]) for name in group}
+        for group in groups
+        for rearrange in (_rolled, _flipped)
+    )
+    return [
+        {**feed, **changed}
+        for changed in changes
+        if not all(np.array_equal(changed[name], tensors[name]) for name in changed)
+    ]
+
+
+def _rearrangeable(feed: Feed) -> dict[str, Array]:
+    """The largest tensor, and then the others whose values stay valid in any order."""
+    tensors = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
+    ranked = sorted(tensors, key=lambda name: (-tensors[name].size, -np.unique(tensors[name]).size))
+    return {
+        name: tensors[name]
+        for rank, name in enumerate(ranked)
+        if rank == 0 or _may_take_any_order(tensors[name])
+    }
+
+
+def _may_take_any_order(tensor: Array) -> bool:
+    """Integers may be offsets or lengths. A mask has two values, and could end up hiding a row."""
+    is_long = max(tensor.shape, default=0) >= _FEWEST_TO_REARRANGE
+    return is_long and not is_exact(tensor) and np.unique(tensor).size > 2
+
+
+def _rolled(tensor: Array) -> Array:
+    return np.roll(tensor, max(tensor.shape) // 3, int(np.argmax(tensor.shape)))
+
+
+def _flipped(tensor: Array) -> Array:
+    return np.flip(tensor, int(np.argmax(tensor.shape))).copy()
+
+
+def other_shapes(model: Model, data: Sequence[DataSet]) -> Iterator[Feed]:
+    """Feeds that would show a dynamic model at a second shape, if its stored data does not."""
+    stored = shapes_of(data[0].feed)
+    # Repeating an image repeats its boxes, and exact ties decide which of those are suppressed.
+    if any(shapes_of(other.feed) != stored for other in data) or detection_outputs(model):
+        return
+    batch_axes = {name: axes[0] for name, axes in open_batch_axes(model).items()}
+    for feed in InputGenerator(model).resized(data[0].feed):
+        # Where a batch holds copies of one item, an engine that ignores the batch stride is right.
+        distinct = {}
+        for name, tensor in _rearrangeable(feed).items():
+            if (axis := batch_axes.get(name)) is not None and tensor.shape != stored[name]:
+                items, copies = np.split(tensor, [stored[name][axis]], axis)
+                distinct[name] = np.concatenate([items, _rolled(copies)], axis)
+        yield from [{**feed, **distinct}, feed] if distinct else [feed]
