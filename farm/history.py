@@ -1,6 +1,6 @@
 """Reads as much of the stored history as a report needs, and no more."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +12,7 @@ import pandas as pd
 from farm.details import with_details, with_logs
 from farm.diagnose.git import lineage
 from farm.errors import UsageError
+from farm.run_settings import RunSettings
 from farm.store import Store
 from farm.store.records import CLOCK_SKEW
 from reports.analysis import Report, analyse
@@ -24,6 +25,7 @@ from reports.metrics import METRICS
 from reports.rows import (
     COLUMNS,
     FAMILY,
+    RUN_SETTINGS,
     VARIANT,
     WORKING,
     Filter,
@@ -47,7 +49,8 @@ _BASELINE_RUNS = 400
 _STILL_CURRENT = timedelta(days=7)
 """How long the last run of another engine, target or set of models stays in a plain report."""
 
-SETTINGS = ["shapes", "cores", "tuned"]
+_STORED_SETTINGS = ["shapes", "cores", "tuned"]
+SETTINGS = [*_STORED_SETTINGS, *RUN_SETTINGS]
 """A later sweep of the same day that differs in one of these does not repeat a job."""
 _DAY = timedelta(days=1)
 
@@ -80,6 +83,7 @@ class History:
             raise UsageError(f"{store.name} has no runs yet: run `farm sweep` first")
         # A run with a date in the future would be the latest for ever, and hide all others.
         self.runs = [r for r in self._every if r.started <= self.now + CLOCK_SKEW] or self._every
+        self._run_settings = RunSettings(self._stored.values())
         self._branches = Branches(self._every)
 
     def report(
@@ -122,7 +126,8 @@ class History:
         whole = self._choose(self._runs_for(since, until), since, until)
         window = self._branches.select(whole, self._branch(branch, whole))
         if since is None:
-            window = self._latest_run([*window.before, *window.inside], only)
+            choose = self._latest_run if run else self._latest_runs
+            window = choose([*window.before, *window.inside], only)
         names = [each.name for each in window.inside]
         failing = set(self._store.frame(["model"], runs=names, failed=True)["model"])
         frame = self._load(window, 0, timedelta(days=2), models=failing)
@@ -227,17 +232,30 @@ class History:
             with usage_errors():
                 named = find_runs(self.runs, before)
             early = self.runs[: named[0]] if named else self._choose(self.runs, before, None).before
-        by_branch = defaultdict(list)
-        for run in self.runs:
-            if not self._stored[run.name].rerun_of:
-                by_branch[self._branches.of(run)].append(run)
-        chosen = [self._branch(branch, Window([], [], ""))] if branch else list(by_branch)
-        spare = {run for name in chosen for run in by_branch[name][::-1][keep:]}
+        sweeps = [run for run in reversed(self.runs) if not self._stored[run.name].rerun_of]
+        chosen = (
+            {self._branch(branch, Window([], [], ""))}
+            if branch
+            else set(map(self._branches.of, sweeps))
+        )
+        spare = {
+            run
+            for name in chosen
+            for run in [each for each in sweeps if self._branches.has(name, each)][keep:]
+        }
         return [run for run in early if run in spare]
 
     def runs_beside(self, run: Run) -> list[Run]:
         """All runs of the same branch."""
         return [each for each in self.runs if self._branches.of(each) == self._branches.of(run)]
+
+    def settings_of_jobs(
+        self, runs: Sequence[Run], more: Sequence[str], models: Collection[str] | None = None
+    ) -> pd.DataFrame:
+        """Each result's job, run and `SETTINGS`, with `more` columns, in order of time."""
+        columns = [*FAMILY, *_STORED_SETTINGS, "run", "rerun_of", *more]
+        rows = self._store.frame(columns, runs=[run.name for run in runs], models=models)
+        return self._run_settings.added_to(rows)
 
     def side(self, name: str, only: Filter) -> tuple[str, pd.DataFrame]:
         """A description and the rows of a run, or of the last of a commit, branch or engine."""
@@ -305,14 +323,14 @@ class History:
         return [Notice(each, "pending", detail) for each in compress(series, wanted)]
 
     def _analyse(self, window: Window, only: Filter) -> Report:
-        frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS)
+        frame = self._run_settings.added_to(self._load(window, _BASELINE_ROWS, _BASELINE_DAYS))
         known = self._known(frame)
         selections = {name: run.selection for name, run in self._stored.items()}
         report = analyse(frame, window, known, self._past(frame, known, window), only, selections)
         return with_details(self._store, report)
 
     def _find(self, name: str, branch: str | None = None) -> Run | None:
-        runs = [run for run in self._every if branch in (None, self._branches.of(run))]
+        runs = [run for run in self._every if branch is None or self._branches.has(branch, run)]
         with usage_errors():
             places = find_runs(runs, name)
         return runs[places[-1]] if places else None
@@ -375,8 +393,7 @@ class History:
         oldest = latest.inside[0].started - _STILL_CURRENT
         recent = self._split_recent(runs, 2 * _BASELINE_ROWS)[1]
         recent = [r for r in recent if r.started >= oldest and not self._stored[r.name].rerun_of]
-        columns = [*FAMILY, *SETTINGS, "run", "status", "commit", "dirty", "rerun_of"]
-        rows = self._store.frame(columns, runs=[run.name for run in recent])
+        rows = self.settings_of_jobs(recent, ["status", "commit", "dirty"])
         older = of_older_commit(rows, {run.name: run.commit for run in runs})
         rows = rows[only.matches(rows) & ~older]
         repeated = rows.duplicated([name for name in FAMILY if name != "hardware"], keep="last")
@@ -482,7 +499,9 @@ def _is_last_with_its_settings(rows: pd.DataFrame) -> "pd.Series[bool]":
     # A job that fails early has no shapes, so a later result with any shapes stands for it.
     failed_early = rows["shapes"].isna() & ~rows["status"].isin(WORKING)
     repeated = rows.duplicated([*FAMILY, *SETTINGS], keep="last")
-    return ~(repeated | (failed_early & rows.duplicated([*FAMILY, "tuned"], keep="last")))
+    return ~(
+        repeated | (failed_early & rows.duplicated([*FAMILY, "tuned", *RUN_SETTINGS], keep="last"))
+    )
 
 
 def suspect_jobs(store: Store, since: str | None, branch: str | None = None) -> list[Change]:

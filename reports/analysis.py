@@ -13,12 +13,11 @@ from reports.gaps import gaps
 from reports.known import KnownFailures
 from reports.measurements import measurement_changes, uncompared
 from reports.metrics import METRICS, Kind
+from reports.missing import missing_jobs
 from reports.rows import FAMILY, Filter, Series, current_rows, latest, of_older_commit, records
 from reports.statuses import status_changes
 from reports.triage import Group, Past, group_failures, last_worked
 from reports.when import Window
-
-_SETUP = ["target", "precision", "hardware", "engine"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +130,7 @@ def analyse(
         improvements=[change for change in changes if not change.worse and not change.rules],
         rule_changes=[change for change in changes if change.rules],
         new=sorted(_new(frame, live[~live["lost"]]), key=_by_series),
-        missing=sorted(_missing_at_any_commit(live, selections), key=_by_series),
+        missing=sorted(missing_jobs(live, selections), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
         remarks=[
@@ -232,42 +231,3 @@ def _new(frame: pd.DataFrame, verdicts: pd.DataFrame) -> Iterator[Notice]:
         replaced = began[row["family"]] < row["order"]
         detail = "the model file or its shapes changed in" if replaced else "first result in"
         yield Notice(Series.of(row), str(status[row["series"]]), f"{detail} run {row['run']}")
-
-
-def _missing_at_any_commit(frame: pd.DataFrame, selections: Mapping[str, str]) -> list[Notice]:
-    """A verdict on an older commit does not make up for one that the current commit lacks."""
-    notices = list(_missing(frame, selections))
-    if (frame["older"] & frame["inside"]).any():
-        notices += (n for n in _missing(frame[~frame["older"]], selections) if not n.on_purpose)
-    return list({notice.series: notice for notice in notices}.values())
-
-
-def _missing(frame: pd.DataFrame, selections: Mapping[str, str]) -> Iterator[Notice]:
-    """Jobs from the window or just before it, with no verdict in the last run like theirs."""
-    setup = frame.groupby(_SETUP, observed=True, dropna=False).ngroup()
-    order = frame["order"].where(frame["rerun_of"].isna())
-    checked = ~frame["lost"] & frame["status"].isin(["pass", "inaccurate"])
-    in_window = order.where(frame["inside"])
-    selection = frame["run"].astype(object).map(lambda run: selections.get(run, ""))
-    newest_alike = in_window.groupby([setup, selection]).transform("max")
-    frame = frame.assign(
-        newest=in_window.groupby(setup).transform("max"),
-        due=newest_alike.groupby(frame["family"]).transform("max"),
-        baseline=order.where(~frame["inside"]).groupby(setup).transform("max").fillna(-1),
-        was_checked=checked.groupby(frame["family"]).transform("any"),
-    )
-    rows = frame.sort_values("order", kind="stable").drop_duplicates("family", keep="last")
-    absent = (rows["order"] < rows["newest"]) & (rows["order"] >= rows["baseline"])
-    unchecked = rows["was_checked"] & rows["status"].isin(["bad_reference", "compiled"])
-    unchecked |= rows["only_self_checked"]
-    rows = rows.assign(no_verdict=rows["inside"] & (rows["lost"] | unchecked))
-    for row in records(rows[absent | rows["no_verdict"]]):
-        on_purpose = not row["no_verdict"] and (row["due"] or 0) <= row["order"]
-        if row["no_verdict"] and row["only_self_checked"]:
-            detail = f"only self-checked in run {row['run']}: its outside reference did not run"
-        elif row["no_verdict"]:
-            reason = row["message"] or ("the farm failed" if row["lost"] else "it was not checked")
-            detail = f"no verdict in run {row['run']}: {reason}"
-        else:
-            detail = f"last seen in run {row['run']}" + "; not selected since" * on_purpose
-        yield Notice(Series.of(row), row["status"], detail, on_purpose)

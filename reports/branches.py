@@ -7,15 +7,15 @@ from datetime import datetime
 from reports.findings import Run
 from reports.when import Window
 
-_DEVELOP = "develop"
-_USUAL_MAIN = ("main", "master", "trunk", _DEVELOP)
+_USUAL_MAIN = ("main", "master", "trunk")
 
 
 class Branches:
     def __init__(self, runs: Sequence[Run]) -> None:
         counts = Counter(run.branch for run in runs if run.branch)
         self.names = sorted(counts)
-        self._of_main = _names_of_main(runs) or [name for name, _ in counts.most_common(1)]
+        others = sorted(counts, key=lambda name: (name != "develop", -counts[name]))
+        self._of_main = _names_of_main(runs) or others[:1]
         self.main = self._of_main[-1] if self._of_main else None
         """The one with a usual name, or else with the most runs. None if no run has a branch."""
 
@@ -37,15 +37,12 @@ class Branches:
 def _names_of_main(runs: Sequence[Run]) -> list[str]:
     """The usual names that the main branch has had, oldest first.
 
-    Two names are of one branch if all runs of one came before any of the other. `develop` is often
-    a second branch, whose first sweep is no rename, so it can only be the oldest name.
+    Two names are of one branch if all runs of one came before any of the other.
     """
     spans: dict[str, tuple[datetime, datetime]] = {}
     for name in _USUAL_MAIN:
         if times := [run.started for run in runs if run.branch == name]:
             first, last = min(times), max(times)
-            if all(
-                last < start or (end < first and name != _DEVELOP) for start, end in spans.values()
-            ):
+            if all(last < start or end < first for start, end in spans.values()):
                 spans[name] = first, last
     return sorted(spans, key=spans.__getitem__)

@@ -22,13 +22,33 @@ _STEADY_RUNS = 3
 def mark_changes(frame: pd.DataFrame) -> pd.DataFrame:
     """Add the column `host_moved`: a job that had kept to one host went to another, and stayed.
 
-    On a cluster, or in CI, a job may have another host every night. That is not news.
+    On a cluster, or in CI, a job may have another host every night. That is not news. Nor is
+    the version of an engine that gets a new one with each commit, so its `toolchain` is cleared.
     """
     host = frame["host"].cat.codes.to_numpy()
     follows = frame["series"].diff().to_numpy() == 0
     moves = pd.Series(follows & (host != np.roll(host, 1)) & (host >= 0) & (np.roll(host, 1) >= 0))
     nearby = moves.rolling(2 * _STEADY_RUNS - 1, min_periods=1, center=True).sum()
-    return frame.assign(host_moved=(moves & (nearby == 1)).to_numpy())
+    return frame.assign(
+        host_moved=(moves & (nearby == 1)).to_numpy(),
+        toolchain=frame["toolchain"].mask(frame["toolchain"].isin(_versions_of_commits(frame))),
+    )
+
+
+def _versions_of_commits(frame: pd.DataFrame) -> list[str]:
+    """The values of `toolchain` that are an engine's own version, where most commits change it."""
+    rows = frame[["engine", "toolchain", "commit"]].drop_duplicates()
+    found = []
+    for engine, of_engine in rows.groupby("engine", observed=True):
+        own = [
+            name
+            for name in of_engine["toolchain"].dropna().unique()
+            if name.startswith(f"{engine} ")
+        ]
+        commits = of_engine["commit"].nunique()
+        if commits >= _STEADY_RUNS and len(own) > max(commits / 2, _STEADY_RUNS - 1):
+            found += own
+    return found
 
 
 def contexts(frame: pd.DataFrame, places: Integers) -> Integers:

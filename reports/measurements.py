@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ _LOOKBACK = 10
 _SETTINGS = {
     "cores": "another number of cores",
     "tuned": "--tune newly on or off",
+    "engine_options": "other engine options",
     "dataset_sha256": "another data set",
     "rules_version": "another version of the verdict rules",
 }
@@ -136,10 +138,13 @@ def _noisy_changes(
             if layout.places[shift.row, opens[shift.row] - 1] not in reported:
                 shifts[shift.row] = shift
 
-    ends = {row: layout.places[row, [s.first - 1, s.first, -1]] for row, s in shifts.items()}
-    records = indexed(frame.loc[np.unique(np.array(list(ends.values()), int))])
-    for row, (before, first, last) in ends.items():
-        change = _describe(metric, layout, shifts[row], records[before], records[first])
+    ends = {
+        row: layout.places[row, [-1, s.first - 1, s.first, *(step.column for step in s.further)]]
+        for row, s in shifts.items()
+    }
+    records = indexed(frame.loc[sorted(set(chain(*ends.values())))])
+    for row, (last, *places) in ends.items():
+        change = _describe(metric, layout, shifts[row], [records[place] for place in places])
         # A moment's delay by the scheduler doubles a time that short.
         if not noise.timing or abs(float(change.after) - float(change.before)) >= metric.minor:
             yield last, change
@@ -168,7 +173,9 @@ def _confirmed_before_window(
     return {int(layout.places[s.row, -1]) for s in shifts if s.size > 0 and not s.doubt}
 
 
-def _describe(metric: Metric, layout: Layout, shift: Shift, old: Row, first: Row) -> Change:
+def _describe(metric: Metric, layout: Layout, shift: Shift, rows: Sequence[Row]) -> Change:
+    """`rows` are the last at the old level, the first at the new, and those of further steps."""
+    old, first, *further = rows
     runs_before = int((layout.places[shift.row, : shift.first] >= 0).sum())
     runs_after = layout.places.shape[1] - shift.first
     sigmas = abs(shift.size) / shift.error
@@ -178,7 +185,16 @@ def _describe(metric: Metric, layout: Layout, shift: Shift, old: Row, first: Row
         evidence = [f"drift of {rate:+.1%} a run over {shift.drift} runs", *evidence]
     else:
         evidence.append(f"{counted(runs_before, 'run')} before and {runs_after} after")
-    evidence = [*filter(None, [shift.doubt]), *evidence, *["repeated in a rerun"] * shift.repeated]
+    steps = [
+        f"includes a further {math.expm1(step.size):+.0%} in run {row['run']}"
+        for step, row in zip(shift.further, further, strict=True)
+    ]
+    evidence = [
+        *filter(None, [shift.doubt]),
+        *steps,
+        *evidence,
+        *["repeated in a rerun"] * shift.repeated,
+    ]
 
     offset = layout.offsets[shift.row]
     before, after = (

@@ -62,12 +62,17 @@ class Metric:
     """In the metric's unit: a smaller change has low confidence, and in a timing is left out."""
     noise: Noise | None = None
     """None for a metric that the same compiler repeats exactly."""
-    conditions: tuple[str, ...] = ()
-    """The columns that must be equal for two values to be comparable."""
+    depends_on: tuple[str, ...] = ()
+    """The settings and facts of a job that change this metric, as columns. See `conditions`."""
     of_wrong_answers: bool = False
     """Whether the metric is watched in `inaccurate` results too."""
     weight: float = 1
     """How much a change matters in the ranking, beside the same ratio of latency."""
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        """The columns that must be equal for two values to be comparable."""
+        return (*self.depends_on, "engine_options")
 
     def cost(self, value: float) -> float:
         """Higher is worse. For a share, a ratio of 1.01 is a loss of about one point."""
@@ -88,7 +93,7 @@ _TABLE = [
         unit="ms",
         threshold=1.05,
         noise=Noise(relative=0.03, absolute=0.01, timing=True, fastest="latency_min_ms"),
-        conditions=("cores", "tuned"),
+        depends_on=("cores", "tuned"),
     ),
     Metric(
         kind=Kind.COMPILE_TIME,
@@ -98,7 +103,7 @@ _TABLE = [
         threshold=1.05,
         minor=0.1,
         noise=Noise(relative=0.05, absolute=0.05, timing=True, of_generated_code=False),
-        conditions=("cores", "tuned"),
+        depends_on=("cores", "tuned"),
         weight=0.5,
     ),
     Metric(
@@ -109,7 +114,7 @@ _TABLE = [
         threshold=2,
         negligible={"fp32": 2e-6, "fp16": 1e-4, "bf16": 1e-3},
         noise=Noise(relative=0.15),
-        conditions=("status", "reference", "rules_version"),
+        depends_on=("status", "reference", "rules_version"),
         of_wrong_answers=True,
         weight=0.2,
     ),
@@ -121,7 +126,7 @@ _TABLE = [
         threshold=1.1,
         minor=32 << 20,
         noise=Noise(relative=0.03, absolute=4 << 20),
-        conditions=("cores", "rules_version", "tuned"),
+        depends_on=("cores", "rules_version", "tuned"),
         weight=0.5,
     ),
     Metric(
@@ -132,7 +137,7 @@ _TABLE = [
         threshold=1.1,
         minor=1 << 20,
         noise=Noise(relative=0.01),
-        conditions=("rules_version",),
+        depends_on=("rules_version",),
         weight=0.5,
     ),
     Metric(
@@ -143,7 +148,7 @@ _TABLE = [
         threshold=1.05,
         minor=4096,
         # Kernels are built in a batch for each core, and each batch adds bytes.
-        conditions=("tuned", "cores"),
+        depends_on=("tuned", "cores"),
         weight=0.1,
     ),
     Metric(kind=Kind.RECOMPILES, column="recompiles", label="recompiles", threshold=1, weight=0.3),
@@ -155,7 +160,7 @@ _TABLE = [
             label=label,
             share=True,
             threshold=1.005,
-            conditions=("dataset_sha256",),
+            depends_on=("dataset_sha256",),
             weight=10,
         )
         for kind, label in [

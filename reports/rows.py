@@ -25,6 +25,9 @@ FAMILY = [*NAMES, "series_batch"]
 VARIANT = ["model_sha256", "shapes"]
 """The columns that must be equal too, for two results of a job to be compared."""
 
+RUN_SETTINGS = ["engine_options", "given_tolerance"]
+"""Numbers that stand for the `--engine-option` and `--tolerance` of a row's run. Not stored."""
+
 ENVIRONMENT = ["driver", "toolchain", "host", "versions"]
 """What surrounds the engine. `versions` holds those of the run's libraries, as JSON."""
 
@@ -103,6 +106,7 @@ def prepare(rows: pd.DataFrame) -> pd.DataFrame:
     code had uncommitted changes, and the job has run without any before and since).
     """
     frame = rows.reindex(columns=COLUMNS).reset_index(drop=True)
+    frame[RUN_SETTINGS] = 0
     frame["started"] = pd.to_datetime(frame["started"], utc=True, format="ISO8601")
     frame["series_batch"] = frame["series_batch"].fillna(1).astype(int)
     for name in ("shapes", "versions"):

@@ -12,6 +12,7 @@ from reports.metrics import Kind
 from reports.rows import (
     ENVIRONMENT,
     FAMILY,
+    RUN_SETTINGS,
     Row,
     Series,
     alternates,
@@ -31,6 +32,7 @@ _COLUMNS = [
     "family", "series", "order", "inside", "failed",
     "status", "stage", "category", "message", "blockers", "operator", "signature",
     "rules_version", "rel_error", "tolerance", "tuned", "model_sha256", "only_self_checked",
+    *RUN_SETTINGS,
 ]  # fmt: skip
 
 
@@ -42,7 +44,7 @@ def status_changes(frame: pd.DataFrame) -> Iterator[Change | Notice]:
     wanted = frame["family"].isin(frame.loc[moved, "family"])
     wanted &= frame["family"].isin(frame.loc[frame["inside"], "family"])
     rows = frame.loc[wanted, _COLUMNS].sort_values(["family", "order"], kind="stable")
-    variant = rows.groupby(["series", "tuned"]).ngroup()
+    variant = rows.groupby(["series", "tuned", *RUN_SETTINGS], observed=True).ngroup()
     rows = rows.assign(variant=variant, alternates=alternates(rows, variant))
     for _, group in groupby(records(rows), lambda row: row["family"]):
         histories = map(_informative, _histories(list(group)))
@@ -59,7 +61,7 @@ def _precedence(finding: Change | Notice) -> tuple[bool, float]:
 
 
 def _histories(rows: list[Row]) -> list[list[Row]]:
-    """A job's results as one history, unless its model files, shapes or tuning take turns."""
+    """A job's results as one history, unless its model files, shapes or settings take turns."""
     apart = dict.fromkeys(row["variant"] for row in reversed(rows) if row["alternates"])
     histories = [[row for row in rows if row["variant"] == variant] for variant in apart]
     return histories if rows[-1]["alternates"] else [rows, *histories]

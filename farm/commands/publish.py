@@ -24,7 +24,7 @@ def publish(
     engine: reporting.Engines = None,
     branch: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The branch that the site opens on. Default: main."),
+        reporting.branch_option("The branch that the site opens on. Default: main."),
     ] = None,
     repo_url: reporting.RepositoryUrl = None,
     db: Database = None,

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from farm.diagnose.git import git, repository_with
 from farm.errors import UsageError
+from farm.provenance import branch_name
 from reports.findings import Run
 from reports.formats import terminal
 from reports.formats.document import Section
@@ -30,9 +31,14 @@ Precisions = Annotated[list[str] | None, _patterns("--precision", "these precisi
 Hardware = Annotated[list[str] | None, _patterns("--hardware", "these devices")]
 Engines = Annotated[list[str] | None, _patterns("--engine", "these engines")]
 
+
+def branch_option(text: str) -> Any:
+    """It takes a name as CI gives it, and gives the one that a sweep records."""
+    return typer.Option(metavar="NAME", help=text, callback=lambda name: name and branch_name(name))
+
+
 Branch = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Only this branch's runs. Default: the latest run's branch."),
+    str | None, branch_option("Only this branch's runs. Default: the latest run's branch.")
 ]
 
 Since = Annotated[

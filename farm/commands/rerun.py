@@ -24,7 +24,7 @@ from reports.findings import Change
 from reports.formats.document import Section
 from reports.formats.wording import batch_words, describe
 from reports.metrics import METRICS
-from reports.rows import FAMILY, PASSING, WORKING, Row, Series, records
+from reports.rows import PASSING, WORKING, Row, Series, records
 
 _NO_SOURCE = "imported without a source"
 
@@ -135,12 +135,9 @@ def _batches(store: Store, changes: Sequence[Change]) -> dict[tuple[str, ...], d
     Sweeps with different settings may take turns, so that run has those that showed the change.
     """
     shown_in = {change.series: change.first_changed.name for change in changes}
-    runs = History(store).runs_beside(changes[0].first_changed)
-    frame = store.frame(
-        [*FAMILY, *SETTINGS, "run", "rerun_of", "source"],
-        runs=[run.name for run in runs],
-        models={series.model for series in shown_in},
-    )
+    history = History(store)
+    runs = history.runs_beside(changes[0].first_changed)
+    frame = history.settings_of_jobs(runs, ["source"], {series.model for series in shown_in})
     rows = [(job, row) for row in records(frame) if (job := Series.of(row)) in shown_in]
     wanted = {job: _settings(row) for job, row in rows if row["run"] == shown_in[job]}
     latest = {job: row for job, row in rows if not row["rerun_of"]}

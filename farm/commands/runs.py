@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from farm.commands.options import Database, Format, TextOrJson, open_store, print_json
-from farm.commands.reporting import emit
+from farm.commands.reporting import branch_option, emit
 from farm.errors import UsageError
 from farm.history import History
 from farm.results import Status
@@ -66,7 +66,7 @@ def prune(
     keep: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Spare each branch's newest N runs.")
     ] = None,
-    branch: Annotated[str | None, typer.Option(metavar="NAME", help="Only its runs.")] = None,
+    branch: Annotated[str | None, branch_option("Only its runs.")] = None,
     dry_run: DryRun = False,
     db: Database = None,
 ) -> None:

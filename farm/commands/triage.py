@@ -32,7 +32,7 @@ class Format(StrEnum):
 
 def triage(
     run: Annotated[
-        str | None, typer.Option(metavar="RUN", help="A run or a commit. Default: the latest run.")
+        str | None, typer.Option(metavar="RUN", help="A run or a commit. Default: the latest runs.")
     ] = None,
     since: reporting.Since = None,
     new: Annotated[

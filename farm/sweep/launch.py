@@ -54,7 +54,9 @@ def start_run(
         versions=provenance.versions(),
         options=options,
         jobs=len(jobs),
-        branch=rerun_of.branch if rerun_of else (branch or "").strip() or engine.branch(),
+        branch=rerun_of.branch
+        if rerun_of
+        else provenance.branch_name((branch or "").strip()) or engine.branch(),
         rerun_of=rerun_of.name if rerun_of else None,
         host=socket.gethostname(),
         pid=os.getpid(),

@@ -56,6 +56,8 @@ class Shift:
     """Whether most series shifted in the same run."""
     repeated: bool = False
     """Whether a rerun measured it again."""
+    further: tuple[Step, ...] = ()
+    """The later steps in the same direction that `after` includes."""
 
     @property
     def size(self) -> float:
@@ -177,7 +179,9 @@ class Detector:
                 # A series that stood still while most others moved has a step against their level.
                 fitted = abs(sum(each.size for each in (step, *later)))
                 if abs(shift.size) >= min(fitted / 2, CERTAIN * step.error):
-                    yield shift
+                    sure = (each for each in later if doubts[each] is None)
+                    further = (each for each in sure if each.size * step.size > 0)
+                    yield replace(shift, further=tuple(further))
                 elif step.size > 0:
                     yield from self._left_behind(step, doubts[step], opens)
 

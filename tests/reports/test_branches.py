@@ -39,7 +39,7 @@ def load_a_break_in_the_last(farm, branches):
     [
         ("master master main", ["n1"]),
         ("main main trunk", ["n1"]),
-        ("develop master main", ["n1"]),
+        ("develop develop main", []),
         ("master develop master develop main", ["n2"]),
         ("master master develop main", ["n1"]),
         ("main develop main develop main", ["n2"]),
@@ -58,6 +58,10 @@ def test_a_former_name_selects_the_runs_that_recorded_it(farm):
     rows = farm.json("results", "--branch", "master", "--all")
     assert [each["run"] for each in rows] == ["n0", "n1"]
     farm("report", "--branch", "master", GATE)
+    farm("report", "--branch", "origin/main", GATE, code=1)
+    assert farm.json("triage", "--branch", "master", "--run", "n1") == []
+    farm("runs", "prune", "--branch", "master", "--keep", "1")
+    assert [each["run"] for each in farm.json("runs")] == ["n1", "n2"]
 
 
 def test_a_swept_branch_that_git_does_not_know_bounds_a_window(two_branches):

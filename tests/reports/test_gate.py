@@ -60,6 +60,20 @@ def test_a_new_host_every_night_is_no_change_of_environment():
     assert [change.environment for change in report_on(rows).regressions] == [()]
 
 
+@pytest.mark.parametrize(("version", "is_named"), [(lambda n: n, False), (lambda n: n // 19, True)])
+def test_an_engines_version_is_its_environment_unless_each_commit_has_its_own(version, is_named):
+    rows = fleet(
+        12,
+        20,
+        lambda n, m: 1 + ((n, m) == (19, 0)),
+        engine="mycc",
+        toolchain=lambda n: f"mycc 1.2.dev{version(n)}",
+        code_hash="a",
+    )
+    report = report_on(rows, since=None)
+    assert (len(report.regressions), len(report.common_causes)) == (is_named, is_named)
+
+
 def test_a_failure_that_comes_with_a_new_driver_says_so():
     (cause,) = report_on([row(0, driver="1"), row(1, **failure(driver="2"))]).common_causes
     assert [vars(each) for each in cause.environment] == [
@@ -172,6 +186,20 @@ def test_a_partial_sweep_does_not_excuse_the_job_that_the_next_nightly_drops(far
     farm("report", "--since", "n0", "--fail-on-missing", code=1)
 
 
+@pytest.mark.parametrize("window", [[], ["--since", "n0"]])
+@pytest.mark.parametrize(
+    ("last", "code"),
+    [(row(3, **WRONG), 1), (row(3), 0), (later(2, **WRONG), 0)],
+    ids=["it fails", "it passes", "the old hardware ran this commit"],
+)
+def test_a_job_that_fails_on_new_hardware_needs_a_verdict_on_the_old(farm, window, last, code):
+    farm.load(verdicts("PPP"), [last | {"hardware": "another cpu"}])
+    text = farm("report", *window, GATE, "--fail-on-missing", code=code)
+    assert ("run only on another cpu, where it fails" in text) == bool(code)
+    farm.load([row(4)])
+    farm("report", *window, GATE, "--fail-on-missing")
+
+
 def test_a_window_without_results_fails_on_missing(farm):
     farm.load(verdicts("PP"))
     farm("report", "--since", "1h", "--fail-on-missing", code=1)
@@ -215,6 +243,14 @@ def test_show_lists_the_changes_that_the_report_does(farm):
 def test_a_rerun_says_gone_only_if_it_measured_the_old_level(result, verdict):
     (change,) = report_on(series("latency_ms", [10] * 9 + [15], code_hash="same")).suspects
     assert rerun_verdict(change, None, result) == verdict
+
+
+def test_a_finding_names_the_later_steps_that_it_includes():
+    rows = series("latency_ms", [10] * 15 + [20] * 14 + [30])
+    rows = [each | {"code_hash": str(each["latency_ms"])} for each in rows]
+    (change,) = report_on(rows).regressions
+    assert (change.first_changed.name, change.ratio) == ("n15", pytest.approx(3))
+    assert "includes a further +50% in run n29" in change.detail
 
 
 def test_findings_are_ranked_by_how_much_they_matter():

@@ -6,13 +6,16 @@ import pytest
 
 from farm.commands.rerun import _batches
 from farm.history import suspect_jobs
-from farm.store import Store
+from farm.results import Stage, Status
+from farm.store import Run, RunState, Store
+from tests.farm.test_store import result
 from tests.reports.simulation import (
     WRONG,
     failure,
     fleet,
     later,
     models,
+    night,
     report_on,
     row,
     verdicts,
@@ -185,6 +188,65 @@ def test_fixes_that_were_never_committed_neither_move_a_regression_nor_make_it_f
 def test_runs_with_uncommitted_changes_are_the_baseline_where_there_is_no_other(last_is_dirty):
     rows = [row(0, dirty=True), row(1, dirty=True), row(2, dirty=last_is_dirty, **WRONG)]
     assert [change.last_unchanged.name for change in report_on(rows).regressions] == ["n1"]
+
+
+def sweep_with(farm, *nights):
+    """Stores a run for each pair of its settings and its one result's fields."""
+    with Store.open(str(farm.folder / "farm.db")) as store:
+        for n, (options, fields) in enumerate(nights):
+            run = Run(
+                name=f"n{n}",
+                started=night(n),
+                commit=f"c{n}",
+                state=RunState.FINISHED,
+                options=options,
+            )
+            store.import_runs(
+                [
+                    (
+                        run,
+                        [
+                            result(
+                                "net",
+                                source="net.onnx",
+                                **{"latency_ms": 10.0, "code_hash": "a", **fields},
+                            )
+                        ],
+                    )
+                ]
+            )
+
+
+INACCURATE = {"status": Status.INACCURATE, "stage": Stage.VERIFY, "category": "mismatch"}
+UNOPTIMISED = {"engine_option": {"opt_level": 0}}
+
+
+@pytest.mark.parametrize("trial", [UNOPTIMISED, {"tolerance": {"fp32": 0.1}}])
+@pytest.mark.parametrize("then", [[], [({}, INACCURATE)]])
+def test_a_trial_of_other_options_ends_no_regression_and_moves_no_blame(farm, trial, then):
+    sweep_with(farm, ({}, {}), ({}, INACCURATE), (trial, {}), *then)
+    assert found_by_each_command(farm)[1:] == [[("status", "n1")]] * 2
+    with Store.open(str(farm.folder / "farm.db")) as store:
+        (batch,) = _batches(store, suspect_jobs(store, "n0"))
+    assert batch[0] == ("n3" if then else "n1")
+
+
+def test_times_are_not_compared_across_engine_options(farm):
+    sweep_with(farm, *[({}, {})] * 5, (UNOPTIMISED, SLOW))
+    assert found_by_each_command(farm) == [[]] * 3
+    assert "1 job ran with other engine options" in farm("report")
+
+
+def test_an_engine_option_that_names_each_nights_build_hides_no_slowdown(farm):
+    builds = [{"engine_option": {"build": f"builds/{n}"}} for n in range(6)]
+    sweep_with(farm, *zip(builds, [*[{}] * 5, SLOW], strict=True))
+    assert found_by_each_command(farm) == [[("latency", "n5")]] * 3
+
+
+def test_triage_has_the_failures_of_a_plain_report_after_a_sweep_of_another_engine(farm):
+    farm.load([row(0), row(1, **WRONG), later(1, engine="onnxruntime")])
+    assert [(group["models"], group["new"]) for group in farm.json("triage")] == [(["net"], 1)]
+    assert farm.json("triage", "--run", "later1") == []
 
 
 def test_a_run_dated_in_the_future_hides_no_regression_and_loses_none(farm):

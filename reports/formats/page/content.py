@@ -58,7 +58,7 @@ class Content:
 
     def _branch(self, name: str | None, report: Report, keep: Keep) -> Json:
         name = name or self._branches.main
-        own = [row["order"] for row in self._runs if self._branches.of(Run.of(row)) == name]
+        own = [row["order"] for row in self._runs if self._branches.has(name, Run.of(row))]
         rows = self._history[self._history["order"].isin(own)]
         # Charts refer to runs by their number, and a filter leaves gaps in `order`.
         rows = rows.assign(order=self.numbering.runs_of(rows))
