@@ -15,7 +15,7 @@ from model_zoo import Cache, FetchError, Model, Settings
 from model_zoo.cache import key_of
 from model_zoo.local import digest_of, model_files
 
-RECIPE = 28
+RECIPE = 29
 """Part of each cache key. Raise it with any change to how inputs, references or noise are made."""
 
 _TENSOR = 1

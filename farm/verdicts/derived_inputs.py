@@ -11,26 +11,29 @@ from model_zoo import Array, DataSet, Feed, InputGenerator, Model, open_batch_ax
 
 # A smaller tensor may hold a shape or settings, whose order matters.
 _FEWEST_TO_REARRANGE = 9
+_SHRUNK = 0.75
 
 
-def other_values(data: Sequence[DataSet]) -> list[Feed]:
-    """The first feed with its values rearranged, so that they stay valid. The best come first.
+def other_values(model: Model, data: Sequence[DataSet]) -> list[Feed]:
+    """The first feed with its values rearranged or shrunk, which keeps them valid; the best first.
 
     The more inputs change, the fewer an engine can keep from the call before.
     """
     feed = data[0].feed
-    tensors = _rearrangeable(feed)
+    tensors = _rearrangeable(model, feed)
     if not tensors or any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
         return []
     largest, *others = tensors
-    if tensors[largest].size < _FEWEST_TO_REARRANGE:
-        return []
-    groups = [[largest, *others], [largest]] if others else [[largest]]
-    changes = (
-        {name: rearrange(tensors[name]) for name in group}
-        for group in groups
-        for rearrange in (_rolled, _flipped)
-    )
+    changes: list[dict[str, Array]] = []
+    if tensors[largest].size >= _FEWEST_TO_REARRANGE:
+        changes += (
+            {name: rearrange(tensors[name]) for name in group}
+            for group in ([[largest, *others], [largest]] if others else [[largest]])
+            for rearrange in (_rolled, _flipped)
+        )
+    # For a few features, or for a model that ignores their order, as one of point clouds does.
+    if (tensor := tensors[largest]).size > 1 and not is_exact(tensor):
+        changes.append({largest: (tensor * _SHRUNK).astype(tensor.dtype)})
     return [
         {**feed, **changed}
         for changed in changes
@@ -38,14 +41,17 @@ def other_values(data: Sequence[DataSet]) -> list[Feed]:
     ]
 
 
-def _rearrangeable(feed: Feed) -> dict[str, Array]:
+def _rearrangeable(model: Model, feed: Feed) -> dict[str, Array]:
     """The largest tensor, and then the others whose values stay valid in any order."""
     tensors = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
     ranked = sorted(tensors, key=lambda name: (-tensors[name].size, -np.unique(tensors[name]).size))
+    indices = InputGenerator(model).index_inputs(shapes_of(feed)) if len(tensors) > 1 else set()
     return {
         name: tensors[name]
         for rank, name in enumerate(ranked)
-        if rank == 0 or _may_take_any_order(tensors[name])
+        if rank == 0
+        or (name in indices and tensors[name].ndim > 1)
+        or _may_take_any_order(tensors[name])
     }
 
 
@@ -56,7 +62,7 @@ def _may_take_any_order(tensor: Array) -> bool:
 
 
 def _rolled(tensor: Array) -> Array:
-    return np.roll(tensor, max(tensor.shape) // 3, int(np.argmax(tensor.shape)))
+    return np.roll(tensor, max(max(tensor.shape) // 3, 1), int(np.argmax(tensor.shape)))
 
 
 def _flipped(tensor: Array) -> Array:
@@ -73,7 +79,7 @@ def other_shapes(model: Model, data: Sequence[DataSet]) -> Iterator[Feed]:
     for feed in InputGenerator(model).resized(data[0].feed):
         # Where a batch holds copies of one item, an engine that ignores the batch stride is right.
         distinct = {}
-        for name, tensor in _rearrangeable(feed).items():
+        for name, tensor in _rearrangeable(model, feed).items():
             if (axis := batch_axes.get(name)) is not None and tensor.shape != stored[name]:
                 items, copies = np.split(tensor, [stored[name][axis]], axis)
                 distinct[name] = np.concatenate([items, _rolled(copies)], axis)

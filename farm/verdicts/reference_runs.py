@@ -1,9 +1,10 @@
 """Chooses the inputs for a model and runs a reference on them. This is costly, and is cached."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from farm.verdicts.comparison import compare
@@ -12,7 +13,7 @@ from farm.verdicts.engines import InvalidInput, Refused, Run
 from farm.verdicts.graph_analysis import is_quantised, may_be_random
 from farm.verdicts.probes import Probe, probe, spread
 from farm.verdicts.records import SEPARATION, TOLERANCES, Reference
-from model_zoo import STYLES, UNIFORM, DataSet, InputGenerator, Model, Shape, Style
+from model_zoo import STYLES, UNIFORM, DataSet, Feed, InputGenerator, Model, Shape, Style
 
 _SHAPES = 3
 _REFUSALS_PER_SHAPE = 3
@@ -51,14 +52,21 @@ def run_stored(run: Run, model: Model, data: Sequence[DataSet]) -> tuple[list[Pr
         for name, stored in data[0].outputs.items()
     ):
         return probes, None
-    for feeds in (other_values(data), other_shapes(model, data)):
+
+    def usable(feeds: Iterable[Feed]) -> Iterator[Probe]:
         for feed in feeds:
             with suppress(Refused):
                 extra = probe(run, feed, random)
                 if extra.finite and (extra.steady or is_quantised(model)):
-                    probes.append(extra)
-                    break
-    return probes, None
+                    yield extra
+
+    # If no other values change the outputs, the last that were tried still test the later calls.
+    chosen = []
+    for extra in usable(other_values(model, data)):
+        chosen = [extra]
+        if spread(probes[0], extra) >= TOLERANCES["fp32"]:
+            break
+    return [*probes, *chosen, *islice(usable(other_shapes(model, data)), 1)], None
 
 
 def run_generated(

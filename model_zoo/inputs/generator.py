@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,10 @@ class InputGenerator:
             feed[name] = [*tensors] if several else tensors[0]
         return feed
 
+    def index_inputs(self, shapes: Shapes) -> set[str]:
+        """The inputs whose values index something, as token ids do."""
+        return set(self._uses.index_bounds(shapes))
+
     def resized(self, feed: Feed) -> list[Feed]:
         """A known good feed at other shapes, its own values repeated so that they stay valid."""
         tensors = {n: v for n, v in feed.items() if isinstance(v, np.ndarray) and v.size}
@@ -155,7 +160,7 @@ class InputGenerator:
         elif name in self._hints.ranges:
             low, high = self._hints.ranges[name]
             if dtype.kind in "iub":
-                values = _integers(int(low), int(high), shape, rng, seed)
+                values = _integers(int(low), int(high), shape, rng, self._turn(name, seed))
             else:
                 values = low + (high - low) * draw(style.pattern, shape, rng)
         else:
@@ -166,6 +171,10 @@ class InputGenerator:
         if values is None:
             values = self._by_use(name, dtype, shapes, style, rng, seed)
         return np.array(values, dtype, order="C")
+
+    def _turn(self, name: str, seed: int) -> int:
+        """It differs between one call and the next, and between one input and the next."""
+        return seed + list(self._ports).index(name)
 
     def _bound(self, name: str, shapes: Shapes) -> int | None:
         """The size of the smallest thing that the input indexes, if it indexes anything."""
@@ -183,7 +192,7 @@ class InputGenerator:
         seed: int,
     ) -> Array:
         shape, bound = shapes[name], self._bound(name, shapes)
-        integers = partial(_integers, shape=shape, rng=rng, seed=seed)
+        integers = partial(_integers, shape=shape, rng=rng, turn=self._turn(name, seed))
         if bound is not None and dtype.kind != "b":
             most = np.iinfo(dtype).max if dtype.kind in "iu" else bound
             return integers(0, min(bound, most) - 1)
@@ -208,15 +217,16 @@ class InputGenerator:
         return style.low + (style.high - style.low) * unit
 
 
-def _integers(low: int, high: int, shape: Shape, rng: Generator, seed: int) -> Array:
+def _integers(low: int, high: int, shape: Shape, rng: Generator, turn: int) -> Array:
     """From `low` to `high`, inclusive.
 
     A flag or a time step has so few values that two random inputs would often be equal, and a
-    program that kept the first would pass. Such values take turns instead.
+    program that kept the first would pass. Such values take turns instead, in long strides.
     """
     choices, size = high - low + 1, math.prod(shape)
-    if size * math.log2(choices) < _FEWEST_RANDOM_BITS:
-        return np.asarray(low + (seed + np.arange(size).reshape(shape)) % choices)
+    if size and size * math.log2(choices) < _FEWEST_RANDOM_BITS:
+        stride = next(n for n in count(choices * 3 // 5) if math.gcd(n, choices) == 1)
+        return np.asarray(low + stride * (turn + np.arange(size).reshape(shape)) % choices)
     return rng.integers(low, high, shape, endpoint=True)
 
 

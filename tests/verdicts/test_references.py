@@ -252,11 +252,40 @@ def test_an_input_with_few_possible_values_differs_between_calls(expect, port, n
     assert not np.array_equal(first.feed[name], second.feed[name])
 
 
+@pytest.mark.parametrize("port", ["int64[1]", "bool[1]"])
+def test_two_inputs_with_few_possible_values_differ_from_each_other(expect, port):
+    graph = f"""(float[64] x, {port} a, {port} b) => (float[64] y)
+        {{ u = Cast<to = 1>(a) v = Cast<to = 1>(b) w = Mul(x, u) y = Add(w, v) }}"""
+    assert all(case.feed["a"] != case.feed["b"] for case in expect(graph).cases)
+
+
+def test_stored_token_ids_beside_a_larger_input_vary_between_calls_and_items(expect, tmp_path):
+    graph = """(float[N, 6, 8] audio, int64[N, 5] ids) => (float[N, 11, 8] y)
+        { words = Gather(table, ids) y = Concat<axis = 1>(audio, words) }"""
+    audio, ids, table = weights(1, 6, 8), np.arange(5)[None], weights(20, 8)
+    save_data(tmp_path / "test_data_set_0", [audio, ids], [np.hstack([audio, table[ids]])])
+    _, same_shape, batch = (case.feed["ids"] for case in expect(graph, table=table).cases)
+    assert not np.array_equal(same_shape, ids)
+    assert not np.array_equal(*batch)
+
+
+@pytest.mark.parametrize("points", [2, 100])
+def test_stored_data_that_is_small_or_whose_order_does_not_matter_gets_other_values(
+    expect, tmp_path, points
+):
+    graph = f"(float[{points}, 3] x) => (float[1, 3] y) {{ y = ReduceMax<axes = [0]>(x) }}"
+    save_data(tmp_path / "test_data_set_0", [x := weights(points, 3)], [x.max(0, keepdims=True)])
+    expectation = expect(graph)
+    assert verdicts.judge(expectation, due(expectation)[:1] * 2, "fp16").status == "inaccurate"
+
+
 def test_an_output_that_was_not_stored_is_checked_too(expect, tmp_path):
     save_data(tmp_path / "test_data_set_0", [X], [-X])
     graph = "(float[2, 3] x) => (float[2, 3] y, float[2, 3] z) { y = Neg(x) z = Abs(x) }"
-    assert verdicts.judge(expect(graph), [[-X, abs(X)]], "fp32").status == "pass"
-    assert verdicts.judge(expect(graph), [[-X, X]], "fp32").status == "inaccurate"
+    stored, *derived = due(expectation := expect(graph))
+    np.testing.assert_array_equal(stored, [-X, abs(X)])
+    assert verdicts.judge(expectation, [stored, *derived], "fp32").status == "pass"
+    assert verdicts.judge(expectation, [[-X, X], *derived], "fp32").status == "inaccurate"
 
 
 @pytest.mark.parametrize(
