@@ -103,8 +103,8 @@ class History:
         chosen = self._branch(branch, whole)
         report = self._report(whole, chosen, since, only)
 
-        if branch is None and chosen != self._branches.main:
-            report = self._with_main(report, self._report(whole, self._branches.main, since, only))
+        for other in self._branches.always_listed(chosen) if branch is None else []:
+            report = _with_branch(report, self._report(whole, other, since, only), other)
         if until is None and (future := self._every[len(runs) :]):
             later = self._report(self._choose(self._every, since, None), chosen, since, only)
             remark = (
@@ -197,8 +197,8 @@ class History:
         report = replace(
             report, history=rows.assign(inside=inside), window=self._named(report.window, chosen)
         )
-        if branch is None and chosen != self._branches.main:
-            return self._with_main(report, self.of_model(model, since, only, self._branches.main))
+        for other in self._branches.always_listed(chosen) if branch is None else []:
+            report = _with_branch(report, self.of_model(model, since, only, other), other)
         return report
 
     def models(self) -> set[str]:
@@ -296,15 +296,6 @@ class History:
         several = branch is not None and len(self._branches.names) > 1
         return replace(window, label=f"{window.label} on branch {branch}") if several else window
 
-    def _with_main(self, report: Report, main: Report) -> Report:
-        remark = f"The regressions of branch {self._branches.main} are listed too."
-        report = report.with_regressions(main, remark) if main.regressions else report
-        lost = [
-            replace(notice, detail=f"{notice.detail} (branch {self._branches.main})")
-            for notice in main.without_verdict
-        ]
-        return replace(report, missing=[*report.missing, *lost])
-
     def _not_yet_run(self, report: Report, only: Filter) -> list[Notice]:
         """The jobs that the window's last run has still to do, unless they are listed already."""
         run = next(reversed(report.window.inside), None)
@@ -323,7 +314,7 @@ class History:
         return [Notice(each, "pending", detail) for each in compress(series, wanted)]
 
     def _analyse(self, window: Window, only: Filter) -> Report:
-        frame = self._run_settings.added_to(self._load(window, _BASELINE_ROWS, _BASELINE_DAYS))
+        frame = self._load(window, _BASELINE_ROWS, _BASELINE_DAYS)
         known = self._known(frame)
         selections = {name: run.selection for name, run in self._stored.items()}
         report = analyse(frame, window, known, self._past(frame, known, window), only, selections)
@@ -447,7 +438,7 @@ class History:
             self._store.frame(_OF_BASELINE if names else COLUMNS, runs=baseline, models=models),
             self._store.frame(COLUMNS, runs=names, models=models),
         ]
-        frame = prepare(pd.concat(parts))
+        frame = self._prepared(parts)
         # A job that is swept seldom has its last result further back, and is not new.
         firsts = frame[~frame["lost"]].sort_values("order").drop_duplicates("family")
         lacking = set(firsts.loc[~firsts["run"].isin(baseline), "model"])
@@ -456,7 +447,10 @@ class History:
         sizes = (min(self._stored[run.name].jobs, 2 * len(lacking)) for run in reversed(older))
         reach = sum(total <= _BASELINE_ROWS for total in accumulate(sizes, initial=0))
         more = self._store.frame(COLUMNS, runs=[run.name for run in older[-reach:]], models=lacking)
-        return prepare(pd.concat([more, *parts])) if len(more) else frame
+        return self._prepared([more, *parts]) if len(more) else frame
+
+    def _prepared(self, parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+        return self._run_settings.added_to(prepare(pd.concat(parts)))
 
     def _past(self, frame: pd.DataFrame, known: KnownFailures, window: Window) -> Past:
         """First sightings, and the jobs that have worked since their failure became known."""
@@ -490,6 +484,17 @@ class History:
             for signature, run in first_sightings(prepare(rows)).items():
                 first[signature] = min(run, first.get(signature, run), key=lambda r: r.started)
         return first
+
+
+def _with_branch(report: Report, other: Report, branch: str) -> Report:
+    """With the regressions and the lost verdicts of a report on another branch."""
+    remark = f"The regressions of branch {branch} are listed too."
+    report = report.with_regressions(other, remark) if other.regressions else report
+    lost = [
+        replace(notice, detail=f"{notice.detail} (branch {branch})")
+        for notice in other.without_verdict
+    ]
+    return replace(report, missing=[*report.missing, *lost])
 
 
 def _is_last_with_its_settings(rows: pd.DataFrame) -> "pd.Series[bool]":

@@ -130,7 +130,7 @@ def analyse(
         improvements=[change for change in changes if not change.worse and not change.rules],
         rule_changes=[change for change in changes if change.rules],
         new=sorted(_new(frame, live[~live["lost"]]), key=_by_series),
-        missing=sorted(missing_jobs(live, selections), key=_by_series),
+        missing=sorted(missing_jobs(live, selections, known), key=_by_series),
         flaky=sorted((each for each in findings if isinstance(each, Notice)), key=_by_series),
         failures=group_failures(frame, current, known, past),
         remarks=[

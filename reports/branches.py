@@ -18,6 +18,12 @@ class Branches:
         self._of_main = _names_of_main(runs) or others[:1]
         self.main = self._of_main[-1] if self._of_main else None
         """The one with a usual name, or else with the most runs. None if no run has a branch."""
+        # One run under a new name may be of a fork's pull request, and must end no regression.
+        self._watched = self._of_main[-2:] if counts[self.main or ""] == 1 else self._of_main[-1:]
+
+    def always_listed(self, beside: str | None) -> list[str]:
+        """The branches whose regressions a report on the branch `beside` lists too."""
+        return [name for name in self._watched if name != beside]
 
     def of(self, run: Run) -> str | None:
         """The main branch has the runs of its former names, and those that recorded no branch."""

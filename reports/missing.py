@@ -1,24 +1,28 @@
 """The jobs that should have a verdict in a window, and have none."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import pandas as pd
 
 from reports.commits import same_commit
 from reports.findings import Notice
+from reports.known import KnownFailures
 from reports.rows import FAMILY, Series, records
 
 _SETUP = ["target", "precision", "hardware", "engine"]
 
 
-def missing_jobs(frame: pd.DataFrame, selections: Mapping[str, str]) -> list[Notice]:
+def missing_jobs(
+    frame: pd.DataFrame, selections: Mapping[str, str], known: KnownFailures
+) -> list[Notice]:
     """`selections` has, by run, a text that is equal for runs that were asked for the same jobs."""
     notices = list(_without_verdict(frame, selections))
     # A verdict on an older commit does not make up for one that the current commit lacks.
     if (frame["older"] & frame["inside"]).any():
         current = _without_verdict(frame[~frame["older"]], selections)
         notices += (notice for notice in current if not notice.on_purpose)
-    notices += _failing_on_other_hardware(frame)
+    notices += _failing_on_other_hardware(frame, known)
     return list({notice.series: notice for notice in notices}.values())
 
 
@@ -53,7 +57,7 @@ def _without_verdict(frame: pd.DataFrame, selections: Mapping[str, str]) -> Iter
         yield Notice(Series.of(row), row["status"], detail, on_purpose)
 
 
-def _failing_on_other_hardware(frame: pd.DataFrame) -> Iterator[Notice]:
+def _failing_on_other_hardware(frame: pd.DataFrame, known: KnownFailures) -> Iterator[Notice]:
     """Jobs that worked, and have since run only on hardware where they never did.
 
     Such a failure is no regression, since the hardware may be its cause. But so may a commit, as
@@ -74,7 +78,10 @@ def _failing_on_other_hardware(frame: pd.DataFrame) -> Iterator[Notice]:
         lasts[lasts["is_new_failure"]], on=anywhere, suffixes=("", "_now")
     )
     for row in records(pairs[pairs["order"] < pairs["first_order_now"]]):
-        if row["commit"] is None or not same_commit(row["commit"], row["commit_now"]):
+        ran_on_both = row["commit"] is not None and same_commit(row["commit"], row["commit_now"])
+        job = replace(Series.of(row), hardware=row["hardware_now"])
+        excused = all(known.excuses(each, job, None) for each in row["signature_now"].split())
+        if not ran_on_both and not excused:
             detail = (
                 f"last seen in run {row['run']}; since then it has run only on "
                 f"{row['hardware_now']}, where it fails"

@@ -50,6 +50,11 @@ PASSING = ("pass", "compiled")
 _ARCHITECTURE = re.compile(r" \(gfx\w+, \d+ CUs\)$")
 """Ends the name of an AMD card. The first release recorded the name without it."""
 
+_TRIAL = pd.Timedelta(hours=12)
+"""Settings whose results all lie closer together than this may be an afternoon's debugging."""
+
+_LONGEST_EXPERIMENT = pd.Timedelta(days=3)
+
 Row = Mapping[str, Any]
 
 
@@ -170,28 +175,43 @@ def latest(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def current_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """The last verdict on each job, or its last row if it has none."""
-    rows = frame.sort_values(["lost", "order"], ascending=[False, True])
-    return rows.drop_duplicates("family", keep="last").sort_index()
+    """The last verdict on each job, or its last row if it has none.
+
+    Where a job's settings alternate or are on trial, a failure under any of them stands.
+    """
+    verdicts = frame[~frame["lost"]].sort_values("order", kind="stable")
+    variant = variants(verdicts)
+    stands = verdicts["failed"] & ~variant.duplicated(keep="last") & alternates(verdicts, variant)
+    rows = frame.assign(stands=stands.reindex(frame.index, fill_value=False))
+    rows = rows.sort_values(["lost", "stands", "order"], ascending=[False, True, True])
+    return frame.loc[rows.drop_duplicates("family", keep="last").index.sort_values()]
+
+
+def variants(rows: pd.DataFrame) -> "pd.Series[int]":
+    """A number for each model file, set of shapes and set of settings of each job."""
+    return _keys(rows, ["series", "tuned", *RUN_SETTINGS])
 
 
 def alternates(rows: pd.DataFrame, variant: "pd.Series[int]") -> "pd.Series[bool]":
     """The rows of each variant of a job that came back after another, and was not replaced since.
 
     Tuned and untuned sweeps may alternate, for example. Neither then says how the other is doing.
-    A job's first result with new settings may be a trial, so the variant before it is among these.
+    New settings are a trial until they have lasted, so the variant before them is among these.
     """
     if variant.nunique() == rows["family"].nunique():
         return pd.Series(False, rows.index)
-    table = rows[["family", "order"]].assign(
+    table = rows[["family", "order", "started"]].assign(
         variant=variant, file=_keys(rows, ["family", "model_sha256"])
     )
     table = table.sort_values(["family", "order"])
-    trial = ~table["family"].duplicated(keep="last") & ~table["variant"].duplicated()
-    trial &= table["file"] == table["file"].shift()
+    by_variant = table.groupby("variant")
+    lasted = by_variant["started"].transform("max") - by_variant["started"].transform("min")
+    is_first_of_file = table["variant"] == table.groupby("file")["variant"].transform("first")
+    established = table["order"].where((lasted >= _TRIAL) | is_first_of_file)
+    trial = table["order"] > established.groupby(table["family"]).transform("max")
     before_trial = table["variant"].isin(table["variant"].shift()[trial])
     begins_spell = table["variant"] != table["variant"].shift()
-    orders = table.groupby("variant")["order"]
+    orders = by_variant["order"]
     newest_began = orders.transform("min").mask(trial).groupby(table["family"]).transform("max")
     came_back = begins_spell.groupby(table["variant"]).transform("sum") > 1
     still_swept = came_back & (orders.transform("max") >= newest_began)
@@ -224,10 +244,18 @@ def of_older_commit(rows: pd.DataFrame, commits: Mapping[str, str | None]) -> "p
 
 
 def _of_past_experiment(rows: pd.DataFrame) -> "pd.Series[bool]":
-    """No commit has that code, so these results say nothing about the commits around them."""
-    dirty = is_dirty(rows)
-    committed = rows["order"].where(~(dirty | rows["lost"])).groupby(rows["family"])
-    return dirty & rows["order"].between(committed.transform("min"), committed.transform("max"))
+    """No commit has that code, so these results say nothing about the commits around them.
+
+    A long spell of them, at commits of their own, is a regular sweep whose checkout is never clean.
+    Each job's rows must be in order of time.
+    """
+    if not (dirty := is_dirty(rows)).any():
+        return dirty
+    committed = ~(dirty | rows["lost"])
+    times = rows["started"].where(committed).groupby(rows["family"])
+    gap = times.bfill() - times.ffill()
+    also_clean = committed.groupby(_keys(rows, ["family", "commit"])).transform("any")
+    return dirty & gap.notna() & (also_clean | (gap <= _LONGEST_EXPERIMENT))
 
 
 def is_dirty(rows: pd.DataFrame) -> "pd.Series[bool]":

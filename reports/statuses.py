@@ -19,6 +19,7 @@ from reports.rows import (
     causes_of,
     records,
     signatures_of,
+    variants,
 )
 
 _FLAKY_MEMORY = 30
@@ -44,7 +45,7 @@ def status_changes(frame: pd.DataFrame) -> Iterator[Change | Notice]:
     wanted = frame["family"].isin(frame.loc[moved, "family"])
     wanted &= frame["family"].isin(frame.loc[frame["inside"], "family"])
     rows = frame.loc[wanted, _COLUMNS].sort_values(["family", "order"], kind="stable")
-    variant = rows.groupby(["series", "tuned", *RUN_SETTINGS], observed=True).ngroup()
+    variant = variants(rows)
     rows = rows.assign(variant=variant, alternates=alternates(rows, variant))
     for _, group in groupby(records(rows), lambda row: row["family"]):
         histories = map(_informative, _histories(list(group)))

@@ -53,6 +53,13 @@ def test_the_main_branch_keeps_its_baseline_when_it_is_renamed(farm, branches, b
     assert [each["previous_run"] for each in farm.json("report")["regressions"]] == baseline
 
 
+@pytest.mark.parametrize(("usual", "fork"), [("main", "master"), ("master", "main")])
+def test_one_run_under_another_usual_name_ends_no_regression(farm, usual, fork):
+    rows = zip(verdicts("PFP"), [usual, usual, fork], strict=True)
+    farm.load([each | {"branch": branch} for each, branch in rows])
+    assert [c["first_run"] for c in farm.json("report", "--since", "n0")["regressions"]] == ["n1"]
+
+
 def test_a_former_name_selects_the_runs_that_recorded_it(farm):
     load_a_break_in_the_last(farm, ["master", "master", "main"])
     rows = farm.json("results", "--branch", "master", "--all")

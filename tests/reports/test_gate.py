@@ -200,6 +200,12 @@ def test_a_job_that_fails_on_new_hardware_needs_a_verdict_on_the_old(farm, windo
     farm("report", *window, GATE, "--fail-on-missing")
 
 
+def test_a_known_failure_on_new_hardware_needs_no_verdict_on_the_old(farm):
+    farm.load(verdicts("PPP"), [row(3, hardware="another cpu", **WRONG)])
+    farm("known", "add", farm.json("triage")[0]["signature"])
+    farm("report", "--since", "n0", GATE, "--fail-on-missing")
+
+
 def test_a_window_without_results_fails_on_missing(farm):
     farm.load(verdicts("PP"))
     farm("report", "--since", "1h", "--fail-on-missing", code=1)

@@ -190,57 +190,58 @@ def test_runs_with_uncommitted_changes_are_the_baseline_where_there_is_no_other(
     assert [change.last_unchanged.name for change in report_on(rows).regressions] == ["n1"]
 
 
-def sweep_with(farm, *nights):
-    """Stores a run for each pair of its settings and its one result's fields."""
+def sweep_with(farm, *sweeps):
+    """Stores a run for each night, settings and fields of its one result. Night 1.2 repeats 1."""
     with Store.open(str(farm.folder / "farm.db")) as store:
-        for n, (options, fields) in enumerate(nights):
+        for number, options, fields in sweeps:
+            started, commit = night(number), f"c{int(number)}"
             run = Run(
-                name=f"n{n}",
-                started=night(n),
-                commit=f"c{n}",
+                name=f"n{number}",
+                started=started,
+                commit=commit,
                 state=RunState.FINISHED,
                 options=options,
             )
-            store.import_runs(
-                [
-                    (
-                        run,
-                        [
-                            result(
-                                "net",
-                                source="net.onnx",
-                                **{"latency_ms": 10.0, "code_hash": "a", **fields},
-                            )
-                        ],
-                    )
-                ]
-            )
+            fields = {"source": "net.onnx", "latency_ms": 10.0, "code_hash": "a"} | fields
+            store.import_runs([(run, [result("net", **fields)])])
 
 
 INACCURATE = {"status": Status.INACCURATE, "stage": Stage.VERIFY, "category": "mismatch"}
 UNOPTIMISED = {"engine_option": {"opt_level": 0}}
+LENIENT = {"tolerance": {"fp32": 0.1}}
 
 
-@pytest.mark.parametrize("trial", [UNOPTIMISED, {"tolerance": {"fp32": 0.1}}])
-@pytest.mark.parametrize("then", [[], [({}, INACCURATE)]])
-def test_a_trial_of_other_options_ends_no_regression_and_moves_no_blame(farm, trial, then):
-    sweep_with(farm, ({}, {}), ({}, INACCURATE), (trial, {}), *then)
-    assert found_by_each_command(farm)[1:] == [[("status", "n1")]] * 2
+@pytest.mark.parametrize(
+    "trials", [[UNOPTIMISED], [LENIENT], [UNOPTIMISED] * 2, [UNOPTIMISED, LENIENT]]
+)
+@pytest.mark.parametrize("then", [[], [(2, {}, INACCURATE)]])
+def test_trials_of_other_options_end_no_regression_and_move_no_blame(farm, trials, then):
+    tried = [(1 + n / 10, options, {}) for n, options in enumerate(trials, 1)]
+    sweep_with(farm, (0, {}, {}), (1, {}, INACCURATE), *tried, *then)
+    found = found_by_each_command(farm)
+    assert found == [[("status", "n1")] * (not then), *[[("status", "n1")]] * 2]
+    assert [group["models"] for group in farm.json("triage")] == [["net"]]
     with Store.open(str(farm.folder / "farm.db")) as store:
         (batch,) = _batches(store, suspect_jobs(store, "n0"))
-    assert batch[0] == ("n3" if then else "n1")
+    assert batch[0] == ("n2" if then else "n1")
 
 
-def test_times_are_not_compared_across_engine_options(farm):
-    sweep_with(farm, *[({}, {})] * 5, (UNOPTIMISED, SLOW))
+def test_the_times_of_a_trial_of_engine_options_are_not_compared(farm):
+    sweep_with(farm, *[(n, {}, {}) for n in range(5)], (4.2, UNOPTIMISED, SLOW))
     assert found_by_each_command(farm) == [[]] * 3
     assert "1 job ran with other engine options" in farm("report")
 
 
-def test_an_engine_option_that_names_each_nights_build_hides_no_slowdown(farm):
-    builds = [{"engine_option": {"build": f"builds/{n}"}} for n in range(6)]
-    sweep_with(farm, *zip(builds, [*[{}] * 5, SLOW], strict=True))
+@pytest.mark.parametrize("builds", ["abcdef", "aaaabc", "abbbcd", "aaaaab"])
+def test_an_engine_option_that_names_the_build_hides_no_slowdown(farm, builds):
+    options = [{"engine_option": {"build": f"builds/{each}"}} for each in builds]
+    sweep_with(farm, *zip(range(6), options, [*[{}] * 5, SLOW], strict=True))
     assert found_by_each_command(farm) == [[("latency", "n5")]] * 3
+
+
+def test_nightlies_whose_checkout_is_dirty_for_days_keep_their_findings():
+    rows = [row(n, dirty=0 < n < 9, **(WRONG if n >= 5 else {})) for n in range(10)]
+    assert [change.first_changed.name for change in report_on(rows).regressions] == ["n5"]
 
 
 def test_triage_has_the_failures_of_a_plain_report_after_a_sweep_of_another_engine(farm):
