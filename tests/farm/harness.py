@@ -126,7 +126,7 @@ class Farm:
         with suppress(AssertionError):
             wait_for(lambda: not marked_processes(self.mark), "processes to end", 40)
         left = marked_processes(self.mark)
-        assert not left, left
+        assert not left, [(each, each.cmdline(), each.parent()) for each in left]
 
     def close(self):
         for process in self.started:

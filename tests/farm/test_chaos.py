@@ -43,6 +43,18 @@ def send(processes, number):
             process.send_signal(number)
 
 
+def freeze(node):
+    """Stops all its processes at once, as a fault of its machine would, and returns them.
+
+    A job that began while they were being listed would outlive its node, and wait for ever.
+    """
+    frozen = set()
+    while running := set(family(node)) - frozen:
+        send(running, signal.SIGSTOP)
+        frozen |= running
+    return frozen
+
+
 def workers_of(node):
     found = []
     for process in family(node):
@@ -135,7 +147,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
 
         recover_far_node(driver)
         missed = driver.err().count("no word")
-        send(frozen := family(other), signal.SIGSTOP)
+        frozen = freeze(other)
         wait_for_notice(driver, "no word", missed + 1)
         send(frozen, signal.SIGCONT)
 
@@ -151,7 +163,7 @@ def test_every_job_has_one_right_result_after_a_night_of_faults(hosts, farm):
 
         driver = farm.start(*sweep, "--resume", wrapper=near.wrapper)
         go_on(driver)
-        send(family(other), signal.SIGKILL)
+        send(freeze(other), signal.SIGKILL)
         near_gate.touch()
         assert driver.wait(timeout=400) == 0, driver.err()
 
