@@ -22,15 +22,13 @@ from reports.findings import RUN_COLUMNS, Change, Notice, Run
 from reports.formats.tracking import Tracking
 from reports.known import KnownFailures
 from reports.metrics import METRICS
+from reports.repetition import JOB_SETTINGS, runs_not_repeated
 from reports.rows import (
     COLUMNS,
     FAMILY,
-    RUN_SETTINGS,
     VARIANT,
-    WORKING,
     Filter,
     Series,
-    as_texts,
     current_rows,
     of_older_commit,
     prepare,
@@ -49,9 +47,6 @@ _BASELINE_RUNS = 400
 _STILL_CURRENT = timedelta(days=7)
 """How long the last run of another engine, target or set of models stays in a plain report."""
 
-_STORED_SETTINGS = ["shapes", "cores", "tuned"]
-SETTINGS = [*_STORED_SETTINGS, *RUN_SETTINGS]
-"""A later sweep of the same day that differs in one of these does not repeat a job."""
 _DAY = timedelta(days=1)
 
 _OF_BASELINE = [name for name in COLUMNS if name not in ("source", "weak_reference")]
@@ -253,7 +248,7 @@ class History:
         self, runs: Sequence[Run], more: Sequence[str], models: Collection[str] | None = None
     ) -> pd.DataFrame:
         """Each result's job, run and `SETTINGS`, with `more` columns, in order of time."""
-        columns = [*FAMILY, *_STORED_SETTINGS, "run", "rerun_of", *more]
+        columns = [*FAMILY, *JOB_SETTINGS, "run", "rerun_of", *more]
         rows = self._store.frame(columns, runs=[run.name for run in runs], models=models)
         return self._run_settings.added_to(rows)
 
@@ -386,20 +381,9 @@ class History:
         recent = [r for r in recent if r.started >= oldest and not self._stored[r.name].rerun_of]
         rows = self.settings_of_jobs(recent, ["status", "commit", "dirty"])
         older = of_older_commit(rows, {run.name: run.commit for run in runs})
-        rows = rows[only.matches(rows) & ~older]
-        repeated = rows.duplicated([name for name in FAMILY if name != "hardware"], keep="last")
-        current = {*rows.loc[~repeated, "run"], latest.inside[0].name}
-        # In a mixed cluster some jobs change their hardware every night, and a job that fails early
-        # has none. So a run stays for its hardware or settings only if most of its jobs are the
-        # last with them.
-        rows = rows[(rows["hardware"] != "unknown") | ~repeated]
         same_day = [run.name for run in recent if latest.inside[0].started - run.started < _DAY]
-        is_last = ~rows.duplicated(FAMILY, keep="last")
-        is_last |= _is_last_with_its_settings(rows[rows["run"].isin(same_day)]).reindex(
-            rows.index, fill_value=False
-        )
-        is_last = is_last.groupby(rows["run"]).mean()
-        current |= set(is_last.index[is_last > 0.5])
+        current = runs_not_repeated(rows[only.matches(rows) & ~older], same_day)
+        current.add(latest.inside[0].name)
         if len(current) == 1 and latest.inside[-1] is runs[-1]:
             return latest
         current |= {r.name for r in runs if self._stored[r.name].rerun_of in current}
@@ -495,18 +479,6 @@ def _with_branch(report: Report, other: Report, branch: str) -> Report:
         for notice in other.without_verdict
     ]
     return replace(report, missing=[*report.missing, *lost])
-
-
-def _is_last_with_its_settings(rows: pd.DataFrame) -> "pd.Series[bool]":
-    """`rows` are in order of time."""
-    shapes = pd.Series(as_texts(rows["shapes"].tolist()), rows.index, dtype=object)
-    rows = rows.assign(shapes=shapes, tuned=rows["tuned"].fillna(False))
-    # A job that fails early has no shapes, so a later result with any shapes stands for it.
-    failed_early = rows["shapes"].isna() & ~rows["status"].isin(WORKING)
-    repeated = rows.duplicated([*FAMILY, *SETTINGS], keep="last")
-    return ~(
-        repeated | (failed_early & rows.duplicated([*FAMILY, "tuned", *RUN_SETTINGS], keep="last"))
-    )
 
 
 def suspect_jobs(store: Store, since: str | None, branch: str | None = None) -> list[Change]:

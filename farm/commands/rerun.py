@@ -13,7 +13,7 @@ from farm.commands.sweep import stored_config
 from farm.commands.sweep_flags import Address, ConfigFile, flag
 from farm.config import Config, load_config
 from farm.errors import GateFailed, UsageError
-from farm.history import SETTINGS, History, suspect_jobs
+from farm.history import History, suspect_jobs
 from farm.results import Status
 from farm.store import Run, Store
 from farm.sweep import plan
@@ -24,6 +24,7 @@ from reports.findings import Change
 from reports.formats.document import Section
 from reports.formats.wording import batch_words, describe
 from reports.metrics import METRICS
+from reports.repetition import SETTINGS
 from reports.rows import PASSING, WORKING, Row, Series, records
 
 _NO_SOURCE = "imported without a source"
