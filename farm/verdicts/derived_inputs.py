@@ -20,8 +20,9 @@ def other_values(model: Model, data: Sequence[DataSet]) -> list[Feed]:
     The more inputs change, the fewer an engine can keep from the call before.
     """
     feed = data[0].feed
-    tensors = _rearrangeable(model, feed)
-    if not tensors or any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
+    if any(shapes_of(other.feed) == shapes_of(feed) for other in data[1:]):
+        return []
+    if not (tensors := _rearrangeable(model, feed)):
         return []
     largest, *others = tensors
     changes: list[dict[str, Array]] = []

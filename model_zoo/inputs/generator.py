@@ -149,6 +149,8 @@ class InputGenerator:
         seed: int,
     ) -> Array:
         shape = shapes[name]
+        # The turn differs between one call and the next, and between one input and the next.
+        turn = seed + list(self._ports).index(name)
         if name in self._hints.values:
             try:
                 values: Array | None = np.broadcast_to(self._given_values()[name], shape)
@@ -160,7 +162,7 @@ class InputGenerator:
         elif name in self._hints.ranges:
             low, high = self._hints.ranges[name]
             if dtype.kind in "iub":
-                values = _integers(int(low), int(high), shape, rng, self._turn(name, seed))
+                values = _integers(int(low), int(high), shape, rng, turn)
             else:
                 values = low + (high - low) * draw(style.pattern, shape, rng)
         else:
@@ -169,12 +171,8 @@ class InputGenerator:
             if values is None:
                 values = _by_convention(name, dtype, shapes, self._bound(name, shapes), seed)
         if values is None:
-            values = self._by_use(name, dtype, shapes, style, rng, seed)
+            values = self._by_use(name, dtype, shapes, style, rng, turn)
         return np.array(values, dtype, order="C")
-
-    def _turn(self, name: str, seed: int) -> int:
-        """It differs between one call and the next, and between one input and the next."""
-        return seed + list(self._ports).index(name)
 
     def _bound(self, name: str, shapes: Shapes) -> int | None:
         """The size of the smallest thing that the input indexes, if it indexes anything."""
@@ -189,10 +187,10 @@ class InputGenerator:
         shapes: Shapes,
         style: Style,
         rng: Generator,
-        seed: int,
+        turn: int,
     ) -> Array:
         shape, bound = shapes[name], self._bound(name, shapes)
-        integers = partial(_integers, shape=shape, rng=rng, turn=self._turn(name, seed))
+        integers = partial(_integers, shape=shape, rng=rng, turn=turn)
         if bound is not None and dtype.kind != "b":
             most = np.iinfo(dtype).max if dtype.kind in "iu" else bound
             return integers(0, min(bound, most) - 1)
